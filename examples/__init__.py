@@ -1,0 +1,1 @@
+"""Example kernels and suites, installed as `app.examples` for the demo."""

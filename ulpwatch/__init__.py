@@ -1,0 +1,34 @@
+"""Verifies device kernels against CPU references."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ulpwatch.api import assert_close, assert_op, compare, verify
+    from ulpwatch.comparison.report import Report
+    from ulpwatch.errors import InputError
+    from ulpwatch.tensors.files import load
+
+__all__ = ["InputError", "Report", "assert_close", "assert_op", "compare", "load", "verify"]
+
+# Imported on first use, so that `ulpwatch --help` and a kernel's process start without NumPy.
+_HOMES = {
+    "InputError": "errors",
+    "Report": "comparison.report",
+    "assert_close": "api",
+    "assert_op": "api",
+    "compare": "api",
+    "load": "tensors.files",
+    "verify": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ulpwatch' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"ulpwatch.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,78 @@
+"""C kernels, compiled to a shared library and called with the case's `args`."""
+
+import ctypes
+import os
+import platform
+import shlex
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from ulpwatch.backends.base import Backend, Call, Loaded
+from ulpwatch.errors import NoVerdictError
+from ulpwatch.jsonable import Json
+
+# Without the last flag, a kernel's call to its own `step` or `round` would reach the C library's.
+_DEFAULT_FLAGS = ["-O2", "-shared", "-fPIC", "-fno-semantic-interposition"]
+_SCALAR_TYPES: dict[str, Any] = {
+    "int32": ctypes.c_int32,
+    "int64": ctypes.c_int64,
+    "uint32": ctypes.c_uint32,
+    "uint64": ctypes.c_uint64,
+    "float32": ctypes.c_float,
+    "float64": ctypes.c_double,
+}
+
+
+def load(kernel: Json, dtype: str) -> Loaded:
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    flags = [*_DEFAULT_FLAGS, f"-DULPWATCH_{dtype.upper()}", *kernel.get("flags", [])]
+    version = _run([*compiler, "--version"]).partition("\n")[0]
+    library = Path("kernel.so").absolute()
+    # It is there already when this process replaces one that crashed.
+    if not library.exists():
+        Path("kernel.c").write_text(kernel["source"], encoding="utf-8")
+        print(_run([*compiler, "kernel.c", *flags, "-lm", "-o", "built.so"]), end="")
+        Path("built.so").rename(library)
+    function = _entry_point(library, kernel["entry"])
+
+    def launch(call: Call) -> None:
+        base = ctypes.addressof(ctypes.c_char.from_buffer(call.memory))
+        function(
+            *(
+                ctypes.c_void_p(base + call.buffers[str(value)].offset)
+                if kind == "pointer"
+                else _SCALAR_TYPES[kind](value)
+                for kind, value in call.arguments
+            )
+        )
+
+    return Loaded(launch, {"compiler": version, "flags": shlex.join(flags), "machine": platform.machine()})
+
+
+def _run(command: list[str]) -> str:
+    try:
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
+    except OSError as error:
+        message = f"cannot run the C compiler {command[0]!r}: {error.strerror}. Install one, or set CC."
+        raise NoVerdictError("infrastructure", message) from None
+    output = done.stdout.decode(errors="replace")
+    if done.returncode:
+        raise NoVerdictError("compile", output or f"{command[0]} exited with status {done.returncode}")
+    return output
+
+
+def _entry_point(library: Path, entry: str) -> Any:
+    try:
+        function = ctypes.CDLL(str(library))[entry]
+    except OSError as error:
+        raise NoVerdictError(
+            "compile", str(error).replace(str(library), "the kernel does not load")
+        ) from None
+    except AttributeError:
+        raise NoVerdictError("compile", f"the kernel has no function {entry!r}, or it is static") from None
+    function.restype = None
+    return function
+
+
+BACKEND = Backend("c", required=("source", "entry", "args"), optional=("flags",), load=load)

@@ -1,0 +1,60 @@
+"""The kernel's process. It loads one kernel, then launches it for each request, one JSON line each way."""
+
+import ctypes
+import json
+import mmap
+import os
+import resource
+import sys
+import time
+from pathlib import Path
+
+from ulpwatch.backends import BACKENDS
+from ulpwatch.backends.base import Buffer, Call, Loaded
+from ulpwatch.errors import NoVerdictError
+from ulpwatch.jsonable import Json
+
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_PROT_NONE = 0
+
+
+def main(request_fd: int, reply_fd: int) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    loaded: Loaded | None = None
+    with os.fdopen(request_fd) as requests, os.fdopen(reply_fd, "w") as replies:
+        for request in map(json.loads, requests):
+            try:
+                if loaded is None:
+                    loaded = BACKENDS[request["kernel"]["backend"]].load(request["kernel"], request["dtype"])
+                    reply: Json = {"environment": loaded.environment, "writes_output": loaded.writes_output}
+                else:
+                    reply = {"seconds": _launch(loaded, request)}
+            except NoVerdictError as error:
+                reply = {"error": error.kind, "message": error.message}
+            _LIBC.fflush(None)
+            print(json.dumps(reply), file=replies, flush=True)
+
+
+def _launch(loaded: Loaded, request: Json) -> float:
+    buffers = {name: Buffer(*fields) for name, fields in request["buffers"].items()}
+    with Path(request["file"]).open("r+b") as file:
+        memory = mmap.mmap(file.fileno(), 0)
+    _forbid_gaps(memory, buffers)
+    started = time.perf_counter()
+    loaded.launch(Call(memory, buffers, request["arguments"], request["scalars"]))
+    return time.perf_counter() - started
+
+
+def _forbid_gaps(memory: mmap.mmap, buffers: dict[str, Buffer]) -> None:
+    """Makes an access beyond the guard zones fault, where it would otherwise go unseen."""
+    base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    edges = sorted(
+        {0, len(memory), *(edge for buffer in buffers.values() for edge in (buffer.start, buffer.stop))}
+    )
+    for start, stop in zip(edges[::2], edges[1::2], strict=True):
+        if _LIBC.mprotect(ctypes.c_void_p(base + start), ctypes.c_size_t(stop - start), _PROT_NONE):
+            raise NoVerdictError("infrastructure", f"mprotect failed: {os.strerror(ctypes.get_errno())}")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]))

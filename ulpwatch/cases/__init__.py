@@ -1,0 +1,1 @@
+"""A case, from its schema to its result."""

@@ -1,0 +1,46 @@
+"""What became of a case, and of a run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ulpwatch.backends.runner import Trace
+from ulpwatch.comparison.report import Report
+from ulpwatch.errors import NoVerdictError
+from ulpwatch.jsonable import Json
+from ulpwatch.tensors.dtypes import Array
+
+
+@dataclass
+class Outcome:
+    """Filled in as the case travels, so an error keeps whatever came before it."""
+
+    report: Report | None = None
+    error: NoVerdictError | None = None
+    trace: Trace = field(default_factory=Trace)
+    input_ids: dict[str, str] = field(default_factory=dict)
+    actual: Array | None = None
+    expected: Array | None = None
+
+    @property
+    def status(self) -> str:
+        return "error" if self.report is None else self.report.status
+
+    def to_dict(self) -> Json:
+        return {
+            "status": self.status,
+            "report": None if self.report is None else self.report.to_dict(),
+            "error": self.error and {"kind": self.error.kind, "message": self.error.message},
+            "log": str(self.trace.log),
+        }
+
+
+def run_status(counts: Mapping[str, int]) -> str:
+    """From the number of results with each status."""
+    present = {status for status, count in counts.items() if count}
+    if present & {"queued", "running"}:
+        return "queued" if present == {"queued"} else "running"
+    if "cancelled" in present:
+        return "cancelled"
+    if "failed" in present:
+        return "failed"
+    return "error" if "error" in present or "passed" not in present else "passed"

@@ -1,0 +1,57 @@
+"""From a case to its points, each of which becomes a result."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from ulpwatch.cases.schema import Case
+from ulpwatch.errors import InputError
+from ulpwatch.jsonable import Json
+
+
+@dataclass(frozen=True)
+class Point:
+    name: str
+    case: Case
+    dims: dict[str, int]
+    params: Json
+    dtype: str | None
+
+
+def count_points(case: Case) -> int:
+    return math.prod(len(values) for values in _swept(case).values())
+
+
+def sweep(case: Case) -> Iterator[Point]:
+    swept = _swept(case)
+    # The dtype varies slowest, since each one is compiled separately.
+    order = sorted(swept, key=lambda key: key != "dtype")
+    for values in product(*(swept[key] for key in order)):
+        chosen = dict(zip(order, values, strict=True))
+        given = {**case.dims, **case.params, **chosen}
+        label = ",".join(f"{key}={_spelling(chosen[key])}" for key in swept)
+        yield Point(
+            name=f"{case.name}[{label}]" if swept else case.name,
+            case=case,
+            dims={key: given[key] for key in case.dims},
+            params={key: given[key] for key in case.params},
+            dtype=chosen.get("dtype", case.dtype),
+        )
+
+
+def _swept(case: Case) -> dict[str, list[Any]]:
+    """The keys that hold lists, sorted."""
+    if clashes := case.dims.keys() & {"dtype", "out", *case.params, *case.inputs}:
+        raise InputError("a param, a tensor or `dtype` has this name too", f"dims.{min(clashes)}")
+    given = {**case.params, **case.dims, "dtype": case.dtype}
+    swept = {key: values for key, values in sorted(given.items()) if isinstance(values, list)}
+    for key, values in swept.items():
+        if not values:
+            raise InputError(f"the list for {key!r} is empty, so nothing would be verified")
+    return swept
+
+
+def _spelling(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)

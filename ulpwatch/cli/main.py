@@ -1,0 +1,53 @@
+"""The `ulpwatch` command. Each subcommand imports what it needs when it runs, so that --help is quick."""
+
+import sys
+import traceback
+from importlib.metadata import entry_points, version
+from typing import Annotated
+
+import typer
+
+from ulpwatch.cli.compare import compare
+from ulpwatch.cli.output import NO_VERDICT, complain
+from ulpwatch.cli.run import run
+from ulpwatch.errors import InputError
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ulpwatch {version('ulpwatch')}")
+        raise typer.Exit
+
+
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Verifies device kernels against CPU references.
+
+    Exit status: 0 passed, 1 failed, 2 no verdict.
+    """
+
+
+def build() -> typer.Typer:
+    cli = typer.Typer(
+        callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    )
+    for entry in entry_points(group="ulpwatch.commands"):
+        cli.command(entry.name)(entry.load())
+    cli.command()(run)
+    cli.command()(compare)
+    return cli
+
+
+def main() -> None:
+    try:
+        build()(prog_name="ulpwatch")
+    except (InputError, OSError) as error:
+        complain(str(error))
+        sys.exit(NO_VERDICT)
+    except Exception:
+        # Python would exit with 1, which here means that a kernel is wrong.
+        traceback.print_exc()
+        sys.exit(NO_VERDICT)

@@ -1,0 +1,68 @@
+"""`ulpwatch run`."""
+
+import textwrap
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ulpwatch.cli.output import NO_VERDICT, complain, exit_with, plain_text, print_json
+from ulpwatch.comparison.summary import summarise
+from ulpwatch.jsonable import Json
+
+
+def run(
+    suite: Annotated[Path, typer.Argument(help="A TOML file of cases.")],
+    server: Annotated[
+        str | None, typer.Option(envvar="ULPWATCH_SERVER", help="Run on this server, and not here.")
+    ] = None,
+    project: Annotated[str | None, typer.Option(help="Use this project, and not the suite's.")] = None,
+    commit: Annotated[str | None, typer.Option(help="The commit under test.")] = None,
+    branch: Annotated[str | None, typer.Option(help="Its branch.")] = None,
+    device: Annotated[str | None, typer.Option(help="The device label of cases that have none.")] = None,
+    data: Annotated[Path | None, typer.Option(help="A local server's data folder, for its token.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
+) -> None:
+    """Run a suite, here or on a server."""
+    from ulpwatch.cases.suite import read_suite
+    from ulpwatch.cli.running import run_here, run_on_server
+    from ulpwatch.client.http import ServerError
+
+    loaded = read_suite(suite)
+    if not server:
+        finished = run_here(loaded, device)
+    else:
+        labels = {"project": project or loaded.project, "commit": commit, "branch": branch, "device": device}
+        try:
+            finished = run_on_server(loaded, server, data, labels)
+        except ServerError as error:
+            complain(str(error))
+            raise typer.Exit(NO_VERDICT) from None
+    if as_json:
+        print_json(finished)
+    else:
+        print(plain_text(_describe_run(finished)))
+    exit_with(finished["status"])
+
+
+def _describe_run(finished: Json) -> str:
+    """Passes first, so that the failures are what stays on the screen."""
+    results = sorted(finished["results"], key=lambda result: result["status"] != "passed")
+    counts = ", ".join(
+        f"{count:,} {status}" for status, count in Counter(r["status"] for r in results).items()
+    )
+    return "\n".join([*map(_describe_result, results), f"\n{finished['status'].upper()}: {counts}"])
+
+
+def _describe_result(result: Json) -> str:
+    line = f"{result['status']:9} {result['name']}"
+    if result["error"]:
+        details = f"{result['error']['kind']}: {result['error']['message']}"
+    elif result["status"] == "passed":
+        details = "\n".join(f"warning: {warning['message']}" for warning in result["report"]["warnings"])
+    else:
+        details = summarise(result["report"]).replace("\n  ", "\n") if result["report"] else ""
+    if result["status"] != "passed" and "url" in result:
+        details += f"\n{result['url']}"
+    return f"{line}\n{textwrap.indent(details, ' ' * 10)}".rstrip()

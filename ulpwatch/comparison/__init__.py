@@ -1,0 +1,1 @@
+"""The one-pass scan and the report made from it."""

@@ -1,0 +1,156 @@
+"""A cache-sized run of both tensors, and the per-element quantities that rules and statistics share.
+
+Each quantity is plain NumPy, computed on first use. NaN and overflow are routine here, so the scan
+switches NumPy's floating-point warnings off.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+
+from ulpwatch.tensors.dtypes import Array, is_complex, is_integer, widen
+from ulpwatch.tensors.rounding import round_to
+
+_UINT64_MAX = np.uint64(2**64 - 1)
+
+
+class Block(ABC):
+    """`aids` holds the matching run of each further tensor that a rule needs, such as `bound`."""
+
+    def __init__(self, actual: Array, expected: Array, aids: Mapping[str, Array]) -> None:
+        self.actual = actual
+        self.expected = expected
+        self.aids = aids
+
+    @cached_property
+    def wide_actual(self) -> Array:
+        return widen(self.actual)
+
+    @cached_property
+    def wide_expected(self) -> Array:
+        return widen(self.expected)
+
+    @cached_property
+    def rounded(self) -> Array:
+        """The reference in the dtype of `actual`."""
+        return round_to(self.expected, self.actual.dtype)
+
+    @cached_property
+    def wide_rounded(self) -> Array:
+        return widen(self.rounded)
+
+    @cached_property
+    def finite(self) -> Array:
+        """The pairs that the statistics cover."""
+        return np.isfinite(self.wide_actual) & np.isfinite(self.wide_expected)
+
+    @cached_property
+    def difference(self) -> Array:
+        """Actual minus the unrounded reference."""
+        return self.wide_actual - self.wide_expected
+
+    @cached_property
+    def error(self) -> Array:
+        return np.abs(self.difference)
+
+    @cached_property
+    def equal(self) -> Array:
+        """Where actual is the rounded reference. NaN equals nothing, and the two zeros are equal."""
+        return np.asarray(self.wide_actual == self.wide_rounded)
+
+    @cached_property
+    def same(self) -> Array:
+        """As `equal`, but any NaN is the same as any NaN."""
+        return self.equal | (np.isnan(self.wide_actual) & np.isnan(self.wide_expected))
+
+    @cached_property
+    def ulps(self) -> Array:
+        """`steps` as floats, but infinite wherever a NaN or an infinity has no match."""
+        measurable = np.isfinite(self.wide_actual) & np.isfinite(self.wide_rounded)
+        return np.where(self.same, 0.0, np.where(measurable, self.steps, np.inf))
+
+    @property
+    @abstractmethod
+    def steps(self) -> Array:
+        """Representable steps from actual to the rounded reference, as uint64. Meaningless at a NaN."""
+
+
+class FloatBlock(Block):
+    @cached_property
+    def steps(self) -> Array:
+        return _distance(_float_ordinals(self.actual), _float_ordinals(self.rounded))
+
+
+class IntegerBlock(Block):
+    """Exact for all 64 bits. A reference outside the dtype's range neither wraps nor saturates."""
+
+    @cached_property
+    def wide_rounded(self) -> Array:
+        return np.rint(self.wide_expected)
+
+    @cached_property
+    def _ordinals(self) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+        reference = self.expected if is_integer(self.expected.dtype) else self.wide_rounded
+        return _integer_ordinals(self.actual), _integer_ordinals(reference)
+
+    @cached_property
+    def steps(self) -> Array:
+        beyond_uint64 = (np.abs(self.wide_rounded) >= 2.0**64) & (not is_integer(self.expected.dtype))
+        return np.where(beyond_uint64, _UINT64_MAX, _distance(*self._ordinals))
+
+    @cached_property
+    def equal(self) -> Array:
+        return np.asarray((self.steps == 0) & self.finite)
+
+    @cached_property
+    def difference(self) -> Array:
+        rough = self.wide_actual - self.wide_expected
+        (negative, size), (reference_negative, reference_size) = self._ordinals
+        below = np.where(negative == reference_negative, (size < reference_size) != negative, negative)
+        exact = np.where(below, -1.0, 1.0) * self.steps + (self.wide_rounded - self.wide_expected)
+        return np.where(np.abs(rough) < 2.0**53, exact, rough)
+
+
+class ComplexBlock(Block):
+    """The error is a modulus; the ULP distance is that of the worse part."""
+
+    @cached_property
+    def parts(self) -> tuple[FloatBlock, FloatBlock]:
+        expected = self.wide_expected
+        return FloatBlock(self.actual.real, expected.real, {}), FloatBlock(
+            self.actual.imag, expected.imag, {}
+        )
+
+    @cached_property
+    def same(self) -> Array:
+        return self.parts[0].same & self.parts[1].same
+
+    @cached_property
+    def steps(self) -> Array:
+        return np.maximum(self.parts[0].steps, self.parts[1].steps)
+
+
+def make_block(actual: Array, expected: Array, aids: Mapping[str, Array]) -> Block:
+    if is_complex(actual.dtype):
+        return ComplexBlock(actual, expected, aids)
+    return (IntegerBlock if is_integer(actual.dtype) else FloatBlock)(actual, expected, aids)
+
+
+def _float_ordinals(values: Array) -> tuple[Array, Array]:
+    """Each value's sign and its count of steps from zero, which is its bit pattern without the sign."""
+    bits = values.view(f"u{values.itemsize}").astype(np.uint64)
+    sign = np.uint64(1 << (8 * values.itemsize - 1))
+    return bits >= sign, bits & ~sign
+
+
+def _integer_ordinals(values: Array) -> tuple[Array, Array]:
+    # abs() of the most negative int64 wraps to the very bit pattern that is wanted.
+    sizes = np.abs(values.astype(np.int64) if values.dtype.kind in "ib" else values)
+    return values < 0, sizes.astype(np.uint64)
+
+
+def _distance(first: tuple[Array, Array], second: tuple[Array, Array]) -> Array:
+    high, low = np.maximum(first[1], second[1]), np.minimum(first[1], second[1])
+    return np.where(first[0] == second[0], high - low, high + np.minimum(low, _UINT64_MAX - high))

@@ -1,0 +1,72 @@
+"""Where the errors are. A cell takes the worst of its elements, so one bad value never averages away."""
+
+import threading
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ulpwatch.jsonable import Json
+from ulpwatch.tensors.dtypes import Array, Shape
+from ulpwatch.tensors.layout import folded_shape
+
+MAX_CELLS_PER_SIDE = 256
+
+Metric = Literal["allowance", "absolute"]
+
+
+@dataclass(frozen=True)
+class Heatmap:
+    """The tensor folded to a matrix. Under `allowance` a cell above 1 holds a rejected element."""
+
+    metric: Metric
+    cell_shape: tuple[int, int]
+    cells: Array
+
+    def to_dict(self) -> Json:
+        return {"metric": self.metric, "shape": self.cells.shape, "cell_shape": self.cell_shape}
+
+
+class HeatmapPainter:
+    """Collects the severities of blocks that arrive in any order, from any thread."""
+
+    def __init__(self, shape: Shape) -> None:
+        rows, self._columns = folded_shape(shape)
+        self._cell_shape = (
+            cell_extent(rows, MAX_CELLS_PER_SIDE),
+            cell_extent(self._columns, MAX_CELLS_PER_SIDE),
+        )
+        self._cells = np.zeros((-(-rows // self._cell_shape[0]), -(-self._columns // self._cell_shape[1])))
+        self._lock = threading.Lock()
+
+    def paint(self, start: int, severity: Array) -> None:
+        """Takes whole rows or part of one row, starting at element number `start`."""
+        row, column = divmod(start, self._columns)
+        matrix = severity.reshape(-1, min(severity.size, self._columns))
+        patch = pool(matrix, self._cell_shape, (row, column))
+        top, left = row // self._cell_shape[0], column // self._cell_shape[1]
+        with self._lock:
+            cells = self._cells[top : top + patch.shape[0], left : left + patch.shape[1]]
+            np.maximum(cells, patch, out=cells)
+
+    def finish(self, metric: Metric) -> Heatmap:
+        # Clipped, so that in float32 no error becomes zero and no finite one infinite.
+        single = np.finfo(np.float32)
+        clipped = np.clip(self._cells, single.tiny, single.max)
+        cells = np.where((self._cells == 0) | np.isinf(self._cells), self._cells, clipped)
+        return Heatmap(metric, self._cell_shape, cells.astype(np.float32))
+
+
+def cell_extent(length: int, max_cells: int) -> int:
+    """A power of two, so that the edges of cells fall on the edges of a kernel's tiles."""
+    return 1 << (max(length - 1, 0) // max_cells).bit_length()
+
+
+def pool(matrix: Array, cell_shape: tuple[int, int], origin: tuple[int, int] = (0, 0)) -> Array:
+    """The maximum of each cell that `matrix` touches, when its corner lies at `origin`."""
+    for axis in (1, 0):
+        extent = cell_shape[axis]
+        if extent > 1:
+            edges = np.arange(-(origin[axis] % extent), matrix.shape[axis], extent)
+            matrix = np.maximum.reduceat(matrix, np.maximum(edges, 0), axis=axis)
+    return matrix

@@ -1,0 +1,58 @@
+"""From two tensors and their checks to a report."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ulpwatch.comparison.report import Caveat, Mismatch, Report
+from ulpwatch.comparison.scan import scan
+from ulpwatch.errors import InputError
+from ulpwatch.rules.base import Rule
+from ulpwatch.tensors.dtypes import Array, DType, dtype_of, format_of, is_complex, is_integer, python_values
+from ulpwatch.tensors.layout import TensorType
+
+
+def check_comparable(actual: TensorType, expected: TensorType, role: str = "expected") -> None:
+    if actual.shape != expected.shape:
+        raise InputError(
+            f"shapes must be equal, and nothing is broadcast: actual is {list(actual.shape)}, "
+            f"{role} is {list(expected.shape)}"
+        )
+    if is_complex(expected.dtype) and not is_complex(actual.dtype):
+        raise InputError(f"{role} is complex, but actual is {actual.dtype.name}")
+
+
+def judge(actual: Array, expected: Array, rules: Sequence[Rule], aids: Mapping[str, Array]) -> Report:
+    """The rules are already resolved, and all the tensors have one shape."""
+    dtype = dtype_of(actual)
+    found = scan(actual, expected, rules, aids)
+    with np.errstate(all="ignore"):
+        verdicts = [rule.conclude(evidence) for rule, evidence in zip(rules, found.evidence, strict=True)]
+    worst = [] if all(verdict.passed for verdict in verdicts) else found.worst
+    if any(verdict.failures for verdict in verdicts):
+        worst = [(severity, number) for severity, number in worst if severity > 1]
+    warnings = _tensor_caveats(actual.size, dtype, dtype_of(expected))
+    for rule, verdict in zip(rules, verdicts, strict=True):
+        warnings += rule.caveats(dtype, verdict, found.stats)
+    mismatches = [_mismatch(actual, expected, severity, number) for severity, number in worst]
+    return Report(actual.shape, dtype.name, found.stats, verdicts, mismatches, found.heatmap, warnings)
+
+
+def _mismatch(actual: Array, expected: Array, severity: float, number: int) -> Mismatch:
+    index = tuple(int(position) for position in np.unravel_index(number, actual.shape))
+    found, wanted = (python_values(np.asarray(tensor[index])) for tensor in (actual, expected))
+    return Mismatch(index, found, wanted, severity)
+
+
+def _tensor_caveats(size: int, actual: DType, expected: DType) -> list[Caveat]:
+    if size == 0:
+        return [Caveat("empty", "The tensors are empty, so no element was judged.")]
+    if is_integer(actual) or is_integer(expected):
+        return []
+    if format_of(expected).fraction_bits >= format_of(actual).fraction_bits:
+        return []
+    message = (
+        f"Expected ({expected.name}) is less precise than actual ({actual.name}), whose dtype sets the "
+        "tolerances. Are they swapped?"
+    )
+    return [Caveat("narrow_reference", message)]

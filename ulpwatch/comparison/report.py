@@ -1,0 +1,134 @@
+"""What a comparison found. docs/reports.md describes each field."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ulpwatch.comparison.heatmap import Heatmap
+from ulpwatch.comparison.stats import Stats
+from ulpwatch.comparison.summary import summarise
+from ulpwatch.jsonable import Json, jsonable
+from ulpwatch.tensors.dtypes import Shape
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One check's outcome. `value` and `limit` belong to the test that `reason` names, if one failed."""
+
+    rule: str
+    passed: bool
+    failures: int | None
+    value: float | None
+    limit: float | None
+    reason: str | None
+    params: Json
+    details: Json
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    index: Shape
+    actual: complex
+    expected: complex
+    severity: float
+
+
+@dataclass(frozen=True)
+class StrayWrite:
+    """`offset` counts elements from the tensor's first one."""
+
+    offset: int
+    found: complex
+
+
+@dataclass(frozen=True)
+class Zone:
+    checked: int
+    errors: int
+    writes: list[StrayWrite]
+
+    def to_dict(self) -> Json:
+        return {**vars(self), "writes": [vars(write) for write in self.writes]}
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Caveat:
+    code: str
+    message: str
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Report:
+    """Public are `passed`, `status`, `to_dict()` and `summary()`."""
+
+    shape: Shape
+    dtype: str
+    stats: Stats
+    checks: list[Verdict]
+    mismatches: list[Mismatch]
+    heatmap: Heatmap
+    warnings: list[Caveat]
+    guards: dict[str, Zone] | None = None
+    modified_inputs: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    parts: dict[str, "Report"] = field(default_factory=dict)
+
+    @property
+    def passed(self) -> bool:
+        """Whether every check passed, in every part, with no stray write."""
+        parts_passed = all(part.passed for part in self.parts.values())
+        return all(check.passed for check in self.checks) and parts_passed and not self.wrote_astray
+
+    @property
+    def wrote_astray(self) -> bool:
+        return bool(self.modified_inputs) or any(zone.errors for zone in (self.guards or {}).values())
+
+    @property
+    def status(self) -> Literal["passed", "failed", "unchecked"]:
+        """`unchecked` is a pass in which no element was judged."""
+        if not self.passed:
+            return "failed"
+        judged = self.stats.count and any(check.rule != "none" for check in self.checks)
+        return (
+            "passed"
+            if judged or any(part.status == "passed" for part in self.parts.values())
+            else "unchecked"
+        )
+
+    def to_dict(self) -> Json:
+        """The report as strict JSON values: non-finite numbers are strings."""
+        report: Json = jsonable(
+            {
+                "format": FORMAT,
+                "passed": self.passed,
+                "shape": self.shape,
+                "dtype": self.dtype,
+                "stats": self.stats.to_dict(),
+                "checks": [vars(check) for check in self.checks],
+                "mismatches": [vars(mismatch) for mismatch in self.mismatches],
+                "guards": self.guards and {name: zone.to_dict() for name, zone in self.guards.items()},
+                "modified_inputs": self.modified_inputs,
+                "findings": [vars(finding) for finding in self.findings],
+                "warnings": [vars(warning) for warning in self.warnings],
+                "heatmap": self.heatmap.to_dict(),
+            }
+        )
+        return {**report, "parts": {name: part.to_dict() for name, part in self.parts.items()}}
+
+    def summary(self) -> str:
+        """A few lines for a person."""
+        return f"{self.status.upper()}: {summarise(self.to_dict())}"
+
+    def __bool__(self) -> bool:
+        # Otherwise `assert compare(a, b)` could never fail.
+        return self.passed
+
+    def __repr__(self) -> str:
+        return f"<Report {self.summary()}>"

@@ -1,0 +1,77 @@
+"""A report in words. It reads the JSON form, so that a server's reports read like local ones."""
+
+from typing import Any
+
+from ulpwatch.jsonable import Json
+
+_MISMATCHES_SHOWN = 5
+# Enough to tell any two values of the dtype apart.
+_DIGITS = {"float64": 17, "complex128": 17, "float32": 9, "complex64": 9}
+
+
+def figure(value: Any, digits: int = 3) -> str:
+    """Formats a number from a report: it may be None, "NaN", "Infinity" or a complex pair."""
+    if value is None:
+        return "n/a"
+    if isinstance(value, list):
+        return f"({figure(value[0], digits)}, {figure(value[1], digits)})"
+    if isinstance(value, bool | str):
+        return str(value)
+    return f"{value:,}" if isinstance(value, int) else f"{value:.{digits}g}"
+
+
+def element_figure(value: Any, dtype: str) -> str:
+    return figure(value, _DIGITS.get(dtype, 6))
+
+
+def value_and_limit(check: Json) -> tuple[str, str]:
+    """With as many digits as it takes to tell the two apart."""
+    value, limit = check["value"], check["limit"]
+    least = 7 if check["rule"] in ("pcc", "cosine") else 3
+    digits = next((n for n in range(least, 18) if figure(value, n) != figure(limit, n)), least)
+    return figure(value, digits), figure(limit, digits)
+
+
+def headline(report: Json) -> str:
+    """The one sentence that best says why a report failed, or that it passed."""
+    if report["findings"]:
+        return str(report["findings"][0]["message"])
+    for check in report["checks"]:
+        if not check["passed"]:
+            return describe_check(check, report["stats"]["count"]) + "."
+    for name, part in report["parts"].items():
+        if not part["passed"]:
+            return f"{name}: {headline(part)}"
+    return "; ".join(describe_check(check, report["stats"]["count"]) for check in report["checks"]) + "."
+
+
+def describe_check(check: Json, count: int) -> str:
+    value, limit = value_and_limit(check)
+    figures = f"value {value}, limit {limit}"
+    if check["rule"] == "none":
+        return "none judges no element"
+    if check["passed"]:
+        return f"{check['rule']} passes: {figures}"
+    if check["reason"] == "element":
+        return f"{check['rule']} rejects {check['failures']:,} of {count:,} elements: worst {figures}"
+    return f"{check['rule']} fails ({check['reason']}): {figures}"
+
+
+def summarise(report: Json) -> str:
+    stats, dtype = report["stats"], report["dtype"]
+    lines = [f"{dtype} {report['shape']}"]
+    lines += [finding["message"] for finding in report["findings"]]
+    lines += [describe_check(check, stats["count"]) for check in report["checks"]]
+    lines.append(
+        ", ".join(f"{name} {figure(stats[name])}" for name in ("max_abs", "max_rel", "max_ulp", "rmse"))
+    )
+    if stats["nonfinite_mismatches"]:
+        lines.append(f"unmatched NaN or infinity: {stats['nonfinite_mismatches']:,}")
+    lines += [
+        f"at {entry['index']}: actual {element_figure(entry['actual'], dtype)}, "
+        f"expected {element_figure(entry['expected'], dtype)}"
+        for entry in report["mismatches"][:_MISMATCHES_SHOWN]
+    ]
+    lines += [f"warning: {warning['message']}" for warning in report["warnings"]]
+    lines += [f"{name}: {summarise(part)}".replace("\n", "\n  ") for name, part in report["parts"].items()]
+    return "\n  ".join(lines)

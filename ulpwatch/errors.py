@@ -1,0 +1,58 @@
+"""The errors that users see, and helpers that make them name their cause."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from difflib import get_close_matches
+from typing import Literal, TypeVar
+
+T = TypeVar("T")
+
+ErrorKind = Literal["compile", "crash", "timeout", "input", "reference", "infrastructure"]
+
+
+class InputError(ValueError):
+    """A bad argument, case or file. `field` says where, as in `cases[0].inputs.a.shape`."""
+
+    def __init__(self, message: str, field: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.field = field
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.message}" if self.field else self.message
+
+
+class NoVerdictError(Exception):
+    """A case ended before its output could be judged."""
+
+    def __init__(self, kind: ErrorKind, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.message = message
+
+
+@contextmanager
+def within(field: str) -> Iterator[None]:
+    """Places any InputError raised in the block under `field`."""
+    try:
+        yield
+    except InputError as error:
+        separator = "." if error.field and not error.field.startswith("[") else ""
+        error.field = field + separator + error.field
+        raise
+
+
+def unknown(kind: str, name: object, known: Collection[str]) -> str:
+    """The sentence for a name that is not among `known`, with the likely spelling."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    likely = get_close_matches(str(name)[:100].lower(), by_lower_case, n=1)
+    hint = f" Did you mean {by_lower_case[likely[0]]!r}?" if likely else ""
+    choices = f"Choose from: {', '.join(known)}." if known else "There are none here."
+    return f"unknown {kind} {name!r:.100}.{hint} {choices}"
+
+
+def look_up(kind: str, name: object, known: Mapping[str, T]) -> T:
+    """Finds a lower-case name however it was capitalised."""
+    if isinstance(name, str) and name.lower() in known:
+        return known[name.lower()]
+    raise InputError(unknown(kind, name, known))

@@ -1,0 +1,40 @@
+"""Inputs whose values are written in the case."""
+
+import math
+
+import numpy as np
+
+from ulpwatch.errors import InputError
+from ulpwatch.limits import MAX_RANK
+from ulpwatch.tensors.dtypes import Array, DType, Shape, integer_range, is_complex, is_integer
+from ulpwatch.tensors.rounding import round_to
+
+
+def literal(values: object, dtype: DType, shape: Shape | None) -> Array:
+    """Reads nested lists. A number may be text, such as "NaN", "-Infinity" or "1+2j"."""
+    nested = np.array(values, dtype=object)
+    if nested.ndim > MAX_RANK:
+        raise InputError(f"a tensor has at most {MAX_RANK} dimensions")
+    if shape is None:
+        shape = nested.shape
+    elif nested.shape not in (shape, (math.prod(shape),)):
+        raise InputError(f"values of shape {list(nested.shape)} do not fill shape {list(shape)}")
+    numbers = [_number(value, dtype) for value in nested.flat]
+    if is_integer(dtype):
+        return np.array(numbers, dtype).reshape(shape)
+    return round_to(np.array(numbers), dtype).reshape(shape)
+
+
+def _number(value: object, dtype: DType) -> complex:
+    if isinstance(value, list):
+        raise InputError("the rows have different lengths")
+    try:
+        if isinstance(value, int | float | str):
+            if not is_integer(dtype):
+                return complex(value) if is_complex(dtype) else float(value)
+            low, high = integer_range(dtype)
+            if (isinstance(value, str) or value == int(value)) and low <= int(value) <= high:
+                return int(value)
+    except (ValueError, OverflowError):
+        pass
+    raise InputError(f"{value!r:.40} is not a value of {dtype.name}")

@@ -1,0 +1,21 @@
+"""JSON has no NaN, infinity or complex number, so they travel as strings and pairs."""
+
+import math
+from typing import Any
+
+Json = dict[str, Any]
+
+
+def jsonable(value: Any) -> Any:
+    """Copies `value` with non-finite floats as "NaN", "Infinity" or "-Infinity", and complex as [re, im]."""
+    if isinstance(value, float):
+        if math.isfinite(value):
+            return float(value)
+        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    if isinstance(value, dict):
+        return {key: jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    if isinstance(value, complex):
+        return [jsonable(value.real), jsonable(value.imag)]
+    return value

@@ -1,0 +1,49 @@
+"""The ops, by name. docs/ops.md defines each."""
+
+from ulpwatch.errors import InputError, look_up, unknown, within
+from ulpwatch.ops.attention import Attention
+from ulpwatch.ops.base import Op, Types
+from ulpwatch.ops.elementwise import Add, Exp, Gelu, Mul
+from ulpwatch.ops.movement import PadReflect1d
+from ulpwatch.ops.normalisation import LayerNorm, RmsNorm, Softmax
+from ulpwatch.ops.precision import Precision
+from ulpwatch.ops.problem import Problem
+from ulpwatch.ops.reductions import Matmul, Sum
+from ulpwatch.tensors.dtypes import is_complex
+
+_BUILT_IN: list[type[Op]] = [
+    Matmul,
+    Sum,
+    Softmax,
+    RmsNorm,
+    LayerNorm,
+    Exp,
+    Gelu,
+    Add,
+    Mul,
+    Attention,
+    PadReflect1d,
+]
+OPS = {op.name: op for op in _BUILT_IN}
+
+
+def parse_op(name: object, params: object) -> Op:
+    with within("op"):
+        op = look_up("op", name, OPS)
+    with within("params"):
+        return op.parse(params)
+
+
+def pose(op: Op, types: Types, precision: Precision) -> Problem:
+    """Checks that `op` can take these inputs."""
+    known = op.inputs + op.optional_inputs
+    with within("inputs"):
+        for name, tensor in types.items():
+            if name not in known:
+                raise InputError(unknown(f"{op.name} input", name, known))
+            if is_complex(tensor.dtype) and not op.polynomial:
+                raise InputError(f"{op.name} takes real numbers, not {tensor.dtype.name}", name)
+        if missing := [name for name in op.inputs if name not in types]:
+            raise InputError(f"{op.name} needs the input {missing[0]!r}")
+        shape = op.output_shape(types)
+    return Problem(op, {name: types[name] for name in known if name in types}, precision, shape)

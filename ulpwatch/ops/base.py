@@ -1,0 +1,56 @@
+"""What an op is. An instance holds the op's parameters."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from ulpwatch.errors import InputError
+from ulpwatch.ops.precision import Arithmetic
+from ulpwatch.tensors.dtypes import Array, Shape
+from ulpwatch.tensors.layout import TensorType
+from ulpwatch.validation import Model
+
+Types = Mapping[str, TensorType]
+Tensors = Mapping[str, Array]
+
+
+class Op(Model):
+    name: ClassVar[str]
+    inputs: ClassVar[tuple[str, ...]]
+    optional_inputs: ClassVar[tuple[str, ...]] = ()
+    # Whether the op only adds and multiplies. It then takes complex numbers, and keeps integers exact.
+    polynomial: ClassVar[bool] = False
+
+    @abstractmethod
+    def output_shape(self, types: Types) -> Shape:
+        """Refuses inputs that do not fit together or do not fit the parameters."""
+
+    @abstractmethod
+    def reference(self, x: Tensors) -> Array:
+        """The result in float64 (or complex128), from inputs that are already that wide."""
+
+    @abstractmethod
+    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array | float:
+        """The size of a correct kernel's error at each element, before the output is rounded."""
+
+    def dot_length(self, types: Types) -> int | None:
+        """The number of terms in each output, if the op is a dot product."""
+        return None
+
+    def scalars(self, types: Types) -> dict[str, Any]:
+        """The parameters as a kernel receives them, with every default filled in."""
+        return self.model_dump()
+
+
+def checked_axis(axis: int, shape: Shape) -> int:
+    if not -len(shape) <= axis < len(shape):
+        raise InputError(f"axis {axis} is out of range for shape {list(shape)}")
+    return axis % len(shape)
+
+
+def broadcast(first: Shape, second: Shape, what: str) -> Shape:
+    rank = max(len(first), len(second))
+    pairs = list(zip((1,) * (rank - len(first)) + first, (1,) * (rank - len(second)) + second, strict=True))
+    if any(a != b and 1 not in (a, b) for a, b in pairs):
+        raise InputError(f"{what} {list(first)} and {list(second)} are unequal and do not broadcast")
+    return tuple(b if a == 1 else a for a, b in pairs)

@@ -1,0 +1,54 @@
+"""The rules, by name. docs/rules.md defines each."""
+
+from collections.abc import Mapping, Sequence
+
+from ulpwatch.errors import InputError, look_up, within
+from ulpwatch.limits import MAX_CHECKS
+from ulpwatch.rules.auto import Auto
+from ulpwatch.rules.base import Rule, Subject
+from ulpwatch.rules.closeness import AllClose, Exact, NoCheck, Ulp
+from ulpwatch.rules.ggml import GgmlNmse, GgmlRelative
+from ulpwatch.rules.similarity import Cosine, Pcc
+from ulpwatch.rules.tensile import AlmostEqual, Rms
+from ulpwatch.rules.tosa import TosaDot2023
+
+_BUILT_IN: list[type[Rule]] = [
+    Auto,
+    Exact,
+    NoCheck,
+    AllClose,
+    Ulp,
+    Pcc,
+    Cosine,
+    AlmostEqual,
+    Rms,
+    GgmlRelative,
+    GgmlNmse,
+    TosaDot2023,
+]
+RULES = {rule.name: rule for rule in _BUILT_IN}
+
+
+def resolve_checks(checks: object, subject: Subject) -> list[Rule]:
+    """Reads `[{"rule": name, ...parameters}]`. None stands for `auto` given an op, and else `allclose`."""
+    if checks is None:
+        checks = [{"rule": "auto" if subject.problem else "allclose"}]
+    if isinstance(checks, str) or not isinstance(checks, Sequence):
+        raise InputError('expected a list such as [{"rule": "allclose"}]', "checks")
+    if not checks:
+        raise InputError("an empty list would pass anything; name a rule, or leave `checks` out", "checks")
+    if len(checks) > MAX_CHECKS:
+        raise InputError(f"at most {MAX_CHECKS} checks are allowed, got {len(checks)}", "checks")
+    rules = []
+    for number, check in enumerate(checks):
+        with within(f"checks[{number}]"):
+            rules.append(_parse_check(check).resolve(subject))
+    return rules
+
+
+def _parse_check(check: object) -> Rule:
+    if not isinstance(check, Mapping) or "rule" not in check:
+        raise InputError(f'a check needs the key "rule", as in {{"rule": "allclose"}}; got {check!r:.80}')
+    with within("rule"):
+        rule = look_up("rule", check["rule"], RULES)
+    return rule.parse({key: value for key, value in check.items() if key != "rule"})

@@ -1,0 +1,102 @@
+"""What a rule is. An instance holds the rule's parameters, so it is a check."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+
+from ulpwatch.comparison.block import Block
+from ulpwatch.comparison.report import Caveat, Verdict
+from ulpwatch.comparison.stats import Stats
+from ulpwatch.errors import InputError
+from ulpwatch.ops.problem import Problem
+from ulpwatch.tensors.dtypes import Array, DType, is_complex
+from ulpwatch.validation import AnyCase, Model
+
+Mode = Annotated[Literal["strict", "compat"], AnyCase]
+CompiledForm = tuple[str, *tuple[float, ...]]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a check will be asked to judge, known before any value is."""
+
+    dtype: DType
+    problem: Problem | None = None
+    has_bound: bool = False
+
+
+class ElementTally(NamedTuple):
+    failures: int = 0
+    worst: float = 0.0
+
+    def merged(self, other: "ElementTally") -> "ElementTally":
+        return ElementTally(self.failures + other.failures, max(self.worst, other.worst))
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What the scan gathered for one rule. `summaries` has one entry for each block, in order."""
+
+    stats: Stats
+    elements: ElementTally
+    summaries: list[Any]
+
+
+class Rule(Model):
+    name: ClassVar[str]
+    # The further tensor that the rule reads from `Block.aids`.
+    needs: ClassVar[Literal["bound", "noise"] | None] = None
+    # Whether the rule can fail with no element rejected.
+    judges_whole: ClassVar[bool] = True
+
+    def resolve(self, subject: Subject) -> Self:
+        """Fills in what depends on the dtype or the op, and refuses a subject that the rule cannot judge."""
+        return self
+
+    def summarise(self, block: Block) -> Any:
+        """Whatever `conclude` needs from this block beyond the statistics. Called from several threads."""
+        return None
+
+    @abstractmethod
+    def conclude(self, evidence: Evidence) -> Verdict: ...
+
+    def caveats(self, dtype: DType, verdict: Verdict, stats: Stats) -> list[Caveat]:
+        return []
+
+    def verdict(
+        self,
+        reason: str | None,
+        value: float | None,
+        limit: float | None,
+        failures: int | None = None,
+        **details: Any,
+    ) -> Verdict:
+        """A pass if there is no `reason`."""
+        return Verdict(self.name, reason is None, failures, value, limit, reason, self.model_dump(), details)
+
+    def require_real(self, subject: Subject) -> None:
+        if is_complex(subject.dtype):
+            raise InputError(f"{self.name} is not defined for {subject.dtype.name}")
+
+
+class ElementRule(Rule):
+    """Accepts or rejects each element on its own."""
+
+    judges_whole: ClassVar[bool] = False
+
+    @property
+    def limit(self) -> float:
+        """The largest acceptable value. It is 1 where values are errors divided by their allowance."""
+        return 1
+
+    @abstractmethod
+    def judge(self, block: Block) -> tuple[Array, Array]:
+        """Each element's non-negative value, and whether it is accepted. The value may be NaN."""
+
+    def compiled_form(self) -> CompiledForm | None:
+        """The test in comparison/kernels.py that equals `judge` on real floats, and its parameters."""
+        return None
+
+    def conclude(self, evidence: Evidence) -> Verdict:
+        failures, worst = evidence.elements
+        return self.verdict("element" if failures else None, worst, self.limit, failures)

@@ -1,0 +1,97 @@
+"""The comparisons of ggml. Both read their data as float32."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ulpwatch.comparison.block import Block
+from ulpwatch.comparison.report import Verdict
+from ulpwatch.errors import InputError
+from ulpwatch.rules.base import ElementRule, Evidence, Mode, Rule, Subject
+from ulpwatch.tensors.dtypes import Array, is_integer, widen
+from ulpwatch.validation import NonNegative
+
+_HUGE = np.finfo(np.float32).max
+
+
+def _as_float32(block: Block) -> tuple[Array, Array]:
+    return block.wide_rounded.astype(np.float32), block.wide_actual.astype(np.float32)
+
+
+class GgmlRelative(ElementRule):
+    """|r - d| / (|r| + 1e-8) <= tolerance.
+
+    Strict: a value that is not finite must be the same on both sides. Compat: a NaN quotient matches.
+    """
+
+    name = "ggml_relative"
+
+    tolerance: NonNegative = 1e-5
+    mode: Mode = "strict"
+
+    def resolve(self, subject: Subject) -> Self:
+        self.require_real(subject)
+        if subject.dtype == np.float64 or is_integer(subject.dtype):
+            raise InputError(f"ggml_relative works in float32, which cannot hold {subject.dtype.name} values")
+        return self
+
+    @property
+    def limit(self) -> float:
+        return self.tolerance
+
+    def judge(self, block: Block) -> tuple[Array, Array]:
+        reference, device = _as_float32(block)
+        relative = np.abs(reference - device) / (np.abs(reference) + np.float32(1e-8))
+        accepted = ~(relative > np.float32(self.tolerance))
+        if self.mode == "strict":
+            accepted = np.where(np.isfinite(reference) & np.isfinite(device), accepted, block.same)
+        return widen(relative), accepted
+
+
+class _Squares(NamedTuple):
+    first_problem: str | None
+    error: float = 0.0
+    device: float = 0.0
+
+
+class GgmlNmse(Rule):
+    """sum((d - r)^2) / sum(d^2), after a search for NaN and unmatched infinities.
+
+    In compat mode a NaN value passes, so one pair of matching infinities hides every other error.
+    """
+
+    name = "ggml_nmse"
+
+    threshold: NonNegative = 1e-7
+    mode: Mode = "strict"
+
+    def resolve(self, subject: Subject) -> Self:
+        self.require_real(subject)
+        return self
+
+    def summarise(self, block: Block) -> _Squares:
+        reference, device = _as_float32(block)
+        huge, device_huge = np.abs(reference) >= _HUGE, np.abs(device) >= _HUGE
+        problems = {
+            "nan": np.isnan(reference) | np.isnan(device),
+            "inf_mismatch": huge != device_huge,
+            "inf_sign": huge & (np.signbit(reference) != np.signbit(device)),
+        }
+        found = {reason: int(where.argmax()) for reason, where in problems.items() if where.any()}
+        if found:
+            return _Squares(min(found, key=found.__getitem__))
+        if self.mode == "strict":
+            reference, device = widen(reference[~huge]), widen(device[~huge])
+        error = device - reference
+        return _Squares(None, float(widen(error * error).sum()), float(widen(device * device).sum()))
+
+    def conclude(self, evidence: Evidence) -> Verdict:
+        blocks: list[_Squares] = evidence.summaries
+        if problem := next((block.first_problem for block in blocks if block.first_problem), None):
+            return self.verdict(problem, None, self.threshold)
+        error = np.float64(sum(block.error for block in blocks))
+        value = float(error / sum(block.device for block in blocks))
+        if self.mode == "strict" and error == 0:
+            value = 0.0
+        passed = value <= self.threshold if self.mode == "strict" else not value > self.threshold
+        return self.verdict(None if passed else "nmse", value, self.threshold)

@@ -1,0 +1,50 @@
+"""Rounding to a dtype, once and to nearest even."""
+
+import numpy as np
+
+from ulpwatch.tensors.dtypes import (
+    Array,
+    DType,
+    FloatFormat,
+    format_of,
+    integer_range,
+    is_complex,
+    is_integer,
+    widen,
+)
+
+
+def spacing(values: Array, float_format: FloatFormat) -> Array:
+    """The size of one ULP at each finite value, as if the format's range had no top."""
+    _, exponents = np.frexp(np.maximum(np.abs(values), float_format.smallest_normal))
+    return np.asarray(np.ldexp(1.0, exponents - 1 - float_format.fraction_bits))
+
+
+def round_to(values: Array, dtype: DType) -> Array:
+    """Rounds to `dtype`. NaN stays NaN.
+
+    Beyond the range, float8 and integers saturate and other floats become infinite. Infinity stays
+    infinite where the dtype has one, and saturates elsewhere.
+    """
+    if values.dtype == dtype:
+        return values
+    with np.errstate(all="ignore"):
+        if is_integer(dtype):
+            low, high = integer_range(dtype)
+            # The next float down, because 2**63 - 1 as a float is already out of range.
+            return np.asarray(
+                np.clip(np.rint(widen(values)), low, np.floor(np.nextafter(high + 1, 0))), dtype
+            )
+        if is_complex(dtype) or dtype.itemsize >= 4:
+            return values.astype(dtype)
+        return np.asarray(_round_narrow(widen(values), format_of(dtype)), dtype)
+
+
+def _round_narrow(values: Array, float_format: FloatFormat) -> Array:
+    # Not a plain cast: that turns a float8 overflow into NaN, and may round twice by way of float32.
+    step = spacing(values, float_format)
+    rounded = np.rint(values / step) * step
+    if not float_format.saturates:
+        return np.asarray(rounded)
+    clipped = np.clip(rounded, -float_format.largest, float_format.largest)
+    return np.where(np.isinf(values) & float_format.has_infinity, values, clipped)

@@ -1,0 +1,57 @@
+"""The base of every schema, and the wording of Pydantic's complaints."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
+
+from ulpwatch.errors import InputError, unknown
+
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+class Model(BaseModel):
+    """Immutable, and refuses keys that it does not know: a misspelt key must not loosen a check."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        for key in data if isinstance(data, Mapping) else ():
+            if key not in cls.model_fields:
+                context = {"key": f"{key!a:.100}".strip("'"), "text": unknown("key", key, cls.model_fields)}
+                raise PydanticCustomError("unknown_key", "{text}", context)
+        return data
+
+    @classmethod
+    def parse(cls, data: object) -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise as_input_error(error.errors()[0]) from None
+
+
+def as_input_error(detail: Mapping[str, Any]) -> InputError:
+    """Rewords one entry of a ValidationError."""
+    context = detail.get("ctx", {})
+    location = list(detail["loc"])
+    message = detail["msg"].removeprefix("Value error, ")
+    cause = context.get("error")
+    if isinstance(cause, InputError):
+        message = cause.message
+        location += [cause.field] if cause.field else []
+    elif detail["type"] == "unknown_key":
+        location.append(context["key"])
+    elif detail["type"] == "missing":
+        message = "this key is required"
+    elif detail["type"] != "value_error" and isinstance(detail.get("input"), str | int | float):
+        message += f", got {detail['input']!r:.60}"
+    return InputError(message, _field_path(location))
+
+
+def _field_path(location: Sequence[str | int]) -> str:
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location).lstrip(".")
