@@ -1,0 +1,1 @@
+"""The API and the dashboard. Private: programs use the HTTP routes."""

@@ -1,0 +1,59 @@
+"""Routes that write. They need the token, on loopback too, because a run executes code."""
+
+import secrets
+from collections.abc import Callable, Coroutine
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Request, Response, Security
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
+from starlette.types import Message
+
+from app.settings import Settings
+from app.web import service_of
+
+_bearer = HTTPBearer(auto_error=False, scheme_name="token")
+
+
+def write_router(body_limit: Callable[[Settings], int]) -> APIRouter:
+    """Checks token and size in the route class, because FastAPI reads a body before it runs dependencies."""
+
+    class WriteRoute(APIRoute):
+        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+            handle = super().get_route_handler()
+
+            async def guarded(request: Request) -> Response:
+                await _authenticate(request)
+                return await handle(_limited(request, body_limit(service_of(request).settings)))
+
+            return guarded
+
+    return APIRouter(route_class=WriteRoute, dependencies=[Security(_bearer)])
+
+
+async def _authenticate(request: Request) -> None:
+    given = await _bearer(request)
+    if given and secrets.compare_digest(given.credentials.encode(), request.app.state.admin_token.encode()):
+        return
+    detail = "This token is not valid." if given else "Writes need the header `Authorization: Bearer TOKEN`."
+    raise HTTPException(HTTPStatus.UNAUTHORIZED, detail, {"WWW-Authenticate": "Bearer"})
+
+
+def _limited(request: Request, limit: int) -> Request:
+    too_large = HTTPException(
+        HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"The body is over the limit of {limit:,} bytes."
+    )
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    received = 0
+
+    async def receive() -> Message:
+        nonlocal received
+        message = await request.receive()
+        received += len(message.get("body", b""))
+        if received > limit:
+            raise too_large
+        return message
+
+    return Request(request.scope, receive)

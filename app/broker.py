@@ -1,0 +1,88 @@
+"""The Celery side of the service. A message only wakes a worker; the SQL row is the job."""
+
+import logging
+import os
+from collections.abc import Iterable
+from itertools import groupby
+from typing import NamedTuple
+
+import sqlalchemy as sa
+from celery import Celery
+from kombu.transport.sqlalchemy import Transport
+
+from app.database import SQLITE_TIMEOUT_S, use_write_ahead_log
+from ulpwatch.backends import BACKENDS
+from ulpwatch.limits import COMPILE_TIMEOUT_S
+
+logger = logging.getLogger(__name__)
+
+TASK_NAME = "ulpwatch.verify_batch"
+NO_BACKEND = "external"
+QUEUES = {backend: f"ulpwatch.{backend}" for backend in (*BACKENDS, NO_BACKEND)}
+BATCH_SIZE = 16
+# What a case may spend on its inputs, reference and scan before Celery ends the pool process.
+_JUDGING_ALLOWANCE_S = 1800
+_ENGINE_OPTIONS = {"connect_args": {"timeout": SQLITE_TIMEOUT_S}, "max_overflow": -1}
+
+
+class Job(NamedTuple):
+    result_id: int
+    run_id: int
+    backend: str
+    kernel_digest: str | None
+    timeout_s: float
+
+
+class Broker:
+    def __init__(self, url: str) -> None:
+        # Celery prefers these to its configuration, and they would belong to some other application.
+        for name in ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND", "CONFIG_MODULE"):
+            os.environ.pop(f"CELERY_{name}", None)
+        embedded = url.startswith("sqla+sqlite")
+        self._file = sa.create_engine(url.removeprefix("sqla+"), **_ENGINE_OPTIONS) if embedded else None
+        # As a transport option this raises, and the default of a second would be every case's latency.
+        Transport.polling_interval = 0.05
+        self.celery = Celery("ulpwatch", broker=url, set_as_current=False)
+        self.celery.conf.update(
+            broker_transport_options=dict(_ENGINE_OPTIONS) if self._file else {},
+            broker_connection_max_retries=None,
+            broker_connection_retry_on_startup=True,
+            task_default_queue=QUEUES[NO_BACKEND],
+            task_ignore_result=True,
+            task_publish_retry=False,
+            worker_enable_remote_control=False,
+            worker_prefetch_multiplier=1,
+        )
+
+    def prepare(self) -> None:
+        """Creates the embedded broker's tables, which processes that start together would race to do."""
+        if self._file:
+            use_write_ahead_log(self._file)
+            with self.celery.connection_for_write() as connection:
+                for queue in QUEUES.values():
+                    connection.default_channel.queue_declare(queue)
+
+    def wake(self, jobs: Iterable[Job]) -> None:
+        """Sends batches that share a kernel. A failure loses nothing: the sweeper sends them again."""
+        try:
+            for (run_id, backend, _), group in groupby(
+                jobs, lambda job: (job.run_id, job.backend, job.kernel_digest)
+            ):
+                same_kernel = list(group)
+                for first in range(0, len(same_kernel), BATCH_SIZE):
+                    batch = same_kernel[first : first + BATCH_SIZE]
+                    self.celery.send_task(
+                        TASK_NAME,
+                        args=(run_id, [job.result_id for job in batch]),
+                        queue=QUEUES[backend],
+                        time_limit=sum(job.timeout_s + COMPILE_TIMEOUT_S for job in batch)
+                        + _JUDGING_ALLOWANCE_S,
+                    )
+        except Exception as error:
+            logger.warning("The broker took no message, so the sweeper will try again: %s", error)
+
+    def prune(self) -> None:
+        """The embedded broker keeps delivered messages, and polls ever more slowly for it."""
+        if self._file:
+            with self._file.begin() as connection:
+                connection.execute(sa.text("DELETE FROM kombu_message WHERE NOT visible"))

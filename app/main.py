@@ -1,0 +1,39 @@
+"""The web application."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from fastapi.staticfiles import StaticFiles
+from sqlalchemy import select
+
+from app import problems, reference
+from app.auth.tokens import admin_token
+from app.projects import pages as project_pages
+from app.results import api as result_api
+from app.results import pages as result_pages
+from app.runs import api as run_api
+from app.runs import pages as run_pages
+from app.service import Service
+from app.tensors import api as tensor_api
+from app.web import Reading
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPI(title="ulpwatch", version=version("ulpwatch"), docs_url=None, redoc_url=None)
+    app.state.service = service
+    app.state.admin_token = admin_token(service.settings)
+    problems.install_handlers(app)
+    refusal = {"model": problems.Problem, "description": "The request was refused, and nothing was stored."}
+    for router in (run_api.writes, tensor_api.writes, run_api.reads, result_api.reads, tensor_api.reads):
+        app.include_router(router, prefix="/api/v1", responses={"4XX": refusal})
+    for router in (project_pages.router, run_pages.router, result_pages.router, reference.router):
+        app.include_router(router, include_in_schema=False)
+    app.add_api_route("/healthz", _health, include_in_schema=False)
+    app.mount("/static", StaticFiles(packages=[("app", "static")]))
+    reference.label_problems(app)
+    return app
+
+
+def _health(session: Reading) -> dict[str, str]:
+    session.execute(select(1))
+    return {"status": "ok"}

@@ -1,0 +1,1 @@
+"""Results: first a job, then a verdict."""

@@ -1,0 +1,82 @@
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Response
+
+from app.problems import NotFoundError
+from app.results.evidence import as_file, get_tensor, read_elements
+from app.results.heatmaps import render_png
+from app.results.models import Status
+from app.results.queries import get_result, list_results
+from app.results.schemas import ElementsOut, ResultOut
+from app.runs.queries import get_run
+from app.web import BaseUrl, Page, Paged, Reading, TheService
+
+reads = APIRouter()
+
+MAX_WINDOW_SIDE = 256
+Corner = Annotated[
+    int | None, Query(ge=0, description="Where the window starts. By default it holds the worst element.")
+]
+Side = Annotated[int, Query(ge=1, le=MAX_WINDOW_SIDE, description="The window's size.")]
+
+
+def _answers_with(media_type: str) -> dict[str, Any]:
+    return {"response_class": Response, "responses": {200: {"content": {media_type: {}}}}}
+
+
+@reads.get("/runs/{run_id:int}/results")
+def read_results(
+    run_id: int,
+    session: Reading,
+    paging: Paged,
+    base_url: BaseUrl,
+    status: Annotated[Status | None, Query(description="Only results with this status.")] = None,
+) -> Page[ResultOut]:
+    """A run's results, in the order of its cases."""
+    results, cursor = paging.split(list_results(session, get_run(session, run_id).id, status, paging))
+    return Page(items=[ResultOut.of(result, base_url) for result in results], next=cursor)
+
+
+@reads.get("/results/{result_id:int}")
+def read_result(result_id: int, session: Reading, base_url: BaseUrl) -> ResultOut:
+    """One result, with its report or its error."""
+    return ResultOut.of(get_result(session, result_id), base_url)
+
+
+@reads.get("/results/{result_id:int}/heatmap.png", **_answers_with("image/png"))
+def read_heatmap(
+    result_id: int,
+    session: Reading,
+    service: TheService,
+    size: Annotated[int, Query(ge=16, le=2048, description="The most pixels on a side.")] = 512,
+) -> Response:
+    """Where the errors are. At any size, a cell shows the worst of its elements."""
+    result = get_result(session, result_id)
+    if result.heatmap_id is None or result.report is None:
+        raise NotFoundError("This result has no heatmap, because no element of it was compared.")
+    picture = render_png(service.store.get(result.heatmap_id), result.report, size)
+    return Response(picture, media_type="image/png", headers={"Cache-Control": "private, max-age=3600"})
+
+
+@reads.get("/results/{result_id:int}/elements")
+def read_window(
+    result_id: int,
+    session: Reading,
+    service: TheService,
+    row: Corner = None,
+    col: Corner = None,
+    rows: Side = 16,
+    cols: Side = 16,
+) -> ElementsOut:
+    """A window of kept values. The last axis gives the columns, and the others the rows."""
+    return read_elements(session, service.store, get_result(session, result_id), (row, col), (rows, cols))
+
+
+@reads.get("/results/{result_id:int}/tensors/{name}", **_answers_with("application/octet-stream"))
+def download_tensor(result_id: int, name: str, session: Reading, service: TheService) -> Response:
+    """`actual`, `expected` or a regenerated input, as .npy (.safetensors for bfloat16 and float8)."""
+    filename, content = as_file(
+        name, get_tensor(session, service.store, get_result(session, result_id), name)
+    )
+    headers = {"Content-Disposition": f'attachment; filename="{filename}"'}
+    return Response(content, media_type="application/octet-stream", headers=headers)

@@ -1,0 +1,102 @@
+from datetime import datetime
+from typing import Literal, get_args
+
+from sqlalchemy import ForeignKey, Index
+from sqlalchemy.orm import Mapped, mapped_column, relationship
+
+from app.database import Base
+from app.runs.models import Run, StoredCase
+from ulpwatch.jsonable import Json
+
+Status = Literal["queued", "running", "passed", "failed", "error", "unsupported", "unchecked", "cancelled"]
+STATUSES: tuple[str, ...] = get_args(Status)
+MAX_ATTEMPTS = 3
+
+
+class Figures:
+    """A report's statistics as columns, and the ids of what the store keeps for it.
+
+    No column ever holds NaN, which SQLite would turn into NULL and PostgreSQL would sort above everything.
+    An undefined figure is NULL, and an unbounded one is IEEE infinity, which both store and order alike.
+    """
+
+    element_count: Mapped[int | None]
+    nonfinite_mismatches: Mapped[int | None]
+    failures: Mapped[int | None]
+    guard_errors: Mapped[int | None]
+    tolerance_used: Mapped[float | None]
+    max_abs: Mapped[float | None]
+    mean_abs: Mapped[float | None]
+    mean_signed: Mapped[float | None]
+    max_rel: Mapped[float | None]
+    # A float, because a distance can pass 2**63. The report has the exact integer.
+    max_ulp: Mapped[float | None]
+    rmse: Mapped[float | None]
+    cosine: Mapped[float | None]
+    heatmap_id: Mapped[str | None]
+    actual_id: Mapped[str | None]
+    expected_id: Mapped[str | None]
+
+
+class Result(Figures, Base):
+    """One point of a case. Until its status is final, the row is also the job."""
+
+    __tablename__ = "results"
+    __table_args__ = (
+        Index(None, "run_id", "id"),
+        Index(None, "run_id", "status"),
+        Index(None, "series_id", "id"),
+        *(Index(None, column) for column in ("tolerance_used", "max_abs", "max_rel", "max_ulp", "rmse")),
+    )
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    run_id: Mapped[int] = mapped_column(ForeignKey("runs.id"))
+    case_id: Mapped[int] = mapped_column(ForeignKey("cases.id"))
+    series_id: Mapped[int] = mapped_column(ForeignKey("series.id"))
+    name: Mapped[str]
+    base_name: Mapped[str]
+    op: Mapped[str | None]
+    dtype: Mapped[str]
+    dims: Mapped[Json]
+    params: Mapped[Json]
+    device: Mapped[str]
+    backend: Mapped[str]
+    status: Mapped[str] = mapped_column(default="queued")
+    judged_by: Mapped[str] = mapped_column(default="worker")
+
+    # Counts claims and only grows, so that a worker that lost its lease can write nothing.
+    attempt: Mapped[int] = mapped_column(default=0)
+    attempts_left: Mapped[int] = mapped_column(default=MAX_ATTEMPTS)
+    resends: Mapped[int] = mapped_column(default=0)
+    worker: Mapped[str | None]
+    # When the sweeper acts: a running job's lease ends, or a queued job's message is sent again.
+    due_at: Mapped[datetime | None] = mapped_column(index=True)
+    started_at: Mapped[datetime | None]
+    finished_at: Mapped[datetime | None]
+
+    inputs_digest: Mapped[str | None]
+    output_digest: Mapped[str | None]
+    kernel_digest: Mapped[str | None]
+    checks_digest: Mapped[str]
+    kernel_seconds: Mapped[float | None]
+    error_kind: Mapped[str | None]
+
+    # The large columns come last, so that SQLite reads the others without their overflow pages.
+    error_message: Mapped[str | None] = mapped_column(sort_order=1)
+    input_ids: Mapped[Json | None] = mapped_column(sort_order=1)
+    environment: Mapped[Json | None] = mapped_column(sort_order=1)
+    report: Mapped[Json | None] = mapped_column(sort_order=1)
+    log: Mapped[str] = mapped_column(default="", sort_order=1)
+
+    run: Mapped[Run] = relationship(lazy="raise")
+    case: Mapped[StoredCase] = relationship(lazy="raise")
+
+
+class Part(Figures, Base):
+    """One of the named reports in a result's `parts`."""
+
+    __tablename__ = "parts"
+
+    result_id: Mapped[int] = mapped_column(ForeignKey("results.id"), primary_key=True, sort_order=-1)
+    name: Mapped[str] = mapped_column(primary_key=True, sort_order=-1)
+    status: Mapped[str]

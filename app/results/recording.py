@@ -1,0 +1,88 @@
+"""From a case's outcome to stored tensors and the values of its row."""
+
+import math
+from dataclasses import dataclass, field
+
+from app.tensors.store import TensorStore
+from ulpwatch.cases.outcome import Outcome
+from ulpwatch.cases.plan import digest
+from ulpwatch.comparison.report import Report, Verdict
+from ulpwatch.jsonable import Json
+from ulpwatch.tensors.dtypes import Array
+from ulpwatch.tensors.identity import tensor_id
+from ulpwatch.tensors.layout import TensorType
+
+_STATISTICS = ("max_abs", "mean_abs", "mean_signed", "max_rel", "max_ulp", "rmse", "cosine")
+
+
+@dataclass
+class Record:
+    """Everything that one transaction writes for a result. Its tensors are in the store already."""
+
+    columns: Json = field(default_factory=dict)
+    parts: list[Json] = field(default_factory=list)
+    tensors: dict[str, TensorType] = field(default_factory=dict)
+
+    def keep(self, store: TensorStore, tensor: Array) -> str:
+        identifier = store.put(tensor)
+        self.tensors[identifier] = TensorType.of(tensor)
+        return identifier
+
+
+def record_outcome(outcome: Outcome, store: TensorStore, keep_bytes: int) -> Record:
+    """A failure's actual and expected tensors are kept if together they fit in `keep_bytes`."""
+    record, described = Record(), outcome.to_dict()
+    record.columns = {
+        "status": outcome.status,
+        "report": described["report"],
+        "error_kind": outcome.error and outcome.error.kind,
+        "error_message": outcome.error and outcome.error.message,
+        "log": described["log"],
+        "environment": outcome.trace.environment,
+        "kernel_seconds": outcome.trace.kernel_seconds,
+        "input_ids": outcome.input_ids,
+        "inputs_digest": digest(outcome.input_ids) if outcome.input_ids else None,
+    }
+    report, actual, expected = outcome.report, outcome.actual, outcome.expected
+    if report is None or actual is None or expected is None:
+        return record
+    record.columns |= {**_figures(report, record, store), "output_digest": tensor_id(actual)}
+    record.parts = [
+        {"name": name, "status": part.status, **_figures(part, record, store)}
+        for name, part in report.parts.items()
+    ]
+    if not report.passed and actual.nbytes + expected.nbytes <= keep_bytes:
+        record.columns |= {
+            "actual_id": record.keep(store, actual),
+            "expected_id": record.keep(store, expected),
+        }
+    return record
+
+
+def _figures(report: Report, record: Record, store: TensorStore) -> Json:
+    stats = report.stats.to_dict()
+    shares = [share for check in report.checks if (share := tolerance_used(check)) is not None]
+    return {
+        **{name: _sql_float(stats[name]) for name in _STATISTICS},
+        "element_count": stats["count"],
+        "nonfinite_mismatches": stats["nonfinite_mismatches"],
+        "failures": max(
+            (check.failures for check in report.checks if check.failures is not None), default=None
+        ),
+        "guard_errors": sum(zone.errors for zone in report.guards.values()) if report.guards else None,
+        "tolerance_used": max(shares, default=None),
+        "heatmap_id": record.keep(store, report.heatmap.cells) if report.stats.count else None,
+    }
+
+
+def tolerance_used(check: Verdict) -> float | None:
+    """A check's value as a share of its limit. A failure with no finite share is infinite."""
+    if check.value is None or check.limit is None or math.isnan(check.value):
+        return None if check.passed else math.inf
+    value, limit = (1 - check.value, 1 - check.limit) if "min" in check.params else (check.value, check.limit)
+    share = value / limit if limit else 0.0
+    return share if check.passed or share >= 1 else math.inf
+
+
+def _sql_float(value: float | None) -> float | None:
+    return None if value is None or math.isnan(value) else float(value)

@@ -1,0 +1,66 @@
+from datetime import datetime
+from typing import Self
+
+from pydantic import BaseModel, Field
+
+from app.results.models import Result, Status
+from ulpwatch.errors import ErrorKind
+from ulpwatch.jsonable import Json
+
+
+class ErrorOut(BaseModel):
+    kind: ErrorKind
+    message: str
+
+
+class Digests(BaseModel):
+    inputs: str | None
+    output: str | None
+    kernel: str | None
+    checks: str
+
+
+class ResultOut(BaseModel):
+    id: int
+    run_id: int
+    url: str
+    name: str
+    base_name: str
+    status: Status
+    device: str
+    backend: str
+    op: str | None
+    dtype: str
+    dims: dict[str, int]
+    params: Json
+    report: Json | None = Field(description="Null until the result is judged, and for an error.")
+    error: ErrorOut | None
+    judged_by: str
+    digests: Digests
+    log: str = Field(description="What the compiler and the kernel printed.")
+    environment: Json | None
+    kernel_seconds: float | None
+    started_at: datetime | None
+    finished_at: datetime | None
+
+    @classmethod
+    def of(cls, result: Result, base_url: str) -> Self:
+        derived = {
+            "url": f"{base_url}/results/{result.id}",
+            "error": result.error_kind and {"kind": result.error_kind, "message": result.error_message},
+            "digests": {name: getattr(result, f"{name}_digest") for name in Digests.model_fields},
+        }
+        copied = {name: getattr(result, name) for name in cls.model_fields if name not in derived}
+        return cls.model_validate({**copied, **derived})
+
+
+class ElementsOut(BaseModel):
+    """A window of the output folded to a matrix: the last axis gives the columns, the others the rows."""
+
+    shape: list[int]
+    row: int
+    col: int
+    actual: list[list[object]]
+    expected: list[list[object]]
+    error: list[list[object]] = Field(description="The magnitude of actual minus expected.")
+    ulps: list[list[object]]

@@ -1,0 +1,57 @@
+from http import HTTPStatus
+from typing import Annotated
+
+from fastapi import APIRouter, BackgroundTasks, Body, Header, Query, Response
+
+from app.auth.writes import write_router
+from app.projects.queries import get_project
+from app.runs.examples import RUN_EXAMPLES
+from app.runs.queries import count_results, get_run, list_runs
+from app.runs.schemas import RunIn, RunOut
+from app.runs.submit import submit_run
+from app.web import BaseUrl, Page, Paged, Reading, TheService
+
+reads = APIRouter()
+writes = write_router(lambda settings: settings.max_run_bytes)
+
+
+@writes.post("/runs", status_code=HTTPStatus.ACCEPTED)
+def create_run(
+    body: Annotated[RunIn, Body(openapi_examples=RUN_EXAMPLES)],
+    service: TheService,
+    base_url: BaseUrl,
+    response: Response,
+    afterwards: BackgroundTasks,
+    idempotency_key: Annotated[
+        str | None, Header(min_length=1, max_length=255, description="A repeat returns the first run.")
+    ] = None,
+) -> RunOut:
+    """Queues the cases, and answers once they are stored. A new project is created."""
+    run, jobs = submit_run(service, body, idempotency_key)
+    with service.database.reading() as session:
+        accepted = RunOut.of(run, count_results(session, [run])[run.id], base_url)
+    afterwards.add_task(service.broker.wake, jobs)
+    response.headers["Location"] = f"/api/v1/runs/{run.id}"
+    return accepted
+
+
+@reads.get("/runs")
+def read_runs(
+    session: Reading,
+    paging: Paged,
+    base_url: BaseUrl,
+    project: Annotated[str | None, Query(description="Only this project's.", examples=["hello"])] = None,
+) -> Page[RunOut]:
+    """Runs, newest first."""
+    runs, cursor = paging.split(
+        list_runs(session, None if project is None else get_project(session, project), paging)
+    )
+    tallies = count_results(session, runs)
+    return Page(items=[RunOut.of(run, tallies[run.id], base_url) for run in runs], next=cursor)
+
+
+@reads.get("/runs/{run_id:int}")
+def read_run(run_id: int, session: Reading, base_url: BaseUrl) -> RunOut:
+    """A run's status and the counts of its results. It is finished once it is neither queued nor running."""
+    run = get_run(session, run_id)
+    return RunOut.of(run, count_results(session, [run])[run.id], base_url)

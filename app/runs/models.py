@@ -1,0 +1,38 @@
+from datetime import datetime
+
+from sqlalchemy import ForeignKey, Index, UniqueConstraint
+from sqlalchemy.orm import Mapped, mapped_column, relationship
+
+from app.database import Base, now
+from app.projects.models import Commit, Project
+from ulpwatch.jsonable import Json
+
+
+class Run(Base):
+    """Its status is derived from its results, so the two cannot disagree."""
+
+    __tablename__ = "runs"
+    __table_args__ = (UniqueConstraint("project_id", "idempotency_key"), Index(None, "project_id", "id"))
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    project_id: Mapped[int] = mapped_column(ForeignKey("projects.id"))
+    commit_id: Mapped[int | None] = mapped_column(ForeignKey("commits.id"), index=True)
+    branch: Mapped[str | None]
+    device: Mapped[str | None]
+    idempotency_key: Mapped[str | None]
+    request_digest: Mapped[str]
+    created_at: Mapped[datetime] = mapped_column(default=now)
+
+    project: Mapped[Project] = relationship(lazy="joined", innerjoin=True)
+    commit: Mapped[Commit | None] = relationship(lazy="joined")
+
+
+class StoredCase(Base):
+    """A case as it was submitted, before its sweep. Its results share it."""
+
+    __tablename__ = "cases"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    run_id: Mapped[int] = mapped_column(ForeignKey("runs.id"), index=True)
+    timeout_s: Mapped[float]
+    spec: Mapped[Json]

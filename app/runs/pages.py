@@ -1,0 +1,26 @@
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from fastapi.responses import HTMLResponse
+
+from app.rendering import render
+from app.results.queries import failures_first
+from app.runs.queries import count_results, get_run
+from app.web import Reading
+from ulpwatch.limits import MAX_RESULTS_PER_RUN
+
+router = APIRouter()
+
+PAGE_SIZE = 100
+
+
+@router.get("/runs/{run_id:int}")
+def run_page(
+    run_id: int, session: Reading, page: Annotated[int, Query(ge=1, le=MAX_RESULTS_PER_RUN)] = 1
+) -> HTMLResponse:
+    run = get_run(session, run_id)
+    tally = count_results(session, [run])[run.id]
+    results = failures_first(session, run.id, (page - 1) * PAGE_SIZE, PAGE_SIZE)
+    return render(
+        "run.html", run=run, tally=tally, results=results, page=page, pages=-(-tally.total // PAGE_SIZE)
+    )

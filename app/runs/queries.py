@@ -1,0 +1,61 @@
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from app.database import MAX_ID
+from app.problems import NotFoundError
+from app.projects.models import Project
+from app.results.models import STATUSES, Result
+from app.runs.models import Run
+from app.web import Paging
+from ulpwatch.cases.outcome import run_status
+
+
+@dataclass(frozen=True)
+class Tally:
+    counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(STATUSES, 0))
+
+    @property
+    def status(self) -> str:
+        return run_status(self.counts)
+
+    @property
+    def total(self) -> int:
+        return sum(self.counts.values())
+
+    @property
+    def waiting(self) -> int:
+        return self.counts["queued"] + self.counts["running"]
+
+
+def get_run(session: Session, run_id: int) -> Run:
+    run = session.get(Run, run_id) if run_id <= MAX_ID else None
+    if run is None:
+        raise NotFoundError(f"There is no run {run_id}.")
+    return run
+
+
+def list_runs(session: Session, project: Project | None, paging: Paging) -> Sequence[Run]:
+    """Newest first."""
+    query = select(Run).order_by(Run.id.desc()).limit(paging.limit + 1)
+    if project:
+        query = query.where(Run.project_id == project.id)
+    if paging.cursor is not None:
+        query = query.where(Run.id < paging.cursor)
+    return session.scalars(query).all()
+
+
+def latest_runs(session: Session) -> Sequence[Run]:
+    """Each project's newest."""
+    newest = select(func.max(Run.id)).where(Run.project_id == Project.id).correlate(Project).scalar_subquery()
+    return session.scalars(select(Run).where(Run.id.in_(select(newest).select_from(Project)))).all()
+
+
+def count_results(session: Session, runs: Sequence[Run]) -> dict[int, Tally]:
+    tallies = {run.id: Tally() for run in runs}
+    query = select(Result.run_id, Result.status, func.count()).where(Result.run_id.in_(tallies))
+    for run_id, status, count in session.execute(query.group_by(Result.run_id, Result.status)):
+        tallies[run_id].counts[status] = count
+    return tallies

@@ -1,0 +1,65 @@
+from datetime import UTC, datetime
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, Field, model_validator
+
+from app.runs.models import Run
+from app.runs.queries import Tally
+from ulpwatch.cases.schema import Case, Label, ProjectName
+from ulpwatch.errors import InputError
+from ulpwatch.limits import MAX_RESULTS_PER_RUN
+from ulpwatch.validation import Model
+
+MAX_ANCESTORS = 5000
+
+
+def _in_utc(moment: datetime) -> datetime:
+    if not 1970 <= moment.year < 9999:
+        raise InputError("expected a time from 1970 on")
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+class RunIn(Model):
+    project: ProjectName
+    commit: Label | None = None
+    branch: Label | None = None
+    ancestors: Annotated[list[Label], Field(max_length=MAX_ANCESTORS)] | None = Field(
+        None, description="First parents, nearest first."
+    )
+    committed_at: Annotated[datetime, AfterValidator(_in_utc)] | None = None
+    device: Label | None = Field(None, description="The label for cases that have none.")
+    cases: Annotated[list[Case], Field(max_length=MAX_RESULTS_PER_RUN)]
+
+    @model_validator(mode="after")
+    def _history_has_a_commit(self) -> Self:
+        if self.commit is None and (self.ancestors or self.committed_at):
+            raise InputError("`ancestors` and `committed_at` describe a commit, so give one", "commit")
+        return self
+
+
+class RunOut(BaseModel):
+    id: int
+    url: str
+    status: Literal["queued", "running", "cancelled", "failed", "error", "passed"]
+    counts: dict[str, int] = Field(description="The number of results with each status.")
+    project: str
+    commit: str | None
+    branch: str | None
+    device: str | None
+    created_at: datetime
+
+    @classmethod
+    def of(cls, run: Run, tally: Tally, base_url: str) -> Self:
+        return cls.model_validate(
+            {
+                "id": run.id,
+                "url": f"{base_url}/runs/{run.id}",
+                "status": tally.status,
+                "counts": tally.counts,
+                "project": run.project.name,
+                "commit": run.commit and run.commit.sha,
+                "branch": run.branch,
+                "device": run.device,
+                "created_at": run.created_at,
+            }
+        )

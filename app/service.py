@@ -1,0 +1,28 @@
+"""The database, the tensor store and the broker, as one process reaches them."""
+
+from urllib.parse import quote
+
+import sqlalchemy as sa
+
+from app.broker import Broker
+from app.database import Database
+from app.settings import Settings
+from app.tensors.store import TensorStore
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        data = settings.data
+        self.settings = settings
+        self.database = Database(
+            settings.database_url or sa.URL.create("sqlite", database=str(data / "ulpwatch.db"))
+        )
+        self.store = TensorStore(settings.storage_url or str(data / "tensors"))
+        # A file of its own, so that polling never holds the lock that results need.
+        self.broker = Broker(settings.broker_url or f"sqla+sqlite:///{quote(str(data / 'broker.db'))}")
+
+    def prepare(self) -> None:
+        """Done once, before other processes start."""
+        self.settings.data.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.database.migrate()
+        self.broker.prepare()

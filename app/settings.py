@@ -1,0 +1,34 @@
+"""The service's settings, each from the environment variable ULPWATCH_<NAME>. docs/service.md lists them."""
+
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from ulpwatch.client.local import default_data_folder
+from ulpwatch.errors import InputError
+from ulpwatch.validation import as_input_error
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="ULPWATCH_", env_ignore_empty=True)
+
+    data: Path = Field(default_factory=default_data_folder)
+    database_url: str | None = None
+    broker_url: str | None = None
+    storage_url: str | None = None
+    admin_token: SecretStr | None = None
+    lease_s: Annotated[float, Field(gt=0, le=86_400)] = 30
+    keep_tensor_bytes: NonNegativeInt = 2**28
+    max_upload_bytes: PositiveInt = 2**32
+    max_run_bytes: PositiveInt = 2**25
+
+    @classmethod
+    def load(cls, data: Path | None = None) -> Self:
+        try:
+            settings = cls()
+        except ValidationError as error:
+            complaint = as_input_error(error.errors()[0])
+            raise InputError(complaint.message, f"ULPWATCH_{complaint.field.upper()}") from None
+        return settings.model_copy(update={"data": (data or settings.data).absolute()})

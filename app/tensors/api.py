@@ -1,0 +1,78 @@
+import tempfile
+from http import HTTPStatus
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel, Field
+
+from app.auth.writes import write_router
+from app.problems import NotFoundError
+from app.projects.queries import ensure_project, get_project
+from app.service import Service
+from app.tensors.queries import describer, record_tensors
+from app.web import Reading, TheService
+from ulpwatch.cases.schema import DTypeName, ProjectName
+from ulpwatch.errors import InputError, within
+from ulpwatch.tensors.files import read_tensor
+from ulpwatch.tensors.layout import TensorType, parse_shape
+
+reads = APIRouter()
+writes = write_router(lambda settings: settings.max_upload_bytes)
+
+InProject = Annotated[ProjectName, Query(description="The project that owns the tensor.", examples=["hello"])]
+_FILE_BODY = {
+    "required": True,
+    "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
+}
+
+
+class TensorOut(BaseModel):
+    id: str = Field(
+        description="The SHA-256 of a line such as `float32 3,4` and the little-endian, row-major bytes."
+    )
+    dtype: str
+    shape: list[int]
+
+
+@writes.post("/tensors", status_code=HTTPStatus.CREATED, openapi_extra={"requestBody": _FILE_BODY})
+async def upload_tensor(
+    request: Request,
+    service: TheService,
+    project: InProject,
+    dtype: Annotated[
+        DTypeName | None, Query(description="For raw bytes, or a .npy of bfloat16 or float8.")
+    ] = None,
+    shape: Annotated[str | None, Query(description="For raw bytes, such as `3,4`.")] = None,
+) -> TensorOut:
+    """The body is one tensor file: .npy, .safetensors or raw bytes. A new project is created."""
+    with tempfile.NamedTemporaryFile(dir=service.settings.data, prefix="upload-") as spool:
+        async for chunk in request.stream():
+            await run_in_threadpool(spool.write, chunk)
+        spool.flush()
+        return await run_in_threadpool(_store, service, Path(spool.name), project, dtype, shape)
+
+
+def _store(
+    service: Service, path: Path, project: str, dtype: str | None, shape_text: str | None
+) -> TensorOut:
+    with within("shape"):
+        shape = None if shape_text is None else parse_shape(shape_text)
+    tensor = read_tensor(path, dtype, shape)
+    found = TensorType.of(tensor)
+    for field, stated, actual in (("dtype", dtype, found.dtype.name), ("shape", shape, found.shape)):
+        if stated not in (None, actual):
+            raise InputError(f"the file says that it is {found}", field)
+    identifier = service.store.put(tensor)
+    with service.database.writing() as session:
+        record_tensors(session, ensure_project(session, project).id, {identifier: found})
+    return TensorOut(id=identifier, dtype=found.dtype.name, shape=list(found.shape))
+
+
+@reads.head("/tensors/{tensor_id}", response_class=Response)
+def has_tensor(tensor_id: str, project: InProject, session: Reading) -> Response:
+    """200 if the project has this tensor, so that it need not be uploaded again; else 404."""
+    if not tensor_id.isalnum() or describer(session, get_project(session, project).id)(tensor_id) is None:
+        raise NotFoundError("The project has no such tensor.")
+    return Response()

@@ -1,0 +1,62 @@
+"""What every route may ask for."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Generic, Protocol, TypeVar
+
+from fastapi import Depends, Query, Request
+from pydantic import BaseModel, Field
+from sqlalchemy.orm import Session
+
+from app.database import MAX_ID
+from app.service import Service
+
+
+class Numbered(Protocol):
+    @property
+    def id(self) -> int: ...
+
+
+T = TypeVar("T")
+Row = TypeVar("Row", bound=Numbered)
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+TheService = Annotated[Service, Depends(service_of)]
+
+
+def _reading(service: TheService) -> Iterator[Session]:
+    with service.database.reading() as session:
+        yield session
+
+
+Reading = Annotated[Session, Depends(_reading)]
+
+
+def _base_url(request: Request) -> str:
+    return str(request.base_url).rstrip("/")
+
+
+BaseUrl = Annotated[str, Depends(_base_url)]
+
+
+class Page(BaseModel, Generic[T]):
+    items: list[T]
+    next: str | None = Field(description="The `cursor` of the next page, or null on the last.")
+
+
+@dataclass
+class Paging:
+    limit: Annotated[int, Query(ge=1, le=500, description="The most items to return.")] = 100
+    cursor: Annotated[int | None, Query(ge=0, le=MAX_ID, description="The `next` of the page before.")] = None
+
+    def split(self, rows: Sequence[Row]) -> tuple[Sequence[Row], str | None]:
+        """Takes one row more than `limit`, whose presence says that another page follows."""
+        return rows[: self.limit], str(rows[self.limit - 1].id) if len(rows) > self.limit else None
+
+
+Paged = Annotated[Paging, Depends()]

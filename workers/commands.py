@@ -1,0 +1,38 @@
+"""`ulpwatch serve` and `ulpwatch worker`, which reach the CLI through an entry point."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Data = Annotated[
+    Path | None,
+    typer.Option(
+        help="The folder for the database, broker, tensors and token.", show_default="~/.local/share/ulpwatch"
+    ),
+]
+
+
+def serve(
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
+    data: Data = None,
+    workers: Annotated[
+        int, typer.Option(min=0, max=1024, help="How many cases run at once. 0 starts no worker.")
+    ] = 2,
+    demo: Annotated[bool, typer.Option("--demo", help="Queue the example suite.")] = False,
+) -> None:
+    """Start the API, the dashboard and a Celery worker."""
+    from workers.serving import run_server
+
+    run_server(host, port, data, workers, demo)
+
+
+def worker(
+    data: Data = None,
+    workers: Annotated[int, typer.Option(min=1, max=1024, help="How many cases run at once.")] = 2,
+) -> None:
+    """Start a worker for the database and broker of a server."""
+    from workers.serving import run_worker
+
+    run_worker(data, workers)

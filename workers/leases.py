@@ -1,0 +1,124 @@
+"""Who holds a job. Every write is conditional on the attempt, so only the latest claim can finish it."""
+
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, and_, insert, select, update
+from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.orm import Session
+
+from app.database import now
+from app.results.models import MAX_ATTEMPTS, Part, Result
+from app.results.recording import Record
+from app.runs.models import Run
+from app.service import Service
+from app.tensors.queries import record_tensors
+
+logger = logging.getLogger(__name__)
+
+
+class Lease(NamedTuple):
+    result_id: int
+    attempt: int
+
+    @property
+    def held(self) -> ColumnElement[bool]:
+        return and_(Result.id == self.result_id, Result.attempt == self.attempt, Result.status == "running")
+
+
+def claim_next(service: Service, result_ids: Sequence[int], worker: str) -> Lease | None:
+    """Claims the first that is still queued. A message may come twice, so often none is."""
+    first = (
+        select(Result.id)
+        .where(Result.id.in_(result_ids), Result.status == "queued")
+        .order_by(Result.id)
+        .limit(1)
+    )
+    claim = (
+        update(Result)
+        .where(
+            Result.id == first.with_for_update(skip_locked=True).scalar_subquery(), Result.status == "queued"
+        )
+        .values(
+            status="running",
+            attempt=Result.attempt + 1,
+            worker=worker,
+            started_at=now(),
+            due_at=_expiry(service),
+        )
+        .returning(Result.id, Result.attempt)
+    )
+    with service.database.writing() as session:
+        row = session.execute(claim).first()
+    return Lease(*row) if row else None
+
+
+@contextmanager
+def heartbeat(service: Service, lease: Lease) -> Iterator[None]:
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.wait(service.settings.lease_s / 4):
+            try:
+                with service.database.writing() as session:
+                    session.execute(update(Result).where(lease.held).values(due_at=_expiry(service)))
+            except SQLAlchemyError as error:
+                logger.warning("Could not renew the lease on result %d: %s", lease.result_id, error)
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def finish(session: Session, lease: Lease, record: Record) -> bool:
+    """Returns False, having written nothing, if the lease was lost."""
+    final = update(Result).where(lease.held).values(**record.columns, due_at=None, finished_at=now())
+    run_id = session.scalar(final.returning(Result.run_id))
+    if run_id is None:
+        return False
+    record_tensors(
+        session, session.scalars(select(Run.project_id).where(Run.id == run_id)).one(), record.tensors
+    )
+    if record.parts:
+        session.execute(insert(Part), [{**part, "result_id": lease.result_id} for part in record.parts])
+    return True
+
+
+def spend_attempt(session: Session, jobs: ColumnElement[bool], cause: str) -> set[int]:
+    """After a fault of ours, queues running jobs again or ends those out of attempts. Returns their runs."""
+    failed = {
+        "status": "error",
+        "error_kind": "infrastructure",
+        "error_message": f"No verdict after {MAX_ATTEMPTS} attempts. The last time, {cause}",
+        "finished_at": now(),
+        "due_at": None,
+    }
+    runs: set[int] = set()
+    for last, values in ((True, failed), (False, {"status": "queued", "due_at": now()})):
+        chosen = update(Result).where(jobs, Result.status == "running", (Result.attempts_left <= 1) == last)
+        runs.update(
+            session.scalars(
+                chosen.values(**values, attempts_left=Result.attempts_left - 1).returning(Result.run_id)
+            )
+        )
+    return runs
+
+
+def release(session: Session, worker: str) -> None:
+    """Gives back the jobs of a worker that was stopped on purpose, at no cost to their attempts."""
+    running = update(Result).where(
+        Result.due_at.is_not(None), Result.worker == worker, Result.status == "running"
+    )
+    session.execute(running.values(status="queued", due_at=now()))
+
+
+def _expiry(service: Service) -> datetime:
+    return now() + timedelta(seconds=service.settings.lease_s)

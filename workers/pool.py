@@ -1,0 +1,40 @@
+"""The Celery worker's process: `python -m workers.pool NAME SLOTS`."""
+
+import sys
+
+from celery.signals import worker_process_shutdown
+
+from app.broker import QUEUES, TASK_NAME
+from app.service import Service
+from app.settings import Settings
+from workers.tasks import Slot
+
+
+def main(name: str, slots: int) -> None:
+    # Each forked process gets its own copy of these. This one never opens the database,
+    # because an SQLite connection must not cross a fork.
+    service = Service(Settings.load())
+    slot = Slot(service, name)
+
+    def verify_batch(run_id: int, result_ids: list[int]) -> None:
+        slot.verify_batch(run_id, result_ids)
+
+    celery = service.broker.celery
+    celery.task(name=TASK_NAME)(verify_batch)
+    worker_process_shutdown.connect(lambda **_: slot.close(), weak=False)
+    celery.Worker(
+        hostname=name,
+        concurrency=slots,
+        # The only pool that enforces time limits.
+        pool_cls="prefork",
+        queues=list(QUEUES.values()),
+        loglevel="WARNING",
+        quiet=True,
+        without_gossip=True,
+        without_heartbeat=True,
+        without_mingle=True,
+    ).start()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))

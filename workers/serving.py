@@ -1,0 +1,77 @@
+"""The lifetimes of the two long-running commands."""
+
+import contextlib
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import uvicorn
+
+from app.demo import queue_demo
+from app.main import create_app
+from app.service import Service
+from app.settings import Settings
+from ulpwatch.client.local import TOKEN_FILE, is_loopback
+from ulpwatch.errors import InputError
+from workers.supervisor import supervising
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def run_server(host: str, port: int, data: Path | None, slots: int, demo: bool) -> None:
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        _listen(host, port) as listener,
+        _running(data, slots) as service,
+    ):
+        app = create_app(service)
+        settings = service.settings
+        address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        lines = [
+            f"ulpwatch is at {address}",
+            f"  data:  {settings.data}",
+            f"  token: {'ULPWATCH_ADMIN_TOKEN' if settings.admin_token else settings.data / TOKEN_FILE}",
+        ]
+        if demo:
+            lines.append(f"  demo:  {address}/runs/{queue_demo(service)}")
+        if not is_loopback(host):
+            lines.append("Anyone who can reach this address can read every result and kernel.")
+        print(*lines, "Ctrl-C stops it.", sep="\n", flush=True)
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=3)).run([listener])
+
+
+def run_worker(data: Path | None, slots: int) -> None:
+    with contextlib.suppress(KeyboardInterrupt), _running(data, slots) as service:
+        print(f"Working for {service.database.engine.url}\nCtrl-C stops it.", flush=True)
+        threading.Event().wait()
+
+
+@contextlib.contextmanager
+def _running(data: Path | None, slots: int) -> Iterator[Service]:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    for number in _STOP_SIGNALS:
+        signal.signal(number, _interrupt_once)
+    service = Service(Settings.load(data))
+    service.prepare()
+    with supervising(service, slots):
+        yield service
+
+
+def _interrupt_once(*_: object) -> None:
+    """A second Ctrl-C must not cut the clean-up short."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Bound before anything starts, so that a busy port costs nothing and says so."""
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise InputError(
+            f"cannot listen on {host}:{port}: {error.strerror}. Choose another --port or --host."
+        ) from None

@@ -1,0 +1,34 @@
+"""Makes up for dead workers and lost messages. Any number of sweepers may run at once."""
+
+from datetime import timedelta
+
+from sqlalchemy import select, update
+
+from app.database import now
+from app.results.models import Result
+from app.results.queries import jobs_where
+from app.service import Service
+from workers.leases import spend_attempt
+
+# A queued job is sent again after 1, 2, 4 and then every 8 leases: a long queue is not a lost message.
+_MAX_DOUBLINGS = 3
+
+
+def sweep(service: Service, resend_all: bool = False) -> None:
+    """`resend_all` is for a worker that has just started, since the last may have died holding messages."""
+    moment = now()
+    due = Result.due_at.is_not(None) if resend_all else Result.due_at <= moment
+    with service.database.reading() as session:
+        if session.scalar(select(Result.id).where(due).limit(1)) is None:
+            return
+    with service.database.writing() as session:
+        runs = spend_attempt(session, Result.due_at <= moment, "the worker died or stopped answering.")
+        # A dead worker took the rest of its batch with it.
+        waiting = (Result.status == "queued") & (due | Result.run_id.in_(runs))
+        jobs = jobs_where(session, waiting)
+        for resends in range(_MAX_DOUBLINGS, -1, -1):
+            later = min(resends + 1, _MAX_DOUBLINGS)
+            delay = timedelta(seconds=service.settings.lease_s * 2**later)
+            chosen = update(Result).where(waiting, Result.resends == resends)
+            session.execute(chosen.values(resends=later, due_at=moment + delay))
+    service.broker.wake(jobs)
