@@ -1,0 +1,55 @@
+import json
+
+import numpy as np
+import pytest
+
+import ulpwatch as library
+from tests.server import ulpwatch
+
+EXPECTED = np.arange(12, dtype=np.float32).reshape(3, 4)
+ACTUAL = np.where(EXPECTED == 6, np.nextafter(np.float32(6), np.float32(7)), EXPECTED)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    np.save(tmp_path / "expected.npy", EXPECTED)
+    np.save(tmp_path / "actual.npy", ACTUAL)
+    np.save(tmp_path / "row.npy", ACTUAL[0])
+    ACTUAL.tofile(tmp_path / "actual.bin")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "text"),
+    [
+        ("actual.npy expected.npy", 0, "PASSED"),
+        ("actual.bin expected.npy --dtype float32 --shape 3,4 --check ULP:Max=1", 0, "ulp passes"),
+        (
+            "actual.npy expected.npy --check allclose --check exact",
+            1,
+            "at [1, 2]: actual 6.00000048, expected 6",
+        ),
+        ("actual.npy expected.npy --check none", 2, "UNCHECKED"),
+        ("row.npy expected.npy", 2, "shapes must be equal"),
+        ("absent.npy expected.npy", 2, "cannot read absent.npy"),
+        ("actual.bin expected.npy", 2, "give both dtype and shape"),
+        ("actual.npy expected.npy --check ulp:2", 2, "rule:key=value"),
+        ("actual.npy expected.npy --check ulp:max=two", 2, "valid number"),
+        ("actual.npy", 2, "Missing argument"),
+    ],
+)
+def test_exit_status_and_message(folder, arguments, status, text):
+    done = ulpwatch("compare", *arguments.split(), cwd=folder)
+    assert done.returncode == status
+    assert text in done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_json_is_the_librarys_report(folder):
+    done = ulpwatch(
+        "compare", "actual.npy", "expected.npy", "--check", "allclose:rtol=0,atol=1e-9", "--json", cwd=folder
+    )
+    assert (
+        json.loads(done.stdout)
+        == library.compare(ACTUAL, EXPECTED, [{"rule": "allclose", "rtol": 0, "atol": 1e-9}]).to_dict()
+    )

@@ -1,0 +1,121 @@
+import json
+import socket
+
+import numpy as np
+import pytest
+
+from tests.server import ROOT, ulpwatch
+
+DEMO_FAILURES = {
+    "bug-gemm-tail-tile[N=111]",
+    "bug-gemm-half-accumulator",
+    "bug-gemm-full-tile-store",
+    "bug-softmax-no-maximum",
+    "bug-rms-norm-past-the-end",
+    "bug-pad-off-by-one",
+}
+SUITE = """project = "files"
+
+[[cases]]
+name = "doubled"
+op = "add"
+dims = { N = 3 }
+inputs.a = { file = "x.npy" }
+inputs.b = { file = "x.bin", dtype = "float32", shape = ["N"] }
+kernel = { backend = "python", file = "add.py" }
+
+[[cases]]
+name = "elsewhere"
+actual = { file = "x.npy" }
+expected = { values = [1, 2, inf] }
+"""
+
+
+@pytest.fixture
+def suite(tmp_path):
+    values = np.float32([1, 2, np.inf])
+    np.save(tmp_path / "x.npy", values)
+    values.tofile(tmp_path / "x.bin")
+    (tmp_path / "add.py").write_text("def kernel(a, b):\n    return a + b\n")
+    (tmp_path / "suite.toml").write_text(SUITE)
+    return tmp_path / "suite.toml"
+
+
+def run_json(*arguments, **options):
+    done = ulpwatch("run", *arguments, "--json", **options)
+    assert done.stdout, done.stderr
+    return done.returncode, {result["name"]: result for result in json.loads(done.stdout)["results"]}
+
+
+def test_the_demo_fails_its_bugs_and_nothing_else_here_as_on_the_server(server):
+    status, here = run_json(ROOT / "examples" / "demo.toml")
+    assert status == 1
+    assert {
+        name: result["status"] for name, result in here.items() if result["status"] != "passed"
+    } == dict.fromkeys(DEMO_FAILURES, "failed")
+    assert here["bug-gemm-tail-tile[N=111]"]["report"]["checks"][0]["failures"] == 96 * 15
+    there = server.results(1)
+    assert {name: result["report"] for name, result in there.items()} == {
+        name: result["report"] for name, result in here.items()
+    }
+
+
+def test_the_four_ggml_padding_cases_pass_through_the_service(server):
+    arguments = "--server", server.url, "--data", server.data, "--commit", "abc123", "--branch", "main"
+    status, results = run_json(ROOT / "examples" / "ggml_padding.toml", *arguments)
+    assert (status, [result["status"] for result in results.values()]) == (0, ["passed"] * 4)
+    run = server.get(f"/runs/{results['ggml-test-4']['run_id']}")
+    assert (run["project"], run["commit"], run["branch"]) == ("ggml-padding", "abc123", "main")
+
+
+def test_files_beside_a_suite_reach_the_server(server, suite):
+    status, here = run_json(suite)
+    _, there = run_json(suite, env={"ULPWATCH_SERVER": server.url, "ULPWATCH_TOKEN": server.token})
+    assert status == 0
+    assert [result["report"] for result in there.values()] == [result["report"] for result in here.values()]
+    assert [result["device"] for result in there.values()] == ["python", "external"]
+
+
+def test_a_suite_saved_on_windows_runs(suite):
+    suite.write_bytes(SUITE.replace("\n", "\r\n").replace('"add"', '"Add"').encode("utf-8-sig"))
+    assert run_json(suite)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("dims", "dimms", "cases[0].dimms: unknown key 'dimms'. Did you mean 'dims'?"),
+        ("[[cases]]", "[[case]]", "unknown key 'case'"),
+        ('op = "add"', "op = add", "line 5"),
+        ("add.py", "absent.py", "cases[0].kernel.file: cannot read"),
+        ("N = 3", "N = 4", "truncated"),
+        ("[1, 2, inf]", "[1, 2]", "shapes must be equal"),
+    ],
+)
+def test_a_bad_suite_exits_2_and_stores_nothing(server, suite, old, new, message):
+    suite.write_text(SUITE.replace(old, new))
+    for where in ([], ["--server", server.url, "--data", server.data, "--project", "refused"]):
+        done = ulpwatch("run", suite, *where)
+        assert (done.returncode, done.stdout) == (2, "")
+        assert message in done.stderr
+    assert server.sql("SELECT * FROM projects WHERE name = 'refused'") == []
+
+
+def test_an_erring_kernel_exits_2_with_its_message(suite):
+    suite.with_name("add.py").write_text("def kernel(a, b):\n    raise ValueError('\\x1b[2Jno')\n")
+    done = ulpwatch("run", suite)
+    assert done.returncode == 2
+    assert "ValueError: [2Jno" in done.stdout
+
+
+def test_a_wrong_token_or_no_server_exits_2(server, suite):
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        closed = f"http://127.0.0.1:{unanswered.getsockname()[1]}"
+        for url, message in (
+            (server.url, "401: This token is not valid"),
+            (closed, "cannot reach the server"),
+        ):
+            done = ulpwatch("run", suite, "--server", url, env={"ULPWATCH_TOKEN": "wrong"})
+            assert (done.returncode, "Traceback" in done.stderr) == (2, False)
+            assert message in done.stderr

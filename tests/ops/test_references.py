@@ -1,0 +1,138 @@
+"""Each reference against an implementation that shares no code with it."""
+
+import numpy as np
+import pytest
+
+import ulpwatch
+from tests.vectors import each_case
+
+TIGHT = [{"rule": "allclose", "rtol": 1e-11, "atol": 1e-13}]
+
+
+def attend(torch, q, k, v, causal=False, align="top_left", scale=None):
+    reach = k.shape[-2] - q.shape[-2] if align == "bottom_right" else 0
+    mask = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool).tril(reach) if causal else None
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=q.ndim > 2)
+
+
+PYTORCH = {
+    "matmul": lambda torch, a, b: a @ b,
+    "sum": lambda torch, x, axis=-1: x.sum(axis),
+    "softmax": lambda torch, x, axis=-1: x.softmax(axis),
+    "rms_norm": lambda torch, x, weight=None, eps=1e-6: torch.nn.functional.rms_norm(
+        x, x.shape[-1:], weight, eps
+    ),
+    "layer_norm": lambda torch, x, **rest: torch.nn.functional.layer_norm(x, x.shape[-1:], **rest),
+    "exp": lambda torch, x: x.exp(),
+    "gelu": lambda torch, x, **rest: torch.nn.functional.gelu(x, **rest),
+    "add": lambda torch, a, b: a + b,
+    "mul": lambda torch, a, b: a * b,
+    "attention": attend,
+}
+PROBLEMS = [
+    ("matmul", {"a": (33, 4096), "b": (4096, 17)}, {}),
+    ("matmul", {"a": (2, 1, 5, 7), "b": (3, 7, 4)}, {}),
+    ("matmul", {"a": (7,), "b": (2, 7, 4)}, {}),
+    ("matmul", {"a": (70,), "b": (70,)}, {}),
+    ("sum", {"x": (40, 3000)}, {}),
+    ("sum", {"x": (300, 5, 7)}, {"axis": 0}),
+    ("softmax", {"x": (20, 1000)}, {}),
+    ("softmax", {"x": (50, 6)}, {"axis": 0}),
+    ("rms_norm", {"x": (20, 1024), "weight": (1024,)}, {}),
+    ("rms_norm", {"x": (2, 3, 9)}, {"eps": 0.1}),
+    ("layer_norm", {"x": (20, 768), "weight": (768,), "bias": (768,)}, {}),
+    ("layer_norm", {"x": (50, 9)}, {"eps": 0.1}),
+    ("exp", {"x": (20_000,)}, {}),
+    ("gelu", {"x": (200, 100)}, {}),
+    ("gelu", {"x": (200, 100)}, {"approximate": "tanh"}),
+    ("add", {"a": (50, 60), "b": (60,)}, {}),
+    ("mul", {"a": (50, 1), "b": (50, 60)}, {}),
+    ("attention", {"q": (2, 2, 40, 32), "k": (2, 2, 90, 32), "v": (2, 2, 90, 32)}, {}),
+    (
+        "attention",
+        {"q": (1, 4, 9, 8), "k": (1, 2, 13, 8), "v": (1, 2, 13, 5)},
+        {"causal": True, "scale": 0.3},
+    ),
+    ("attention", {"q": (9, 8), "k": (13, 8), "v": (13, 8)}, {"causal": True, "align": "bottom_right"}),
+    ("attention", {"q": (13, 8), "k": (9, 8), "v": (9, 8)}, {"causal": True, "align": "bottom_right"}),
+]
+each_problem = pytest.mark.parametrize(("op", "shapes", "params"), PROBLEMS)
+
+
+def solved_by_pytorch(torch, op, shapes, params, dtype, scale=1):
+    generator = torch.Generator().manual_seed(7)
+    inputs = {
+        name: (torch.randn(shape, generator=generator) * scale).to(dtype) for name, shape in shapes.items()
+    }
+    return inputs, PYTORCH[op](torch, **inputs, **params)
+
+
+@each_problem
+def test_references_agree_with_pytorch_in_float64(torch, op, shapes, params):
+    inputs, output = solved_by_pytorch(torch, op, shapes, params, torch.float64)
+    assert ulpwatch.assert_op(op, inputs, output, params, checks=TIGHT).status == "passed"
+
+
+@each_problem
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("scale", [0.01, 1, 6])
+def test_auto_passes_pytorchs_kernels(torch, op, shapes, params, dtype, scale):
+    inputs, output = solved_by_pytorch(torch, op, shapes, params, getattr(torch, dtype), scale)
+    assert ulpwatch.assert_op(op, inputs, output, params).status == "passed"
+
+
+@each_problem
+@pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-3), ("float16", 0.02), ("bfloat16", 0.1)])
+def test_auto_finds_one_slightly_wrong_element(torch, op, shapes, params, dtype, error):
+    inputs, output = solved_by_pytorch(torch, op, shapes, params, getattr(torch, dtype))
+    index = np.unravel_index(int(output.abs().argmax()), output.shape)
+    output[index] *= 1 + error
+    assert [
+        entry["index"] for entry in ulpwatch.verify(op, inputs, output, params).to_dict()["mismatches"]
+    ] == [list(index)]
+
+
+@each_case("pad_reflect_1d")
+def test_reflection_padding_is_ggmls(case):
+    for checks in ([{"rule": "exact"}], None):
+        assert ulpwatch.verify(
+            "pad_reflect_1d", case["inputs"], case["expected"]["y"], case["params"], checks=checks
+        )
+
+
+def ones(*shape, dtype=np.float32):
+    return np.ones(shape, dtype)
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "params", "message"),
+    [
+        ("matmull", {}, {}, "op: unknown op 'matmull'. Did you mean 'matmul'"),
+        ("matmul", {"a": ones(2, 3)}, {}, "needs the input 'b'"),
+        ("matmul", {"a": ones(2, 3), "B": ones(3, 2)}, {}, "unknown matmul input 'B'. Did you mean 'b'"),
+        ("matmul", {"a": ones(2, 3), "b": ones(2, 3)}, {}, r"got \[2, 3\] and \[2, 3\]"),
+        (
+            "matmul",
+            {"a": ones(3, 3), "b": ones(3, 3)},
+            {},
+            r"actual: this matmul has shape \[3, 3\], not \[2, 2\]",
+        ),
+        ("add", {"a": ones(2, 3), "b": ones(3, 2)}, {}, "unequal"),
+        ("sum", {"x": ones(2, 2)}, {"axis": 2}, "axis 2 is out of range"),
+        ("softmax", {"x": ones(2, 2)}, {"axes": 1}, "params.axes: unknown key"),
+        ("softmax", {"x": ones(2, 2, dtype=np.complex64)}, {}, "takes real numbers"),
+        ("rms_norm", {"x": ones(2, 2), "weight": ones(3)}, {}, "inputs.weight: the shape must be"),
+        ("attention", {"q": ones(2, 2), "k": ones(2, 3), "v": ones(2, 2)}, {}, "attention needs"),
+        (
+            "pad_reflect_1d",
+            {"x": ones(2, 2)},
+            {"left": 0, "right": 2},
+            "right = 2 must be narrower than the row",
+        ),
+        ("pad_reflect_1d", {"x": ones(2, 2)}, {"left": -1, "right": 1}, "params.left"),
+        ("pad_reflect_1d", {"x": ones(2, 2, dtype=np.float16)}, {"left": 0, "right": 0}, "takes float32"),
+    ],
+)
+def test_bad_problems_name_their_cause(op, inputs, params, message):
+    with pytest.raises(ulpwatch.InputError, match=message):
+        ulpwatch.verify(op, inputs, ones(2, 2), params)

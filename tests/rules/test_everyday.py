@@ -1,0 +1,171 @@
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
+
+import ulpwatch
+
+pytestmark = pytest.mark.usefixtures("either_scan")
+NAN, INF = np.nan, np.inf
+
+
+def check(actual, expected, rule, **params):
+    return ulpwatch.compare(actual, expected, [{"rule": rule, **params}]).to_dict()["checks"][0]
+
+
+def single(*values):
+    return np.array(values, np.float32)
+
+
+EVERY_RULE = [
+    {"rule": "exact"},
+    {"rule": "allclose", "atol": 1e30},
+    {"rule": "ulp", "max": 1e18},
+    {"rule": "pcc", "min": 0},
+    {"rule": "cosine", "min": 0},
+    {"rule": "almost_equal"},
+    {"rule": "rms", "threshold": 1e30},
+    {"rule": "ggml_relative", "tolerance": 1e30},
+    {"rule": "ggml_nmse", "threshold": 1e30},
+]
+
+
+@pytest.mark.parametrize("rule", EVERY_RULE, ids=lambda rule: rule["rule"])
+@pytest.mark.parametrize(
+    ("found", "wanted"), [(NAN, 1), (1, NAN), (INF, 1), (1, INF), (INF, -INF), (NAN, INF)]
+)
+def test_no_tolerance_excuses_an_unmatched_nan_or_infinity(rule, found, wanted):
+    report = ulpwatch.compare(single(1, 2, 3, found), single(1, 2, 3, wanted), [rule]).to_dict()
+    assert not report["passed"]
+    assert report["stats"]["nonfinite_mismatches"] == 1
+    assert report["mismatches"][0]["index"] == [3]
+
+
+def test_exact_matches_nan_infinity_and_the_two_zeros():
+    assert check(single(NAN, INF, 0.0), single(-NAN, INF, -0.0), "exact")["passed"]
+
+
+def test_allclose_matches_nan_only_on_request():
+    assert not check(single(NAN), single(NAN), "allclose")["passed"]
+    assert check(single(NAN), single(NAN), "allclose", equal_nan=True)["passed"]
+
+
+@pytest.mark.parametrize("name", ["float64", "float32", "float16", "bfloat16", "complex64", "complex128"])
+def test_allclose_defaults_reject_what_pytorch_rejects(torch, name):
+    dtype = getattr(torch, name)
+    generator = torch.Generator().manual_seed(1)
+    exponents = torch.rand(2, 400, generator=generator, dtype=torch.float64)
+    expected = (10 ** (6 * exponents[0] - 4)).to(dtype)
+    actual = (expected * (1 + 10 ** (-9 * exponents[1]))).to(dtype)
+    rtol, atol = torch.testing._comparison.default_tolerances(dtype)
+    rejected = ~torch.isclose(actual.to(torch.complex128), expected.to(torch.complex128), rtol, atol)
+    assert 0 < rejected.sum() < 400
+    assert check(actual, expected, "allclose")["failures"] == rejected.sum()
+
+
+def test_allclose_accepts_the_rounded_reference_at_any_tolerance():
+    expected = np.array([1 / 3, 1e6, 1e-12])
+    assert check(np.array([1 / 3, INF, 0], np.float16), expected, "allclose", rtol=0, atol=0)["passed"]
+
+
+def test_a_wide_reference_is_rounded_once_and_not_by_way_of_float32():
+    just_over_a_tie = np.array([1 + 2**-8 + 2**-40])
+    assert check(np.array([1 + 2**-7], bfloat16), just_over_a_tie, "exact")["passed"]
+    assert not check(np.array([1], bfloat16), just_over_a_tie, "exact")["passed"]
+
+
+def test_a_float8_reference_saturates():
+    assert check(np.array([448, -448], float8_e4m3fn), np.array([1e4, -INF]), "exact")["passed"]
+    assert check(np.array([57344, INF], float8_e5m2), np.array([1e6, INF]), "exact")["passed"]
+
+
+def test_ulps_count_steps_across_zero_and_binades():
+    tiny = 2.0**-149
+    assert check(single(-tiny), single(2 * tiny), "ulp", max=3)["value"] == 3
+    assert check(single(2 - 2**-23), single(2 + 2**-22), "ulp", max=1) == {
+        "rule": "ulp",
+        "passed": False,
+        "failures": 1,
+        "value": 2,
+        "limit": 1,
+        "reason": "element",
+        "params": {"max": 1},
+        "details": {},
+    }
+
+
+def test_the_largest_value_is_not_one_ulp_from_a_reference_that_overflows():
+    assert not check(np.array([65504], np.float16), np.array([1e9]), "ulp", max=5)["passed"]
+
+
+@pytest.mark.parametrize("rule", ["exact", "allclose", "almost_equal"])
+@pytest.mark.parametrize(
+    ("actual", "expected"),
+    [
+        (np.array([2**62 + 1]), np.array([2**62])),
+        (np.array([2**62 + 1]), np.array([2.0**62])),
+        (np.array([2**64 - 1], np.uint64), np.array([-1])),
+        (np.array([2**64 - 1], np.uint64), np.array([2.0**64])),
+        (np.array([44], np.int8), np.array([300])),
+        (np.array([127], np.int8), np.array([300])),
+        (np.array([0], np.int32), np.array([NAN])),
+        (np.array([True]), np.array([2])),
+    ],
+)
+def test_different_integers_never_pass(rule, actual, expected):
+    assert not check(actual, expected, rule)["passed"]
+    assert check(actual, actual, rule)["passed"]
+
+
+def test_each_part_of_a_complex_number_counts():
+    assert not check(np.array([complex(NAN, 1)]), np.array([complex(NAN, 2)]), "exact")["passed"]
+    assert check(np.array([1 + 0j], np.complex64), np.array([1 + 2.0**-148 * 1j]), "ulp", max=9)["value"] == 2
+
+
+@pytest.mark.parametrize("scale", [1, 1e-200, 1e200])
+def test_pcc_and_cosine_agree_with_numpy_at_any_scale(scale):
+    first, noise = np.random.default_rng(2).standard_normal((2, 300))
+    second = first + 0.3 * noise + 0.5
+    cosine = first @ second / np.linalg.norm(first) / np.linalg.norm(second)
+    assert check(first * scale, second * scale, "cosine", min=0)["value"] == pytest.approx(cosine, rel=1e-12)
+    pcc = check(first * scale, second * scale, "pcc", min=0.99)
+    assert pcc["value"] == pytest.approx(np.corrcoef(first, second)[0, 1], rel=1e-12)
+    assert (pcc["passed"], pcc["reason"]) == (False, "pcc")
+
+
+def test_pcc_sees_through_a_large_mean():
+    first, second = 1e9 + np.random.default_rng(3).standard_normal((2, 300))
+    assert check(first, second, "pcc", min=0.9)["value"] == pytest.approx(
+        np.corrcoef(first, second)[0, 1], abs=1e-6
+    )
+
+
+def test_an_undefined_similarity_passes_only_equal_tensors():
+    tenths = np.full(100, 0.1)
+    assert check(tenths, tenths, "pcc", min=0.99)["passed"]
+    assert check(tenths, 2 * tenths, "pcc", min=0.99)["reason"] == "undefined"
+    assert check(0 * tenths, tenths, "cosine", min=-1)["reason"] == "undefined"
+
+
+def test_identical_tensors_meet_a_similarity_of_one():
+    values = np.random.default_rng(4).standard_normal(999)
+    assert ulpwatch.compare(values, values, [{"rule": "pcc", "min": 1}, {"rule": "cosine", "min": 1}]).passed
+
+
+def test_none_accepts_anything_but_is_not_a_pass():
+    report = ulpwatch.compare(single(NAN), single(1), [{"rule": "none"}])
+    assert (report.passed, report.status) == (True, "unchecked")
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "rule", "code"),
+    [
+        (np.ones(1, np.float16), np.ones(1), {"rule": "almost_equal", "threshold": 0.5}, "threshold_ignored"),
+        (np.array([1e-170]), np.array([2e-170]), {"rule": "rms"}, "underflow"),
+        (np.ones(1), np.ones(1, np.float16), {"rule": "exact"}, "narrow_reference"),
+        (np.ones((0, 3)), np.ones((0, 3)), {"rule": "exact"}, "empty"),
+    ],
+)
+def test_a_doubtful_verdict_comes_with_a_warning(actual, expected, rule, code):
+    assert [
+        warning["code"] for warning in ulpwatch.compare(actual, expected, [rule]).to_dict()["warnings"]
+    ] == [code]

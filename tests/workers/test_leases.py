@@ -1,0 +1,134 @@
+"""The life of a job, step by step, on a real database and broker."""
+
+from dataclasses import replace
+from datetime import timedelta
+
+import numpy as np
+import pytest
+import sqlalchemy as sa
+
+import ulpwatch
+from app.broker import QUEUES
+from app.database import now
+from app.projects.queries import ensure_project
+from app.results.models import Part, Result
+from app.results.recording import Record, record_outcome
+from app.runs.schemas import RunIn
+from app.runs.submit import submit_run
+from app.tensors.queries import record_tensors
+from ulpwatch.cases.outcome import Outcome
+from workers.leases import claim_next, finish, release
+from workers.sweeper import sweep
+from workers.tasks import Slot
+
+CASE = {"name": "pair", "actual": {"values": [1]}, "expected": {"values": [1]}}
+
+
+@pytest.fixture
+def job(service):
+    return submit_run(service, RunIn.parse({"project": "p", "cases": [CASE]}))[1][0]
+
+
+def row(service):
+    with service.database.reading() as session:
+        return session.scalars(sa.select(Result)).one()
+
+
+def sweep_when_due(service):
+    with service.database.writing() as session:
+        session.execute(
+            sa.update(Result).where(Result.due_at.is_not(None)).values(due_at=now() - timedelta(seconds=1))
+        )
+    sweep(service)
+
+
+def take_messages(service):
+    with service.broker.celery.connection_for_read() as connection:
+        channel = connection.default_channel
+        return list(iter(lambda: channel.basic_get(QUEUES["external"], no_ack=True), None))
+
+
+def test_a_message_that_comes_twice_runs_its_case_once(service, job):
+    for _ in range(2):
+        Slot(service, "w").verify_batch(job.run_id, [job.result_id])
+    assert (row(service).status, row(service).attempt, row(service).due_at) == ("passed", 1, None)
+
+
+def test_a_worker_that_wakes_after_its_lease_writes_nothing(service, job):
+    late = claim_next(service, [job.result_id], "late")
+    assert claim_next(service, [job.result_id], "other") is None
+    sweep_when_due(service)
+    current = claim_next(service, [job.result_id], "current")
+    with service.database.writing() as session:
+        assert not finish(session, late, Record({"status": "passed"}))
+        assert finish(session, current, Record({"status": "failed"}))
+    assert row(service).status == "failed"
+
+
+def test_three_lost_leases_end_in_an_error(service, job):
+    for _ in range(3):
+        assert claim_next(service, [job.result_id], "doomed")
+        sweep_when_due(service)
+    assert (row(service).status, row(service).error_kind) == ("error", "infrastructure")
+
+
+def test_stopping_a_worker_costs_its_job_no_attempt(service, job):
+    claim_next(service, [job.result_id], "stopped")
+    with service.database.writing() as session:
+        release(session, "stopped")
+    assert (row(service).status, row(service).attempts_left) == ("queued", 3)
+
+
+def test_a_lost_message_is_sent_again_with_back_off(service, job):
+    sweep(service)
+    assert take_messages(service) == []
+    delays = []
+    for _ in range(4):
+        sweep_when_due(service)
+        assert [message.payload[0] for message in take_messages(service)] == [[job.run_id, [job.result_id]]]
+        delays.append(round((row(service).due_at - now()).total_seconds() / service.settings.lease_s))
+    assert delays == [2, 4, 8, 8]
+
+
+def test_only_delivered_messages_are_pruned(service, job):
+    service.broker.wake([job])
+    take_messages(service)
+    service.broker.wake([job])
+    service.broker.prune()
+    with sa.create_engine(
+        sa.URL.create("sqlite", database=str(service.settings.data / "broker.db"))
+    ).connect() as broker:
+        assert broker.scalar(sa.text("SELECT count(*) FROM kombu_message")) == 1
+    assert len(take_messages(service)) == 1
+
+
+def test_a_damaged_stored_tensor_is_our_error_and_not_a_failure(service):
+    record = Record()
+    tensor = {"tensor": record.keep(service.store, np.ones(4))}
+    with service.database.writing() as session:
+        record_tensors(session, ensure_project(session, "p").id, record.tensors)
+    (job,) = submit_run(
+        service, RunIn.parse({"project": "p", "cases": [{**CASE, "actual": tensor, "expected": tensor}]})
+    )[1]
+    (path,) = service.settings.data.glob("tensors/*/*")
+    path.write_bytes(path.read_bytes()[:-1] + b"\0")
+    for _ in range(3):
+        Slot(service, "w").verify_batch(job.run_id, [job.result_id])
+    assert (row(service).status, row(service).error_kind, row(service).attempt) == (
+        "error",
+        "infrastructure",
+        3,
+    )
+    assert "damaged" in row(service).error_message
+
+
+def test_a_failed_part_fails_its_result_and_gets_a_row(service, job):
+    report = replace(ulpwatch.compare([1.0], [1.0]), parts={"second": ulpwatch.compare([1.0], [3.0])})
+    record = record_outcome(Outcome(report, actual=np.ones(1), expected=np.ones(1)), service.store, 0)
+    lease = claim_next(service, [job.result_id], "w")
+    with service.database.writing() as session:
+        finish(session, lease, record)
+        assert session.execute(sa.select(Part.name, Part.status, Part.max_abs)).all() == [
+            ("second", "failed", 2)
+        ]
+    assert row(service).status == "failed"
