@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 from celery import Celery
+from kombu import Connection
 from kombu.transport.sqlalchemy import Transport
 
 from app.database import SQLITE_TIMEOUT_S, use_write_ahead_log
 from ulpwatch.backends import BACKENDS
+from ulpwatch.errors import InputError
 from ulpwatch.limits import COMPILE_TIMEOUT_S
 
 logger = logging.getLogger(__name__)
@@ -38,6 +40,10 @@ class Broker:
         # Celery prefers these to its configuration, and they would belong to some other application.
         for name in ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND", "CONFIG_MODULE"):
             os.environ.pop(f"CELERY_{name}", None)
+        try:
+            Connection(url).get_transport_cls()
+        except (ImportError, KeyError, ValueError) as error:
+            raise InputError(str(error), "ULPWATCH_BROKER_URL") from None
         embedded = url.startswith("sqla+sqlite")
         self._file = sa.create_engine(url.removeprefix("sqla+"), **_ENGINE_OPTIONS) if embedded else None
         # As a transport option this raises, and the default of a second would be every case's latency.

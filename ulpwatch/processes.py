@@ -1,16 +1,20 @@
 """Child processes that cannot outlive this one."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 # The pipe to this shell closes when its parent dies, however that happens.
 _WATCHDOG = 'read -r _; kill -s KILL -- "-$1"; rm -rf -- "$2"'
+_PR_SET_CHILD_SUBREAPER = 36
+_REAP_WITHIN_S = 3
 
 
 class TetheredProcess:
@@ -39,3 +43,16 @@ class TetheredProcess:
         self.process.wait()
         self._watchdog.kill()
         self._watchdog.communicate()
+
+
+@contextlib.contextmanager
+def reaping_orphans() -> Iterator[None]:
+    """For a process about to exit: on Linux, waits until all that descended from it has ended."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    yield
+    deadline = time.monotonic() + _REAP_WITHIN_S
+    with contextlib.suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                time.sleep(0.01)

@@ -1,8 +1,9 @@
 """The Celery worker's process: `python -m workers.pool NAME SLOTS`."""
 
 import sys
+import warnings
 
-from celery.signals import worker_process_shutdown
+from celery.exceptions import SecurityWarning
 
 from app.broker import QUEUES, TASK_NAME
 from app.service import Service
@@ -21,7 +22,8 @@ def main(name: str, slots: int) -> None:
 
     celery = service.broker.celery
     celery.task(name=TASK_NAME)(verify_batch)
-    worker_process_shutdown.connect(lambda **_: slot.close(), weak=False)
+    # It advises an option that `ulpwatch` does not have; the command gives its own warning.
+    warnings.simplefilter("ignore", SecurityWarning)
     celery.Worker(
         hostname=name,
         concurrency=slots,

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import signal
 import socket
 import threading
@@ -56,6 +57,8 @@ def _running(data: Path | None, slots: int) -> Iterator[Service]:
         signal.signal(number, _interrupt_once)
     service = Service(Settings.load(data))
     service.prepare()
+    if slots and os.geteuid() == 0:
+        logging.warning("Submitted kernels will run as root.")
     with supervising(service, slots):
         yield service
 

@@ -4,23 +4,20 @@ import contextlib
 import logging
 import os
 import secrets
-import signal
 import socket
-import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 from app.service import Service
-from ulpwatch.processes import TetheredProcess
+from ulpwatch.processes import TetheredProcess, reaping_orphans
 from workers.leases import release
 from workers.sweeper import sweep
 
 logger = logging.getLogger(__name__)
 
 _SWEEP_EVERY_S = 1.0
-_STOP_WITHIN_S = 5
 
 
 @contextlib.contextmanager
@@ -80,10 +77,8 @@ class _Pool:
     def stop(self) -> None:
         if self._worker is None:
             return
-        # Celery's cold shutdown: each pool process ends its kernel's process, and waits for no case.
-        self._worker.process.send_signal(signal.SIGQUIT)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._worker.process.wait(_STOP_WITHIN_S)
-        self._worker.kill()
+        # Every step of a job survives a kill, and Celery's own shutdown takes seconds.
+        with reaping_orphans():
+            self._worker.kill()
         with self._service.database.writing() as session:
             release(session, self._name)

@@ -33,9 +33,6 @@ class Slot:
             with heartbeat(self._service, lease):
                 self._attempt(lease)
 
-    def close(self) -> None:
-        self._runner.close()
-
     def _attempt(self, lease: Lease) -> None:
         try:
             record = self._verify(lease)

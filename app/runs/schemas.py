@@ -1,7 +1,7 @@
 from datetime import UTC, datetime
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from app.runs.models import Run
 from app.runs.queries import Tally
@@ -20,6 +20,9 @@ def _in_utc(moment: datetime) -> datetime:
 
 
 class RunIn(Model):
+    # FastAPI warns about a body whose validator is built late.
+    model_config = ConfigDict(defer_build=False)
+
     project: ProjectName
     commit: Label | None = None
     branch: Label | None = None

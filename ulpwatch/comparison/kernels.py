@@ -101,7 +101,7 @@ def _round(values: Array, grid: Grid, out: Array) -> None:
 def _measure(
     actual: Array, expected: Array, rounded: Array, grid: Grid, steps: Array, severity: Array
 ) -> Any:
-    """Fills `steps` (0 at non-finite pairs) and `severity` (the error); returns counts and maxima."""
+    """Fills `steps`, and `severity` with the absolute error; returns counts and maxima."""
     finite_pairs = mismatches = max_abs = 0
     max_rel = -1
     max_steps = np.uint64(0)
@@ -110,7 +110,7 @@ def _measure(
         finite = (abs(a) < np.inf) & (abs(e) < np.inf)
         same = (a == r) | ((a != a) & (e != e))
         first, second = _ordinal(a, grid), _ordinal(r, grid)
-        distance = np.uint64(max(first, second)) - np.uint64(min(first, second)) if finite else np.uint64(0)
+        distance = np.uint64(max(first, second)) - np.uint64(min(first, second))
         error = abs(a - e) if finite else 0.0
         steps[i] = distance
         severity[i] = error if finite | same else np.inf
@@ -119,7 +119,7 @@ def _measure(
         # Non-negative floats order as their bit patterns do, and integer maxima vectorise.
         max_abs = max(max_abs, _bits(error))
         max_rel = max(max_rel, _bits(error / abs(e)) if finite & (e != 0) else -1)
-        max_steps = max(max_steps, distance)
+        max_steps = max(max_steps, distance if finite else np.uint64(0))
     return finite_pairs, mismatches, max_abs, max_rel, max_steps
 
 
@@ -147,10 +147,11 @@ def _subtract(first: float, second: float) -> float:
 
 
 @_compiled()
-def _drop_nonfinite(actual: Array, expected: Array) -> None:
+def _drop_nonfinite(actual: Array, expected: Array, steps: Array) -> None:
     for i in range(actual.size):
         if not (np.isfinite(actual[i]) and np.isfinite(expected[i])):
             actual[i] = expected[i] = 0.0
+            steps[i] = 0
 
 
 @_compiled()
@@ -212,7 +213,7 @@ def _auto(a: Array, e: Array, r: Array, noise: Array, grid: Grid, values: Array,
         same = (a[i] == r[i]) | ((a[i] != a[i]) & (e[i] != e[i]))
         measurable = (abs(a[i]) < np.inf) & (abs(r[i]) < np.inf)
         values[i] = error / allowance if measurable else np.inf
-        accepted[i] = same | (measurable & (error <= allowance))
+        accepted[i] = same | (measurable & (error < allowance))
 
 
 @_compiled()
@@ -284,7 +285,7 @@ def scan_block(
                 _almost_equal(a, r, np.float32(test[2]), np.float32(1), values, accepted)
             _tally(values, accepted, test[1], heat, tallies[number])
         if found[0] < size:
-            _drop_nonfinite(a, e)
+            _drop_nonfinite(a, e, steps)
         _add_sums(a, e, sums)
         _count_steps(steps, found[4], histogram)
     histogram[0] -= severity.size - finite

@@ -1,10 +1,12 @@
 """A report in words. It reads the JSON form, so that a server's reports read like local ones."""
 
+import math
 from typing import Any
 
-from ulpwatch.jsonable import Json
+from ulpwatch.jsonable import Json, jsonable
 
 _MISMATCHES_SHOWN = 5
+_RATIO_RULES = ("auto", "allclose", "almost_equal")
 # Enough to tell any two values of the dtype apart.
 _DIGITS = {"float64": 17, "complex128": 17, "float32": 9, "complex64": 9}
 
@@ -13,6 +15,8 @@ def figure(value: Any, digits: int = 3) -> str:
     """Formats a number from a report: it may be None, "NaN", "Infinity" or a complex pair."""
     if value is None:
         return "n/a"
+    if isinstance(value, float) and not math.isfinite(value):
+        value = jsonable(value)
     if isinstance(value, list):
         return f"({figure(value[0], digits)}, {figure(value[1], digits)})"
     if isinstance(value, bool | str):
@@ -53,7 +57,12 @@ def describe_check(check: Json, count: int) -> str:
     if check["passed"]:
         return f"{check['rule']} passes: {figures}"
     if check["reason"] == "element":
-        return f"{check['rule']} rejects {check['failures']:,} of {count:,} elements: worst {figures}"
+        if check["limit"] == 1 and check["rule"] in _RATIO_RULES:
+            size = "unbounded" if check["value"] == "Infinity" else f"{value} times its allowance"
+            figures = f"the worst error is {size}"
+        else:
+            figures = f"worst {figures}"
+        return f"{check['rule']} rejects {check['failures']:,} of {count:,} elements: {figures}"
     return f"{check['rule']} fails ({check['reason']}): {figures}"
 
 

@@ -47,7 +47,10 @@ class Softmax(Op):
         )
         # Vectorised exps return 0 in place of a subnormal weight.
         lost = np.minimum(reference, arithmetic.accumulator.smallest_normal)
-        return np.asarray(reference * (own + total) + lost)
+        # PyTorch, on any axis but the last, keeps the weights in the 16-bit output until it has their sum.
+        largest = reference.max(self.axis, keepdims=True, initial=0)
+        narrowed = arithmetic.intermediate_error(reference / largest) * largest
+        return np.asarray(reference * (own + total) + lost + narrowed)
 
 
 class Norm(Op):

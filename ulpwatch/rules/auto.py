@@ -12,8 +12,9 @@ from ulpwatch.tensors.rounding import spacing
 
 
 class Auto(ElementRule):
-    """|actual - reference| <= half a step of the output + twice the op's noise.
+    """Actual is the rounded reference, or within half a step of the output plus twice the op's noise.
 
+    The inequality is strict, since the value below a power of two is only half a step away.
     NaN and infinity must stand exactly where the rounded reference has them.
     """
 
@@ -32,7 +33,7 @@ class Auto(ElementRule):
         allowance = half_step + 2 * block.aids["noise"]
         measurable = np.isfinite(block.wide_actual) & np.isfinite(block.wide_rounded)
         return np.where(measurable, error / allowance, np.inf), block.same | (
-            measurable & (error <= allowance)
+            measurable & (error < allowance)
         )
 
     def compiled_form(self) -> CompiledForm:
