@@ -10,8 +10,9 @@ from app.main import create_app
 from app.settings import Settings
 from tests.server import ROOT
 from ulpwatch.backends import BACKENDS
+from ulpwatch.cases.kernel import Kernel
 from ulpwatch.cases.plan import plan_run
-from ulpwatch.cases.schema import Case, Input, Kernel, Output
+from ulpwatch.cases.schema import Case, Input, Output
 from ulpwatch.cases.suite import read_suite
 from ulpwatch.cli.main import build
 from ulpwatch.inputs.generators import GENERATORS

@@ -5,8 +5,10 @@ from typing import Any
 
 from ulpwatch.comparison.judge import check_comparable, judge
 from ulpwatch.comparison.report import Report
+from ulpwatch.comparison.solving import solve
 from ulpwatch.errors import InputError, within
 from ulpwatch.ops import parse_op, pose
+from ulpwatch.ops.base import Request
 from ulpwatch.ops.precision import Precision
 from ulpwatch.rules import resolve_checks
 from ulpwatch.rules.base import Subject
@@ -52,8 +54,10 @@ def verify(
     with within("actual"):
         problem.check_output(output_type)
     rules = resolve_checks(checks, Subject(output_type.dtype, problem))
-    reference, aids = problem.solve(tensors, output_type.dtype, {rule.needs for rule in rules})
-    return judge(output, reference, rules, aids)
+    strides = {
+        name: tuple(s // x.itemsize for s in x.strides) for name, x in {**tensors, "out": output}.items()
+    }
+    return judge(output, *solve(problem, tensors, rules, Request(output_type.dtype, strides, declared)))
 
 
 def assert_close(

@@ -31,6 +31,10 @@ class NoVerdictError(Exception):
         self.message = message
 
 
+class UnsupportedError(Exception):
+    """A backend declines this op or dtype."""
+
+
 @contextmanager
 def within(field: str) -> Iterator[None]:
     """Places any InputError raised in the block under `field`."""

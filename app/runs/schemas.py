@@ -5,7 +5,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 
 from app.runs.models import Run
 from app.runs.queries import Tally
-from ulpwatch.cases.schema import Case, Label, ProjectName
+from ulpwatch.cases.fields import Label, ProjectName
+from ulpwatch.cases.schema import Case
 from ulpwatch.errors import InputError
 from ulpwatch.limits import MAX_RESULTS_PER_RUN
 from ulpwatch.validation import Model

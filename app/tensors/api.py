@@ -13,7 +13,7 @@ from app.projects.queries import ensure_project, get_project
 from app.service import Service
 from app.tensors.queries import describer, record_tensors
 from app.web import Reading, TheService
-from ulpwatch.cases.schema import DTypeName, ProjectName
+from ulpwatch.cases.fields import DTypeName, ProjectName
 from ulpwatch.errors import InputError, within
 from ulpwatch.tensors.files import read_tensor
 from ulpwatch.tensors.layout import TensorType, parse_shape

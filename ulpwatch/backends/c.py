@@ -75,4 +75,6 @@ def _entry_point(library: Path, entry: str) -> Any:
     return function
 
 
-BACKEND = Backend("c", required=("source", "entry", "args"), optional=("flags",), load=load)
+BACKEND = Backend(
+    "c", required=("source", "entry", "args"), optional=("flags",), load=load, probe=list, in_host_memory=True
+)

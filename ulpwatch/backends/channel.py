@@ -9,7 +9,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from ulpwatch.errors import NoVerdictError
+from ulpwatch.errors import NoVerdictError, UnsupportedError
 from ulpwatch.jsonable import Json
 from ulpwatch.processes import TetheredProcess
 
@@ -73,6 +73,8 @@ class Channel:
             message = Log()
             message.add(reply["message"].strip().encode(errors="replace"))
             raise NoVerdictError(reply["error"], str(message))
+        if "unsupported" in reply:
+            raise UnsupportedError(reply["unsupported"])
         return reply
 
     def close(self) -> None:

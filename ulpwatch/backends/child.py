@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ulpwatch.backends import BACKENDS
 from ulpwatch.backends.base import Buffer, Call, Loaded
-from ulpwatch.errors import NoVerdictError
+from ulpwatch.errors import NoVerdictError, UnsupportedError
 from ulpwatch.jsonable import Json
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -31,6 +31,8 @@ def main(request_fd: int, reply_fd: int) -> None:
                     reply = {"seconds": _launch(loaded, request)}
             except NoVerdictError as error:
                 reply = {"error": error.kind, "message": error.message}
+            except UnsupportedError as error:
+                reply = {"unsupported": str(error)}
             _LIBC.fflush(None)
             print(json.dumps(reply), file=replies, flush=True)
 
@@ -41,7 +43,7 @@ def _launch(loaded: Loaded, request: Json) -> float:
         memory = mmap.mmap(file.fileno(), 0)
     _forbid_gaps(memory, buffers)
     started = time.perf_counter()
-    loaded.launch(Call(memory, buffers, request["arguments"], request["scalars"]))
+    loaded.launch(Call(memory, buffers, **request["call"]))
     return time.perf_counter() - started
 
 

@@ -95,4 +95,11 @@ def _blaming_the_kernel(kind: ErrorKind) -> Iterator[None]:
         raise NoVerdictError(kind, "".join(trace.format()).replace(f"{Path.cwd()}/", "")) from None
 
 
-BACKEND = Backend("python", required=("source",), optional=("entry", "framework", "device"), load=load)
+BACKEND = Backend(
+    "python",
+    required=("source",),
+    optional=("entry", "framework", "device"),
+    load=load,
+    probe=list,
+    in_host_memory=True,
+)

@@ -12,7 +12,7 @@ import numpy as np
 from ulpwatch.backends.base import Buffer
 from ulpwatch.backends.channel import Channel, Log
 from ulpwatch.backends.guards import GuardedBuffer
-from ulpwatch.errors import NoVerdictError
+from ulpwatch.errors import NoVerdictError, UnsupportedError
 from ulpwatch.jsonable import Json
 from ulpwatch.limits import COMPILE_TIMEOUT_S
 
@@ -27,8 +27,8 @@ class Launch:
     kernel: Json
     dtype: str
     buffers: Mapping[str, GuardedBuffer]
-    arguments: list[tuple[str, str | float]]
-    scalars: Json
+    # The fields of `Call` that follow its buffers.
+    call: Json
     timeout_s: float
 
 
@@ -62,12 +62,14 @@ class KernelRunner:
             trace.environment = self._loaded["environment"]
             with tempfile.NamedTemporaryFile(dir=folder, prefix="tensors-") as shared:
                 places = _write_buffers(shared.file, launch.buffers)
-                request = {"buffers": places, "arguments": launch.arguments, "scalars": launch.scalars}
+                request = {"buffers": places, "call": launch.call}
                 reply = channel.ask({"file": shared.name, **request}, "running", launch.timeout_s, trace.log)
                 # Read, not mapped: nothing that the kernel left running can change what is judged.
                 for name, buffer in launch.buffers.items():
                     shared.seek(places[name].start)
                     shared.readinto(buffer.flat.view(np.uint8).data)
+        except UnsupportedError:
+            raise
         except BaseException:
             self.replace_process()
             raise
@@ -99,6 +101,9 @@ class KernelRunner:
             request = {"kernel": launch.kernel, "dtype": launch.dtype}
             try:
                 self._loaded = self._channel.ask(request, "compiling", COMPILE_TIMEOUT_S, trace.log)
+            except UnsupportedError:
+                self.replace_process()
+                raise
             except NoVerdictError as error:
                 self._load_error = None if error.kind == "infrastructure" else error
                 raise

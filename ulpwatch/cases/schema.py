@@ -1,93 +1,27 @@
 """A case as users write it, in JSON for the API and in TOML for a suite. docs/cases.md describes each key."""
 
-import re
-import shlex
-import unicodedata
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StrictInt, model_validator
+from pydantic import Field, StrictInt, model_validator
 
-from ulpwatch.backends import BACKENDS
-from ulpwatch.errors import InputError, look_up, unknown
-from ulpwatch.inputs.generators import GENERATORS
+from ulpwatch.cases.fields import (
+    Dim,
+    DTypeName,
+    Extents,
+    FileFree,
+    GeneratorName,
+    Identifier,
+    IntegerOrText,
+    Label,
+    SweptDType,
+    TensorId,
+)
+from ulpwatch.cases.kernel import Kernel
+from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
-from ulpwatch.limits import MAX_NAME_LENGTH, MAX_RANK, MAX_SOURCE_LENGTH, MAX_TIMEOUT_S
+from ulpwatch.limits import MAX_TIMEOUT_S
 from ulpwatch.ops.precision import Precision
-from ulpwatch.tensors.dtypes import parse_dtype
 from ulpwatch.validation import AnyCase, Finite, Model
-
-
-def _single_line(text: str) -> str:
-    if not text.strip() or any(unicodedata.category(letter) in ("Cc", "Cs") for letter in text):
-        raise InputError("expected one line of text, with no control characters")
-    return text
-
-
-def _matching(pattern: str, description: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise InputError(f"expected {description}, got {text!r:.80}")
-        return text
-
-    return AfterValidator(check)
-
-
-def _is_integer(value: object) -> bool:
-    return type(value) is int and abs(value) < 2**64
-
-
-def _integer_or_text(value: object) -> object:
-    if not (_is_integer(value) or (isinstance(value, str) and value.isprintable())):
-        raise InputError(f"expected an integer or a line of text, got {value!r:.60}")
-    return value
-
-
-def _argument(value: object) -> object:
-    return value if isinstance(value, float) else _integer_or_text(value)
-
-
-def _dim(value: object) -> object:
-    if not all(map(_is_integer, value if isinstance(value, list) else [value])):
-        raise InputError(f"expected an integer or a list of integers, got {value!r:.60}")
-    return value
-
-
-def _dtypes(value: object) -> object:
-    return [parse_dtype(name).name for name in value] if isinstance(value, list) else parse_dtype(value).name
-
-
-def _generator(name: str) -> str:
-    look_up("init", name, GENERATORS)
-    return name.lower()
-
-
-Label = Annotated[str, Field(max_length=MAX_NAME_LENGTH), AfterValidator(_single_line)]
-ProjectName = Annotated[
-    str,
-    _matching(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", "up to 100 letters, digits, dots, dashes and underscores"),
-]
-Identifier = Annotated[
-    str, _matching(r"[A-Za-z_][A-Za-z0-9_]{0,99}", "a name of letters, digits and underscores")
-]
-TensorId = Annotated[str, _matching(r"[0-9a-f]{64}", "a tensor id of 64 hexadecimal digits")]
-DTypeName = Annotated[str, AfterValidator(_dtypes)]
-IntegerOrText = Annotated[Any, PlainValidator(_integer_or_text, json_schema_input_type=int | str)]
-Extents = Annotated[list[IntegerOrText], Field(max_length=MAX_RANK)]
-Argument = Annotated[Any, PlainValidator(_argument, json_schema_input_type=int | float | str)]
-Dim = Annotated[Any, PlainValidator(_dim, json_schema_input_type=int | list[int])]
-SweptDType = Annotated[Any, PlainValidator(_dtypes, json_schema_input_type=str | list[str])]
-Flags = Annotated[
-    list[Label], BeforeValidator(lambda flags: shlex.split(flags) if isinstance(flags, str) else flags)
-]
-
-
-class FileFree(Model):
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_files(cls, data: Any) -> Any:
-        if isinstance(data, dict) and "file" in data:
-            raise InputError("only a suite can name a file; send its text, or upload the tensor", "file")
-        return data
 
 
 class Input(FileFree):
@@ -96,7 +30,7 @@ class Input(FileFree):
     shape: Extents | None = None
     dtype: DTypeName | None = None
     strides: Extents | None = None
-    init: Annotated[str, AfterValidator(_generator)] | None = None
+    init: GeneratorName | None = None
     scale: Finite | None = None
     offset: Finite | None = None
     values: Any = None
@@ -130,32 +64,6 @@ class Output(Model):
         if (self.strides is not None) + bool(self.row_pad) + bool(self.alias) > 1:
             raise InputError("give only one of `strides`, `row_pad` and `alias`: each decides the layout")
         return self
-
-
-class Kernel(FileFree):
-    backend: Annotated[str, AnyCase]
-    source: Annotated[str, Field(max_length=MAX_SOURCE_LENGTH)] | None = None
-    entry: Identifier | None = None
-    args: Annotated[list[Argument], Field(max_length=256)] | None = None
-    flags: Flags | None = None
-    framework: Annotated[Literal["numpy"], AnyCase] | None = None
-    device: Annotated[Literal["cpu"], AnyCase] | None = None
-
-    @model_validator(mode="after")
-    def _fits_its_backend(self) -> Self:
-        if self.backend not in BACKENDS:
-            raise InputError(unknown("backend", self.backend, BACKENDS), "backend")
-        backend, given = BACKENDS[self.backend], self.given()
-        for key in backend.required:
-            if key not in given:
-                raise InputError(f"the {backend.name} backend needs this key", key)
-        for key in given:
-            if key not in ("backend", *backend.required, *backend.optional):
-                raise InputError(f"the {backend.name} backend does not take this key", key)
-        return self
-
-    def given(self) -> Json:
-        return self.model_dump(exclude_none=True)
 
 
 class Case(Model):

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ulpwatch.cases.expressions import evaluate
-from ulpwatch.cases.schema import Case, Input, ProjectName
+from ulpwatch.cases.fields import ProjectName
+from ulpwatch.cases.schema import Case, Input
 from ulpwatch.errors import InputError, within
 from ulpwatch.jsonable import Json
 from ulpwatch.tensors.dtypes import Array

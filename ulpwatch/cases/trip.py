@@ -7,15 +7,17 @@ import numpy as np
 
 from ulpwatch.backends.guards import GuardedBuffer, bit_patterns
 from ulpwatch.backends.runner import KernelRunner, Launch
+from ulpwatch.cases.kernel import Kernel
 from ulpwatch.cases.outcome import Outcome
 from ulpwatch.cases.plan import Plan
-from ulpwatch.cases.schema import Kernel
 from ulpwatch.comparison.judge import judge
 from ulpwatch.comparison.report import Report
+from ulpwatch.comparison.solving import solve
 from ulpwatch.diagnose.buffers import with_buffer_findings
 from ulpwatch.errors import InputError, NoVerdictError
 from ulpwatch.inputs.generators import generate, seeded_stream
 from ulpwatch.inputs.literal import literal
+from ulpwatch.ops.base import Request
 from ulpwatch.tensors.dtypes import Array
 from ulpwatch.tensors.identity import tensor_id
 
@@ -61,9 +63,8 @@ def make_tensor(plan: Plan, name: str, fetch: Fetch) -> Array:
 def _judge(plan: Plan, tensors: dict[str, Array], actual: Array, outcome: Outcome) -> Report:
     aids = dict(tensors)
     if plan.problem:
-        expected, aids = plan.problem.solve(
-            tensors, plan.output.type.dtype, {rule.needs for rule in plan.rules}
-        )
+        request = Request(plan.output.type.dtype, {}, plan.problem.precision)
+        expected, _, aids = solve(plan.problem, tensors, plan.rules, request)
     else:
         expected = aids.pop("expected")
     outcome.actual, outcome.expected = actual, expected
@@ -87,8 +88,14 @@ def _launch_and_judge(
         kernel.given(),
         plan.dtype.name,
         {**buffers, "out": output},
-        plan.arguments,
-        plan.scalars,
+        {
+            "outputs": ["out"],
+            "arguments": plan.arguments,
+            "scalars": plan.scalars,
+            "op": case.op,
+            "sizes": {},
+            "is_reference": False,
+        },
         case.timeout_s,
     )
     wrote_output = runner.launch(launch, outcome.trace)

@@ -9,7 +9,8 @@ from ulpwatch.ops.normalisation import LayerNorm, RmsNorm, Softmax
 from ulpwatch.ops.precision import Precision
 from ulpwatch.ops.problem import Problem
 from ulpwatch.ops.reductions import Matmul, Sum
-from ulpwatch.tensors.dtypes import is_complex
+from ulpwatch.registry import Registry
+from ulpwatch.tensors.dtypes import is_complex, is_integer
 
 _BUILT_IN: list[type[Op]] = [
     Matmul,
@@ -24,7 +25,7 @@ _BUILT_IN: list[type[Op]] = [
     Attention,
     PadReflect1d,
 ]
-OPS = {op.name: op for op in _BUILT_IN}
+OPS = Registry("ulpwatch.ops", {op.name: op for op in _BUILT_IN})
 
 
 def parse_op(name: object, params: object) -> Op:
@@ -41,6 +42,8 @@ def pose(op: Op, types: Types, precision: Precision) -> Problem:
         for name, tensor in types.items():
             if name not in known:
                 raise InputError(unknown(f"{op.name} input", name, known))
+            if name in op.index_inputs and not is_integer(tensor.dtype):
+                raise InputError(f"indices must be integers, not {tensor.dtype.name}", name)
             if is_complex(tensor.dtype) and not op.polynomial:
                 raise InputError(f"{op.name} takes real numbers, not {tensor.dtype.name}", name)
         if missing := [name for name in op.inputs if name not in types]:

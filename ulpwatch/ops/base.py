@@ -2,16 +2,30 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ulpwatch.errors import InputError
-from ulpwatch.ops.precision import Arithmetic
-from ulpwatch.tensors.dtypes import Array, Shape
+from ulpwatch.ops.precision import Arithmetic, Precision
+from ulpwatch.tensors.dtypes import Array, DType, Shape
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.validation import Model
 
 Types = Mapping[str, TensorType]
 Tensors = Mapping[str, Array]
+# The coordinates of some elements: one array for each axis.
+Index = tuple[Array, ...]
+
+
+@dataclass(frozen=True)
+class Request:
+    """How an output is to be checked. `strides` count elements, for each input and for `out`."""
+
+    dtype: DType
+    strides: Mapping[str, tuple[int, ...]]
+    precision: Precision
+    elements_to_validate: int = -1
+    index: Index | None = None
 
 
 class Op(Model):
@@ -20,6 +34,12 @@ class Op(Model):
     optional_inputs: ClassVar[tuple[str, ...]] = ()
     # Whether the op only adds and multiplies. It then takes complex numbers, and keeps integers exact.
     polynomial: ClassVar[bool] = False
+    # Inputs that hold indices. They stay integers, and their generated values are in `index_range`.
+    index_inputs: ClassVar[tuple[str, ...]] = ()
+    # Parameters whose one value is a list, so that only a list of lists sweeps.
+    list_params: ClassVar[tuple[str, ...]] = ()
+    # The input that holds the output's old contents, if the op changes only part of it.
+    destination: ClassVar[str | None] = None
 
     @abstractmethod
     def output_shape(self, types: Types) -> Shape:
@@ -27,7 +47,10 @@ class Op(Model):
 
     @abstractmethod
     def reference(self, x: Tensors) -> Array:
-        """The result in float64 (or complex128), from inputs that are already that wide."""
+        """The result in float64 (or complex128), from inputs that are already that wide.
+
+        Raises InputError for values that the op cannot take, such as an index out of range.
+        """
 
     @abstractmethod
     def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array | float:
@@ -35,6 +58,22 @@ class Op(Model):
 
     def dot_length(self, types: Types) -> int | None:
         """The number of terms in each output, if the op is a dot product."""
+        return None
+
+    def index_range(self, name: str, types: Types) -> int:
+        """How many different values this one of `index_inputs` may take."""
+        raise NotImplementedError
+
+    def further_outputs(self) -> dict[str, "Op"]:
+        """Optional outputs beside `out`, each as the op that computes it from the same inputs."""
+        return {}
+
+    def at(self, inputs: Tensors, index: Index) -> tuple["Op", Tensors] | None:
+        """A smaller problem whose flattened output is this one's at `index`, if that saves work."""
+        return None
+
+    def working_reference(self, inputs: Tensors, request: Request) -> Array | None:
+        """The result in the op's own compute type, if it defines one. Flat if `request.index` is given."""
         return None
 
     def scalars(self, types: Types) -> dict[str, Any]:

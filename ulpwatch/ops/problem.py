@@ -1,6 +1,5 @@
 """An op applied to inputs of known types: everything that the checks need from it."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,26 +30,22 @@ class Problem:
         if not is_complex(output.dtype) and any(is_complex(tensor.dtype) for tensor in self.types.values()):
             raise InputError(f"{self.op.name} of complex inputs is complex, not {output.dtype.name}")
 
-    def solve(
-        self, inputs: Tensors, output: DType, needs: Collection[str | None]
-    ) -> tuple[Array, dict[str, Array]]:
-        """The reference, and those of `bound` and `noise` that are in `needs`."""
-        wide = {name: widen(tensor) for name, tensor in inputs.items()}
-        aids = {}
-        with np.errstate(all="ignore"):
-            reference = np.asarray(self.op.reference(wide))
-            exact = self._is_integer_arithmetic(output)
-            if "bound" in needs or exact:
-                aids["bound"] = np.asarray(self.op.reference({name: np.abs(x) for name, x in wide.items()}))
-            if exact and aids["bound"].max(initial=0) >= 2.0**53:
+    def widened(self, inputs: Tensors) -> Tensors:
+        return {name: x if name in self.op.index_inputs else widen(x) for name, x in inputs.items()}
+
+    def reference(self, wide: Tensors, output: DType) -> Array:
+        if self._is_integer_arithmetic(output):
+            magnitudes = self.op.reference({name: np.abs(values) for name, values in wide.items()})
+            if np.max(magnitudes, initial=0) >= 2.0**53:
                 raise InputError(
                     "these integers reach 2**53, beyond which the float64 reference is not exact"
                 )
-            if "noise" in needs:
-                noise = 0.0 if exact else self._noise(wide, reference, output)
-                # An overflowed or undefined allowance must not accept everything.
-                aids["noise"] = np.broadcast_to(np.where(np.isfinite(noise), noise, 0.0), reference.shape)
-        return reference, {name: aid for name, aid in aids.items() if name in needs}
+        return np.asarray(self.op.reference(wide))
+
+    def noise(self, wide: Tensors, reference: Array, output: DType) -> Array:
+        noise = 0.0 if self._is_integer_arithmetic(output) else self._noise(wide, reference, output)
+        # An overflowed or undefined allowance must not accept everything.
+        return np.where(np.isfinite(noise), noise, 0.0)
 
     def _is_integer_arithmetic(self, output: DType) -> bool:
         integers = all(
@@ -59,9 +54,8 @@ class Problem:
         return integers and self.op.polynomial and self.precision.accumulate in (None, "int32")
 
     def _noise(self, wide: Tensors, reference: Array, output: DType) -> Array | float:
-        arithmetic = Arithmetic.derive(
-            self.precision, [tensor.dtype for tensor in self.types.values()], output
-        )
+        numbers = [tensor.dtype for name, tensor in self.types.items() if name not in self.op.index_inputs]
+        arithmetic = Arithmetic.derive(self.precision, numbers, output)
         noise = self.op.noise(wide, reference, arithmetic)
         if not self.precision.flush_to_zero:
             return noise

@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Op, Tensors, Types, broadcast, checked_axis
+from ulpwatch.ops.base import Index, Op, Tensors, Types, broadcast, checked_axis
 from ulpwatch.ops.precision import Arithmetic
 from ulpwatch.tensors.dtypes import Array, Shape, is_complex
 
@@ -28,6 +28,16 @@ class Matmul(Op):
 
     def reference(self, x: Tensors) -> Array:
         return x["a"] @ x["b"]
+
+    def at(self, inputs: Tensors, index: Index) -> tuple[Op, Tensors] | None:
+        a, b = inputs["a"], inputs["b"]
+        if min(a.ndim, b.ndim) < 2:
+            return None
+        *batch, rows, columns = index
+        a, b = (
+            np.broadcast_to(x, np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + x.shape[-2:]) for x in (a, b)
+        )
+        return self, {"a": a[(*batch, rows)][:, None, :], "b": b.mT[(*batch, columns)][:, :, None]}
 
     def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
         terms = x["a"].shape[-1] * (4 if is_complex(reference.dtype) else 1)

@@ -1,12 +1,12 @@
 """The derived tolerance. docs/tolerance.md explains it; each op supplies its own noise."""
 
-from typing import ClassVar, Literal, Self
+from typing import Self
 
 import numpy as np
 
 from ulpwatch.comparison.block import Block, ComplexBlock, IntegerBlock
 from ulpwatch.errors import InputError
-from ulpwatch.rules.base import CompiledForm, ElementRule, Subject
+from ulpwatch.rules.base import CompiledForm, ElementRule, Solved, Subject
 from ulpwatch.tensors.dtypes import Array, format_of
 from ulpwatch.tensors.rounding import spacing
 
@@ -19,7 +19,6 @@ class Auto(ElementRule):
     """
 
     name = "auto"
-    needs: ClassVar[Literal["noise"]] = "noise"
 
     def resolve(self, subject: Subject) -> Self:
         if subject.problem is None:
@@ -27,6 +26,9 @@ class Auto(ElementRule):
                 "auto derives its tolerance from an op and its inputs; give those, or another rule"
             )
         return self
+
+    def bind(self, solved: Solved) -> tuple[Self, dict[str, Array]]:
+        return self, {"noise": solved.problem.noise(solved.inputs, solved.reference, solved.dtype)}
 
     def judge(self, block: Block) -> tuple[Array, Array]:
         error, half_step = _error_and_half_step(block)

@@ -8,6 +8,7 @@ from ulpwatch.comparison.block import Block
 from ulpwatch.comparison.report import Caveat, Verdict
 from ulpwatch.comparison.stats import Stats
 from ulpwatch.errors import InputError
+from ulpwatch.ops.base import Tensors
 from ulpwatch.ops.problem import Problem
 from ulpwatch.tensors.dtypes import Array, DType, is_complex
 from ulpwatch.validation import AnyCase, Model
@@ -23,6 +24,18 @@ class Subject:
     dtype: DType
     problem: Problem | None = None
     has_bound: bool = False
+    # The TOSA data set that the inputs were generated from.
+    data_set: int | None = None
+
+
+@dataclass(frozen=True)
+class Solved:
+    """An op with its widened inputs and its float64 reference. `dtype` is the output's."""
+
+    problem: Problem
+    inputs: Tensors
+    reference: Array
+    dtype: DType
 
 
 class ElementTally(NamedTuple):
@@ -44,14 +57,21 @@ class Evidence:
 
 class Rule(Model):
     name: ClassVar[str]
-    # The further tensor that the rule reads from `Block.aids`.
-    needs: ClassVar[Literal["bound", "noise"] | None] = None
+    # Whether the rule wants an op's `working_reference`, where the op has one.
+    takes_working_reference: ClassVar[bool] = False
     # Whether the rule can fail with no element rejected.
     judges_whole: ClassVar[bool] = True
 
     def resolve(self, subject: Subject) -> Self:
         """Fills in what depends on the dtype or the op, and refuses a subject that the rule cannot judge."""
         return self
+
+    def bind(self, solved: Solved) -> tuple[Self, dict[str, Array]]:
+        """Given an op, derives what depends on the values: the rule's last parameters, and `Block.aids`.
+
+        Each aid broadcasts to the reference's shape. The checks of a case share one set of names.
+        """
+        return self, {}
 
     def summarise(self, block: Block) -> Any:
         """Whatever `conclude` needs from this block beyond the statistics. Called from several threads."""

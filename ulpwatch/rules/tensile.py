@@ -1,7 +1,7 @@
 """The comparisons of AMD's Tensile."""
 
 import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from pydantic import PrivateAttr
@@ -29,6 +29,7 @@ class AlmostEqual(ElementRule):
     """r = d, or |r - d| < t (|r| + |d| + 1). NaN never matches, and integers must be equal."""
 
     name = "almost_equal"
+    takes_working_reference: ClassVar[bool] = True
 
     threshold: Finite | None = None
     mode: Mode = "strict"
@@ -72,6 +73,7 @@ class Rms(Rule):
     """The RMS error over the largest magnitude. NaN or infinity fails in strict mode and passes in compat."""
 
     name = "rms"
+    takes_working_reference: ClassVar[bool] = True
 
     threshold: NonNegative = 1e-7
     mode: Mode = "strict"

@@ -1,7 +1,7 @@
 """The dot-product checks of Arm's TOSA."""
 
 import math
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Self
 
 import numpy as np
 from pydantic import Field
@@ -9,7 +9,7 @@ from pydantic import Field
 from ulpwatch.comparison.block import Block
 from ulpwatch.comparison.report import Verdict
 from ulpwatch.errors import InputError
-from ulpwatch.rules.base import ElementRule, Evidence, Mode, Subject
+from ulpwatch.rules.base import ElementRule, Evidence, Mode, Rule, Solved, Subject
 from ulpwatch.tensors.dtypes import Array, format_of, widen
 
 
@@ -17,7 +17,6 @@ class TosaDot2023(ElementRule):
     """Tests each scaled error, then their sum, then the sum of their squares. NaN never passes."""
 
     name = "tosa_dot_2023"
-    needs: ClassVar[Literal["bound"]] = "bound"
     judges_whole: ClassVar[bool] = True
 
     ks: Annotated[int, Field(ge=0, le=2**53)] | None = None
@@ -35,6 +34,10 @@ class TosaDot2023(ElementRule):
         if self.ks is None or not subject.has_bound:
             raise InputError(f"without an op, {self.name} needs `ks` and a `bound` tensor")
         return self
+
+    def bind(self, solved: Solved) -> tuple[Self, dict[str, Array]]:
+        magnitudes = {name: np.abs(values) for name, values in solved.inputs.items()}
+        return self, {"bound": solved.problem.op.reference(magnitudes)}
 
     @property
     def limit(self) -> float:
@@ -70,3 +73,6 @@ class TosaDot2023(ElementRule):
         if not squares <= variance_limit:
             return self.verdict("variance", squares, variance_limit, 0, **sums)
         return self.verdict(None, worst, self.limit, 0, **sums)
+
+
+RULES: list[type[Rule]] = [TosaDot2023]

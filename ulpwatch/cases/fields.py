@@ -1,0 +1,88 @@
+"""The kinds of value that a case is made of."""
+
+import re
+import shlex
+import unicodedata
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
+
+from ulpwatch.errors import InputError, look_up
+from ulpwatch.inputs.generators import GENERATORS
+from ulpwatch.limits import MAX_NAME_LENGTH, MAX_RANK
+from ulpwatch.tensors.dtypes import parse_dtype
+from ulpwatch.validation import Model
+
+
+def _single_line(text: str) -> str:
+    if not text.strip() or any(unicodedata.category(letter) in ("Cc", "Cs") for letter in text):
+        raise InputError("expected one line of text, with no control characters")
+    return text
+
+
+def _matching(pattern: str, description: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise InputError(f"expected {description}, got {text!r:.80}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _is_integer(value: object) -> bool:
+    return type(value) is int and abs(value) < 2**64
+
+
+def _integer_or_text(value: object) -> object:
+    if not (_is_integer(value) or (isinstance(value, str) and value.isprintable())):
+        raise InputError(f"expected an integer or a line of text, got {value!r:.60}")
+    return value
+
+
+def _argument(value: object) -> object:
+    return value if isinstance(value, float) else _integer_or_text(value)
+
+
+def _dim(value: object) -> object:
+    if not all(map(_is_integer, value if isinstance(value, list) else [value])):
+        raise InputError(f"expected an integer or a list of integers, got {value!r:.60}")
+    return value
+
+
+def _dtypes(value: object) -> object:
+    return [parse_dtype(name).name for name in value] if isinstance(value, list) else parse_dtype(value).name
+
+
+def _generator(name: str) -> str:
+    look_up("init", name, GENERATORS)
+    return name.lower()
+
+
+Label = Annotated[str, Field(max_length=MAX_NAME_LENGTH), AfterValidator(_single_line)]
+ProjectName = Annotated[
+    str,
+    _matching(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", "up to 100 letters, digits, dots, dashes and underscores"),
+]
+Identifier = Annotated[
+    str, _matching(r"[A-Za-z_][A-Za-z0-9_]{0,99}", "a name of letters, digits and underscores")
+]
+TensorId = Annotated[str, _matching(r"[0-9a-f]{64}", "a tensor id of 64 hexadecimal digits")]
+DTypeName = Annotated[str, AfterValidator(_dtypes)]
+IntegerOrText = Annotated[Any, PlainValidator(_integer_or_text, json_schema_input_type=int | str)]
+Extents = Annotated[list[IntegerOrText], Field(max_length=MAX_RANK)]
+GeneratorName = Annotated[str, AfterValidator(_generator)]
+Argument = Annotated[Any, PlainValidator(_argument, json_schema_input_type=int | float | str)]
+Dim = Annotated[Any, PlainValidator(_dim, json_schema_input_type=int | list[int])]
+SweptDType = Annotated[Any, PlainValidator(_dtypes, json_schema_input_type=str | list[str])]
+Flags = Annotated[
+    list[Label], BeforeValidator(lambda flags: shlex.split(flags) if isinstance(flags, str) else flags)
+]
+
+
+class FileFree(Model):
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_files(cls, data: Any) -> Any:
+        if isinstance(data, dict) and "file" in data:
+            raise InputError("only a suite can name a file; send its text, or upload the tensor", "file")
+        return data
