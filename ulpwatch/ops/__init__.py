@@ -1,29 +1,38 @@
 """The ops, by name. docs/ops.md defines each."""
 
 from ulpwatch.errors import InputError, look_up, unknown, within
+from ulpwatch.ops.activations import ACTIVATIONS
 from ulpwatch.ops.attention import Attention
 from ulpwatch.ops.base import Op, Types
-from ulpwatch.ops.elementwise import Add, Exp, Gelu, Mul
+from ulpwatch.ops.convolution import Conv2d
+from ulpwatch.ops.elementwise import Add, Mul
+from ulpwatch.ops.functions import FUNCTIONS
 from ulpwatch.ops.movement import PadReflect1d
 from ulpwatch.ops.normalisation import LayerNorm, RmsNorm, Softmax
+from ulpwatch.ops.piecewise import PIECEWISE
 from ulpwatch.ops.precision import Precision
 from ulpwatch.ops.problem import Problem
-from ulpwatch.ops.reductions import Matmul, Sum
+from ulpwatch.ops.reductions import Matmul, Mean, Prod, Sum, SumRows
 from ulpwatch.registry import Registry
 from ulpwatch.tensors.dtypes import is_complex, is_integer
 
 _BUILT_IN: list[type[Op]] = [
     Matmul,
+    Conv2d,
     Sum,
+    Prod,
+    SumRows,
+    Mean,
     Softmax,
     RmsNorm,
     LayerNorm,
-    Exp,
-    Gelu,
     Add,
     Mul,
     Attention,
     PadReflect1d,
+    *FUNCTIONS,
+    *ACTIVATIONS,
+    *PIECEWISE,
 ]
 OPS = Registry("ulpwatch.ops", {op.name: op for op in _BUILT_IN})
 

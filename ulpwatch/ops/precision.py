@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self
 import numpy as np
 
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, DType, FloatFormat, format_of, is_integer
+from ulpwatch.tensors.rounding import spacing
 from ulpwatch.validation import AnyCase, Model
 
 # tf32 units may truncate their operands, which costs a whole step; bfloat16 conversions round.
@@ -77,6 +78,11 @@ class Arithmetic:
         # Matrix units, which take narrow operands, truncate their accumulator, and such errors do not cancel.
         truncates = self.intermediate is not None or self.operand_error > 0
         return self.u * (math.sqrt(length) + (length / 16 if truncates and self.accumulator.bits > 16 else 0))
+
+    def constant_error(self, values: Array) -> Array:
+        """What these parameters lose when a kernel receives them in the accumulator's format."""
+        step = spacing(values, self.accumulator)
+        return np.asarray(np.abs(np.rint(values / step) * step - values))
 
     def intermediate_error(self, magnitudes: Array) -> Array:
         """What rounding these values to the 16-bit intermediate format can cost."""

@@ -36,7 +36,7 @@ class Problem:
     def reference(self, wide: Tensors, output: DType) -> Array:
         if self._is_integer_arithmetic(output):
             magnitudes = self.op.reference({name: np.abs(values) for name, values in wide.items()})
-            if np.max(magnitudes, initial=0) >= 2.0**53:
+            if not np.max(np.abs(magnitudes), initial=0) < 2.0**53:
                 raise InputError(
                     "these integers reach 2**53, beyond which the float64 reference is not exact"
                 )

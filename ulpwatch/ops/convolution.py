@@ -1,0 +1,95 @@
+"""Convolution, in TOSA's layouts."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+from pydantic import NonNegativeInt, PositiveInt
+
+from ulpwatch.errors import InputError
+from ulpwatch.ops.base import Op, Tensors, Types
+from ulpwatch.ops.precision import Arithmetic
+from ulpwatch.ops.reductions import dot_noise
+from ulpwatch.tensors.dtypes import Array, Shape
+
+_PARTS = {"pad": ("top", "bottom", "left", "right"), "stride": ("y", "x"), "dilation": ("y", "x")}
+
+
+class Conv2d(Op):
+    """Cross-correlates x [N, IH, IW, IC] with weight [OC, KH, KW, IC], giving [N, OH, OW, OC]."""
+
+    name = "conv2d"
+    inputs: ClassVar[tuple[str, ...]] = ("x", "weight")
+    optional_inputs: ClassVar[tuple[str, ...]] = ("bias",)
+    polynomial: ClassVar[bool] = True
+    list_params: ClassVar[tuple[str, ...]] = tuple(_PARTS)
+
+    pad: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt] = (0, 0, 0, 0)
+    stride: tuple[PositiveInt, PositiveInt] = (1, 1)
+    dilation: tuple[PositiveInt, PositiveInt] = (1, 1)
+
+    def output_shape(self, types: Types) -> Shape:
+        x, weight = types["x"].shape, types["weight"].shape
+        if len(x) != 4 or len(weight) != 4 or x[3] != weight[3] or 0 in weight[1:3]:
+            raise InputError(
+                f"conv2d needs x [N, IH, IW, IC] and weight [OC, KH, KW, IC], got {list(x)} and {list(weight)}"
+            )
+        if "bias" in types and types["bias"].shape not in (weight[:1], (1,)):
+            raise InputError(
+                f"the shape must be [{weight[0]}] or [1], got {list(types['bias'].shape)}", "bias"
+            )
+        shape = self._shape(x, weight)
+        if min(shape[1:3]) < 1:
+            raise InputError(
+                f"a {weight[1]} x {weight[2]} window with dilation {list(self.dilation)} does not fit "
+                f"a {x[1]} x {x[2]} image with pad {list(self.pad)}"
+            )
+        return shape
+
+    def dot_length(self, types: Types) -> int:
+        return math.prod(types["weight"].shape[1:])
+
+    def scalars(self, types: Types) -> dict[str, Any]:
+        return {
+            f"{name}_{part}": value
+            for name, parts in _PARTS.items()
+            for part, value in zip(parts, getattr(self, name), strict=True)
+        }
+
+    def reference(self, x: Tensors) -> Array:
+        image, weight = x["x"], x["weight"]
+        output = np.zeros(self._shape(image.shape, weight.shape), np.result_type(image, weight))
+        rows, columns = (
+            list(self._taps(axis, image.shape[axis + 1], weight.shape[axis + 1], output.shape[axis + 1]))
+            for axis in (0, 1)
+        )
+        for ky, to_rows, from_rows in rows:
+            for kx, to_columns, from_columns in columns:
+                output[:, to_rows, to_columns] += image[:, from_rows, from_columns] @ weight[:, ky, kx].T
+        return np.asarray(output + x.get("bias", 0.0))
+
+    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
+        magnitudes = self.reference({name: np.abs(values) for name, values in x.items()})
+        terms = math.prod(x["weight"].shape[1:]) + ("bias" in x)
+        return dot_noise(magnitudes, terms, reference.dtype, arithmetic)
+
+    def _shape(self, x: Shape, weight: Shape) -> Shape:
+        padded = (x[1] + sum(self.pad[:2]), x[2] + sum(self.pad[2:]))
+        sizes = (
+            (size - 1 - (taps - 1) * dilation) // stride + 1
+            for size, taps, dilation, stride in zip(
+                padded, weight[1:3], self.dilation, self.stride, strict=True
+            )
+        )
+        return (x[0], *sizes, weight[0])
+
+    def _taps(self, axis: int, size: int, taps: int, outputs: int) -> Iterator[tuple[int, slice, slice]]:
+        """Each tap of the window, the outputs for which it misses the padding, and what it reads for them."""
+        stride = self.stride[axis]
+        for tap in range(taps):
+            shift = tap * self.dilation[axis] - self.pad[2 * axis]
+            first, last = max(0, -(shift // stride)), min(outputs - 1, (size - 1 - shift) // stride)
+            if first <= last:
+                reads = slice(first * stride + shift, last * stride + shift + 1, stride)
+                yield tap, slice(first, last + 1), reads
