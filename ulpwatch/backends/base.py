@@ -1,7 +1,7 @@
 """What a backend is. `load` and `probe` run in a child process, which imports no more than it must."""
 
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from ulpwatch.jsonable import Json
@@ -60,8 +60,8 @@ class Backend(NamedTuple):
     optional: tuple[str, ...]
     # Takes the kernel's keys and the case's dtype, and may build in the current folder.
     load: Callable[[Json, str], Loaded]
-    # Really builds or runs something, since a listed device may still not work.
-    probe: Callable[[], list[Device]]
+    # Really builds or runs something, since a listed device may still not work. It may raise instead.
+    probe: Callable[[], Iterable[Device]]
     # Which of the probe's routes a kernel needs. By default it is the backend's name.
     route: Callable[[Json], str] | None = None
     # Raises InputError for a bad value among the kernel's keys.

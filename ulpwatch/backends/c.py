@@ -2,26 +2,22 @@
 
 import ctypes
 import os
-import platform
 import shlex
 import subprocess
 from pathlib import Path
 from typing import Any
 
-from ulpwatch.backends.base import Backend, Call, Loaded
+from ulpwatch.backends.arguments import c_values
+from ulpwatch.backends.base import Backend, Call, Device, Loaded
+from ulpwatch.backends.host import host_environment
+from ulpwatch.backends.keys import check_entry
+from ulpwatch.backends.trial import try_route
 from ulpwatch.errors import NoVerdictError
 from ulpwatch.jsonable import Json
 
 # Without the last flag, a kernel's call to its own `step` or `round` would reach the C library's.
 _DEFAULT_FLAGS = ["-O2", "-shared", "-fPIC", "-fno-semantic-interposition"]
-_SCALAR_TYPES: dict[str, Any] = {
-    "int32": ctypes.c_int32,
-    "int64": ctypes.c_int64,
-    "uint32": ctypes.c_uint32,
-    "uint64": ctypes.c_uint64,
-    "float32": ctypes.c_float,
-    "float64": ctypes.c_double,
-}
+_PROBE = "void twice(float *x, float *out) { for (int i = 0; i < 4; i++) out[i] = 2 * x[i]; }"
 
 
 def load(kernel: Json, dtype: str) -> Loaded:
@@ -38,16 +34,13 @@ def load(kernel: Json, dtype: str) -> Loaded:
 
     def launch(call: Call) -> None:
         base = ctypes.addressof(ctypes.c_char.from_buffer(call.memory))
-        function(
-            *(
-                ctypes.c_void_p(base + call.buffers[str(value)].offset)
-                if kind == "pointer"
-                else _SCALAR_TYPES[kind](value)
-                for kind, value in call.arguments
-            )
-        )
+        function(*c_values(call, lambda name: base + call.buffers[name].offset))
 
-    return Loaded(launch, {"compiler": version, "flags": shlex.join(flags), "machine": platform.machine()})
+    return Loaded(launch, {**host_environment(), "compiler": version, "flags": shlex.join(flags)})
+
+
+def probe() -> list[Device]:
+    return [try_route(BACKEND, {"source": _PROBE, "entry": "twice"})]
 
 
 def _run(command: list[str]) -> str:
@@ -76,5 +69,11 @@ def _entry_point(library: Path, entry: str) -> Any:
 
 
 BACKEND = Backend(
-    "c", required=("source", "entry", "args"), optional=("flags",), load=load, probe=list, in_host_memory=True
+    "c",
+    required=("source", "entry", "args"),
+    optional=("flags",),
+    load=load,
+    probe=probe,
+    check=check_entry,
+    in_host_memory=True,
 )

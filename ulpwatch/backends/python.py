@@ -1,98 +1,62 @@
-"""Python kernels: a function that takes the inputs by name and returns the output, or fills in `out`."""
+"""Python kernels: a function that takes the inputs by name and returns the outputs, or fills them in."""
 
 import platform
-import sys
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from importlib.util import module_from_spec, spec_from_file_location
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
 
-from ulpwatch.backends.base import Backend, Call, Loaded
-from ulpwatch.errors import ErrorKind, InputError, NoVerdictError
+from ulpwatch.backends.base import Backend, Device, Loaded
+from ulpwatch.backends.host import host_environment
+from ulpwatch.backends.keys import check_choice, check_entry, check_text
+from ulpwatch.backends.trial import try_route
+from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
+
+_PROBE = {"source": "def kernel(x): return x + x"}
 
 
 def load(kernel: Json, dtype: str) -> Loaded:
     # Imported here, so that a C kernel's process starts without them.
-    import inspect
-
     import numpy as np
 
-    from ulpwatch.tensors.convert import as_array
-    from ulpwatch.tensors.dtypes import DTYPES
-    from ulpwatch.tensors.layout import TensorType
+    from ulpwatch.backends.python_calls import Function
+    from ulpwatch.backends.torch_tensors import TorchDevice
 
-    function = _import_function(kernel["source"], kernel.get("entry", "kernel"))
-    parameters = inspect.signature(function).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-
-    def launch(call: Call) -> None:
-        tensors = {
-            name: np.ndarray(
-                buffer.shape, DTYPES[buffer.dtype], call.memory, buffer.offset, buffer.byte_strides
-            )
-            for name, buffer in call.buffers.items()
-        }
-        out = tensors["out"] if "out" in parameters else tensors.pop("out")
-        scalars = {name: value for name, value in call.scalars.items() if takes_any or name in parameters}
-        with _blaming_the_kernel("crash"):
-            returned = function(**tensors, **scalars)
-        in_place = "out" in parameters or len({buffer.offset for buffer in call.buffers.values()}) < len(
-            call.buffers
-        )
-        if returned is None and in_place:
-            return
-        try:
-            result = as_array(returned)
-        except InputError as error:
-            raise NoVerdictError("crash", f"the kernel must return its output: {error}") from None
-        if TensorType.of(result) != TensorType.of(out):
-            message = f"the kernel returned {TensorType.of(result)}, but the output is {TensorType.of(out)}"
-            raise NoVerdictError("crash", message)
-        out[...] = result
-
-    environment = {
-        "python": platform.python_version(),
-        "numpy": np.__version__,
-        "machine": platform.machine(),
-    }
-    return Loaded(launch, environment, writes_output="out" in parameters)
+    device = TorchDevice(_device(kernel)) if _uses_torch(kernel) else None
+    function = Function(kernel["source"], kernel.get("entry", "kernel"), device)
+    environment = {**host_environment(), "python": platform.python_version(), "numpy": np.__version__}
+    environment |= device.environment() if device else {}
+    return Loaded(function.launch, environment, writes_output="out" in function.parameters)
 
 
-def _import_function(source: str, entry: str) -> Callable[..., Any]:
-    # A real file, since tracebacks and JIT compilers read a function's source from it.
-    path = Path("kernel.py")
-    path.write_text(source, encoding="utf-8")
-    spec = spec_from_file_location("kernel", path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules["kernel"] = module_from_spec(spec)
-    with _blaming_the_kernel("compile"):
-        spec.loader.exec_module(module)
-    function: Callable[..., Any] | None = getattr(module, entry, None)
-    if function is None or not callable(function):
-        raise NoVerdictError(
-            "compile", f"the kernel defines no function {entry!r}; name its function in `entry`"
-        )
-    return function
+def probe() -> Iterator[Device]:
+    from ulpwatch.backends.torch_tensors import accelerator
+
+    yield try_route(BACKEND, _PROBE)
+    yield (on_cpu := try_route(BACKEND, {**_PROBE, "framework": "torch"}))
+    if on_cpu.works and (kind := accelerator()):
+        yield try_route(BACKEND, {**_PROBE, "framework": "torch", "device": kind})
 
 
-@contextmanager
-def _blaming_the_kernel(kind: ErrorKind) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        trace = traceback.TracebackException.from_exception(error)
-        ours = (
-            __file__,
-            "contextlib.py",
-            "<frozen importlib._bootstrap>",
-            "<frozen importlib._bootstrap_external>",
-        )
-        trace.stack[:] = [frame for frame in trace.stack if not frame.filename.endswith(ours)]
-        raise NoVerdictError(kind, "".join(trace.format()).replace(f"{Path.cwd()}/", "")) from None
+def route(kernel: Json) -> str:
+    if not _uses_torch(kernel):
+        return "python"
+    kind = _device(kernel).partition(":")[0]
+    return "torch" if kind == "cpu" else f"torch-{kind}"
+
+
+def check(kernel: Json) -> None:
+    check_entry(kernel)
+    check_choice(kernel, "framework", ("numpy", "torch"))
+    check_text(kernel, "device", r"[A-Za-z_]{1,30}(:[0-9]{1,3})?", "a device such as 'cpu' or 'cuda:1'")
+    if _device(kernel) != "cpu" and not _uses_torch(kernel):
+        raise InputError("NumPy runs only on 'cpu'; set `framework` to 'torch'", "device")
+
+
+def _uses_torch(kernel: Json) -> bool:
+    return str(kernel.get("framework")).lower() == "torch"
+
+
+def _device(kernel: Json) -> str:
+    return str(kernel.get("device", "cpu")).lower()
 
 
 BACKEND = Backend(
@@ -100,6 +64,8 @@ BACKEND = Backend(
     required=("source",),
     optional=("entry", "framework", "device"),
     load=load,
-    probe=list,
+    probe=probe,
+    route=route,
+    check=check,
     in_host_memory=True,
 )

@@ -1,0 +1,114 @@
+"""Calls a Python kernel: its arguments, and what it returns."""
+
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from typing import Any
+
+from ulpwatch.backends.base import Call
+from ulpwatch.backends.memory import input_names, store, view
+from ulpwatch.backends.torch_tensors import TorchDevice
+from ulpwatch.errors import ErrorKind, InputError, NoVerdictError
+from ulpwatch.tensors.convert import as_array
+from ulpwatch.tensors.dtypes import Array
+
+
+class Function:
+    """Gets PyTorch tensors if it has a device, and otherwise NumPy arrays."""
+
+    def __init__(self, source: str, entry: str, device: TorchDevice | None) -> None:
+        self._function = _import_function(source, entry)
+        self._device = device
+        self.parameters = inspect.signature(self._function).parameters
+
+    def launch(self, call: Call) -> None:
+        if self._device is None:
+            results = self._results(call, {name: view(call, name) for name in call.buffers})
+        else:
+            tensors, memory = self._device.upload(call)
+            results = self._results(call, tensors)
+            with _blaming_the_kernel("crash"):
+                self._device.download(call, memory)
+        for name, result in results.items():
+            store(call, name, result, "the kernel returned")
+
+    def _results(self, call: Call, tensors: dict[str, Any]) -> dict[str, Array]:
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
+        scalars = {
+            name: value for name, value in call.scalars.items() if takes_any or name in self.parameters
+        }
+        passed = [*input_names(call), *(name for name in call.outputs if name in self.parameters)]
+        with _blaming_the_kernel("crash"):
+            returned = self._function(**{name: tensors[name] for name in passed}, **scalars)
+        reachable = {call.buffers[name].start for name in passed}
+        owed = [name for name in call.outputs if call.buffers[name].start not in reachable]
+        return {name: _copy(value) for name, value in _by_name(returned, call.outputs, owed).items()}
+
+
+def _by_name(returned: object, outputs: list[str], owed: list[str]) -> dict[str, object]:
+    """`owed` are the outputs that the function could not have written in place."""
+    named: dict[str, object]
+    if returned is None:
+        named = {}
+    elif isinstance(returned, Mapping):
+        named = dict(returned)
+    elif isinstance(returned, tuple) or (isinstance(returned, list) and len(outputs) > 1):
+        names = owed if len(returned) == len(owed) else outputs
+        if len(returned) != len(names):
+            raise NoVerdictError(
+                "crash", f"the kernel returned {len(returned)} values for the outputs {outputs}"
+            )
+        named = dict(zip(names, returned, strict=True))
+    else:
+        named = {(owed or outputs)[0]: returned}
+    if strangers := [name for name in named if name not in outputs]:
+        raise NoVerdictError("crash", f"the kernel returned {strangers}, but the outputs are {outputs}")
+    if missing := [name for name in owed if name not in named]:
+        raise NoVerdictError("crash", f"the kernel must return its output {missing[0]!r}")
+    return named
+
+
+def _copy(value: object) -> Array:
+    """A result may be a view of a buffer that storing another one overwrites."""
+    try:
+        return as_array(value).copy()
+    except InputError as error:
+        raise NoVerdictError("crash", f"the kernel must return its output: {error}") from None
+
+
+def _import_function(source: str, entry: str) -> Callable[..., Any]:
+    # A real file, since tracebacks and JIT compilers read a function's source from it.
+    path = Path("kernel.py")
+    path.write_text(source, encoding="utf-8")
+    spec = spec_from_file_location("kernel", path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules["kernel"] = module_from_spec(spec)
+    with _blaming_the_kernel("compile"):
+        spec.loader.exec_module(module)
+    function: Callable[..., Any] | None = getattr(module, entry, None)
+    if function is None or not callable(function):
+        raise NoVerdictError(
+            "compile", f"the kernel defines no function {entry!r}; name its function in `entry`"
+        )
+    return function
+
+
+@contextmanager
+def _blaming_the_kernel(kind: ErrorKind) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        trace = traceback.TracebackException.from_exception(error)
+        ours = (
+            __file__,
+            "contextlib.py",
+            "<frozen importlib._bootstrap>",
+            "<frozen importlib._bootstrap_external>",
+        )
+        trace.stack[:] = [frame for frame in trace.stack if not frame.filename.endswith(ours)]
+        raise NoVerdictError(kind, "".join(trace.format()).replace(f"{Path.cwd()}/", "")) from None
