@@ -5,8 +5,7 @@ import pytest
 
 import ulpwatch
 from tests.vectors import answer, assert_figure, each_case
-from ulpwatch.comparison.block import make_block
-from ulpwatch.rules.tosa import TosaDot2023
+from ulpwatch import tosa
 
 pytestmark = [pytest.mark.parametrize("mode", ["strict", "compat"]), pytest.mark.usefixtures("either_scan")]
 
@@ -55,12 +54,55 @@ def test_ggml_nmse(case, mode):
 
 @each_case("tosa_dot_2023_float16", "tosa_dot_2023_float32")
 def test_tosa_dot_2023(case, mode):
-    check, expected, inputs = check_of("tosa_dot_2023", case, mode), answer(case, mode), case["inputs"]
+    check, expected = check_of("tosa_dot_2023", case, mode), answer(case, mode)
     assert (check["passed"], check["reason"]) == (expected["passed"], expected["reason"])
     assert_rejects_exactly("tosa_dot_2023", case, mode, expected["valid"])
     assert_figure(check["details"]["err_sum"], expected["err_sum"], rel=1e-9, absolute=1e-9)
     assert_figure(check["details"]["err_sum_sq"], expected["err_sum_sq"], rel=1e-9)
-    with np.errstate(all="ignore"):
-        block = make_block(inputs["dev"], inputs["ref"], {"bound": inputs["bound"]})
-        errors, valid = TosaDot2023.parse(case["params"]).scaled_errors(block)
-    np.testing.assert_allclose(np.where(valid, errors, 0), expected["errors"], rtol=1e-9)
+    errors = assert_public_tests_agree("tosa_dot_2023", case, mode)
+    np.testing.assert_allclose(errors, expected["errors"], rtol=1e-9)
+
+
+@each_case("tosa_dot_v1")
+def test_tosa_dot_v1(case, mode):
+    check, expected = check_of("tosa_dot_v1", case, mode), answer(case, mode)
+    assert (check["passed"], check["reason"]) == (expected["passed"], expected["reason"])
+    assert_rejects_exactly("tosa_dot_v1", case, mode, expected["valid"])
+    assert_public_tests_agree("tosa_dot_v1", case, mode)
+
+
+def assert_public_tests_agree(rule, case, mode):
+    check, inputs = {"rule": rule, "mode": mode, **case["params"]}, case["inputs"]
+    elements, expected = (
+        tosa.check_elements(inputs["dev"], inputs["ref"], inputs["bound"], check),
+        answer(case, mode),
+    )
+    np.testing.assert_array_equal(elements.valid, expected["valid"])
+    assert (tosa.check_sums(elements.errors, check).reason if elements else "element") == expected["reason"]
+    return elements.errors
+
+
+def assert_matches(rule, case, mode):
+    match = answer(case, mode)["match"]
+    assert_rejects_exactly(rule, case, mode, match)
+    assert check_of(rule, case, mode)["passed"] == match.all()
+
+
+@each_case("tosa_ulp")
+def test_tosa_ulp(case, mode):
+    assert_matches("tosa_ulp", case, mode)
+
+
+@each_case("tosa_abs_error")
+def test_tosa_abs_error(case, mode):
+    assert_matches("tosa_abs_error", case, mode)
+
+
+@each_case("tosa_reduce_product")
+def test_tosa_reduce_product(case, mode):
+    assert_matches("tosa_reduce_product", case, mode)
+
+
+@each_case("tosa_fp_special")
+def test_tosa_fp_special(case, mode):
+    assert_matches("tosa_fp_special", case, mode)

@@ -88,7 +88,7 @@ def _positions(problem: Problem, name: str) -> Array:
         return _coordinates(shape, -1)
     _, height, width, channels = problem.types["weight"].shape
     row, column, channel = (_coordinates(shape, axis) for axis in (1, 2, 3))
-    return (row % height * width + column % width) * channels + channel
+    return np.asarray((row % height * width + column % width) * channels + channel)
 
 
 def _coordinates(shape: tuple[int, ...], axis: int) -> Array:

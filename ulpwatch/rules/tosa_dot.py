@@ -1,0 +1,220 @@
+"""TOSA's two rules for dot products. Each tests every scaled error, then their sum, then their squares."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Annotated, ClassVar, NamedTuple, Self
+
+import numpy as np
+from pydantic import Field
+
+from ulpwatch.comparison.block import Block
+from ulpwatch.comparison.report import Caveat, Verdict
+from ulpwatch.comparison.stats import Stats
+from ulpwatch.errors import InputError
+from ulpwatch.ops.problem import Problem
+from ulpwatch.rules import tosa_bounds
+from ulpwatch.rules.base import Evidence, Solved, Subject
+from ulpwatch.rules.tosa_base import TosaRule
+from ulpwatch.tensors.dtypes import DTYPES, Array, DType, format_of
+from ulpwatch.validation import NonNegative
+
+Length = Annotated[int, Field(ge=0, le=2**53)]
+
+# What the standard asks of a test, since the sums of fewer errors scatter too widely.
+ENOUGH_OUTPUTS = 1000
+
+
+class Outcome(NamedTuple):
+    """One of the three tests. `passed` is None if it does not apply, or if an earlier one failed."""
+
+    test: str
+    value: float | None
+    limit: float | None
+    passed: bool | None
+
+
+def first_failure(outcomes: Sequence[Outcome]) -> Outcome | None:
+    return next((outcome for outcome in outcomes if outcome.passed is False), None)
+
+
+class DotRule(TosaRule):
+    judges_whole: ClassVar[bool] = True
+    dtypes: ClassVar[tuple[str, ...]]
+    # The parameters that an op would give, and that a check without one must state.
+    required: ClassVar[tuple[str, ...]]
+
+    s: Annotated[int, Field(ge=-1, le=5)] | None = None
+
+    @abstractmethod
+    def scaled_errors(self, block: Block) -> tuple[Array, Array]:
+        """Each signed error in roundoffs of its bound, and whether it is valid."""
+
+    @abstractmethod
+    def sum_limits(self, count: int) -> tuple[float | None, float]:
+        """The limits of the bias test, if this data set has one, and of the variance test."""
+
+    def exempt(self, block: Block) -> Array:
+        """Where any finite value would be accepted."""
+        return np.isinf(self.bound(block)) & np.isfinite(block.wide_expected)
+
+    def resolve(self, subject: Subject) -> Self:
+        tosa_bounds.require_dtype(self.name, subject.dtype, self.dtypes)
+        if subject.problem:
+            tosa_bounds.require_dot_product(self.name, subject.problem)
+        else:
+            self.require_bound(subject)
+            self.require_limits()
+        if subject.data_set is None:
+            return self.filled(s=-1)
+        if self.s not in (None, subject.data_set):
+            raise InputError(f"the inputs are data set {subject.data_set}, not {self.s}; leave `s` out", "s")
+        return self.filled(s=subject.data_set)
+
+    def require_limits(self) -> None:
+        if missing := [f"`{name}`" for name in self.required if getattr(self, name) is None]:
+            raise InputError(f"without an op, {self.name} needs {' and '.join(missing)}")
+
+    def judge(self, block: Block) -> tuple[Array, Array]:
+        errors, valid = self.scaled_errors(block)
+        return np.abs(errors), valid
+
+    def summarise(self, block: Block) -> tuple[float, float, int]:
+        errors, valid = self.scaled_errors(block)
+        errors = errors[valid]
+        return float(errors.sum()), float((errors * errors).sum()), int(np.count_nonzero(self.exempt(block)))
+
+    def sum_tests(self, total: float, squares: float, count: int) -> list[Outcome]:
+        bias_limit, variance_limit = self.sum_limits(count)
+        unbiased = None if bias_limit is None else abs(total) <= bias_limit
+        steady = None if unbiased is False else squares <= variance_limit
+        return [
+            Outcome("bias", abs(total), bias_limit, unbiased),
+            Outcome("variance", squares, variance_limit, steady),
+        ]
+
+    def conclude(self, evidence: Evidence) -> Verdict:
+        failures, worst = evidence.elements
+        total, squares, exempt = np.array(evidence.summaries).reshape(-1, 3).sum(axis=0).tolist()
+        sum_tests = self.sum_tests(total, squares, evidence.stats.count)
+        if failures:
+            # Sums that leave out the worst errors would mislead.
+            total = squares = None
+            sum_tests = [outcome._replace(value=None, passed=None) for outcome in sum_tests]
+        outcomes = [Outcome("element", worst, self.limit, not failures), *sum_tests]
+        failed = first_failure(outcomes)
+        shown = failed or outcomes[0]
+        return self.verdict(
+            failed.test if failed else None,
+            shown.value,
+            shown.limit,
+            failures,
+            err_sum=total,
+            err_sum_sq=squares,
+            exempt=int(exempt),
+            tests=[outcome._asdict() for outcome in outcomes],
+        )
+
+    def caveats(self, dtype: DType, verdict: Verdict, stats: Stats) -> list[Caveat]:
+        caveats = super().caveats(dtype, verdict, stats)
+        if verdict.reason in ("bias", "variance") and stats.count < ENOUGH_OUTPUTS:
+            message = (
+                f"The {verdict.reason} test of {self.name} is statistical, and a correct kernel can fail it "
+                f"on {stats.count:,} outputs. TOSA asks for at least {ENOUGH_OUTPUTS:,}."
+            )
+            caveats.append(Caveat("few_outputs", message))
+        return caveats
+
+
+class TosaDot2023(DotRule):
+    """It makes no allowance for underflow or a wider accumulator, and NaN never passes."""
+
+    name = "tosa_dot_2023"
+    dtypes: ClassVar[tuple[str, ...]] = ("float32", "float16")
+    required: ClassVar[tuple[str, ...]] = ("ks",)
+
+    ks: Length | None = None
+
+    def resolve(self, subject: Subject) -> Self:
+        rule = super().resolve(subject)
+        return rule.filled(ks=subject.problem.dot_length) if subject.problem else rule
+
+    def bind(self, solved: Solved) -> tuple[Self, dict[str, Array]]:
+        return self, {self.aid: tosa_bounds.plain_bound(solved.problem, solved.inputs)}
+
+    @property
+    def limit(self) -> float:
+        return self.ks or 0
+
+    def scaled_errors(self, block: Block) -> tuple[Array, Array]:
+        bound = self.bound(block)
+        scaled = block.difference / format_of(block.actual.dtype).unit_roundoff / bound
+        errors = np.where(bound == 0, _errors_at_zero_bound(block), scaled)
+        return errors, np.abs(errors) <= self.limit
+
+    def sum_limits(self, count: int) -> tuple[float | None, float]:
+        return None if self.s in (1, 2) else 2 * math.sqrt(self.limit * count), (0.4 * self.limit) * count
+
+
+class TosaDotV1(DotRule):
+    name = "tosa_dot_v1"
+    dtypes: ClassVar[tuple[str, ...]] = tosa_bounds.FLOATS
+    required: ClassVar[tuple[str, ...]] = ("abs_bound", "variance_bound")
+
+    ksb: Length | None = None
+    abs_bound: NonNegative | None = None
+    variance_bound: NonNegative | None = None
+    local_bound: bool = False
+
+    @property
+    def aid(self) -> str:
+        return f"{self.name}_local" if self.local_bound else self.name
+
+    def resolve(self, subject: Subject) -> Self:
+        rule = super().resolve(subject)
+        if subject.problem:
+            tosa_bounds.require_float_inputs(self.name, subject.problem)
+            tosa_bounds.require_accumulator(_accumulator(subject.problem), subject.dtype)
+        return rule
+
+    def bind(self, solved: Solved) -> tuple[Self, dict[str, Array]]:
+        problem, accumulator = solved.problem, _accumulator(solved.problem)
+        biased = bool(np.any(solved.inputs.get("bias", 0)))
+        length = tosa_bounds.scaled_length(problem.dot_length or 0, accumulator, solved.dtype, biased)
+        ksb = length if self.ksb is None else self.ksb
+        operands = [tensor.dtype for name, tensor in problem.types.items() if name != "bias"]
+        rule = self.filled(ksb=ksb, **tosa_bounds.error_limits(ksb, operands, accumulator))
+        return rule, {self.aid: tosa_bounds.floored_bound(problem, solved.inputs, self.local_bound)}
+
+    @property
+    def limit(self) -> float:
+        return self.abs_bound or 0
+
+    def exempt(self, block: Block) -> Array:
+        form, bound = format_of(block.actual.dtype), self.bound(block)
+        # Half a step above the largest value, from where a number rounds to infinity.
+        overflow = form.largest + math.ldexp(form.unit_roundoff, math.frexp(form.largest)[1] - 1)
+        reach = bound * (1 + self.limit * form.unit_roundoff)
+        unbounded = np.isnan(bound) | (reach >= (overflow if form.has_infinity else math.inf))
+        return np.asarray(unbounded & ~np.isnan(block.wide_expected))
+
+    def scaled_errors(self, block: Block) -> tuple[Array, Array]:
+        form, bound = format_of(block.actual.dtype), self.bound(block)
+        errors = np.select(
+            [np.isnan(block.wide_expected), self.exempt(block), bound == 0],
+            [np.where(np.isnan(block.wide_actual), 0.0, np.inf), 0.0, _errors_at_zero_bound(block)],
+            block.difference / np.maximum(bound * form.unit_roundoff, form.smallest_normal),
+        )
+        return errors, np.abs(errors) <= self.limit
+
+    def sum_limits(self, count: int) -> tuple[float | None, float]:
+        variance = self.variance_bound or 0
+        return math.sqrt((10 * variance) * count) if self.s in (3, 4, 5) else None, variance * count
+
+
+def _accumulator(problem: Problem) -> DType:
+    return DTYPES[problem.precision.accumulate or "float32"]
+
+
+def _errors_at_zero_bound(block: Block) -> Array:
+    return np.where((block.wide_actual == 0) & (block.wide_expected == 0), 0.0, np.inf)

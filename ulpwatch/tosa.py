@@ -1,0 +1,181 @@
+"""The pieces of TOSA's dot-product check, for use in another harness. docs/tosa.md describes them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from ulpwatch.comparison.block import make_block
+from ulpwatch.comparison.judge import check_comparable
+from ulpwatch.errors import InputError, look_up, within
+from ulpwatch.inputs.tosa import tosa_input
+from ulpwatch.limits import MAX_CASE_ELEMENTS, MAX_RANK
+from ulpwatch.ops import parse_op, pose
+from ulpwatch.ops.base import Types
+from ulpwatch.ops.precision import Precision
+from ulpwatch.ops.problem import Problem
+from ulpwatch.rules import tosa_bounds
+from ulpwatch.rules.base import Subject
+from ulpwatch.rules.tosa_dot import DotRule, Length, TosaDot2023, TosaDotV1, first_failure
+from ulpwatch.tensors.convert import as_array
+from ulpwatch.tensors.dtypes import Array, DType, dtype_of, is_complex, parse_dtype, widen
+from ulpwatch.tensors.layout import TensorType
+from ulpwatch.validation import Model
+
+__all__ = ["check_elements", "check_sums", "dot_bound", "dot_limits", "generate"]
+
+_DOT_RULES: dict[str, type[DotRule]] = {rule.name: rule for rule in (TosaDotV1, TosaDot2023)}
+
+
+@dataclass(frozen=True, eq=False)
+class Elements:
+    """`errors` holds each signed, scaled error, and 0 where `valid` is false."""
+
+    passed: bool
+    errors: Array
+    valid: Array
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+
+@dataclass(frozen=True)
+class Sums:
+    """`tests` has the bias and variance entries of a report's `details["tests"]`."""
+
+    passed: bool
+    reason: str | None
+    tests: list[dict[str, Any]]
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+
+class _Arguments(Model):
+    """The plain arguments of this module's functions, so that a bad one is named."""
+
+    ks: Length = 0
+    nonzero_bias: bool = False
+    local_bound: bool = False
+    rule: Literal["tosa_dot_v1", "tosa_dot_2023"] = "tosa_dot_v1"
+    shapes: dict[str, Annotated[tuple[Length, ...], Field(max_length=MAX_RANK)]] = Field(default_factory=dict)
+
+
+def check_elements(actual: object, expected: object, bound: object, check: Mapping[str, Any]) -> Elements:
+    """The element test of `check`, which names a dot-product rule and states its limits."""
+    output, reference = _tensor("actual", actual), _tensor("expected", expected)
+    scale = _tensor("bound", bound)
+    for role, tensor in {"expected": reference, "bound": scale}.items():
+        check_comparable(TensorType.of(output), TensorType.of(tensor), role)
+    rule = _dot_rule(check).resolve(Subject(dtype_of(output), has_bound=True))
+    with np.errstate(all="ignore"):
+        block = make_block(output.astype(dtype_of(output), copy=False), reference, {"bound": scale})
+        errors, valid = rule.scaled_errors(block)
+    return Elements(bool(valid.all()), np.where(valid, errors, 0.0), np.asarray(valid))
+
+
+def check_sums(errors: object, check: Mapping[str, Any]) -> Sums:
+    """The bias and variance tests of `check`, on the `errors` of `check_elements`."""
+    values, rule = widen(_tensor("errors", errors)), _dot_rule(check)
+    if is_complex(values.dtype):
+        raise InputError("expected real numbers", "errors")
+    with np.errstate(all="ignore"):
+        outcomes = rule.sum_tests(float(values.sum()), float((values * values).sum()), values.size)
+    failed = first_failure(outcomes)
+    return Sums(not failed, failed.test if failed else None, [outcome._asdict() for outcome in outcomes])
+
+
+def dot_limits(
+    ks: int,
+    dtype: object,
+    *,
+    output_dtype: object = None,
+    accumulate: object = "float32",
+    nonzero_bias: bool = False,
+) -> dict[str, float]:
+    """The `ksb`, `abs_bound` and `variance_bound` of `tosa_dot_v1`, for `ks` terms of `dtype`."""
+    given = _Arguments.parse({"ks": ks, "nonzero_bias": nonzero_bias})
+    operand, output = _dtypes(dtype, output_dtype)
+    accumulator = _dtype("accumulate", accumulate)
+    tosa_bounds.require_accumulator(accumulator, output)
+    ksb = tosa_bounds.scaled_length(given.ks, accumulator, output, given.nonzero_bias)
+    return {"ksb": ksb, **tosa_bounds.error_limits(ksb, [operand], accumulator)}
+
+
+def dot_bound(
+    op: str,
+    inputs: Mapping[str, object],
+    params: Mapping[str, Any] | None = None,
+    *,
+    rule: str = "tosa_dot_v1",
+    local_bound: bool = False,
+) -> Array:
+    """The float64 tensor by which `rule` scales the errors of `op`."""
+    given = _Arguments.parse({"rule": rule, "local_bound": local_bound})
+    if not isinstance(inputs, Mapping):
+        raise InputError('expected tensors by name, as in {"a": a, "b": b}', "inputs")
+    tensors = {name: _tensor(f"inputs.{name}", tensor) for name, tensor in inputs.items()}
+    problem = _problem(op, params, {name: TensorType.of(tensor) for name, tensor in tensors.items()})
+    tosa_bounds.require_dot_product(given.rule, problem)
+    tosa_bounds.require_float_inputs(given.rule, problem)
+    with np.errstate(all="ignore"):
+        if given.rule == TosaDot2023.name:
+            return np.asarray(tosa_bounds.plain_bound(problem, problem.widened(tensors)))
+        return np.asarray(tosa_bounds.floored_bound(problem, problem.widened(tensors), given.local_bound))
+
+
+def generate(
+    op: str,
+    shapes: Mapping[str, Sequence[int]],
+    data_set: int,
+    params: Mapping[str, Any] | None = None,
+    *,
+    dtype: object = "float32",
+    output_dtype: object = None,
+) -> dict[str, Array]:
+    """The inputs of `op` by name, from one of the data sets 0 to 5. A bias has the output's dtype."""
+    operand, output = _dtypes(dtype, output_dtype)
+    types = {
+        name: TensorType(output if name == "bias" else operand, shape)
+        for name, shape in _Arguments.parse({"shapes": shapes}).shapes.items()
+    }
+    if sum(tensor.size for tensor in types.values()) > MAX_CASE_ELEMENTS:
+        raise InputError(f"at most {MAX_CASE_ELEMENTS:,} elements can be generated", "shapes")
+    problem = _problem(op, params, types)
+    number = int(data_set) if isinstance(data_set, np.integer) else data_set
+    return {name: tosa_input(problem, name, output, number) for name in types}
+
+
+def _dot_rule(check: object) -> DotRule:
+    with within("check"):
+        if not isinstance(check, Mapping) or "rule" not in check:
+            raise InputError('expected a check such as {"rule": "tosa_dot_2023", "ks": 64}')
+        rule_type = look_up("dot-product rule", check["rule"], _DOT_RULES)
+        rule = rule_type.parse({key: value for key, value in check.items() if key != "rule"})
+        rule.require_limits()
+    return rule
+
+
+def _problem(op: str, params: Mapping[str, Any] | None, types: Types) -> Problem:
+    return pose(parse_op(op, {} if params is None else params), types, Precision())
+
+
+def _dtypes(dtype: object, output_dtype: object) -> tuple[DType, DType]:
+    operand = _dtype("dtype", dtype)
+    output = operand if output_dtype is None else _dtype("output_dtype", output_dtype)
+    for each in (operand, output):
+        tosa_bounds.require_dtype("a TOSA dot product", each)
+    return operand, output
+
+
+def _dtype(field: str, value: object) -> DType:
+    """From a name, a NumPy dtype or a scalar type."""
+    with within(field):
+        return parse_dtype(np.dtype(value).name if isinstance(value, np.dtype | type) else value)
+
+
+def _tensor(field: str, value: object) -> Array:
+    with within(field):
+        return as_array(value)
