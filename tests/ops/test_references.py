@@ -15,7 +15,58 @@ def attend(torch, q, k, v, causal=False, align="top_left", scale=None):
     return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=q.ndim > 2)
 
 
+def convolve(torch, x, weight, bias=None, pad=(0, 0, 0, 0), **rest):
+    image = torch.nn.functional.pad(x.permute(0, 3, 1, 2), (*pad[2:], *pad[:2]))
+    bias = None if bias is None else bias.expand(len(weight))
+    return torch.nn.functional.conv2d(image, weight.permute(0, 3, 1, 2), bias, **rest).permute(0, 2, 3, 1)
+
+
+def in_float32(function):
+    """For what PyTorch would round to 16 bits at every step."""
+
+    def widened(torch, **arguments):
+        dtype = next(iter(arguments.values())).dtype
+        wide = torch.promote_types(dtype, torch.float32)
+        arguments = {name: x.to(wide) if torch.is_tensor(x) else x for name, x in arguments.items()}
+        return function(torch, **arguments).to(dtype)
+
+    return widened
+
+
+def rotate(torch, x, positions):
+    pairs = torch.arange(0, x.shape[-1], 2, dtype=x.dtype)
+    angles = positions[:, None, None] * 10000 ** (-pairs / x.shape[-1])
+    turned = torch.view_as_complex(x.unflatten(-1, (-1, 2))) * torch.polar(torch.ones_like(angles), angles)
+    return torch.view_as_real(turned).flatten(-2)
+
+
+def gate(torch, a, b, variant):
+    functional = torch.nn.functional
+    if variant == "geglu":
+        return functional.gelu(a, approximate="tanh") * b
+    return {"reglu": functional.relu, "geglu_erf": functional.gelu, "swiglu": functional.silu}[variant](a) * b
+
+
+METHODS = ["abs", "neg", "sgn", "floor", "ceil", "trunc", "relu", "expm1", "tanh", "erf", "sin", "cos"]
+METHODS += ["sigmoid", "reciprocal", "sqrt", "rsqrt", "log"]
+FUNCTIONALS = ["silu", "elu", "hardswish", "hardsigmoid"]
 PYTORCH = {
+    **{name: lambda torch, x, name=name: getattr(x, name)() for name in METHODS},
+    **{name: lambda torch, x, name=name: getattr(torch.nn.functional, name)(x) for name in FUNCTIONALS},
+    "softplus": lambda torch, x: torch.nn.functional.softplus(x, threshold=40),
+    "gelu_quick": in_float32(lambda torch, x: x * (1.702 * x).sigmoid()),
+    "sqr": lambda torch, x: x.square(),
+    "clamp": lambda torch, x, **limits: x.clamp(**limits),
+    "prod": in_float32(lambda torch, x, axis=-1: x.prod(axis)),
+    "sum_rows": lambda torch, x: x.sum(-1, keepdim=True),
+    "mean": lambda torch, x: x.mean(-1, keepdim=True),
+    "conv2d": convolve,
+    "gemm": lambda torch, a, b, c, **rest: torch.baddbmm(c, a, b, **rest),
+    "mul_mat": lambda torch, a, b: b @ a.repeat_interleave(len(b) // len(a), 0).mT,
+    "soft_max": in_float32(lambda torch, x, mask, scale: (x * scale + mask).softmax(-1)),
+    "rope": in_float32(rotate),
+    "glu": gate,
+    "cont": lambda torch, x: x.clone(),
     "matmul": lambda torch, a, b: a @ b,
     "sum": lambda torch, x, axis=-1: x.sum(axis),
     "softmax": lambda torch, x, axis=-1: x.softmax(axis),
@@ -30,6 +81,26 @@ PYTORCH = {
     "attention": attend,
 }
 PROBLEMS = [
+    *[(op, {"x": (5000,)}, {}) for op in [*METHODS, *FUNCTIONALS, "softplus", "gelu_quick", "sqr", "cont"]],
+    ("clamp", {"x": (500,)}, {"min": -0.1, "max": 0.7}),
+    ("prod", {"x": (3000, 12)}, {}),
+    ("prod", {"x": (3, 50, 7)}, {"axis": 0}),
+    ("sum_rows", {"x": (2, 20, 300)}, {}),
+    ("mean", {"x": (2, 20, 300)}, {}),
+    ("conv2d", {"x": (2, 9, 8, 16), "weight": (5, 3, 3, 16), "bias": (5,)}, {"pad": [1, 1, 1, 1]}),
+    (
+        "conv2d",
+        {"x": (1, 11, 13, 3), "weight": (4, 2, 3, 3), "bias": (1,)},
+        {"pad": [5, 0, 1, 2], "stride": [2, 3], "dilation": [3, 2]},
+    ),
+    ("gemm", {"a": (2, 33, 500), "b": (2, 500, 17), "c": (2, 33, 17)}, {"alpha": 0.75, "beta": -1.5}),
+    ("mul_mat", {"a": (2, 9, 300), "b": (6, 5, 300)}, {}),
+    ("soft_max", {"x": (3, 20, 100), "mask": (20, 100)}, {"scale": 0.7}),
+    ("rope", {"x": (40, 3, 64), "positions": (40,)}, {}),
+    *[
+        ("glu", {"a": (50, 60), "b": (50, 60)}, {"variant": variant})
+        for variant in ("reglu", "geglu", "geglu_erf", "swiglu")
+    ],
     ("matmul", {"a": (33, 4096), "b": (4096, 17)}, {}),
     ("matmul", {"a": (2, 1, 5, 7), "b": (3, 7, 4)}, {}),
     ("matmul", {"a": (7,), "b": (2, 7, 4)}, {}),
@@ -64,6 +135,10 @@ def solved_by_pytorch(torch, op, shapes, params, dtype, scale=1):
     inputs = {
         name: (torch.randn(shape, generator=generator) * scale).to(dtype) for name, shape in shapes.items()
     }
+    if op in ("sqrt", "rsqrt", "log"):
+        inputs["x"] = inputs["x"].abs()
+    if op == "rope":
+        inputs["positions"] = torch.arange(*shapes["positions"]) * 3
     return inputs, PYTORCH[op](torch, **inputs, **params)
 
 
@@ -118,6 +193,10 @@ def ones(*shape, dtype=np.float32):
             r"actual: this matmul has shape \[3, 3\], not \[2, 2\]",
         ),
         ("add", {"a": ones(2, 3), "b": ones(3, 2)}, {}, "unequal"),
+        ("conv2d", {"x": ones(1, 2, 2, 3), "weight": ones(1, 1, 1, 2)}, {}, "conv2d needs"),
+        ("conv2d", {"x": ones(1, 2, 2, 1), "weight": ones(1, 3, 1, 1)}, {}, "does not fit"),
+        ("conv2d", {"x": ones(1, 2, 2, 1), "weight": ones(3, 1, 1, 1), "bias": ones(2)}, {}, "inputs.bias"),
+        ("conv2d", {}, {"stride": [0, 1]}, r"params.stride\[0\]"),
         ("sum", {"x": ones(2, 2)}, {"axis": 2}, "axis 2 is out of range"),
         ("softmax", {"x": ones(2, 2)}, {"axes": 1}, "params.axes: unknown key"),
         ("softmax", {"x": ones(2, 2, dtype=np.complex64)}, {}, "takes real numbers"),

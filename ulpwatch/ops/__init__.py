@@ -7,29 +7,43 @@ from ulpwatch.ops.base import Op, Types
 from ulpwatch.ops.convolution import Conv2d
 from ulpwatch.ops.elementwise import Add, Mul
 from ulpwatch.ops.functions import FUNCTIONS
-from ulpwatch.ops.movement import PadReflect1d
+from ulpwatch.ops.gemm import Gemm
+from ulpwatch.ops.glu import Glu
+from ulpwatch.ops.movement import Cont, GetRows, PadReflect1d, SetRows
+from ulpwatch.ops.mul_mat import MulMat, MulMatId
 from ulpwatch.ops.normalisation import LayerNorm, RmsNorm, Softmax
 from ulpwatch.ops.piecewise import PIECEWISE
 from ulpwatch.ops.precision import Precision
 from ulpwatch.ops.problem import Problem
 from ulpwatch.ops.reductions import Matmul, Mean, Prod, Sum, SumRows
+from ulpwatch.ops.rope import Rope
+from ulpwatch.ops.soft_max import SoftMax
 from ulpwatch.registry import Registry
 from ulpwatch.tensors.dtypes import is_complex, is_integer
 
 _BUILT_IN: list[type[Op]] = [
     Matmul,
+    Gemm,
+    MulMat,
+    MulMatId,
     Conv2d,
     Sum,
     Prod,
     SumRows,
     Mean,
     Softmax,
+    SoftMax,
     RmsNorm,
     LayerNorm,
     Add,
     Mul,
     Attention,
+    Rope,
+    Glu,
     PadReflect1d,
+    Cont,
+    GetRows,
+    SetRows,
     *FUNCTIONS,
     *ACTIVATIONS,
     *PIECEWISE,
@@ -58,4 +72,5 @@ def pose(op: Op, types: Types, precision: Precision) -> Problem:
         if missing := [name for name in op.inputs if name not in types]:
             raise InputError(f"{op.name} needs the input {missing[0]!r}")
         shape = op.output_shape(types)
-    return Problem(op, {name: types[name] for name in known if name in types}, precision, shape)
+    ordered = {name: types[name] for name in known if name in types}
+    return Problem(op, ordered, op.precision(types, precision), shape)

@@ -135,7 +135,7 @@ class HardSwish(Unary):
     name = "hardswish"
 
     def function(self, x: Array) -> Array:
-        return x * HardSigmoid().function(x)
+        return np.asarray(x * HardSigmoid().function(x))
 
     def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array:
         ramp = np.where(np.abs(x) <= 3, arithmetic.u * np.abs(x), 0.0)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 from ulpwatch.errors import InputError
 from ulpwatch.ops.precision import Arithmetic, Precision
 from ulpwatch.tensors.dtypes import Array, DType, Shape
@@ -36,6 +38,10 @@ class Op(Model):
     polynomial: ClassVar[bool] = False
     # Inputs that hold indices. They stay integers, and their generated values are in `index_range`.
     index_inputs: ClassVar[tuple[str, ...]] = ()
+    # Inputs whose dtype says nothing about the kernel's arithmetic, such as a 16-bit mask.
+    side_inputs: ClassVar[tuple[str, ...]] = ()
+    # Whether an integer output stops at the ends of its range.
+    saturates: ClassVar[bool] = False
     # Parameters whose one value is a list, so that only a list of lists sweeps.
     list_params: ClassVar[tuple[str, ...]] = ()
     # The input that holds the output's old contents, if the op changes only part of it.
@@ -59,6 +65,10 @@ class Op(Model):
     def dot_length(self, types: Types) -> int | None:
         """The number of terms in each output, if the op is a dot product."""
         return None
+
+    def precision(self, types: Types, declared: Precision) -> Precision:
+        """What the kernel declares, with anything that the op's own parameters add to it."""
+        return declared
 
     def index_range(self, name: str, types: Types) -> int:
         """How many different values this one of `index_inputs` may take."""
@@ -93,3 +103,27 @@ def broadcast(first: Shape, second: Shape, what: str) -> Shape:
     if any(a != b and 1 not in (a, b) for a, b in pairs):
         raise InputError(f"{what} {list(first)} and {list(second)} are unequal and do not broadcast")
     return tuple(b if a == 1 else a for a, b in pairs)
+
+
+def repeats_into(small: Shape, large: Shape) -> bool:
+    """ggml's broadcasting: counted from the last axis, each size divides its counterpart."""
+    pairs = zip(reversed(small), reversed(large), strict=False)
+    return len(small) <= len(large) and all(a == b or (a > 0 and b % a == 0) for a, b in pairs)
+
+
+def padded(values: Array, rank: int) -> Array:
+    """With leading axes of size 1, up to this rank."""
+    return values.reshape((1,) * (rank - values.ndim) + values.shape)
+
+
+def tiled(values: Array, shape: Shape) -> Array:
+    """Each axis repeated end to end, or cut short, to fit `shape`."""
+    values = padded(values, len(shape))
+    return values[np.ix_(*(np.arange(size) % own for size, own in zip(shape, values.shape, strict=True)))]
+
+
+def checked_indices(indices: Array, count: int, name: str) -> Array:
+    outside = indices[(indices < 0) | (indices >= count)]
+    if outside.size:
+        raise InputError(f"the index {outside[0]} is out of range for a size of {count}", f"inputs.{name}")
+    return indices.astype(np.intp)

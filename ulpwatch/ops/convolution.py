@@ -33,7 +33,8 @@ class Conv2d(Op):
         x, weight = types["x"].shape, types["weight"].shape
         if len(x) != 4 or len(weight) != 4 or x[3] != weight[3] or 0 in weight[1:3]:
             raise InputError(
-                f"conv2d needs x [N, IH, IW, IC] and weight [OC, KH, KW, IC], got {list(x)} and {list(weight)}"
+                "conv2d needs x [N, IH, IW, IC] and weight [OC, KH, KW, IC], "
+                f"got {list(x)} and {list(weight)}"
             )
         if "bias" in types and types["bias"].shape not in (weight[:1], (1,)):
             raise InputError(

@@ -96,11 +96,16 @@ class Tanh(Cancelling):
         return np.tanh(x)
 
 
-class Erf(Cancelling):
+class Erf(Unary):
     name = "erf"
 
     def function(self, x: Array) -> Array:
         return each(math.erf, x)
+
+    def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array | float:
+        # Fast kernels, and PyTorch's 16-bit ones, compute 1 - p(t) exp(-x^2), whose error is absolute.
+        cancels = arithmetic.fast_math or arithmetic.intermediate is not None
+        return super().error(x, result, arithmetic) + (arithmetic.function_error if cancels else 0.0)
 
 
 class Sin(Periodic):

@@ -6,12 +6,19 @@ import numpy as np
 from pydantic import NonNegativeInt
 
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Op, Tensors, Types
+from ulpwatch.ops.base import Op, Tensors, Types, checked_indices, repeats_into, tiled
 from ulpwatch.ops.precision import Arithmetic
 from ulpwatch.tensors.dtypes import Array, Shape
 
 
-class PadReflect1d(Op):
+class Copy(Op):
+    polynomial: ClassVar[bool] = True
+
+    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> float:
+        return 0.0
+
+
+class PadReflect1d(Copy):
     """Mirrors each row at both ends without repeating the edge, within ggml's limits."""
 
     name = "pad_reflect_1d"
@@ -37,5 +44,70 @@ class PadReflect1d(Op):
         positions = np.abs(np.arange(-self.left, last + 1 + self.right))
         return np.asarray(x["x"].take(np.minimum(positions, 2 * last - positions), axis=-1))
 
-    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> float:
-        return 0.0
+
+class Cont(Copy):
+    """A copy. What it tests lies in the strides of its input."""
+
+    name = "cont"
+    inputs: ClassVar[tuple[str, ...]] = ("x",)
+
+    def output_shape(self, types: Types) -> Shape:
+        return types["x"].shape
+
+    def reference(self, x: Tensors) -> Array:
+        return x["x"].copy()
+
+
+class GetRows(Copy):
+    """Picks rows of x [..., rows, dim] by indices [..., n]."""
+
+    name = "get_rows"
+    inputs: ClassVar[tuple[str, ...]] = ("x", "indices")
+    index_inputs: ClassVar[tuple[str, ...]] = ("indices",)
+
+    def output_shape(self, types: Types) -> Shape:
+        x, indices = types["x"].shape, types["indices"].shape
+        if not indices or len(x) != len(indices) + 1 or x[:-2] != indices[:-1]:
+            raise InputError(
+                f"get_rows needs x [..., rows, dim] and indices [..., n], got {list(x)} and {list(indices)}"
+            )
+        return (*indices, x[-1])
+
+    def index_range(self, name: str, types: Types) -> int:
+        return types["x"].shape[-2]
+
+    def reference(self, x: Tensors) -> Array:
+        indices = checked_indices(x["indices"], x["x"].shape[-2], "indices")
+        return np.take_along_axis(x["x"], indices[..., None], -2)
+
+
+class SetRows(Copy):
+    """Writes rows [..., n, dim] into x [..., rows, dim] at indices [..., n], and keeps the other rows."""
+
+    name = "set_rows"
+    inputs: ClassVar[tuple[str, ...]] = ("x", "rows", "indices")
+    index_inputs: ClassVar[tuple[str, ...]] = ("indices",)
+    destination: ClassVar[str | None] = "x"
+
+    def output_shape(self, types: Types) -> Shape:
+        x, rows, indices = (types[name].shape for name in self.inputs)
+        fits = len(x) == len(rows) >= 2 and x[:-2] == rows[:-2] and x[-1] == rows[-1] and rows[-2] <= x[-2]
+        if not fits or indices[-1:] != rows[-2:-1] or not repeats_into(indices[:-1], x[:-2]):
+            raise InputError(
+                "set_rows needs x [..., at least n, dim], rows [..., n, dim] and indices [..., n], whose "
+                f"batch sizes divide those of x; got {list(x)}, {list(rows)} and {list(indices)}"
+            )
+        return x
+
+    def index_range(self, name: str, types: Types) -> int:
+        return types["x"].shape[-2]
+
+    def reference(self, x: Tensors) -> Array:
+        indices = checked_indices(x["indices"], x["x"].shape[-2], "indices")
+        ordered = np.sort(indices)
+        repeated = ordered[..., 1:][np.diff(ordered) == 0]
+        if repeated.size:
+            raise InputError(f"row {repeated[0]} is set twice, so the result is undefined", "inputs.indices")
+        output = x["x"].astype(np.result_type(x["x"], x["rows"]))
+        np.put_along_axis(output, tiled(indices, x["rows"].shape[:-1])[..., None], x["rows"], -2)
+        return output

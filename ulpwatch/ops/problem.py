@@ -7,7 +7,16 @@ import numpy as np
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import Op, Tensors, Types
 from ulpwatch.ops.precision import Arithmetic, Precision
-from ulpwatch.tensors.dtypes import Array, DType, Shape, format_of, is_complex, is_integer, widen
+from ulpwatch.tensors.dtypes import (
+    Array,
+    DType,
+    Shape,
+    format_of,
+    integer_range,
+    is_complex,
+    is_integer,
+    widen,
+)
 from ulpwatch.tensors.layout import TensorType
 
 
@@ -40,7 +49,9 @@ class Problem:
                 raise InputError(
                     "these integers reach 2**53, beyond which the float64 reference is not exact"
                 )
-        return np.asarray(self.op.reference(wide))
+        reference = np.asarray(self.op.reference(wide))
+        saturates = self.op.saturates and is_integer(output)
+        return np.clip(reference, *integer_range(output)) if saturates else reference
 
     def noise(self, wide: Tensors, reference: Array, output: DType) -> Array:
         noise = 0.0 if self._is_integer_arithmetic(output) else self._noise(wide, reference, output)
@@ -54,7 +65,8 @@ class Problem:
         return integers and self.op.polynomial and self.precision.accumulate in (None, "int32")
 
     def _noise(self, wide: Tensors, reference: Array, output: DType) -> Array | float:
-        numbers = [tensor.dtype for name, tensor in self.types.items() if name not in self.op.index_inputs]
+        aside = self.op.index_inputs + self.op.side_inputs
+        numbers = [tensor.dtype for name, tensor in self.types.items() if name not in aside]
         arithmetic = Arithmetic.derive(self.precision, numbers, output)
         noise = self.op.noise(wide, reference, arithmetic)
         if not self.precision.flush_to_zero:

@@ -1,0 +1,200 @@
+"""Tensile's GEMM with its epilogue. docs/gemm.md gives the steps."""
+
+import math
+from collections.abc import Callable
+from typing import ClassVar
+
+import numpy as np
+
+from ulpwatch.errors import InputError
+from ulpwatch.ops import gemm_paths as paths
+from ulpwatch.ops.base import Index, Op, Request, Tensors, Types
+from ulpwatch.ops.gemm_activations import GEMM_ACTIVATIONS
+from ulpwatch.ops.gemm_problem import GemmProblem
+from ulpwatch.ops.precision import Arithmetic, Precision
+from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Shape, is_complex, widen
+from ulpwatch.tensors.layout import TensorType
+from ulpwatch.tensors.rounding import round_to
+
+Multiply = Callable[[Array, Array], Array]
+
+_TERMS_AT_ONCE = 2**22
+_UNNARROWED = Precision()
+
+
+class Gemm(GemmProblem):
+    name = "gemm"
+    # Whether the fast path gives this output.
+    has_fast_path: ClassVar[bool] = True
+
+    def further_outputs(self) -> dict[str, Op]:
+        return {"e": _Auxiliary(**dict(self)), "amax": _Amax(**dict(self))}
+
+    def reference(self, x: Tensors) -> Array:
+        return self._solve(x, np.result_type(*x.values()), np.matmul)
+
+    def working_reference(self, inputs: Tensors, request: Request) -> Array:
+        if self.takes_fast_path(inputs, request):
+            whole = self._solve(inputs, DTYPES["float32"], np.matmul)
+            return round_to(whole if request.index is None else whole[request.index], request.dtype)
+        compute = self.compute_type({name: TensorType.of(x) for name, x in inputs.items()}, request.precision)
+        if request.index is None:
+            result = self._solve(inputs, compute, paths.ascending_product, request.precision)
+        else:
+            result = self._solve_at(inputs, request.index, compute, request.precision)
+        return round_to(result, request.dtype)
+
+    def takes_fast_path(self, inputs: Tensors, request: Request) -> bool:
+        shape = self.product_shape(inputs["a"].shape, inputs["b"].shape)
+        return (
+            self.has_fast_path
+            and self.fast_path
+            and paths.is_eligible(inputs, shape, request)
+            and paths.is_worthwhile(request.elements_to_validate, math.prod(shape))
+        )
+
+    def at(self, inputs: Tensors, index: Index) -> tuple[Op, Tensors] | None:
+        return self._gathered(inputs, index)
+
+    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
+        _, noise = self._activated_with_noise(x, arithmetic)
+        if "scale_d" not in x:
+            return noise
+        return np.asarray(noise * np.abs(x["scale_d"]) + arithmetic.u * np.abs(reference))
+
+    def _gathered(self, inputs: Tensors, index: Index) -> tuple["Gemm", Tensors]:
+        """Each element as a 1 x 1 problem of its own, all in one batch."""
+        shape = self.product_shape(inputs["a"].shape, inputs["b"].shape)
+        *batch, rows, columns = index
+        a, b = (np.broadcast_to(x, shape[:-2] + x.shape[-2:]) for x in self.matrices(inputs))
+        picked = {"a": a[(*batch, rows)][:, None, :], "b": b.mT[(*batch, columns)][:, :, None]}
+        for name, values in self.aligned(inputs).items():
+            each = np.broadcast_to(values, shape)[index][:, None]
+            picked[name] = each[:, None] if name == "c" else each
+        picked |= {name: inputs[name] for name in ("scale_c", "scale_d") if name in inputs}
+        return self.model_copy(update={"trans_a": False, "trans_b": False}), picked
+
+    def _solve_at(self, inputs: Tensors, index: Index, compute: DType, precision: Precision) -> Array:
+        result = np.empty(len(index[0]), compute)
+        step = max(1, _TERMS_AT_ONCE // max(1, self.matrices(inputs)[0].shape[-1]))
+        for first in range(0, len(result), step):
+            part = slice(first, first + step)
+            op, operands = self._gathered(inputs, tuple(axis[part] for axis in index))
+            result[part] = op._solve(operands, compute, paths.ascending_product, precision).ravel()
+        return result
+
+    def _solve(
+        self, x: Tensors, compute: DType, multiply: Multiply, precision: Precision = _UNNARROWED
+    ) -> Array:
+        terms = {name: paths.converted(values, compute) for name, values in self.aligned(x).items()}
+        product = self._factor(terms, compute) * self._sums(x, compute, multiply, precision)
+        if "alpha_vec" in terms:
+            product = product * terms["alpha_vec"]
+        return self._finish(sum(self._addends(terms, compute), product), terms)
+
+    def _sums(self, x: Tensors, compute: DType, multiply: Multiply, precision: Precision) -> Array:
+        if not self.alpha:
+            return np.zeros(self.product_shape(x["a"].shape, x["b"].shape), compute)
+        a, b = (paths.converted(paths.narrowed(matrix, precision), compute) for matrix in self.matrices(x))
+        if is_complex(compute):
+            a, b = a.conj() if self.conj_a else a, b.conj() if self.conj_b else b
+        return multiply(a, b)
+
+    def _factor(self, terms: Tensors, compute: DType) -> Array:
+        return _times(_constant(self.alpha, compute), terms, "scale_a", "scale_b")
+
+    def _addends(self, terms: Tensors, compute: DType) -> list[Array]:
+        beta = self.beta_given("c" in terms)
+        kept = [_times(_constant(beta, compute), terms, "c", "scale_c")] if beta else []
+        return kept + ([terms["bias"]] if "bias" in terms else [])
+
+    def _finish(self, before: Array, terms: Tensors) -> Array:
+        return _times(self._activate(before), terms, "scale_d")
+
+    def _activate(self, before: Array) -> Array:
+        if self.activation == "none":
+            return before
+        p, q = (float(round_to(np.array(value), before.dtype)) for value in self.arguments)
+        return round_to(GEMM_ACTIVATIONS[self.activation].function(widen(before), p, q), before.dtype)
+
+    def _activated_with_noise(self, x: Tensors, arithmetic: Arithmetic) -> tuple[Array, Array]:
+        before, noise = self._linear_with_noise(x, arithmetic)
+        if self.activation == "none":
+            return before, noise
+        activation = GEMM_ACTIVATIONS[self.activation]
+        return self._activate(before), activation.noise(before, noise, *self.arguments, arithmetic)
+
+    def _linear_with_noise(self, x: Tensors, arithmetic: Arithmetic) -> tuple[Array, Array]:
+        """The value that enters the activation, and its error."""
+        wide, terms = np.result_type(*x.values()), self.aligned(x)
+        factor, addends = _times(self._factor(terms, wide), terms, "alpha_vec"), self._addends(terms, wide)
+        product = factor * self._sums(x, wide, np.matmul, _UNNARROWED)
+        a, b = self.matrices(x)
+        sizes = np.abs(factor) * (np.abs(a) @ np.abs(b)) if self.alpha else np.zeros(product.shape)
+        added = sum(np.abs(addend) for addend in addends)
+        # The addends count as terms of the sum, since a kernel may start its accumulator from them.
+        length = (a.shape[-1] * bool(self.alpha) + len(addends)) * (4 if is_complex(wide) else 1)
+        summing = arithmetic.sum_error(length) * (sizes + added) + arithmetic.operand_error * sizes
+        scaling = 2 * arithmetic.u * (np.abs(product) + added)
+        underflow = length * (1 + np.abs(factor)) * arithmetic.underflow / 2
+        return sum(addends, product), np.asarray(summing + scaling + underflow)
+
+
+class _Auxiliary(Gemm):
+    """E: the value that enters the activation."""
+
+    has_fast_path: ClassVar[bool] = False
+
+    def further_outputs(self) -> dict[str, Op]:
+        return {}
+
+    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
+        return self._linear_with_noise(x, arithmetic)[1]
+
+    def _finish(self, before: Array, terms: Tensors) -> Array:
+        return before
+
+
+class _Amax(Gemm):
+    """The largest magnitude that leaves the activation, NaNs aside."""
+
+    has_fast_path: ClassVar[bool] = False
+
+    def further_outputs(self) -> dict[str, Op]:
+        return {}
+
+    def output_shape(self, types: Types) -> Shape:
+        super().output_shape(types)
+        if any(is_complex(tensor.dtype) for tensor in types.values()):
+            raise InputError("amax is defined for real numbers only")
+        return (1,)
+
+    def at(self, inputs: Tensors, index: Index) -> None:
+        return None
+
+    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
+        # Any element within its allowance of the largest may be the kernel's largest.
+        values, noise = self._activated_with_noise(x, arithmetic)
+        return np.asarray((_largest(np.abs(values) + 2 * noise) - _largest(np.abs(values))) / 2)
+
+    def _solve_at(self, inputs: Tensors, index: Index, compute: DType, precision: Precision) -> Array:
+        return self._solve(inputs, compute, paths.ascending_product, precision)[index]
+
+    def _finish(self, before: Array, terms: Tensors) -> Array:
+        return _largest(np.abs(widen(self._activate(before))))
+
+
+def _largest(magnitudes: Array) -> Array:
+    return np.asarray(np.fmax.reduce(magnitudes.ravel(), initial=0.0, keepdims=True))
+
+
+def _constant(value: complex, compute: DType) -> Array:
+    return np.array(value, compute) if is_complex(compute) else round_to(np.array(value.real), compute)
+
+
+def _times(value: Array, terms: Tensors, *names: str) -> Array:
+    """`value` multiplied in turn by those of the named terms that are present."""
+    for name in names:
+        if name in terms:
+            value = value * terms[name]
+    return value

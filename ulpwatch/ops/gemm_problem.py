@@ -1,0 +1,186 @@
+"""What a GEMM's parameters and operands mean, and which of them fit together."""
+
+import cmath
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from ulpwatch.errors import InputError, unknown
+from ulpwatch.ops.base import Op, Tensors, Types, broadcast
+from ulpwatch.ops.gemm_activations import GEMM_ACTIVATIONS
+from ulpwatch.ops.precision import Precision
+from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Shape, is_complex, is_integer, part_dtype
+from ulpwatch.validation import AnyCase, Finite
+
+ROWS, COLUMNS = -2, -1
+SCALES = ("scale_a", "scale_b", "scale_c", "scale_d")
+VECTORS = (*SCALES, "alpha_vec", "bias")
+
+
+def _as_complex(value: Any) -> complex:
+    try:
+        if isinstance(value, Mapping):
+            number = complex(**value)
+        else:
+            number = complex(value.replace(" ", "") if isinstance(value, str) else np.asarray(value).item())
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f'expected a number, such as 2 or "1+2j", got {value!r:.60}') from None
+    if not cmath.isfinite(number):
+        raise InputError(f"expected a finite number, got {value!r:.60}")
+    return number
+
+
+def _known_activation(name: str) -> str:
+    if name not in GEMM_ACTIVATIONS:
+        raise InputError(unknown("activation", name, GEMM_ACTIVATIONS))
+    return name
+
+
+Number = Annotated[complex, BeforeValidator(_as_complex)]
+ComputeName = Literal["float64", "float32", "float16", "bfloat16", "int32", "complex64", "complex128"]
+
+
+class GemmProblem(Op):
+    """On [batch, rows, cols] or [rows, cols]. A batch of 1 is shared."""
+
+    inputs: ClassVar[tuple[str, ...]] = ("a", "b")
+    optional_inputs: ClassVar[tuple[str, ...]] = ("c", *VECTORS)
+    polynomial: ClassVar[bool] = True
+    side_inputs: ClassVar[tuple[str, ...]] = ("c", *VECTORS)
+    saturates: ClassVar[bool] = True
+    list_params: ClassVar[tuple[str, ...]] = ("activation_args",)
+
+    trans_a: bool = False
+    trans_b: bool = False
+    conj_a: bool = False
+    conj_b: bool = False
+    alpha: Number = 1 + 0j
+    beta: Number | None = None
+    compute_dtype: Annotated[ComputeName, AnyCase] | None = None
+    activation: Annotated[str, AnyCase, AfterValidator(_known_activation)] = "none"
+    activation_args: Annotated[tuple[Finite, ...], Field(max_length=2)] = ()
+    vector_axis: Annotated[Literal["m", "n"], AnyCase] = "m"
+    fast_path: bool = True
+
+    @model_validator(mode="after")
+    def _check_activation_args(self) -> Self:
+        needed = GEMM_ACTIVATIONS[self.activation].arguments
+        if len(self.activation_args) < needed:
+            raise InputError(f"{self.activation} needs {['[p]', '[p, q]'][needed - 1]}", "activation_args")
+        return self
+
+    def output_shape(self, types: Types) -> Shape:
+        shape = self.product_shape(types["a"].shape, types["b"].shape)
+        if "c" in types and types["c"].shape not in (shape, (1,) * (len(shape) - 2) + shape[-2:]):
+            raise InputError(f"the shape must be {list(shape)}, got {list(types['c'].shape)}", "c")
+        if "c" not in types and self.beta:
+            raise InputError("gemm needs the input 'c' unless beta is 0")
+        for name in VECTORS:
+            if name in types:
+                self._check_vector(name, types[name].shape, shape)
+        self._check_dtypes(types)
+        return shape
+
+    def product_shape(self, a: Shape, b: Shape) -> Shape:
+        if len(a) == len(b) and len(a) in (2, 3):
+            m, k = a[-2:][:: -1 if self.trans_a else 1]
+            depth, n = b[-2:][:: -1 if self.trans_b else 1]
+            if k == depth:
+                return (*broadcast(a[:-2], b[:-2], "the batch shapes"), m, n)
+        raise InputError(
+            f"gemm needs a [batch, {'K, M' if self.trans_a else 'M, K'}] and "
+            f"b [batch, {'N, K' if self.trans_b else 'K, N'}], got {list(a)} and {list(b)}"
+        )
+
+    def dot_length(self, types: Types) -> int:
+        return types["a"].shape[ROWS if self.trans_a else COLUMNS]
+
+    def precision(self, types: Types, declared: Precision) -> Precision:
+        return declared.model_copy(update={"accumulate": part_dtype(self.compute_type(types, declared)).name})
+
+    def compute_type(self, types: Types, precision: Precision) -> DType:
+        name = self.compute_dtype or precision.accumulate or self._default_compute_type(types)
+        real = part_dtype(DTYPES[name])
+        if precision.accumulate not in (None, real.name):
+            raise InputError(f"compute_dtype is {name}, but precision.accumulate is {precision.accumulate}")
+        if is_integer(real) and not self._keeps_integers(types):
+            raise InputError(
+                "to compute in int32, gemm needs integer inputs, whole alpha, beta and activation_args, "
+                "and an activation that keeps integers whole"
+            )
+        if not any(is_complex(tensor.dtype) for tensor in types.values()):
+            return real
+        if real.name not in ("float32", "float64"):
+            raise InputError(f"a complex gemm cannot compute in {name}")
+        return np.dtype(f"c{2 * real.itemsize}")
+
+    def scalars(self, types: Types) -> dict[str, Any]:
+        p, q = self.arguments
+        flags = {name: getattr(self, name) for name in ("trans_a", "trans_b", "conj_a", "conj_b")}
+        scalars = {**flags, "activation_p": p, "activation_q": q}
+        whole = (self.compute_dtype or self._default_compute_type(types)) == "int32"
+        for name, value in (("alpha", self.alpha), ("beta", self.beta_given("c" in types))):
+            scalars |= {f"{name}_real": value.real, f"{name}_imag": value.imag}
+            if not value.imag:
+                scalars[name] = int(value.real) if whole else value.real
+        return scalars
+
+    @property
+    def arguments(self) -> tuple[float, float]:
+        p, q, *_ = (*self.activation_args, 0.0, 0.0)
+        return p, q
+
+    def beta_given(self, has_c: bool) -> complex:
+        return complex(has_c) if self.beta is None else self.beta
+
+    def matrices(self, x: Tensors) -> tuple[Array, Array]:
+        """a as [..., M, K] and b as [..., K, N], not yet conjugated."""
+        return x["a"].mT if self.trans_a else x["a"], x["b"].mT if self.trans_b else x["b"]
+
+    def aligned(self, x: Tensors) -> dict[str, Array]:
+        """c and the vectors, each shaped to broadcast against the output."""
+        vectors = {
+            name: np.expand_dims(np.atleast_1d(x[name]), COLUMNS if self._axis(name) == ROWS else ROWS)
+            for name in VECTORS
+            if name in x
+        }
+        return vectors | ({"c": x["c"]} if "c" in x else {})
+
+    def _axis(self, vector: str) -> int:
+        chosen = ROWS if self.vector_axis == "m" else COLUMNS
+        return {"scale_a": ROWS, "scale_b": COLUMNS}.get(vector, chosen)
+
+    def _check_vector(self, name: str, given: Shape, output: Shape) -> None:
+        allowed: list[Shape] = [(), (1,)] if name in SCALES else []
+        if name not in ("scale_c", "scale_d"):
+            length = output[self._axis(name)]
+            allowed += [(length,), (1,) * (len(output) - 2) + (length,), (*output[:-2], length)]
+        if given not in allowed:
+            choices = " or ".join(str(list(shape)) for shape in dict.fromkeys(allowed))
+            raise InputError(f"the shape must be {choices}, got {list(given)}", name)
+
+    def _check_dtypes(self, types: Types) -> None:
+        for name, tensor in types.items():
+            if is_integer(tensor.dtype) and not np.can_cast(tensor.dtype, np.int32):
+                raise InputError(f"gemm takes integers that fit int32, not {tensor.dtype.name}", name)
+        if any(is_complex(tensor.dtype) for tensor in types.values()):
+            if self.activation != "none":
+                raise InputError(f"the activation {self.activation} takes real numbers")
+        elif self.alpha.imag or self.beta_given(False).imag or "complex" in (self.compute_dtype or ""):
+            raise InputError("a complex alpha, beta or compute_dtype needs complex inputs")
+
+    def _default_compute_type(self, types: Types) -> str:
+        if self._keeps_integers(types):
+            return "int32"
+        return "float64" if any(part_dtype(types[name].dtype) == np.float64 for name in "ab") else "float32"
+
+    def _keeps_integers(self, types: Types) -> bool:
+        activation = GEMM_ACTIVATIONS[self.activation]
+        numbers = [self.alpha.real, self.beta_given(False).real, *self.arguments[: activation.arguments]]
+        return (
+            all(is_integer(tensor.dtype) for tensor in types.values())
+            and all(number.is_integer() and abs(number) < 2**31 for number in numbers)
+            and activation.error is None
+        )

@@ -1,0 +1,83 @@
+"""Tensile's reference GEMM on its own. docs/gemm.md describes it."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from ulpwatch.errors import InputError, look_up, within
+from ulpwatch.ops import parse_op, pose
+from ulpwatch.ops.base import Request, Tensors
+from ulpwatch.ops.gemm_paths import is_eligible
+from ulpwatch.ops.precision import Precision
+from ulpwatch.ops.problem import Problem
+from ulpwatch.tensors.convert import as_array
+from ulpwatch.tensors.dtypes import Array, parse_dtype
+from ulpwatch.tensors.layout import TensorType
+
+__all__ = ["is_fast_path_eligible", "reference_gemm"]
+
+
+def reference_gemm(
+    inputs: Mapping[str, object],
+    params: Mapping[str, Any] | None = None,
+    precision: Mapping[str, Any] | None = None,
+    *,
+    dtype: str | None = None,
+    output: str = "out",
+) -> Array:
+    """The `gemm` op in its compute type, rounded to `dtype`, by default that of `c` or else of `a`.
+
+    `output` is `out`, `e` or `amax`. The path is the one that a column-major D would take.
+    """
+    tensors, problem = _posed(inputs, params, precision)
+    with within("output"):
+        op = look_up("output", output, {"out": problem.op, **problem.op.further_outputs()})
+    with within("dtype"):
+        result_dtype = parse_dtype(tensors.get("c", tensors["a"]).dtype.name if dtype is None else dtype)
+        chosen = pose(op, problem.types, problem.precision)
+        chosen.check_output(TensorType(result_dtype, chosen.output_shape))
+    *batch, rows, columns = problem.output_shape
+    strides = {**_strides(tensors), "out": (*(rows * columns for _ in batch), 1, rows)}
+    with np.errstate(all="ignore"):
+        return np.asarray(op.working_reference(tensors, Request(result_dtype, strides, problem.precision)))
+
+
+def is_fast_path_eligible(
+    inputs: Mapping[str, object],
+    out: object,
+    params: Mapping[str, Any] | None = None,
+    precision: Mapping[str, Any] | None = None,
+    *,
+    further_outputs: Collection[str] = (),
+) -> bool:
+    """Whether the BLAS path can solve this problem. Only dtypes, shapes and strides are looked at.
+
+    `out` stands for D, and `further_outputs` names those of `e` and `amax` that are wanted too.
+    """
+    tensors, problem = _posed(inputs, params, precision)
+    with within("out"):
+        result = as_array(out)
+        problem.check_output(TensorType.of(result))
+    with within("further_outputs"):
+        for name in further_outputs:
+            look_up("output", name, problem.op.further_outputs())
+    request = Request(result.dtype, _strides({**tensors, "out": result}), problem.precision)
+    return not further_outputs and is_eligible(tensors, result.shape, request)
+
+
+def _posed(inputs: object, params: object, precision: object) -> tuple[Tensors, Problem]:
+    if not isinstance(inputs, Mapping):
+        raise InputError('expected tensors by name, as in {"a": a, "b": b}', "inputs")
+    tensors = {}
+    for name, tensor in inputs.items():
+        with within(f"inputs.{name}"):
+            tensors[name] = as_array(tensor)
+    with within("precision"):
+        declared = Precision.parse({} if precision is None else precision)
+    types = {name: TensorType.of(tensor) for name, tensor in tensors.items()}
+    return tensors, pose(parse_op("gemm", {} if params is None else params), types, declared)
+
+
+def _strides(tensors: Tensors) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(step // x.itemsize for step in x.strides) for name, x in tensors.items()}
