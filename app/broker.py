@@ -12,15 +12,13 @@ from kombu import Connection
 from kombu.transport.sqlalchemy import Transport
 
 from app.database import SQLITE_TIMEOUT_S, use_write_ahead_log
-from ulpwatch.backends import BACKENDS
+from ulpwatch.cases.labels import NO_BACKEND
 from ulpwatch.errors import InputError
-from ulpwatch.limits import COMPILE_TIMEOUT_S
 
 logger = logging.getLogger(__name__)
 
 TASK_NAME = "ulpwatch.verify_batch"
-NO_BACKEND = "external"
-QUEUES = {backend: f"ulpwatch.{backend}" for backend in (*BACKENDS, NO_BACKEND)}
+QUEUE_PREFIX = "ulpwatch."
 BATCH_SIZE = 16
 # What a case may spend on its inputs, reference and scan before Celery ends the pool process.
 _JUDGING_ALLOWANCE_S = 1800
@@ -30,9 +28,9 @@ _ENGINE_OPTIONS = {"connect_args": {"timeout": SQLITE_TIMEOUT_S}, "max_overflow"
 class Job(NamedTuple):
     result_id: int
     run_id: int
-    backend: str
+    queue: str
     kernel_digest: str | None
-    timeout_s: float
+    time_limit_s: float
 
 
 class Broker:
@@ -53,7 +51,7 @@ class Broker:
             broker_transport_options=dict(_ENGINE_OPTIONS) if self._file else {},
             broker_connection_max_retries=None,
             broker_connection_retry_on_startup=True,
-            task_default_queue=QUEUES[NO_BACKEND],
+            task_default_queue=QUEUE_PREFIX + NO_BACKEND,
             task_ignore_result=True,
             task_publish_retry=False,
             worker_enable_remote_control=False,
@@ -64,15 +62,19 @@ class Broker:
         """Creates the embedded broker's tables, which processes that start together would race to do."""
         if self._file:
             use_write_ahead_log(self._file)
+        self.declare([NO_BACKEND])
+
+    def declare(self, queues: Iterable[str]) -> None:
+        if self._file:
             with self.celery.connection_for_write() as connection:
-                for queue in QUEUES.values():
-                    connection.default_channel.queue_declare(queue)
+                for queue in queues:
+                    connection.default_channel.queue_declare(QUEUE_PREFIX + queue)
 
     def wake(self, jobs: Iterable[Job]) -> None:
         """Sends batches that share a kernel. A failure loses nothing: the sweeper sends them again."""
         try:
-            for (run_id, backend, _), group in groupby(
-                jobs, lambda job: (job.run_id, job.backend, job.kernel_digest)
+            for (run_id, queue, _), group in groupby(
+                jobs, lambda job: (job.run_id, job.queue, job.kernel_digest)
             ):
                 same_kernel = list(group)
                 for first in range(0, len(same_kernel), BATCH_SIZE):
@@ -80,9 +82,8 @@ class Broker:
                     self.celery.send_task(
                         TASK_NAME,
                         args=(run_id, [job.result_id for job in batch]),
-                        queue=QUEUES[backend],
-                        time_limit=sum(job.timeout_s + COMPILE_TIMEOUT_S for job in batch)
-                        + _JUDGING_ALLOWANCE_S,
+                        queue=QUEUE_PREFIX + queue,
+                        time_limit=sum(job.time_limit_s for job in batch) + _JUDGING_ALLOWANCE_S,
                     )
         except Exception as error:
             logger.warning("The broker took no message, so the sweeper will try again: %s", error)

@@ -8,6 +8,8 @@ from sqlalchemy import select
 
 from app import problems, reference
 from app.auth.tokens import admin_token
+from app.hosts import api as host_api
+from app.hosts import pages as host_pages
 from app.projects import pages as project_pages
 from app.results import api as result_api
 from app.results import pages as result_pages
@@ -24,9 +26,22 @@ def create_app(service: Service) -> FastAPI:
     app.state.admin_token = admin_token(service.settings)
     problems.install_handlers(app)
     refusal = {"model": problems.Problem, "description": "The request was refused, and nothing was stored."}
-    for router in (run_api.writes, tensor_api.writes, run_api.reads, result_api.reads, tensor_api.reads):
+    for router in (
+        run_api.writes,
+        tensor_api.writes,
+        run_api.reads,
+        result_api.reads,
+        tensor_api.reads,
+        host_api.reads,
+    ):
         app.include_router(router, prefix="/api/v1", responses={"4XX": refusal})
-    for router in (project_pages.router, run_pages.router, result_pages.router, reference.router):
+    for router in (
+        project_pages.router,
+        run_pages.router,
+        result_pages.router,
+        host_pages.router,
+        reference.router,
+    ):
         app.include_router(router, include_in_schema=False)
     app.add_api_route("/healthz", _health, include_in_schema=False)
     app.mount("/static", StaticFiles(packages=[("app", "static")]))

@@ -20,6 +20,7 @@ class Settings(BaseSettings):
     storage_url: str | None = None
     admin_token: SecretStr | None = None
     lease_s: Annotated[float, Field(gt=0, le=86_400)] = 30
+    worker_wait_s: Annotated[float, Field(gt=0, le=10**8)] = 600
     keep_tensor_bytes: NonNegativeInt = 2**28
     max_upload_bytes: PositiveInt = 2**32
     max_run_bytes: PositiveInt = 2**25

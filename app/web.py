@@ -7,9 +7,19 @@ from typing import Annotated, Generic, Protocol, TypeVar
 from fastapi import Depends, Query, Request
 from pydantic import BaseModel, Field
 from sqlalchemy.orm import Session
+from starlette.convertors import IntegerConvertor, register_url_convertor
 
 from app.database import MAX_ID
 from app.service import Service
+
+
+class _RowId(IntegerConvertor):
+    """`{run_id:id}` in a path. Anything that cannot be a row's id is not found."""
+
+    regex = "[0-9]{1,18}"
+
+
+register_url_convertor("id", _RowId())
 
 
 class Numbered(Protocol):

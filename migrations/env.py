@@ -3,15 +3,15 @@
 from alembic import context
 from sqlalchemy import Connection
 
-from app.results.models import Result
+import app.main  # noqa: F401  It imports every model.
+from app.database import Base
 from app.service import Service
 from app.settings import Settings
-from app.tensors import models  # noqa: F401  The one table that results do not refer to.
 
 
 def _migrate(connection: Connection) -> None:
     # Batches, because SQLite alters a table by copying it.
-    context.configure(connection, target_metadata=Result.metadata, render_as_batch=True)
+    context.configure(connection, target_metadata=Base.metadata, render_as_batch=True)
     with context.begin_transaction():
         context.run_migrations()
 

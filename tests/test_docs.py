@@ -12,10 +12,11 @@ from tests.server import ROOT
 from ulpwatch.backends import BACKENDS
 from ulpwatch.cases.kernel import Kernel
 from ulpwatch.cases.plan import plan_run
-from ulpwatch.cases.schema import Case, Input, Output
+from ulpwatch.cases.schema import Case, GroupEntry, Input, Node, Output
 from ulpwatch.cases.suite import read_suite
 from ulpwatch.cli.main import build
 from ulpwatch.inputs.generators import GENERATORS
+from ulpwatch.inputs.patterns import PATTERNS
 from ulpwatch.ops import OPS
 from ulpwatch.ops.precision import Precision
 from ulpwatch.rules import RULES
@@ -56,8 +57,10 @@ NAMES = {
     "rules": [*RULES, *fields(*RULES.values())],
     "ops": [*OPS, *fields(*OPS.values())],
     "tolerance": fields(Precision),
-    "cases": [*fields(Case, Input, Output), *GENERATORS],
+    "cases": [*fields(Case, GroupEntry, Input, Node, Output), *GENERATORS],
     "backends": [*BACKENDS, *fields(Kernel)],
+    "tensile": list(PATTERNS),
+    "graphs": fields(Node, GroupEntry),
     "reports": [*ulpwatch.compare(1, 1).to_dict(), *ulpwatch.compare(1, 1).to_dict()["stats"]],
     "service": [f"ULPWATCH_{name.upper()}" for name in fields(Settings)],
     "cli": command_line_names(),
@@ -81,8 +84,9 @@ def test_every_sql_column_is_documented_and_every_query_answers(server):
     assert all(server.sql(query) for query in blocks(DOCS / "sql.md", "sql"))
 
 
-def test_the_readmes_python_passes():
-    for block in blocks(ROOT / "README.md", "python"):
+@pytest.mark.parametrize("page", ["README.md", "docs/ggml.md"])
+def test_the_python_examples_pass(page):
+    for block in blocks(ROOT / page, "python"):
         exec(block, {})
 
 

@@ -4,15 +4,30 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ulpwatch import plugins, tensile, tosa
     from ulpwatch.api import assert_close, assert_op, compare, verify
     from ulpwatch.comparison.report import Report
     from ulpwatch.errors import InputError
+    from ulpwatch.hook import CpuCompare
     from ulpwatch.tensors.files import load
 
-__all__ = ["InputError", "Report", "assert_close", "assert_op", "compare", "load", "verify"]
+__all__ = [
+    "CpuCompare",
+    "InputError",
+    "Report",
+    "assert_close",
+    "assert_op",
+    "compare",
+    "load",
+    "plugins",
+    "tensile",
+    "tosa",
+    "verify",
+]
 
 # Imported on first use, so that `ulpwatch --help` and a kernel's process start without NumPy.
 _HOMES = {
+    "CpuCompare": "hook",
     "InputError": "errors",
     "Report": "comparison.report",
     "assert_close": "api",
@@ -24,6 +39,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in __all__ and name not in _HOMES:
+        return import_module(f"ulpwatch.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'ulpwatch' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"ulpwatch.{_HOMES[name]}"), name)

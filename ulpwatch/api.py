@@ -1,28 +1,44 @@
 """The library's public functions. docs/library.md describes them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypedDict, Unpack
 
-from ulpwatch.comparison.judge import check_comparable, judge
+from ulpwatch.comparison.assess import Assessed, against_op, against_tensor
+from ulpwatch.comparison.judge import check_comparable
 from ulpwatch.comparison.report import Report
-from ulpwatch.comparison.solving import solve
-from ulpwatch.errors import InputError, within
+from ulpwatch.comparison.sampling import Selection
+from ulpwatch.comparison.solving import Solution
+from ulpwatch.errors import InputError, unknown, within
 from ulpwatch.ops import parse_op, pose
-from ulpwatch.ops.base import Request
+from ulpwatch.ops.base import Op, Tensors
 from ulpwatch.ops.precision import Precision
 from ulpwatch.rules import resolve_checks
 from ulpwatch.rules.base import Subject
 from ulpwatch.tensors.convert import as_array
 from ulpwatch.tensors.dtypes import Array
-from ulpwatch.tensors.layout import TensorType
+from ulpwatch.tensors.layout import Layout, TensorType
 
 Checks = Sequence[Mapping[str, Any]]
+Inputs = Mapping[str, object]
 
 
-def compare(actual: object, expected: object, checks: Checks | None = None, bound: object = None) -> Report:
+class SelectionKeywords(TypedDict, total=False):
+    elements_to_validate: int
+    print_valids: bool
+    print_max: int | None
+
+
+def compare(
+    actual: object,
+    expected: object,
+    checks: Checks | None = None,
+    bound: object = None,
+    **selection: Unpack[SelectionKeywords],
+) -> Report:
     """Judges `actual` against `expected`, which may be of a wider dtype. The default check is `allclose`.
 
-    `bound` is the tensor by which the TOSA dot-product rules scale their errors.
+    `bound` is the tensor by which the TOSA rules scale their errors.
     """
     output, reference = _tensor("actual", actual), _tensor("expected", expected)
     aids = {} if bound is None else {"bound": _tensor("bound", bound)}
@@ -30,34 +46,48 @@ def compare(actual: object, expected: object, checks: Checks | None = None, boun
     for role, tensor in {"expected": reference, **aids}.items():
         check_comparable(output_type, TensorType.of(tensor), role)
     rules = resolve_checks(checks, Subject(output_type.dtype, has_bound=bool(aids)))
-    return judge(output, reference, rules, aids)
+    return against_tensor(
+        output, Layout.of(output), Solution(reference, rules, aids), Selection.parse(selection)
+    ).report
 
 
 def verify(
     op: str,
-    inputs: Mapping[str, object],
+    inputs: Inputs | Sequence[Inputs],
     actual: object,
     params: Mapping[str, Any] | None = None,
     precision: Mapping[str, Any] | None = None,
     checks: Checks | None = None,
+    **selection: Unpack[SelectionKeywords],
 ) -> Report:
-    """Judges `actual` against `op` of `inputs`, computed in float64. The default check is `auto`."""
-    if not isinstance(inputs, Mapping):
-        raise InputError('expected tensors by name, as in {"a": a, "b": b}', "inputs")
-    tensors = {name: _tensor(f"inputs.{name}", tensor) for name, tensor in inputs.items()}
-    output = _tensor("actual", actual)
-    output_type = TensorType.of(output)
-    with within("precision"):
-        declared = Precision.parse({} if precision is None else precision)
-    types = {name: TensorType.of(tensor) for name, tensor in tensors.items()}
-    problem = pose(parse_op(op, {} if params is None else params), types, declared)
-    with within("actual"):
-        problem.check_output(output_type)
-    rules = resolve_checks(checks, Subject(output_type.dtype, problem))
-    strides = {
-        name: tuple(s // x.itemsize for s in x.strides) for name, x in {**tensors, "out": output}.items()
-    }
-    return judge(output, *solve(problem, tensors, rules, Request(output_type.dtype, strides, declared)))
+    """Judges `actual` against `op` of `inputs`, computed in float64. The default check is `auto`.
+
+    `actual` may map `out` and the op's further outputs to tensors. A list of inputs, with a list of outputs
+    as long, is a group of independent problems.
+    """
+    parsed, chosen = parse_op(op, {} if params is None else params), Selection.parse(selection)
+    declared = parse_precision(precision)
+
+    def verify_one(inputs: object, actual: object) -> Report:
+        tensors, further = named_tensors(inputs), parsed.further_outputs()
+        outputs = dict(actual) if isinstance(actual, Mapping) else {"out": actual}
+        if "out" not in outputs:
+            raise InputError("the main output must be there, as `out`", "actual")
+        report = assess_op(parsed, tensors, outputs.pop("out"), declared, checks, chosen).report
+        parts = {}
+        for name, output in outputs.items():
+            if name not in further:
+                raise InputError(unknown(f"{op} output", name, ["out", *further]), "actual")
+            parts[name] = assess_op(further[name], tensors, output, declared, checks, chosen).report
+        return replace(report, parts=parts)
+
+    if not (isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping)):
+        return verify_one(inputs, actual)
+    if not isinstance(actual, list | tuple) or len(actual) != len(inputs):
+        raise InputError(f"a group of {len(inputs)} problems needs a list of {len(inputs)} outputs", "actual")
+    return Report.gathered(
+        {str(number): verify_one(*pair) for number, pair in enumerate(zip(inputs, actual, strict=True))}
+    )
 
 
 def assert_close(
@@ -69,6 +99,7 @@ def assert_close(
     rtol: float | None = None,
     atol: float | None = None,
     equal_nan: bool = False,
+    **selection: Unpack[SelectionKeywords],
 ) -> Report:
     """As `compare`, but raises AssertionError on a failure. The keywords set an `allclose` check."""
     __tracebackhide__ = True
@@ -76,20 +107,45 @@ def assert_close(
         if checks is not None:
             raise InputError("give either `checks` or rtol, atol and equal_nan, not both")
         checks = [{"rule": "allclose", "rtol": rtol, "atol": atol, "equal_nan": equal_nan}]
-    return _asserted(compare(actual, expected, checks, bound))
+    return _asserted(compare(actual, expected, checks, bound, **selection))
 
 
 def assert_op(
     op: str,
-    inputs: Mapping[str, object],
+    inputs: Inputs | Sequence[Inputs],
     actual: object,
     params: Mapping[str, Any] | None = None,
     precision: Mapping[str, Any] | None = None,
     checks: Checks | None = None,
+    **selection: Unpack[SelectionKeywords],
 ) -> Report:
     """As `verify`, but raises AssertionError on a failure."""
     __tracebackhide__ = True
-    return _asserted(verify(op, inputs, actual, params, precision, checks))
+    return _asserted(verify(op, inputs, actual, params, precision, checks, **selection))
+
+
+def assess_op(
+    op: Op, inputs: Tensors, actual: object, precision: Precision, checks: Checks | None, selection: Selection
+) -> Assessed:
+    output = _tensor("actual", actual)
+    problem = pose(op, {name: TensorType.of(tensor) for name, tensor in inputs.items()}, precision)
+    output_type = TensorType.of(output)
+    with within("actual"):
+        problem.check_output(output_type)
+    rules = resolve_checks(checks, Subject(output_type.dtype, problem))
+    layouts = {name: Layout.of(tensor) for name, tensor in {**inputs, "out": output}.items()}
+    return against_op(output, layouts, problem, inputs, rules, selection)
+
+
+def named_tensors(inputs: object) -> dict[str, Array]:
+    if not isinstance(inputs, Mapping):
+        raise InputError('expected tensors by name, as in {"a": a, "b": b}', "inputs")
+    return {name: _tensor(f"inputs.{name}", tensor) for name, tensor in inputs.items()}
+
+
+def parse_precision(precision: object) -> Precision:
+    with within("precision"):
+        return Precision.parse({} if precision is None else precision)
 
 
 def _asserted(report: Report) -> Report:

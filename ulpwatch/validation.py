@@ -8,8 +8,15 @@ from pydantic_core import PydanticCustomError
 
 from ulpwatch.errors import InputError, unknown
 
-NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Finite = Annotated[float, Field(allow_inf_nan=False)]
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise InputError(f"expected a number, got {value}")
+    return value
+
+
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_no_boolean)]
+Finite = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_no_boolean)]
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 

@@ -11,6 +11,14 @@ Data = Annotated[
         help="The folder for the database, broker, tensors and token.", show_default="~/.local/share/ulpwatch"
     ),
 ]
+Backends = Annotated[
+    list[str] | None,
+    typer.Option("--backend", help="Offer only this backend. May be repeated.", show_default="all that work"),
+]
+Labels = Annotated[
+    list[str] | None,
+    typer.Option("--device", help="Claim this device label: its cases run only here. May be repeated."),
+]
 
 
 def serve(
@@ -20,19 +28,23 @@ def serve(
     workers: Annotated[
         int, typer.Option(min=0, max=1024, help="How many cases run at once. 0 starts no worker.")
     ] = 2,
+    backends: Backends = None,
+    labels: Labels = None,
     demo: Annotated[bool, typer.Option("--demo", help="Queue the example suite.")] = False,
 ) -> None:
     """Start the API, the dashboard and a Celery worker."""
-    from workers.serving import run_server
+    from workers.serving import make_offer, run_server
 
-    run_server(host, port, data, workers, demo)
+    run_server(host, port, data, make_offer(workers, backends, labels), demo)
 
 
 def worker(
     data: Data = None,
     workers: Annotated[int, typer.Option(min=1, max=1024, help="How many cases run at once.")] = 2,
+    backends: Backends = None,
+    labels: Labels = None,
 ) -> None:
     """Start a worker for the database and broker of a server."""
-    from workers.serving import run_worker
+    from workers.serving import make_offer, run_worker
 
-    run_worker(data, workers)
+    run_worker(data, make_offer(workers, backends, labels))

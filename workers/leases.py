@@ -17,6 +17,7 @@ from app.results.recording import Record
 from app.runs.models import Run
 from app.service import Service
 from app.tensors.queries import record_tensors
+from ulpwatch.jsonable import Json
 
 logger = logging.getLogger(__name__)
 
@@ -94,13 +95,7 @@ def finish(session: Session, lease: Lease, record: Record) -> bool:
 
 def spend_attempt(session: Session, jobs: ColumnElement[bool], cause: str) -> set[int]:
     """After a fault of ours, queues running jobs again or ends those out of attempts. Returns their runs."""
-    failed = {
-        "status": "error",
-        "error_kind": "infrastructure",
-        "error_message": f"No verdict after {MAX_ATTEMPTS} attempts. The last time, {cause}",
-        "finished_at": now(),
-        "due_at": None,
-    }
+    failed = ended_by_us(f"No verdict after {MAX_ATTEMPTS} attempts. The last time, {cause}")
     runs: set[int] = set()
     for last, values in ((True, failed), (False, {"status": "queued", "due_at": now()})):
         chosen = update(Result).where(jobs, Result.status == "running", (Result.attempts_left <= 1) == last)
@@ -110,6 +105,11 @@ def spend_attempt(session: Session, jobs: ColumnElement[bool], cause: str) -> se
             )
         )
     return runs
+
+
+def ended_by_us(message: str) -> Json:
+    error = {"status": "error", "error_kind": "infrastructure", "error_message": message}
+    return {**error, "finished_at": now(), "due_at": None}
 
 
 def release(session: Session, worker: str) -> None:

@@ -1,17 +1,17 @@
-"""The Celery worker's process: `python -m workers.pool NAME SLOTS`."""
+"""The Celery worker's process: `python -m workers.pool NAME SLOTS QUEUE...`."""
 
 import sys
 import warnings
 
 from celery.exceptions import SecurityWarning
 
-from app.broker import QUEUES, TASK_NAME
+from app.broker import QUEUE_PREFIX, TASK_NAME
 from app.service import Service
 from app.settings import Settings
 from workers.tasks import Slot
 
 
-def main(name: str, slots: int) -> None:
+def main(name: str, slots: int, queues: list[str]) -> None:
     # Each forked process gets its own copy of these. This one never opens the database,
     # because an SQLite connection must not cross a fork.
     service = Service(Settings.load())
@@ -29,7 +29,7 @@ def main(name: str, slots: int) -> None:
         concurrency=slots,
         # The only pool that enforces time limits.
         pool_cls="prefork",
-        queues=list(QUEUES.values()),
+        queues=[QUEUE_PREFIX + queue for queue in queues],
         loglevel="WARNING",
         quiet=True,
         without_gossip=True,
@@ -39,4 +39,4 @@ def main(name: str, slots: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3:])

@@ -15,18 +15,27 @@ from app.demo import queue_demo
 from app.main import create_app
 from app.service import Service
 from app.settings import Settings
+from ulpwatch.backends import BACKENDS
 from ulpwatch.client.local import TOKEN_FILE, is_loopback
-from ulpwatch.errors import InputError
-from workers.supervisor import supervising
+from ulpwatch.errors import InputError, look_up, within
+from workers.supervisor import Offer, supervising
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def run_server(host: str, port: int, data: Path | None, slots: int, demo: bool) -> None:
+def make_offer(slots: int, backends: list[str] | None, labels: list[str] | None) -> Offer:
+    with within("--backend"):
+        names = [look_up("backend", name, BACKENDS).name for name in backends or []]
+    if not all(label.strip() and label.isprintable() for label in labels or []):
+        raise InputError("a label is one line of text", "--device")
+    return Offer(slots, names or None, labels or [])
+
+
+def run_server(host: str, port: int, data: Path | None, offer: Offer, demo: bool) -> None:
     with (
         contextlib.suppress(KeyboardInterrupt),
         _listen(host, port) as listener,
-        _running(data, slots) as service,
+        _running(data, offer) as service,
     ):
         app = create_app(service)
         settings = service.settings
@@ -44,22 +53,22 @@ def run_server(host: str, port: int, data: Path | None, slots: int, demo: bool) 
         uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=3)).run([listener])
 
 
-def run_worker(data: Path | None, slots: int) -> None:
-    with contextlib.suppress(KeyboardInterrupt), _running(data, slots) as service:
+def run_worker(data: Path | None, offer: Offer) -> None:
+    with contextlib.suppress(KeyboardInterrupt), _running(data, offer) as service:
         print(f"Working for {service.database.engine.url}\nCtrl-C stops it.", flush=True)
         threading.Event().wait()
 
 
 @contextlib.contextmanager
-def _running(data: Path | None, slots: int) -> Iterator[Service]:
+def _running(data: Path | None, offer: Offer) -> Iterator[Service]:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     for number in _STOP_SIGNALS:
         signal.signal(number, _interrupt_once)
     service = Service(Settings.load(data))
     service.prepare()
-    if slots and os.geteuid() == 0:
+    if offer.slots and os.geteuid() == 0:
         logging.warning("Submitted kernels will run as root.")
-    with supervising(service, slots):
+    with supervising(service, offer):
         yield service
 
 

@@ -7,25 +7,36 @@ import secrets
 import socket
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from app.database import now
 from app.service import Service
+from ulpwatch.backends.devices import probe_devices
 from ulpwatch.processes import TetheredProcess, reaping_orphans
 from workers.leases import release
-from workers.sweeper import sweep
+from workers.presence import Presence
+from workers.sweeper import end_unserved, sweep
 
 logger = logging.getLogger(__name__)
 
 _SWEEP_EVERY_S = 1.0
 
 
+class Offer(NamedTuple):
+    """With no slots, only the sweeper runs. With no backends named, all are probed."""
+
+    slots: int
+    backends: Sequence[str] | None
+    labels: Sequence[str]
+
+
 @contextlib.contextmanager
-def supervising(service: Service, slots: int) -> Iterator[None]:
-    """With no slots, only the sweeper runs."""
+def supervising(service: Service, offer: Offer) -> Iterator[None]:
     stop = threading.Event()
     with tempfile.TemporaryDirectory(prefix="ulpwatch-worker-", ignore_cleanup_errors=True) as scratch:
-        pool = _Pool(service, slots, Path(scratch))
+        pool = _Pool(service, offer, Path(scratch))
         thread = threading.Thread(target=_tend, args=(service, pool, stop), daemon=True)
         thread.start()
         try:
@@ -37,9 +48,11 @@ def supervising(service: Service, slots: int) -> Iterator[None]:
 
 
 def _tend(service: Service, pool: "_Pool", stop: threading.Event) -> None:
+    started = now()
     while not stop.is_set():
         try:
             sweep(service, resend_all=pool.ensure_running())
+            end_unserved(service, started)
             service.broker.prune()
         except Exception:
             logger.exception("The sweep failed, and will be tried again")
@@ -47,38 +60,48 @@ def _tend(service: Service, pool: "_Pool", stop: threading.Event) -> None:
 
 
 class _Pool:
-    def __init__(self, service: Service, slots: int, scratch: Path) -> None:
+    def __init__(self, service: Service, offer: Offer, scratch: Path) -> None:
         self._service = service
-        self._slots = slots
+        self._offer = offer
         self._scratch = scratch
-        self._name = ""
+        self._name = f"{secrets.token_hex(4)}@{socket.gethostname()}"
+        self._presence: Presence | None = None
         self._worker: TetheredProcess | None = None
 
     def ensure_running(self) -> bool:
         """Returns whether a worker had to be started."""
-        if not self._slots or (self._worker and self._worker.process.poll() is None):
+        slots, backends, labels = self._offer
+        if not slots:
+            return False
+        self._presence = self._presence or Presence(
+            self._service, self._name, slots, labels, probe_devices(backends)
+        )
+        self._presence.renew()
+        if self._worker and self._worker.process.poll() is None:
             return False
         if self._worker:
             logger.warning(
                 "The Celery worker ended with status %d; starting another", self._worker.process.returncode
             )
             self._worker.kill()
-        self._name = f"{secrets.token_hex(4)}@{socket.gethostname()}"
+        queues = self._presence.row.queues
+        self._service.broker.declare(queues)
         environment = {
             **os.environ,
             "ULPWATCH_DATA": str(self._service.settings.data),
             "TMPDIR": str(self._scratch),
         }
         self._worker = TetheredProcess(
-            "workers.pool", [self._name, str(self._slots)], self._scratch, env=environment
+            "workers.pool", [self._name, str(slots), *queues], self._scratch, env=environment
         )
         return True
 
     def stop(self) -> None:
-        if self._worker is None:
+        if self._worker is None or self._presence is None:
             return
         # Every step of a job survives a kill, and Celery's own shutdown takes seconds.
         with reaping_orphans():
             self._worker.kill()
         with self._service.database.writing() as session:
             release(session, self._name)
+        self._presence.end()

@@ -1,14 +1,16 @@
 """Makes up for dead workers and lost messages. Any number of sweepers may run at once."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from sqlalchemy import select, update
 
 from app.database import now
+from app.hosts.queries import all_workers, unserved_queues
 from app.results.models import Result
 from app.results.queries import jobs_where
+from app.runs.models import Run
 from app.service import Service
-from workers.leases import spend_attempt
+from workers.leases import ended_by_us, spend_attempt
 
 # A queued job is sent again after 1, 2, 4 and then every 8 leases: a long queue is not a lost message.
 _MAX_DOUBLINGS = 3
@@ -32,3 +34,30 @@ def sweep(service: Service, resend_all: bool = False) -> None:
             chosen = update(Result).where(waiting, Result.resends == resends)
             session.execute(chosen.values(resends=later, due_at=moment + delay))
     service.broker.wake(jobs)
+
+
+def end_unserved(service: Service, watching_since: datetime) -> None:
+    """Ends the cases that no worker could take for the stated time, so that CI neither hangs nor passes.
+
+    Time in which the service itself was down does not count.
+    """
+    wait_s = service.settings.worker_wait_s
+    cutoff = now() - timedelta(seconds=wait_s)
+    if cutoff < watching_since:
+        return
+    with service.database.reading() as session:
+        recent = {
+            queue for worker in all_workers(session) if worker.alive_until > cutoff for queue in worker.queues
+        }
+        abandoned = {
+            queue: wanted for queue, wanted in unserved_queues(session).items() if queue not in recent
+        }
+    for queue, wanted in abandoned.items():
+        overdue = (
+            Result.due_at.is_not(None),
+            Result.status == "queued",
+            Result.run.has(Run.created_at <= cutoff),
+        )
+        ended = ended_by_us(f"This case waited {wait_s:g} s for {wanted}, and none came.")
+        with service.database.writing() as session:
+            session.execute(update(Result).where(Result.queue == queue, *overdue).values(**ended))

@@ -1,9 +1,10 @@
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Depends, Query, Response
 
+from app.hosts.queries import unserved_queues
 from app.problems import NotFoundError
-from app.results.evidence import as_file, get_tensor, read_elements
+from app.results.evidence import View, as_file, get_tensor, read_elements, view_of
 from app.results.heatmaps import render_png
 from app.results.models import Status
 from app.results.queries import get_result, list_results
@@ -20,11 +21,22 @@ Corner = Annotated[
 Side = Annotated[int, Query(ge=1, le=MAX_WINDOW_SIDE, description="The window's size.")]
 
 
+def _view(
+    result_id: int,
+    session: Reading,
+    part: Annotated[str | None, Query(description="One of the report's `parts`.")] = None,
+) -> View:
+    return view_of(session, get_result(session, result_id), part)
+
+
+Viewed = Annotated[View, Depends(_view)]
+
+
 def _answers_with(media_type: str) -> dict[str, Any]:
     return {"response_class": Response, "responses": {200: {"content": {media_type: {}}}}}
 
 
-@reads.get("/runs/{run_id:int}/results")
+@reads.get("/runs/{run_id:id}/results")
 def read_results(
     run_id: int,
     session: Reading,
@@ -34,33 +46,33 @@ def read_results(
 ) -> Page[ResultOut]:
     """A run's results, in the order of its cases."""
     results, cursor = paging.split(list_results(session, get_run(session, run_id).id, status, paging))
-    return Page(items=[ResultOut.of(result, base_url) for result in results], next=cursor)
+    unserved = unserved_queues(session, run_id)
+    return Page(items=[ResultOut.of(result, base_url, unserved) for result in results], next=cursor)
 
 
-@reads.get("/results/{result_id:int}")
+@reads.get("/results/{result_id:id}")
 def read_result(result_id: int, session: Reading, base_url: BaseUrl) -> ResultOut:
     """One result, with its report or its error."""
-    return ResultOut.of(get_result(session, result_id), base_url)
+    result = get_result(session, result_id)
+    return ResultOut.of(result, base_url, unserved_queues(session, result.run_id))
 
 
-@reads.get("/results/{result_id:int}/heatmap.png", **_answers_with("image/png"))
+@reads.get("/results/{result_id:id}/heatmap.png", **_answers_with("image/png"))
 def read_heatmap(
-    result_id: int,
-    session: Reading,
+    view: Viewed,
     service: TheService,
     size: Annotated[int, Query(ge=16, le=2048, description="The most pixels on a side.")] = 512,
 ) -> Response:
     """Where the errors are. At any size, a cell shows the worst of its elements."""
-    result = get_result(session, result_id)
-    if result.heatmap_id is None or result.report is None:
+    if view.figures.heatmap_id is None or view.report is None:
         raise NotFoundError("This result has no heatmap, because no element of it was compared.")
-    picture = render_png(service.store.get(result.heatmap_id), result.report, size)
+    picture = render_png(service.store.get(view.figures.heatmap_id), view.report, size)
     return Response(picture, media_type="image/png", headers={"Cache-Control": "private, max-age=3600"})
 
 
-@reads.get("/results/{result_id:int}/elements")
+@reads.get("/results/{result_id:id}/elements")
 def read_window(
-    result_id: int,
+    view: Viewed,
     session: Reading,
     service: TheService,
     row: Corner = None,
@@ -69,14 +81,12 @@ def read_window(
     cols: Side = 16,
 ) -> ElementsOut:
     """A window of kept values. The last axis gives the columns, and the others the rows."""
-    return read_elements(session, service.store, get_result(session, result_id), (row, col), (rows, cols))
+    return read_elements(session, service.store, view, (row, col), (rows, cols))
 
 
-@reads.get("/results/{result_id:int}/tensors/{name}", **_answers_with("application/octet-stream"))
-def download_tensor(result_id: int, name: str, session: Reading, service: TheService) -> Response:
+@reads.get("/results/{result_id:id}/tensors/{name}", **_answers_with("application/octet-stream"))
+def download_tensor(view: Viewed, name: str, session: Reading, service: TheService) -> Response:
     """`actual`, `expected` or a regenerated input, as .npy (.safetensors for bfloat16 and float8)."""
-    filename, content = as_file(
-        name, get_tensor(session, service.store, get_result(session, result_id), name)
-    )
+    filename, content = as_file(name, get_tensor(session, service.store, view, name))
     headers = {"Content-Disposition": f'attachment; filename="{filename}"'}
     return Response(content, media_type="application/octet-stream", headers=headers)

@@ -17,6 +17,7 @@ _EXACT = (250, 251, 253)
 _COOL = [(232, 239, 247), (198, 216, 236), (150, 184, 219)]
 _WARM = [(240, 130, 20), (214, 48, 31), (128, 0, 38)]
 _UNBOUNDED = (20, 12, 40)
+_NOT_SAMPLED = (200, 200, 200)
 _DECADES = 4
 _MIN_CELL_PIXELS = 2
 
@@ -41,6 +42,7 @@ class Scale:
         colours = np.where((position > 0)[..., None], _ramp(_WARM, position), _ramp(_COOL, position + 1))
         colours[cells == 0] = _EXACT
         colours[np.isinf(cells)] = _UNBOUNDED
+        colours[np.isnan(cells)] = _NOT_SAMPLED
         return colours.round().astype(np.uint8)
 
     def legend(self) -> list[tuple[str, str]]:
@@ -65,7 +67,7 @@ def _ramp(stops: list[tuple[int, int, int]], position: Array) -> Array:
 def render_png(cells: Array, report: Json, size: int) -> bytes:
     """At most `size` pixels a side. Cells are merged by their maximum, never by resampling."""
     rows, columns = (cell_extent(length, size // _MIN_CELL_PIXELS) for length in cells.shape)
-    cells = pool(cells, (rows, columns))
+    cells = pool(cells, (rows, columns), maximum=np.fmax)
     width, height = picture_size(cells.shape, size)
     picture = Image.fromarray(Scale.of(report).colours(cells)).resize(
         (width, height), Image.Resampling.NEAREST

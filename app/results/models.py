@@ -61,6 +61,7 @@ class Result(Figures, Base):
     params: Mapped[Json]
     device: Mapped[str]
     backend: Mapped[str]
+    queue: Mapped[str]
     status: Mapped[str] = mapped_column(default="queued")
     judged_by: Mapped[str] = mapped_column(default="worker")
 
@@ -83,6 +84,8 @@ class Result(Figures, Base):
 
     # The large columns come last, so that SQLite reads the others without their overflow pages.
     error_message: Mapped[str | None] = mapped_column(sort_order=1)
+    # Why the backend declined the case.
+    note: Mapped[str | None] = mapped_column(sort_order=1)
     input_ids: Mapped[Json | None] = mapped_column(sort_order=1)
     environment: Mapped[Json | None] = mapped_column(sort_order=1)
     report: Mapped[Json | None] = mapped_column(sort_order=1)

@@ -1,8 +1,9 @@
 from fastapi import APIRouter
 from fastapi.responses import HTMLResponse
 
+from app.hosts.queries import unserved_queues
 from app.rendering import render
-from app.results.evidence import tensor_names
+from app.results.evidence import view_of
 from app.results.heatmaps import figure_of
 from app.results.queries import get_result
 from app.web import Reading
@@ -12,10 +13,18 @@ router = APIRouter()
 _PICTURE_SIZE = 1024
 
 
-@router.get("/results/{result_id:int}")
-def result_page(result_id: int, session: Reading) -> HTMLResponse:
+@router.get("/results/{result_id:id}")
+def result_page(result_id: int, session: Reading, part: str | None = None) -> HTMLResponse:
     result = get_result(session, result_id)
-    figure = figure_of(result.report, _PICTURE_SIZE) if result.report and result.heatmap_id else None
+    if part is None and result.report:
+        part = result.report["shows"]
+    view = view_of(session, result, part)
     return render(
-        "result.html", result=result, report=result.report, figure=figure, tensors=tensor_names(result)
+        "result.html",
+        result=result,
+        part=part,
+        report=view.report,
+        figure=figure_of(view.report, _PICTURE_SIZE) if view.report and view.figures.heatmap_id else None,
+        tensors=view.tensor_names,
+        unserved=unserved_queues(session, result.run_id),
     )

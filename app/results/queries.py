@@ -4,22 +4,22 @@ from sqlalchemy import ColumnElement, case, select
 from sqlalchemy.orm import Session, defer, joinedload
 
 from app.broker import Job
-from app.database import MAX_ID
 from app.problems import NotFoundError
 from app.rendering import STATUS_ORDER
 from app.results.models import Result
 from app.runs.models import StoredCase
 from app.tensors.queries import describer
 from app.web import Paging
-from ulpwatch.cases.plan import Plan, plan_point
+from ulpwatch.cases.plan import plan_point
 from ulpwatch.cases.schema import Case
+from ulpwatch.cases.single import Plan
 from ulpwatch.cases.sweep import Point
 
 
 def get_result(session: Session, result_id: int) -> Result:
     """With its run and its case."""
     options = joinedload(Result.run), joinedload(Result.case)
-    result = session.get(Result, result_id, options=options) if result_id <= MAX_ID else None
+    result = session.get(Result, result_id, options=options)
     if result is None:
         raise NotFoundError(f"There is no result {result_id}.")
     return result
@@ -42,7 +42,7 @@ def failures_first(session: Session, run_id: int, offset: int, limit: int) -> Se
 
 
 def jobs_where(session: Session, *conditions: ColumnElement[bool]) -> list[Job]:
-    columns = Result.id, Result.run_id, Result.backend, Result.kernel_digest, StoredCase.timeout_s
+    columns = Result.id, Result.run_id, Result.queue, Result.kernel_digest, StoredCase.time_limit_s
     return [
         Job(*row)
         for row in session.execute(select(*columns).join(Result.case).where(*conditions).order_by(Result.id))

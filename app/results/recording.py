@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 
 from app.tensors.store import TensorStore
+from ulpwatch.cases.labels import digest
 from ulpwatch.cases.outcome import Outcome
-from ulpwatch.cases.plan import digest
 from ulpwatch.comparison.report import Report, Verdict
 from ulpwatch.jsonable import Json
 from ulpwatch.tensors.dtypes import Array
@@ -37,26 +37,41 @@ def record_outcome(outcome: Outcome, store: TensorStore, keep_bytes: int) -> Rec
         "report": described["report"],
         "error_kind": outcome.error and outcome.error.kind,
         "error_message": outcome.error and outcome.error.message,
+        "note": outcome.declined,
         "log": described["log"],
         "environment": outcome.trace.environment,
         "kernel_seconds": outcome.trace.kernel_seconds,
         "input_ids": outcome.input_ids,
         "inputs_digest": digest(outcome.input_ids) if outcome.input_ids else None,
     }
-    report, actual, expected = outcome.report, outcome.actual, outcome.expected
-    if report is None or actual is None or expected is None:
+    if outcome.report is None:
         return record
-    record.columns |= {**_figures(report, record, store), "output_digest": tensor_id(actual)}
+    output_ids = {part: tensor_id(output.actual) for part, output in outcome.outputs.items()}
+    kept = _keep_failures(outcome, record, store, keep_bytes)
+    record.columns |= {
+        **_figures(outcome.report, record, store),
+        **kept[""],
+        "output_digest": digest(output_ids) if outcome.report.parts else output_ids[""],
+    }
     record.parts = [
-        {"name": name, "status": part.status, **_figures(part, record, store)}
-        for name, part in report.parts.items()
+        {"name": name, "status": part.status, **_figures(part, record, store), **kept[name]}
+        for name, part in outcome.report.parts.items()
     ]
-    if not report.passed and actual.nbytes + expected.nbytes <= keep_bytes:
-        record.columns |= {
-            "actual_id": record.keep(store, actual),
-            "expected_id": record.keep(store, expected),
-        }
     return record
+
+
+def _keep_failures(outcome: Outcome, record: Record, store: TensorStore, budget: int) -> dict[str, Json]:
+    """The columns that name each part's kept tensors. A report that shows a part shares its tensors."""
+    kept: dict[int, Json] = {}
+    for output in {id(output): output for output in outcome.outputs.values()}.values():
+        tensors = {"actual_id": output.actual, "expected_id": output.expected}
+        present = {column: tensor for column, tensor in tensors.items() if tensor is not None}
+        size = sum(tensor.nbytes for tensor in present.values())
+        kept[id(output)] = dict.fromkeys(tensors)
+        if not output.report.passed and size <= budget:
+            budget -= size
+            kept[id(output)] |= {column: record.keep(store, tensor) for column, tensor in present.items()}
+    return {part: kept[id(output)] for part, output in outcome.outputs.items()}
 
 
 def _figures(report: Report, record: Record, store: TensorStore) -> Json:

@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Self
 
@@ -35,6 +36,7 @@ class ResultOut(BaseModel):
     params: Json
     report: Json | None = Field(description="Null until the result is judged, and for an error.")
     error: ErrorOut | None
+    note: str | None = Field(description="Why the case is unsupported, or the worker that it waits for.")
     judged_by: str
     digests: Digests
     log: str = Field(description="What the compiler and the kernel printed.")
@@ -44,8 +46,10 @@ class ResultOut(BaseModel):
     finished_at: datetime | None
 
     @classmethod
-    def of(cls, result: Result, base_url: str) -> Self:
+    def of(cls, result: Result, base_url: str, unserved: Mapping[str, str]) -> Self:
+        waits = result.status == "queued" and result.queue in unserved
         derived = {
+            "note": f"Waiting for {unserved[result.queue]}." if waits else result.note,
             "url": f"{base_url}/results/{result.id}",
             "error": result.error_kind and {"kind": result.error_kind, "message": result.error_message},
             "digests": {name: getattr(result, f"{name}_digest") for name in Digests.model_fields},

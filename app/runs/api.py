@@ -29,7 +29,7 @@ def create_run(
     """Queues the cases, and answers once they are stored. A new project is created."""
     run, jobs = submit_run(service, body, idempotency_key)
     with service.database.reading() as session:
-        accepted = RunOut.of(run, count_results(session, [run])[run.id], base_url)
+        accepted = RunOut.of(run, count_results(session, [run])[run.id], base_url, session)
     afterwards.add_task(service.broker.wake, jobs)
     response.headers["Location"] = f"/api/v1/runs/{run.id}"
     return accepted
@@ -47,11 +47,11 @@ def read_runs(
         list_runs(session, None if project is None else get_project(session, project), paging)
     )
     tallies = count_results(session, runs)
-    return Page(items=[RunOut.of(run, tallies[run.id], base_url) for run in runs], next=cursor)
+    return Page(items=[RunOut.of(run, tallies[run.id], base_url, session) for run in runs], next=cursor)
 
 
-@reads.get("/runs/{run_id:int}")
+@reads.get("/runs/{run_id:id}")
 def read_run(run_id: int, session: Reading, base_url: BaseUrl) -> RunOut:
     """A run's status and the counts of its results. It is finished once it is neither queued nor running."""
     run = get_run(session, run_id)
-    return RunOut.of(run, count_results(session, [run])[run.id], base_url)
+    return RunOut.of(run, count_results(session, [run])[run.id], base_url, session)

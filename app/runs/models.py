@@ -34,5 +34,6 @@ class StoredCase(Base):
 
     id: Mapped[int] = mapped_column(primary_key=True)
     run_id: Mapped[int] = mapped_column(ForeignKey("runs.id"), index=True)
-    timeout_s: Mapped[float]
+    # The longest that all its compilations and launches can take.
+    time_limit_s: Mapped[float]
     spec: Mapped[Json]

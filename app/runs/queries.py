@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from app.database import MAX_ID
 from app.problems import NotFoundError
 from app.projects.models import Project
 from app.results.models import STATUSES, Result
@@ -31,7 +30,7 @@ class Tally:
 
 
 def get_run(session: Session, run_id: int) -> Run:
-    run = session.get(Run, run_id) if run_id <= MAX_ID else None
+    run = session.get(Run, run_id)
     if run is None:
         raise NotFoundError(f"There is no run {run_id}.")
     return run

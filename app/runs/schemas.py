@@ -2,14 +2,15 @@ from datetime import UTC, datetime
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from sqlalchemy.orm import Session
 
+from app.hosts.queries import unserved_queues
 from app.runs.models import Run
 from app.runs.queries import Tally
-from ulpwatch.cases.fields import Label, ProjectName
-from ulpwatch.cases.schema import Case
+from ulpwatch.cases.fields import Label
+from ulpwatch.cases.schema import Case, RunLabels
 from ulpwatch.errors import InputError
 from ulpwatch.limits import MAX_RESULTS_PER_RUN
-from ulpwatch.validation import Model
 
 MAX_ANCESTORS = 5000
 
@@ -20,18 +21,14 @@ def _in_utc(moment: datetime) -> datetime:
     return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-class RunIn(Model):
+class RunIn(RunLabels):
     # FastAPI warns about a body whose validator is built late.
     model_config = ConfigDict(defer_build=False)
 
-    project: ProjectName
-    commit: Label | None = None
-    branch: Label | None = None
     ancestors: Annotated[list[Label], Field(max_length=MAX_ANCESTORS)] | None = Field(
         None, description="First parents, nearest first."
     )
     committed_at: Annotated[datetime, AfterValidator(_in_utc)] | None = None
-    device: Label | None = Field(None, description="The label for cases that have none.")
     cases: Annotated[list[Case], Field(max_length=MAX_RESULTS_PER_RUN)]
 
     @model_validator(mode="after")
@@ -46,6 +43,7 @@ class RunOut(BaseModel):
     url: str
     status: Literal["queued", "running", "cancelled", "failed", "error", "passed"]
     counts: dict[str, int] = Field(description="The number of results with each status.")
+    waiting_for: list[str] = Field(description="The workers that queued cases need, and that are not online.")
     project: str
     commit: str | None
     branch: str | None
@@ -53,13 +51,16 @@ class RunOut(BaseModel):
     created_at: datetime
 
     @classmethod
-    def of(cls, run: Run, tally: Tally, base_url: str) -> Self:
+    def of(cls, run: Run, tally: Tally, base_url: str, session: Session) -> Self:
         return cls.model_validate(
             {
                 "id": run.id,
                 "url": f"{base_url}/runs/{run.id}",
                 "status": tally.status,
                 "counts": tally.counts,
+                "waiting_for": list(unserved_queues(session, run.id).values())
+                if tally.counts["queued"]
+                else [],
                 "project": run.project.name,
                 "commit": run.commit and run.commit.sha,
                 "branch": run.branch,

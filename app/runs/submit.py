@@ -9,8 +9,9 @@ from sqlalchemy import insert, select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
-from app.broker import NO_BACKEND, Job
+from app.broker import Job
 from app.database import now
+from app.hosts.queries import claimed_labels, queue_for
 from app.projects.models import Project
 from app.projects.queries import ensure_project, ensure_series, find_project, record_commit
 from app.results.models import Result
@@ -19,8 +20,11 @@ from app.runs.models import Run, StoredCase
 from app.runs.schemas import RunIn
 from app.service import Service
 from app.tensors.queries import describer
-from ulpwatch.cases.plan import Plan, device_label, digest, plan_run
+from ulpwatch.cases.labels import backend_of, checks_digest, device_label, digest, kernel_digest
+from ulpwatch.cases.plan import plan_run
+from ulpwatch.cases.single import Plan
 from ulpwatch.jsonable import Json, jsonable
+from ulpwatch.limits import COMPILE_TIMEOUT_S
 
 
 def submit_run(service: Service, request: RunIn, idempotency_key: str | None = None) -> tuple[Run, list[Job]]:
@@ -72,19 +76,24 @@ def _earlier_run(session: Session, project: Project, key: str, request_digest: s
 
 def _add_results(session: Session, run: Run, request: RunIn, plans: Sequence[Plan], lease_s: float) -> None:
     shared: dict[int, Json] = {}
+    claimed = claimed_labels(session)
     for case in request.cases:
         spec = {"format": case.format, **jsonable(case.model_dump(exclude_unset=True))}
+        # Twice, for the two runs of `guard_page_all`.
+        time_limit_s = 2 * len(case.kernels + case.references) * (case.timeout_s + COMPILE_TIMEOUT_S)
+        device = device_label(case, request.device)
         shared[id(case)] = {
             "case_id": session.scalar(
                 insert(StoredCase)
-                .values(run_id=run.id, timeout_s=case.timeout_s, spec=spec)
+                .values(run_id=run.id, time_limit_s=time_limit_s, spec=spec)
                 .returning(StoredCase.id)
             ),
             "base_name": case.name,
             "op": case.op,
-            "device": device_label(case, request.device),
-            "backend": case.kernel.backend if case.kernel else NO_BACKEND,
-            "kernel_digest": digest(case.kernel.given()) if case.kernel else None,
+            "device": device,
+            "backend": backend_of(case),
+            "queue": queue_for(case, device, claimed),
+            "kernel_digest": kernel_digest(case),
         }
     rows = [
         {
@@ -94,7 +103,7 @@ def _add_results(session: Session, run: Run, request: RunIn, plans: Sequence[Pla
             "dtype": plan.dtype.name,
             "dims": plan.point.dims,
             "params": plan.point.params,
-            "checks_digest": plan.checks_digest,
+            "checks_digest": checks_digest(plan),
             "due_at": now() + timedelta(seconds=lease_s),
         }
         for plan in plans

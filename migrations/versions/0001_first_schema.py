@@ -1,4 +1,4 @@
-"""Projects, commits, series, tensors, runs, cases, results and parts, and the view result_stats."""
+"""Projects, commits, series, tensors, runs, cases, results, parts and workers, and the view result_stats."""
 
 from typing import Any
 
@@ -44,6 +44,7 @@ def upgrade() -> None:
     create_projects()
     create_runs()
     create_results()
+    create_workers()
     op.execute(
         f"""
         CREATE VIEW result_stats AS
@@ -112,7 +113,7 @@ def create_runs() -> None:
         "cases",
         key(),
         reference("run_id", "runs"),
-        *required(sa.Double, "timeout_s"),
+        *required(sa.Double, "time_limit_s"),
         *required(sa.JSON, "spec"),
     )
     index("cases", "run_id")
@@ -125,7 +126,7 @@ def create_results() -> None:
         reference("run_id", "runs"),
         reference("case_id", "cases"),
         reference("series_id", "series"),
-        *required(sa.Text, "name", "base_name", "dtype", "device", "backend", "status", "judged_by"),
+        *required(sa.Text, "name", "base_name", "dtype", "device", "backend", "queue", "status", "judged_by"),
         *optional(sa.Text, "op", "worker", "error_kind"),
         *required(sa.JSON, "dims", "params"),
         *required(INT, "attempt", "attempts_left", "resends"),
@@ -134,7 +135,7 @@ def create_results() -> None:
         *required(sa.Text, "checks_digest"),
         *optional(sa.Double, "kernel_seconds"),
         *figures(),
-        *optional(sa.Text, "error_message"),
+        *optional(sa.Text, "error_message", "note"),
         *optional(sa.JSON, "input_ids", "environment", "report"),
         *required(sa.Text, "log"),
     )
@@ -149,4 +150,15 @@ def create_results() -> None:
         *required(sa.Text, "name", "status"),
         *figures(),
         sa.PrimaryKeyConstraint("result_id", "name"),
+    )
+
+
+def create_workers() -> None:
+    op.create_table(
+        "workers",
+        *required(sa.Text, "name", "host"),
+        *required(INT, "slots"),
+        *required(sa.JSON, "labels", "devices"),
+        *required(TIME, "started_at", "alive_until"),
+        sa.PrimaryKeyConstraint("name"),
     )

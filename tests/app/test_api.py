@@ -197,7 +197,9 @@ def test_limits_on_uploads_and_kept_tensors(tmp_path):
         "ULPWATCH_KEEP_TENSOR_BYTES": "500",
         "ULPWATCH_ADMIN_TOKEN": "chosen",
     }
-    with Server(tmp_path, env={**limits, "ULPWATCH_STORAGE_URL": f"file://{tmp_path}/elsewhere"}) as server:
+    with Server(
+        tmp_path, "--backend", "c", env={**limits, "ULPWATCH_STORAGE_URL": f"file://{tmp_path}/elsewhere"}
+    ) as server:
         for content in (bytes(201), iter([bytes(150), bytes(150)])):
             assert_problem(server.api.post("/tensors?project=p", content=content), 413, "limit of 200 bytes")
         small, large = server.results(

@@ -34,7 +34,7 @@ def test_params_sweep_and_reach_the_kernel_with_their_defaults():
         add_case("att", op="attention", params={"causal": [True, False]}, inputs=inputs, kernel=kernel)
     )
     assert [plan.point.name for plan in swept] == ["att[causal=true]", "att[causal=false]"]
-    assert swept[0].arguments == [("int32", 1), ("float32", 0.25), ("float64", 0.25)]
+    assert swept[0].calls["kernel"]["arguments"] == [("int32", 1), ("float32", 0.25), ("float64", 0.25)]
 
 
 def test_arguments_take_their_types():
@@ -42,7 +42,7 @@ def test_arguments_take_their_types():
         **with_kernel(args=["a", "M", "N:int64", "out.stride0", "a.shape1", "(N + 3) // 4", 2, 0.5]),
         "output": {"row_pad": 3},
     }
-    assert plans(case)[0].arguments == [
+    assert plans(case)[0].calls["kernel"]["arguments"] == [
         ("pointer", "a"),
         ("int32", 5),
         ("int64", 7),
@@ -90,6 +90,22 @@ BAD_CASES = [
     (with_kernel(args=["M * 1000000000"]), "int32 cannot hold"),
     (with_kernel(args=["M:long"]), "unknown argument type 'long'"),
     ({"name": "two", "actual": {"values": [1, 2]}, "expected": {"values": [1]}}, "shapes must be equal"),
+    (with_input(values=[1e39]), "beyond the range of float32"),
+    (add_case(checks=[{"rule": "ulp", "max": True}]), "expected a number"),
+    (add_case(use_cpu_result=True), "use_cpu_result: this key would have no effect"),
+    (add_case(outputs={"amax": {}}), "unknown add output 'amax'"),
+    (add_case(op=None, reference={"backend": "python", "source": ""}), "output.shape: .*must be given"),
+    (with_input(shape=[5, 7], init="tosa"), "the dim `data_set`"),
+    (with_input(shape=[5, 7], init="NaN", dtype="int8"), "int8 has no values for the pattern nan"),
+    (
+        {
+            "name": "two",
+            "dtype": "float16",
+            "actual": {"values": [1], "dtype": "int8"},
+            "expected": {"values": [1]},
+        },
+        "no tensor of this case is float16",
+    ),
     ({"name": "two", "actual": {"values": [1]}}, "give an `op`"),
 ]
 

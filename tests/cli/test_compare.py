@@ -35,6 +35,7 @@ def folder(tmp_path):
         ("actual.bin expected.npy", 2, "give both dtype and shape"),
         ("actual.npy expected.npy --check ulp:2", 2, "rule:key=value"),
         ("actual.npy expected.npy --check ulp:max=two", 2, "valid number"),
+        ("actual.npy expected.npy --dtype bfloat16", 2, "the files state their own dtypes"),
         ("actual.npy", 2, "Missing argument"),
     ],
 )

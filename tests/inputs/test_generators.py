@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.kernels import add_case, plans
-from ulpwatch.cases.trip import make_tensor
+from ulpwatch.cases.tensors import make_tensor
 from ulpwatch.inputs.generators import GENERATORS, generate, seeded_stream
 from ulpwatch.inputs.literal import literal
 from ulpwatch.tensors.dtypes import DTYPES, widen

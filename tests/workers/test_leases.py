@@ -1,22 +1,19 @@
 """The life of a job, step by step, on a real database and broker."""
 
-from dataclasses import replace
 from datetime import timedelta
 
 import numpy as np
 import pytest
 import sqlalchemy as sa
 
-import ulpwatch
-from app.broker import QUEUES
+from app.broker import QUEUE_PREFIX
 from app.database import now
 from app.projects.queries import ensure_project
-from app.results.models import Part, Result
-from app.results.recording import Record, record_outcome
+from app.results.models import Result
+from app.results.recording import Record
 from app.runs.schemas import RunIn
 from app.runs.submit import submit_run
 from app.tensors.queries import record_tensors
-from ulpwatch.cases.outcome import Outcome
 from workers.leases import claim_next, finish, release
 from workers.sweeper import sweep
 from workers.tasks import Slot
@@ -45,7 +42,7 @@ def sweep_when_due(service):
 def take_messages(service):
     with service.broker.celery.connection_for_read() as connection:
         channel = connection.default_channel
-        return list(iter(lambda: channel.basic_get(QUEUES["external"], no_ack=True), None))
+        return list(iter(lambda: channel.basic_get(QUEUE_PREFIX + "external", no_ack=True), None))
 
 
 def test_a_message_that_comes_twice_runs_its_case_once(service, job):
@@ -120,15 +117,3 @@ def test_a_damaged_stored_tensor_is_our_error_and_not_a_failure(service):
         3,
     )
     assert "damaged" in row(service).error_message
-
-
-def test_a_failed_part_fails_its_result_and_gets_a_row(service, job):
-    report = replace(ulpwatch.compare([1.0], [1.0]), parts={"second": ulpwatch.compare([1.0], [3.0])})
-    record = record_outcome(Outcome(report, actual=np.ones(1), expected=np.ones(1)), service.store, 0)
-    lease = claim_next(service, [job.result_id], "w")
-    with service.database.writing() as session:
-        finish(session, lease, record)
-        assert session.execute(sa.select(Part.name, Part.status, Part.max_abs)).all() == [
-            ("second", "failed", 2)
-        ]
-    assert row(service).status == "failed"

@@ -9,6 +9,7 @@ import pytest
 from tests.kernels import add_case
 from tests.server import ULPWATCH, Server, is_running, ulpwatch, wait_for
 
+ONLY_C = ("--backend", "c")
 SHORT_LEASE = {"ULPWATCH_LEASE_S": "2"}
 
 
@@ -25,7 +26,7 @@ def start_stuck_case(server, folder):
 
 
 def test_ctrl_c_leaves_no_process_and_a_restart_finishes_the_run(tmp_path):
-    with Server(tmp_path) as server:
+    with Server(tmp_path, *ONLY_C) as server:
         run = start_stuck_case(server, tmp_path)
         started = server.descendants()
         assert server.interrupt() == 0
@@ -33,24 +34,24 @@ def test_ctrl_c_leaves_no_process_and_a_restart_finishes_the_run(tmp_path):
         assert not any(map(is_running, started))
         assert "Traceback" not in server.log.read_text()
     assert (server.data / "token").stat().st_mode & 0o777 == 0o600
-    with Server(tmp_path) as restarted:
+    with Server(tmp_path, *ONLY_C) as restarted:
         assert restarted.token == server.token
         assert restarted.results(run)["add"]["status"] == "passed"
 
 
 def test_killing_the_server_leaves_no_process_and_loses_no_case(tmp_path):
-    with Server(tmp_path, env=SHORT_LEASE) as server:
+    with Server(tmp_path, *ONLY_C, env=SHORT_LEASE) as server:
         run = start_stuck_case(server, tmp_path)
         started = server.descendants()
         server.process.kill()
         wait_for(lambda: not any(map(is_running, started)), "the orphans to end")
-    with Server(tmp_path, env=SHORT_LEASE) as restarted:
+    with Server(tmp_path, *ONLY_C, env=SHORT_LEASE) as restarted:
         assert restarted.results(run)["add"]["status"] == "passed"
 
 
 @pytest.mark.parametrize("generations_above_the_kernel", [0, 1, 2], ids=["kernel", "pool process", "celery"])
 def test_a_case_survives_the_kill_of_a_process(tmp_path, generations_above_the_kernel):
-    with Server(tmp_path, env=SHORT_LEASE) as server:
+    with Server(tmp_path, *ONLY_C, env=SHORT_LEASE) as server:
         run = start_stuck_case(server, tmp_path)
         (kernel,) = server.descendants("ulpwatch.backends.child")
         [kernel, *kernel.parents()][generations_above_the_kernel].kill()
@@ -59,7 +60,7 @@ def test_a_case_survives_the_kill_of_a_process(tmp_path, generations_above_the_k
 
 
 def test_the_heartbeat_keeps_a_case_that_outlasts_its_lease(tmp_path):
-    with Server(tmp_path, env=SHORT_LEASE) as server:
+    with Server(tmp_path, *ONLY_C, env=SHORT_LEASE) as server:
         assert server.verify(add_case(before="sleep(5);"))["status"] == "passed"
         assert server.sql("SELECT attempt FROM results") == [(1,)]
 
@@ -69,7 +70,7 @@ def test_a_separate_worker_serves_a_server_that_has_none(tmp_path):
         run = server.submit(add_case())
         assert (server.descendants(), server.get(f"/runs/{run}")["status"]) == ([], "queued")
         with subprocess.Popen(
-            [ULPWATCH, "worker", "--data", server.data], stdout=subprocess.DEVNULL
+            [ULPWATCH, "worker", "--data", server.data, *ONLY_C], stdout=subprocess.DEVNULL
         ) as worker:
             try:
                 assert server.results(run)["add"]["status"] == "passed"

@@ -2,18 +2,20 @@
 
 import mmap
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 
 from ulpwatch.comparison.report import StrayWrite, Zone
-from ulpwatch.tensors.dtypes import Array, DType, format_of, is_complex, is_integer, python_values
+from ulpwatch.tensors.dtypes import Array, DType, format_of, is_complex, is_integer, python_values, widen
 from ulpwatch.tensors.layout import Layout
 
 # Each outer zone is as large as its tensor, within these bounds: a runaway tile lands many rows past the end.
 _MIN_ZONE_BYTES = 2**16
 _MAX_ZONE_BYTES = 2**22
-_WRITES_LISTED = 8
+WRITES_LISTED = 8
+
+Flush = Literal["front", "back"] | None
 
 
 def poison(dtype: DType, for_output: bool) -> Array:
@@ -24,6 +26,18 @@ def poison(dtype: DType, for_output: bool) -> Array:
         return np.full(dtype.itemsize, 0xA5, np.uint8).view(dtype)
     value = np.inf if for_output and format_of(dtype).has_infinity else np.nan
     return np.array([complex(value, value) if is_complex(dtype) else value]).astype(dtype)
+
+
+def fence(dtype: DType) -> Array:
+    """What surrounds an output: a value that no stray write is likely to put back.
+
+    Infinity survives `out[i] /= sum`, and a quiet NaN any arithmetic, but a signalling NaN survives none.
+    Other dtypes get bytes that no input's poison has, since a copy that overruns would carry that across.
+    """
+    if is_integer(dtype) or dtype.itemsize == 1:
+        return np.full(dtype.itemsize, 0x5A, np.uint8).view(dtype)
+    infinity = poison(dtype, for_output=True).view(f"u{format_of(dtype).bits // 8}")
+    return np.asarray(infinity | 0x15).view(dtype)
 
 
 def bit_patterns(values: Array) -> Array:
@@ -41,36 +55,46 @@ class GuardedBuffer:
     poison: Array
 
     @classmethod
-    def poisoned(cls, dtype: DType, layout: Layout, for_output: bool) -> Self:
-        """Whole pages, with the tensor at the start of one."""
+    def surrounded(cls, element: Array, layout: Layout, flush: Flush = None) -> Self:
+        """Whole pages, with the tensor at the start of one. `flush` leaves out the zone on that side."""
+        dtype = element.dtype
         tensor_bytes = layout.span * dtype.itemsize
         zone_bytes = _whole_pages(min(max(tensor_bytes, _MIN_ZONE_BYTES), _MAX_ZONE_BYTES))
-        element = poison(dtype, for_output)
-        flat = np.repeat(element, (2 * zone_bytes + _whole_pages(tensor_bytes)) // dtype.itemsize)
-        return cls(flat, zone_bytes // dtype.itemsize, layout, element)
+        size = ((1 if flush else 2) * zone_bytes + _whole_pages(tensor_bytes)) // dtype.itemsize
+        offset = {"front": 0, "back": size - layout.span, None: zone_bytes // dtype.itemsize}[flush]
+        return cls(np.repeat(element, size), offset, layout, element)
 
     @property
     def tensor(self) -> Array:
         return self.layout.view(self.flat[self.offset :])
 
     def count_unwritten(self) -> int:
-        return int(np.count_nonzero(bit_patterns(self.tensor) == bit_patterns(self.poison)[0]))
+        unwritten = bit_patterns(poison(self.flat.dtype, for_output=True))[0]
+        return int(np.count_nonzero(bit_patterns(self.tensor) == unwritten))
 
-    def examine(self) -> dict[str, Zone]:
-        """A slot is intact only if its bits are the poison's."""
+    def examine(
+        self, compat: bool = False, sampled: bool = False, listed: int = WRITES_LISTED
+    ) -> dict[str, Zone]:
+        """A slot is intact only if its bits are the poison's.
+
+        With `compat`, as in Tensile, an infinity of either sign is intact, and a sample skips the padding.
+        """
         end = self.offset + self.layout.span
-        padding = self.layout.span - self.tensor.size
         damaged = bit_patterns(self.flat) != bit_patterns(self.poison)[0]
+        if compat and np.isinf(widen(self.poison)).all():
+            values = widen(self.flat)
+            damaged = ~(np.isinf(values.real) & (np.isinf(values.imag) | (not is_complex(values.dtype))))
         self.layout.view(damaged[self.offset :])[...] = False
+        padding = self._zone(damaged, self.offset, end, self.layout.span - self.tensor.size, listed)
         return {
-            "before": self._zone(damaged, 0, self.offset, self.offset),
-            "inside": self._zone(damaged, self.offset, end, padding),
-            "after": self._zone(damaged, end, self.flat.size, self.flat.size - end),
+            "before": self._zone(damaged, 0, self.offset, self.offset, listed),
+            "inside": Zone(0, 0, []) if compat and sampled else padding,
+            "after": self._zone(damaged, end, self.flat.size, self.flat.size - end, listed),
         }
 
-    def _zone(self, damaged: Array, start: int, stop: int, checked: int) -> Zone:
+    def _zone(self, damaged: Array, start: int, stop: int, checked: int, most: int) -> Zone:
         slots = np.flatnonzero(damaged[start:stop]) + start
-        listed = slots[:_WRITES_LISTED]
+        listed = slots[:most]
         found = zip(listed.tolist(), python_values(self.flat[listed]), strict=True)
         return Zone(checked, slots.size, [StrayWrite(slot - self.offset, value) for slot, value in found])
 

@@ -1,8 +1,9 @@
 """Launches kernels in a child process, with their tensors in a file that both sides map or read."""
 
+import json
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
@@ -20,18 +21,6 @@ from ulpwatch.limits import COMPILE_TIMEOUT_S
 _GAP_BYTES = 2**26
 
 
-@dataclass(frozen=True)
-class Launch:
-    """Two names for one buffer make the kernel work in place."""
-
-    kernel: Json
-    dtype: str
-    buffers: Mapping[str, GuardedBuffer]
-    # The fields of `Call` that follow its buffers.
-    call: Json
-    timeout_s: float
-
-
 @dataclass
 class Trace:
     """What a launch leaves behind, whether or not it finishes."""
@@ -42,30 +31,58 @@ class Trace:
 
 
 class KernelRunner:
-    """Serves the cases of one run.
-
-    A process serves one kernel, for as many launches as come in a row. Sharing it between kernels would let
-    one's damage to the heap, or the flush-to-zero mode that -ffast-math sets, be blamed on the next.
-    """
+    """Serves the cases of one run, keeping the processes of the latest case for the next."""
 
     def __init__(self) -> None:
-        self._identity: tuple[Json, str] | None = None
-        self._folder: Path | None = None
+        self._hosts: dict[str, KernelHost] = {}
+
+    def host(self, kernel: Json, dtype: str, is_reference: bool) -> "KernelHost":
+        key = json.dumps([kernel, dtype, is_reference])
+        if key not in self._hosts:
+            self._hosts[key] = KernelHost(kernel, dtype)
+        return self._hosts[key]
+
+    def keep_only(self, kernels: Collection[Json], dtype: str) -> None:
+        for key, host in list(self._hosts.items()):
+            if host.kernel not in kernels or host.dtype != dtype:
+                self._hosts.pop(key).close()
+
+    def close(self) -> None:
+        while self._hosts:
+            self._hosts.popitem()[1].close()
+
+
+class KernelHost:
+    """One kernel's build folder and process.
+
+    Sharing a process between kernels would let one's damage to the heap, or the flush-to-zero mode that
+    -ffast-math sets, be blamed on the next.
+    """
+
+    def __init__(self, kernel: Json, dtype: str) -> None:
+        self.kernel = kernel
+        self.dtype = dtype
+        self._folder = Path(tempfile.mkdtemp(prefix="ulpwatch-kernel-"))
         self._channel: Channel | None = None
         self._loaded: Json = {}
-        self._load_error: NoVerdictError | None = None
+        self._load_error: Exception | None = None
 
-    def launch(self, launch: Launch, trace: Trace) -> bool:
-        """Updates the buffers in place. Returns whether the kernel itself wrote to the output's buffer."""
+    def launch(
+        self, buffers: Mapping[str, GuardedBuffer], call: Json, timeout_s: float, trace: Trace
+    ) -> bool:
+        """Updates the buffers in place. Returns whether the kernel itself wrote to the outputs' buffers.
+
+        Two names for one buffer make it work in place. `call` has the fields of `Call` after its buffers.
+        """
+        channel = self._load(trace)
+        trace.environment |= self._loaded["environment"]
         try:
-            channel, folder = self._load(launch, trace)
-            trace.environment = self._loaded["environment"]
-            with tempfile.NamedTemporaryFile(dir=folder, prefix="tensors-") as shared:
-                places = _write_buffers(shared.file, launch.buffers)
-                request = {"buffers": places, "call": launch.call}
-                reply = channel.ask({"file": shared.name, **request}, "running", launch.timeout_s, trace.log)
+            with tempfile.NamedTemporaryFile(dir=self._folder, prefix="tensors-") as shared:
+                places = _write_buffers(shared.file, buffers)
+                request = {"file": shared.name, "buffers": places, "call": call}
+                reply = channel.ask(request, "running", timeout_s, trace.log)
                 # Read, not mapped: nothing that the kernel left running can change what is judged.
-                for name, buffer in launch.buffers.items():
+                for name, buffer in buffers.items():
                     shared.seek(places[name].start)
                     shared.readinto(buffer.flat.view(np.uint8).data)
         except UnsupportedError:
@@ -73,7 +90,7 @@ class KernelRunner:
         except BaseException:
             self.replace_process()
             raise
-        trace.kernel_seconds = reply["seconds"]
+        trace.kernel_seconds = (trace.kernel_seconds or 0.0) + reply["seconds"]
         return bool(self._loaded["writes_output"])
 
     def replace_process(self) -> None:
@@ -84,30 +101,23 @@ class KernelRunner:
 
     def close(self) -> None:
         self.replace_process()
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
-        self._identity = self._folder = self._load_error = None
+        shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _load(self, launch: Launch, trace: Trace) -> tuple[Channel, Path]:
-        if self._folder is None or self._identity != (launch.kernel, launch.dtype):
-            self.close()
-            self._identity = launch.kernel, launch.dtype
-            self._folder = Path(tempfile.mkdtemp(prefix="ulpwatch-kernel-"))
+    def _load(self, trace: Trace) -> Channel:
         if self._load_error:
-            raise NoVerdictError(self._load_error.kind, self._load_error.message)
+            raise self._load_error.with_traceback(None)
         if self._channel is None or not self._channel.alive:
             self.replace_process()
             self._channel = Channel(self._folder)
-            request = {"kernel": launch.kernel, "dtype": launch.dtype}
             try:
+                request = {"kernel": self.kernel, "dtype": self.dtype}
                 self._loaded = self._channel.ask(request, "compiling", COMPILE_TIMEOUT_S, trace.log)
-            except UnsupportedError:
+            except BaseException as error:
                 self.replace_process()
+                if isinstance(error, NoVerdictError) and error.kind != "infrastructure":
+                    self._load_error = error
                 raise
-            except NoVerdictError as error:
-                self._load_error = None if error.kind == "infrastructure" else error
-                raise
-        return self._channel, self._folder
+        return self._channel
 
 
 def _write_buffers(file: IO[bytes], buffers: Mapping[str, GuardedBuffer]) -> dict[str, Buffer]:

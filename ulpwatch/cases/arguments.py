@@ -1,6 +1,7 @@
 """A kernel's `args`, as the typed values that it is called with."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ulpwatch.cases.expressions import evaluate
 from ulpwatch.cases.operands import Operand
@@ -8,7 +9,7 @@ from ulpwatch.errors import InputError, look_up, within
 from ulpwatch.jsonable import Json
 from ulpwatch.tensors.dtypes import DTYPES, integer_range, is_integer
 
-Argument = tuple[str, str | float]
+Argument = tuple[str, Any]
 
 _TYPES = {name: DTYPES[name] for name in ("int32", "int64", "uint32", "uint64", "float32", "float64")}
 

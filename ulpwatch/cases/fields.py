@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, mod
 
 from ulpwatch.errors import InputError, look_up
 from ulpwatch.inputs.generators import GENERATORS
+from ulpwatch.inputs.patterns import PATTERNS
 from ulpwatch.limits import MAX_NAME_LENGTH, MAX_RANK
 from ulpwatch.tensors.dtypes import parse_dtype
 from ulpwatch.validation import Model
@@ -53,9 +54,15 @@ def _dtypes(value: object) -> object:
     return [parse_dtype(name).name for name in value] if isinstance(value, list) else parse_dtype(value).name
 
 
+def snake_case(name: object) -> object:
+    """Reads Tensile's spelling of a name, such as GuardPageFront."""
+    if not isinstance(name, str):
+        return name
+    return re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name).lower()
+
+
 def _generator(name: str) -> str:
-    look_up("init", name, GENERATORS)
-    return name.lower()
+    return look_up("init", snake_case(name), {known: known for known in (*GENERATORS, *PATTERNS, "tosa")})
 
 
 Label = Annotated[str, Field(max_length=MAX_NAME_LENGTH), AfterValidator(_single_line)]

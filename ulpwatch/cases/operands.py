@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from ulpwatch.cases.expressions import evaluate
 from ulpwatch.cases.schema import Input, Output
 from ulpwatch.errors import InputError, unknown, within
-from ulpwatch.inputs.literal import literal
 from ulpwatch.limits import MAX_CASE_ELEMENTS
 from ulpwatch.ops.problem import Problem
 from ulpwatch.tensors.dtypes import DTYPES, DType, Shape
@@ -38,7 +37,7 @@ def plan_input(given: Input, default_dtype: DType, names: Mapping[str, int], des
             raise InputError(f"this tensor is {tensor}, which is not the shape or dtype that the case states")
     elif given.values is not None:
         with within("values"):
-            tensor = TensorType.of(literal(given.values, dtype, shape))
+            tensor = TensorType.of(given.literal(dtype, shape))
     else:
         tensor = TensorType(dtype, shape or ())
     return _laid_out(tensor, given.strides, 0, names)
@@ -47,14 +46,19 @@ def plan_input(given: Input, default_dtype: DType, names: Mapping[str, int], des
 def plan_output(
     given: Output,
     default_dtype: DType,
-    problem: Problem,
+    problem: Problem | None,
     inputs: Mapping[str, Operand],
     names: Mapping[str, int],
 ) -> Operand:
     shape = _shape(given.shape, names)
     dtype = DTYPES[given.dtype] if given.dtype else default_dtype
-    tensor = TensorType(dtype, problem.output_shape if shape is None else shape)
-    problem.check_output(tensor)
+    if problem:
+        tensor = TensorType(dtype, problem.output_shape if shape is None else shape)
+        problem.check_output(tensor)
+    elif shape is None:
+        raise InputError("with a `reference` in place of an op, the output's shape must be given", "shape")
+    else:
+        tensor = TensorType(dtype, shape)
     if given.alias is None:
         return _laid_out(tensor, given.strides, given.row_pad, names)
     if given.alias not in inputs:

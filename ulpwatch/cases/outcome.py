@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ulpwatch.backends.runner import Trace
+from ulpwatch.comparison.assess import Assessed
 from ulpwatch.comparison.report import Report
 from ulpwatch.errors import NoVerdictError
 from ulpwatch.jsonable import Json
-from ulpwatch.tensors.dtypes import Array
 
 
 @dataclass
@@ -18,18 +18,24 @@ class Outcome:
     error: NoVerdictError | None = None
     trace: Trace = field(default_factory=Trace)
     input_ids: dict[str, str] = field(default_factory=dict)
-    actual: Array | None = None
-    expected: Array | None = None
+    # Why the backend declined the case.
+    declined: str | None = None
+    # Each output's tensors, by the name of its part. The report's own are under "".
+    outputs: dict[str, Assessed] = field(default_factory=dict)
 
     @property
     def status(self) -> str:
-        return "error" if self.report is None else self.report.status
+        if self.report is not None:
+            return self.report.status
+        return "error" if self.declined is None else "unsupported"
 
     def to_dict(self) -> Json:
         return {
             "status": self.status,
             "report": None if self.report is None else self.report.to_dict(),
             "error": self.error and {"kind": self.error.kind, "message": self.error.message},
+            "note": self.declined,
+            "environment": self.trace.environment,
             "log": str(self.trace.log),
         }
 

@@ -1,8 +1,10 @@
 """A case as users write it, in JSON for the API and in TOML for a suite. docs/cases.md describes each key."""
 
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, StrictInt, model_validator
+from pydantic import BeforeValidator, Field, StrictInt, model_validator
 
 from ulpwatch.cases.fields import (
     Dim,
@@ -13,15 +15,27 @@ from ulpwatch.cases.fields import (
     Identifier,
     IntegerOrText,
     Label,
+    ProjectName,
     SweptDType,
     TensorId,
+    snake_case,
 )
 from ulpwatch.cases.kernel import Kernel
+from ulpwatch.comparison.listing import LogLength
+from ulpwatch.comparison.sampling import Selection
 from ulpwatch.errors import InputError
+from ulpwatch.inputs.literal import literal
 from ulpwatch.jsonable import Json
-from ulpwatch.limits import MAX_TIMEOUT_S
+from ulpwatch.limits import MAX_PARTS, MAX_TIMEOUT_S
 from ulpwatch.ops.precision import Precision
+from ulpwatch.rules.base import Mode
+from ulpwatch.tensors.dtypes import Array, DType, Shape
 from ulpwatch.validation import AnyCase, Finite, Model
+
+BoundsCheck = Annotated[
+    Literal["nan", "disable", "guard_page_front", "guard_page_back", "guard_page_all"],
+    BeforeValidator(snake_case),
+]
 
 
 class Input(FileFree):
@@ -35,6 +49,16 @@ class Input(FileFree):
     offset: Finite | None = None
     values: Any = None
     tensor: TensorId | None = None
+
+    def literal(self, dtype: DType, shape: Shape | None) -> Array:
+        """Read once, however many points of a sweep share the values."""
+        if (dtype, shape) not in self._literals:
+            self._literals[dtype, shape] = literal(self.values, dtype, shape)
+        return self._literals[dtype, shape]
+
+    @cached_property
+    def _literals(self) -> dict[tuple[DType, Shape | None], Array]:
+        return {}
 
     @property
     def generated(self) -> bool:
@@ -66,51 +90,98 @@ class Output(Model):
         return self
 
 
-class Case(Model):
+class Node(Model):
+    """One op of a graph. Its inputs name the case's inputs or earlier nodes."""
+
+    name: Identifier
+    op: Annotated[str, AnyCase] | None = None
+    reference: Kernel | None = None
+    params: Json = Field(default_factory=dict)
+    inputs: dict[Identifier, Identifier]
+    output: Output = Field(default_factory=Output)
+    kernel: Kernel
+    checks: list[Json] | None = None
+    precision: Precision | None = None
+
+    @model_validator(mode="after")
+    def _has_one_reference(self) -> Self:
+        if (self.op is None) == (self.reference is None):
+            raise InputError("give either an `op` or a `reference`")
+        return self
+
+
+class GroupEntry(Model):
+    """One problem of a group: whatever differs from its case."""
+
+    dims: dict[Identifier, StrictInt] = Field(default_factory=dict)
+    params: Json = Field(default_factory=dict)
+    inputs: dict[Identifier, Input] = Field(default_factory=dict)
+    actual: Input | None = None
+
+
+class Case(Selection):
     """One thing to verify. A list in `dims`, `params` or `dtype` sweeps."""
 
     format: Literal[1] = 1
     name: Label
     op: Annotated[str, AnyCase] | None = None
+    reference: Kernel | None = None
+    reference_dtype: DTypeName | None = None
     dtype: SweptDType | None = None
     params: Json = Field(default_factory=dict)
     dims: dict[Identifier, Dim] = Field(default_factory=dict)
     inputs: dict[Identifier, Input] = Field(default_factory=dict)
     output: Output = Field(default_factory=Output)
+    outputs: Annotated[dict[Identifier, Output], Field(min_length=1, max_length=MAX_PARTS)] | None = None
     kernel: Kernel | None = None
+    nodes: Annotated[list[Node], Field(min_length=1, max_length=MAX_PARTS)] | None = None
+    use_cpu_result: bool = False
+    group: Annotated[list[GroupEntry], Field(min_length=1, max_length=MAX_PARTS)] | None = None
     actual: Input | None = None
     expected: Input | None = None
     bound: Input | None = None
     checks: list[Json] | None = None
     precision: Precision = Field(default_factory=Precision)
+    bounds_check: BoundsCheck = "nan"
+    guard_mode: Mode = "strict"
+    log_differences: bool = False
+    max_log_elements: LogLength = 10
     device: Label | None = None
     seed: IntegerOrText | None = None
     timeout_s: Annotated[float, Field(gt=0, le=MAX_TIMEOUT_S)] = 60
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        if (self.kernel is None) == (self.actual is None):
-            raise InputError(
-                "give either a `kernel` to run, or the `actual` tensor that was computed elsewhere"
-            )
-        if (self.op is None) == (self.expected is None) or (self.kernel and not self.op):
-            raise InputError(
-                "give an `op` for the reference; only a case with no kernel may give `expected` instead"
-            )
-        unused = {
-            "inputs": not self.op and self.inputs,
-            "params": not self.op and self.params,
-            "precision": not self.op and self.precision.model_dump(exclude_defaults=True),
-            "bound": self.op and self.bound,
-            "output": not self.kernel and self.output.model_dump(exclude_defaults=True),
-        }
-        for key, is_unused in unused.items():
-            if is_unused:
+        if not self.nodes:
+            for entry in self.group or [GroupEntry()]:
+                if (self.kernel is None) == ((entry.actual or self.actual) is None):
+                    raise InputError(
+                        "give either a `kernel` to run, or the `actual` tensor computed elsewhere"
+                    )
+            if [self.op, self.reference, self.expected].count(None) != 2 or (self.kernel and self.expected):
+                raise InputError(
+                    "give an `op` or a `reference`; a case with no kernel may give `expected` instead"
+                )
+        for key in self._keys_without_effect():
+            if key in self.model_fields_set and getattr(self, key) != Case.model_fields[key].get_default(
+                call_default_factory=True
+            ):
                 raise InputError("this key would have no effect in this kind of case", key)
-        for key, tensor in self.given_tensors.items():
-            if tensor.generated:
-                raise InputError("give this tensor's `values`, or an uploaded `tensor`", key)
         return self
+
+    def _keys_without_effect(self) -> Iterator[str]:
+        if self.nodes:
+            yield from ("op", "reference", "params", "output", "outputs", "kernel", "group")
+            yield from ("actual", "expected", "bound", "elements_to_validate")
+            return
+        yield "use_cpu_result"
+        if self.expected:
+            yield from ("inputs", "params", "precision")
+        if not self.kernel:
+            yield from ("output", "outputs", "bounds_check", "guard_mode")
+        yield "bound" if self.op else "group"
+        yield from ["output"] if self.outputs else []
+        yield from [] if self.reference else ["reference_dtype"]
 
     @property
     def given_tensors(self) -> dict[str, Input]:
@@ -119,6 +190,31 @@ class Case(Model):
 
     @property
     def tensor_ids(self) -> set[str]:
-        return {
-            tensor.tensor for tensor in (*self.inputs.values(), *self.given_tensors.values()) if tensor.tensor
-        }
+        tensors = [*self.inputs.values(), *self.given_tensors.values()]
+        tensors += [
+            tensor
+            for entry in self.group or []
+            for tensor in (*entry.inputs.values(), entry.actual)
+            if tensor
+        ]
+        return {tensor.tensor for tensor in tensors if tensor.tensor}
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """Those under test."""
+        return [holder.kernel for holder in self._holders if holder.kernel]
+
+    @property
+    def references(self) -> list[Kernel]:
+        return [holder.reference for holder in self._holders if holder.reference]
+
+    @property
+    def _holders(self) -> "list[Case | Node]":
+        return [self, *(self.nodes or [])]
+
+
+class RunLabels(Model):
+    project: ProjectName
+    commit: Label | None = None
+    branch: Label | None = None
+    device: Label | None = Field(None, description="The label for cases that have none.")

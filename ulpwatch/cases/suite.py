@@ -39,42 +39,55 @@ class Suite:
 
 
 def read_suite(path: Path) -> Suite:
+    text = _read_text(path)
     try:
-        document = tomllib.loads(_read_text(path))
-    except tomllib.TOMLDecodeError as error:
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
-    cases = document.get("cases")
     files = [
-        found
-        for number, case in enumerate(cases if isinstance(cases, list) else [])
-        if isinstance(case, dict)
-        for found in _take_files(case, number, path.parent)
+        (number, *found)
+        for number, case in _tables(document, "cases")
+        for found in _take_files(case, f"cases[{number}]", path.parent)
     ]
     # Parsed before any tensor is read, so that a misspelt key is reported as that.
     draft = _SuiteFile.parse(document)
     tensors: dict[str, Array] = {}
     for number, field, entry, tensor_path in files:
-        with within(f"cases[{number}].{field}"):
+        with within(field):
             tensor = _load_tensor(tensor_path, Input.parse(entry), draft.cases[number])
         entry["tensor"] = tensor_id(tensor)
         tensors[entry["tensor"]] = tensor
     return Suite(draft.project, _SuiteFile.parse(document).cases, tensors)
 
 
-def _take_files(case: Json, number: int, folder: Path) -> Iterator[tuple[int, str, Json, Path]]:
-    """Inlines the kernel's source, and gives each tensor file's place in the suite."""
-    if _names_file(kernel := case.get("kernel")):
-        with within(f"cases[{number}].kernel.file"):
-            case["kernel"]["source"] = _read_text(_take_path(kernel, folder, "source"))
-    inputs = case.get("inputs")
+def _take_files(holder: Json, place: str, folder: Path) -> Iterator[tuple[str, Json, Path]]:
+    """Inlines each kernel's source, and gives each tensor file's place in a case, node or group entry."""
+    for key in ("kernel", "reference"):
+        if _names_file(holder.get(key)):
+            with within(f"{place}.{key}.file"):
+                holder[key]["source"] = _read_text(_take_path(holder[key], folder, "source"))
+    inputs = holder.get("inputs")
     entries = {f"inputs.{name}": entry for name, entry in inputs.items()} if isinstance(inputs, dict) else {}
-    entries |= {role: case.get(role) for role in ("actual", "expected", "bound")}
+    entries |= {role: holder.get(role) for role in ("actual", "expected", "bound")}
     for field, entry in entries.items():
         if _names_file(entry):
-            with within(f"cases[{number}].{field}.file"):
+            with within(f"{place}.{field}.file"):
                 path = _take_path(entry, folder, "tensor")
             entry["tensor"] = _NOT_READ_YET
-            yield number, field, entry, path
+            yield f"{place}.{field}", entry, path
+    for key in ("nodes", "group"):
+        for number, member in _tables(holder, key):
+            yield from _take_files(member, f"{place}.{key}[{number}]", folder)
+
+
+def _tables(holder: Json, key: str) -> list[tuple[int, Json]]:
+    """The schema reports whatever is not a list of tables."""
+    listed = holder.get(key)
+    return [
+        (n, table)
+        for n, table in enumerate(listed if isinstance(listed, list) else [])
+        if isinstance(table, dict)
+    ]
 
 
 def _load_tensor(path: Path, given: Input, case: Case) -> Array:

@@ -9,6 +9,7 @@ from typing import Any
 from ulpwatch.cases.schema import Case
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
+from ulpwatch.ops import OPS
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Point:
     dims: dict[str, int]
     params: Json
     dtype: str | None
+    # Sets the inputs of one problem of a group apart from the others'.
+    scope: str = ""
 
 
 def count_points(case: Case) -> int:
@@ -43,10 +46,15 @@ def sweep(case: Case) -> Iterator[Point]:
 
 def _swept(case: Case) -> dict[str, list[Any]]:
     """The keys that hold lists, sorted."""
-    if clashes := case.dims.keys() & {"dtype", "out", *case.params, *case.inputs}:
+    if clashes := case.dims.keys() & {"dtype", "out", *(case.outputs or ()), *case.params, *case.inputs}:
         raise InputError("a param, a tensor or `dtype` has this name too", f"dims.{min(clashes)}")
     given = {**case.params, **case.dims, "dtype": case.dtype}
-    swept = {key: values for key, values in sorted(given.items()) if isinstance(values, list)}
+    single = OPS[case.op].list_params if case.op in OPS and case.op else ()
+    swept = {
+        key: values
+        for key, values in sorted(given.items())
+        if isinstance(values, list) and (key not in single or (values and isinstance(values[0], list)))
+    }
     for key, values in swept.items():
         if not values:
             raise InputError(f"the list for {key!r} is empty, so nothing would be verified")
@@ -54,4 +62,6 @@ def _swept(case: Case) -> dict[str, list[Any]]:
 
 
 def _spelling(value: object) -> str:
+    if isinstance(value, list):
+        return f"({','.join(map(_spelling, value))})"
     return str(value).lower() if isinstance(value, bool) else str(value)

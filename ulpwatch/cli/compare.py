@@ -22,7 +22,8 @@ def compare(
 ) -> None:
     """Compare two tensor files, with no server."""
     import ulpwatch
-    from ulpwatch.tensors.layout import parse_shape
+    from ulpwatch.tensors.dtypes import parse_dtype
+    from ulpwatch.tensors.layout import TensorType, parse_shape
 
     with within("--check"):
         checks = [parse_check(text) for text in check] if check else None
@@ -31,6 +32,11 @@ def compare(
     tensors = [
         ulpwatch.load(path, dtype=dtype, shape=sizes) if path else None for path in (actual, expected, bound)
     ]
+    found = [TensorType.of(tensor) for tensor in tensors if tensor is not None]
+    if dtype and parse_dtype(dtype) not in [tensor.dtype for tensor in found]:
+        raise InputError(f"the files state their own dtypes: {found[0]} and {found[1]}", "--dtype")
+    if sizes not in (None, *(tensor.shape for tensor in found)):
+        raise InputError(f"the files state their own shapes: {found[0]} and {found[1]}", "--shape")
     report = ulpwatch.compare(tensors[0], tensors[1], checks, tensors[2])
     if as_json:
         print_json(report.to_dict())

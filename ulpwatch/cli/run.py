@@ -56,13 +56,17 @@ def _describe_run(finished: Json) -> str:
 
 
 def _describe_result(result: Json) -> str:
-    line = f"{result['status']:9} {result['name']}"
+    line = f"{result['status']:11} {result['name']}"
     if result["error"]:
         details = f"{result['error']['kind']}: {result['error']['message']}"
-    elif result["status"] == "passed":
+    elif result["status"] == "passed" and not result["report"]["listing"]:
         details = "\n".join(f"warning: {warning['message']}" for warning in result["report"]["warnings"])
     else:
-        details = summarise(result["report"]).replace("\n  ", "\n") if result["report"] else ""
+        details = (
+            summarise(result["report"]).replace("\n  ", "\n") if result["report"] else result["note"] or ""
+        )
+    if result["status"] != "passed" and result["log"]:
+        details += f"\nlog:\n{result['log'].rstrip()}"
     if result["status"] != "passed" and "url" in result:
         details += f"\n{result['url']}"
-    return f"{line}\n{textwrap.indent(details, ' ' * 10)}".rstrip()
+    return f"{line}\n{textwrap.indent(details, ' ' * 12)}".rstrip()

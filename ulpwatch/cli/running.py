@@ -10,10 +10,13 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from ulpwatch.backends.runner import KernelRunner
+from ulpwatch.cases.labels import device_label
 from ulpwatch.cases.outcome import run_status
-from ulpwatch.cases.plan import device_label, plan_run
+from ulpwatch.cases.plan import plan_run
+from ulpwatch.cases.schema import RunLabels
 from ulpwatch.cases.suite import Suite
 from ulpwatch.cases.trip import run_case
+from ulpwatch.cli.output import plain_text
 from ulpwatch.client.http import Client
 from ulpwatch.client.local import default_data_folder
 from ulpwatch.errors import InputError
@@ -38,6 +41,8 @@ def run_on_server(suite: Suite, server: str, data_folder: Path | None, labels: J
         raise InputError(
             'a server needs a project: put project = "..." at the top of the suite, or give --project'
         )
+    # An unset variable in a CI script arrives as empty text.
+    labels = RunLabels.parse({key: value for key, value in labels.items() if value}).model_dump()
     # Checked here first, so that a bad suite uploads nothing. Only the server knows tensors uploaded earlier.
     if all(case.tensor_ids <= suite.tensors.keys() for case in suite.cases):
         plan_run(suite.cases, suite.describe)
@@ -47,6 +52,7 @@ def run_on_server(suite: Suite, server: str, data_folder: Path | None, labels: J
         cases = [jsonable(case.model_dump(exclude_unset=True)) for case in suite.cases]
         run = client.submit({**labels, "cases": cases})
         print(f"Run {run['id']}: {run['url']}", file=sys.stderr)
+        announced: set[str] = set()
         with _progress_bar() as progress:
             bar = progress.add_task("", total=sum(run["counts"].values()))
             while run["status"] in ("queued", "running"):
@@ -54,6 +60,9 @@ def run_on_server(suite: Suite, server: str, data_folder: Path | None, labels: J
                 run = client.run(run["id"])
                 waiting = run["counts"]["queued"] + run["counts"]["running"]
                 progress.update(bar, completed=sum(run["counts"].values()) - waiting)
+                for wanted in set(run["waiting_for"]) - announced:
+                    print(plain_text(f"Waiting for {wanted}."), file=sys.stderr)
+                    announced.add(wanted)
         results = list(client.results(run["id"]))
     return {"status": run["status"], "id": run["id"], "url": run["url"], "results": results}
 

@@ -57,16 +57,36 @@ class HeatmapPainter:
         return Heatmap(metric, self._cell_shape, cells.astype(np.float32))
 
 
+class SamplePainter(HeatmapPainter):
+    """Paints a flat sample onto its tensor's map. A cell with no sampled element is NaN."""
+
+    def __init__(self, shape: Shape, index: tuple[Array, ...]) -> None:
+        super().__init__(shape)
+        self._rows, self._places = np.divmod(np.ravel_multi_index(index, shape), self._columns)
+        self._cells[...] = np.nan
+
+    def paint(self, start: int, severity: Array) -> None:
+        run = slice(start, start + severity.size)
+        cells = self._rows[run] // self._cell_shape[0], self._places[run] // self._cell_shape[1]
+        with self._lock:
+            np.fmax.at(self._cells, cells, severity)
+
+
 def cell_extent(length: int, max_cells: int) -> int:
     """A power of two, so that the edges of cells fall on the edges of a kernel's tiles."""
     return 1 << (max(length - 1, 0) // max_cells).bit_length()
 
 
-def pool(matrix: Array, cell_shape: tuple[int, int], origin: tuple[int, int] = (0, 0)) -> Array:
+def pool(
+    matrix: Array,
+    cell_shape: tuple[int, int],
+    origin: tuple[int, int] = (0, 0),
+    maximum: np.ufunc = np.maximum,
+) -> Array:
     """The maximum of each cell that `matrix` touches, when its corner lies at `origin`."""
     for axis in (1, 0):
         extent = cell_shape[axis]
         if extent > 1:
             edges = np.arange(-(origin[axis] % extent), matrix.shape[axis], extent)
-            matrix = np.maximum.reduceat(matrix, np.maximum(edges, 0), axis=axis)
+            matrix = maximum.reduceat(matrix, np.maximum(edges, 0), axis=axis)
     return matrix

@@ -1,12 +1,15 @@
 """From two tensors and their checks to a report."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from ulpwatch.comparison.heatmap import HeatmapPainter, SamplePainter
 from ulpwatch.comparison.report import Caveat, Mismatch, Report
 from ulpwatch.comparison.scan import scan
 from ulpwatch.errors import InputError
+from ulpwatch.ops.base import Index
 from ulpwatch.rules.base import Rule
 from ulpwatch.tensors.dtypes import Array, DType, dtype_of, format_of, is_complex, is_integer, python_values
 from ulpwatch.tensors.layout import TensorType
@@ -22,10 +25,18 @@ def check_comparable(actual: TensorType, expected: TensorType, role: str = "expe
         raise InputError(f"{role} is complex, but actual is {actual.dtype.name}")
 
 
-def judge(actual: Array, expected: Array, rules: Sequence[Rule], aids: Mapping[str, Array]) -> Report:
-    """The rules are already resolved, and all the tensors have one shape."""
-    dtype = dtype_of(actual)
-    found = scan(actual, expected, rules, aids)
+def judge(
+    actual: Array,
+    expected: Array,
+    rules: Sequence[Rule],
+    aids: Mapping[str, Array],
+    index: Index | None = None,
+) -> Report:
+    """The rules are already resolved. With `index`, the reference and the aids hold those elements only."""
+    dtype, shape = dtype_of(actual), actual.shape
+    painter = HeatmapPainter(shape) if index is None else SamplePainter(shape, index)
+    actual = actual if index is None else actual[index]
+    found = scan(actual, expected, rules, aids, painter)
     with np.errstate(all="ignore"):
         verdicts = [rule.conclude(evidence) for rule, evidence in zip(rules, found.evidence, strict=True)]
     worst = [] if all(verdict.passed for verdict in verdicts) else found.worst
@@ -35,7 +46,11 @@ def judge(actual: Array, expected: Array, rules: Sequence[Rule], aids: Mapping[s
     for rule, verdict in zip(rules, verdicts, strict=True):
         warnings += rule.caveats(dtype, verdict, found.stats)
     mismatches = [_mismatch(actual, expected, severity, number) for severity, number in worst]
-    return Report(actual.shape, dtype.name, found.stats, verdicts, mismatches, found.heatmap, warnings)
+    if index is not None:
+        mismatches = [
+            replace(entry, index=tuple(int(axis[entry.index]) for axis in index)) for entry in mismatches
+        ]
+    return Report(shape, dtype.name, found.stats, verdicts, mismatches, found.heatmap, warnings)
 
 
 def _mismatch(actual: Array, expected: Array, severity: float, number: int) -> Mismatch:

@@ -1,6 +1,7 @@
 """What a comparison found. docs/reports.md describes each field."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ulpwatch.comparison.heatmap import Heatmap
@@ -78,7 +79,23 @@ class Report:
     guards: dict[str, Zone] | None = None
     modified_inputs: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    sampling: Json | None = None
+    listing: Json | None = None
+    # In a graph: this node's output against the reference of the whole graph up to it.
+    accumulated: Stats | None = None
     parts: dict[str, "Report"] = field(default_factory=dict)
+    # The part whose figures the report repeats, if it has no output of its own.
+    shows: str | None = None
+
+    @classmethod
+    def gathered(cls, members: Mapping[str, "Report"]) -> "Report":
+        """The report of a graph or a group. It shows the first part that failed, or else the last."""
+        parts: dict[str, Report] = {}
+        for name, member in members.items():
+            parts[name] = replace(member, parts={})
+            parts |= {f"{name}.{output}": part for output, part in member.parts.items()}
+        shown = next((name for name, part in parts.items() if not part.passed), list(members)[-1])
+        return replace(parts[shown], parts=parts, shows=shown)
 
     @property
     def passed(self) -> bool:
@@ -95,7 +112,8 @@ class Report:
         """`unchecked` is a pass in which no element was judged."""
         if not self.passed:
             return "failed"
-        judged = self.stats.count and any(check.rule != "none" for check in self.checks)
+        checks = [check for check in self.checks if check.rule != "none"]
+        judged = any(check.details.get("exempt", 0) < self.stats.count for check in checks)
         return (
             "passed"
             if judged or any(part.status == "passed" for part in self.parts.values())
@@ -118,6 +136,10 @@ class Report:
                 "findings": [vars(finding) for finding in self.findings],
                 "warnings": [vars(warning) for warning in self.warnings],
                 "heatmap": self.heatmap.to_dict(),
+                "sampling": self.sampling,
+                "listing": self.listing,
+                "accumulated": self.accumulated and self.accumulated.to_dict(),
+                "shows": self.shows,
             }
         )
         return {**report, "parts": {name: part.to_dict() for name, part in self.parts.items()}}

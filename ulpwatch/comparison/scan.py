@@ -37,11 +37,12 @@ class Scan:
     heatmap: Heatmap
 
 
-def scan(actual: Array, expected: Array, rules: Sequence[Rule], aids: Mapping[str, Array]) -> Scan:
+def scan(
+    actual: Array, expected: Array, rules: Sequence[Rule], aids: Mapping[str, Array], painter: HeatmapPainter
+) -> Scan:
     """Blocks are merged in order, so no figure depends on the number of threads."""
     element_rules = [rule for rule in rules if isinstance(rule, ElementRule)]
     measure = _choose_measure(actual)
-    painter = HeatmapPainter(actual.shape)
     # A test of the whole tensor can fail with every element accepted; the largest errors are then listed.
     worst = WorstElements(floor=0.0 if any(rule.judges_whole for rule in rules) else 1.0)
 

@@ -38,6 +38,13 @@ def value_and_limit(check: Json) -> tuple[str, str]:
 
 def headline(report: Json) -> str:
     """The one sentence that best says why a report failed, or that it passed."""
+    if report["shows"] is not None:
+        failed = [name for name, part in report["parts"].items() if not part["passed"]]
+        if not failed:
+            return f"None of the {len(report['parts'])} parts fails."
+        first = headline(report["parts"][failed[0]])
+        share = f"{len(failed)} of {len(report['parts'])} parts"
+        return f"{share} failed: {', '.join(failed)}. In {failed[0]}: {first}"
     if report["findings"]:
         return str(report["findings"][0]["message"])
     for check in report["checks"]:
@@ -67,6 +74,13 @@ def describe_check(check: Json, count: int) -> str:
 
 
 def summarise(report: Json) -> str:
+    lines = _own_lines(report) if report["shows"] is None else [headline(report)]
+    for name, part in report["parts"].items():
+        lines.append(f"{name}: {headline(part) if part['passed'] else summarise(part)}".replace("\n", "\n  "))
+    return "\n  ".join(lines)
+
+
+def _own_lines(report: Json) -> list[str]:
     stats, dtype = report["stats"], report["dtype"]
     lines = [f"{dtype} {report['shape']}"]
     lines += [finding["message"] for finding in report["findings"]]
@@ -81,6 +95,10 @@ def summarise(report: Json) -> str:
         f"expected {element_figure(entry['expected'], dtype)}"
         for entry in report["mismatches"][:_MISMATCHES_SHOWN]
     ]
-    lines += [f"warning: {warning['message']}" for warning in report["warnings"]]
-    lines += [f"{name}: {summarise(part)}".replace("\n", "\n  ") for name, part in report["parts"].items()]
-    return "\n  ".join(lines)
+    lines += [
+        f"[{entry['entry']}] element {entry['number']}, offset {entry['offset']}: "
+        f"{element_figure(entry['actual'], dtype)} {'==' if entry['match'] else '!='} "
+        f"{element_figure(entry['expected'], dtype)}"
+        for entry in (report["listing"] or {"entries": []})["entries"]
+    ]
+    return lines + [f"warning: {warning['message']}" for warning in report["warnings"]]

@@ -1,8 +1,9 @@
 """The causes that the guarded buffers prove."""
 
+import math
 from dataclasses import replace
 
-from ulpwatch.comparison.report import Finding, Report, Zone
+from ulpwatch.comparison.report import Caveat, Finding, Report, Zone
 
 _PLACES = {
     "before": "before the output",
@@ -23,15 +24,17 @@ def with_buffer_findings(report: Report, unwritten: int) -> Report:
     ]
     if unwritten:
         message = (
-            f"{unwritten:,} of {report.stats.count:,} elements still hold the poison: "
+            f"{unwritten:,} of {math.prod(report.shape):,} elements still hold the poison: "
             "the kernel never wrote them, or wrote that very value."
         )
-        findings.append(Finding("unwritten", message))
+        if not all(check.passed for check in report.checks):
+            findings.append(Finding("unwritten", message))
+        else:
+            report = replace(report, warnings=[*report.warnings, Caveat("unwritten", message)])
     return replace(report, findings=findings + report.findings)
 
 
 def _stray(name: str, zone: Zone) -> Finding:
     count = "1 element" if zone.errors == 1 else f"{zone.errors:,} elements"
-    return Finding(
-        "out_of_bounds", f"The kernel wrote {count} {_PLACES[name]}, from offset {zone.writes[0].offset:,}."
-    )
+    first = f", from offset {zone.writes[0].offset:,}" if zone.writes else ""
+    return Finding("out_of_bounds", f"The kernel wrote {count} {_PLACES[name]}{first}.")

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ulpwatch.errors import InputError
 from ulpwatch.tensors.dtypes import Array, is_complex, is_integer, part_dtype
-from ulpwatch.tensors.layout import TensorType
+from ulpwatch.tensors.layout import TensorType, folded_shape
 from ulpwatch.tensors.rounding import round_to
 
 # RandomState, because NumPy has frozen its streams and makes no such promise for Generator.
@@ -40,3 +41,15 @@ def generate(init: str, tensor: TensorType, stream: Stream, scale: float = 1.0, 
     if is_integer(tensor.dtype) and tensor.dtype.kind != "i":
         values = np.abs(values)
     return round_to(values, tensor.dtype).reshape(tensor.shape)
+
+
+def generate_indices(tensor: TensorType, stream: Stream, limit: int, distinct: bool) -> Array:
+    """From 0 up to `limit`. With `distinct`, no row repeats a value."""
+    rows, length = folded_shape(tensor.shape)
+    if tensor.size and limit < (length if distinct else 1):
+        raise InputError(f"cannot draw {length} {'distinct ' * distinct}indices from {limit} values")
+    if distinct:
+        values = np.array([stream.permutation(limit)[:length] for _ in range(rows)])
+    else:
+        values = stream.randint(0, max(limit, 1), tensor.size, np.int64)
+    return values.astype(tensor.dtype).reshape(tensor.shape)

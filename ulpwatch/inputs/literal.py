@@ -6,7 +6,7 @@ import numpy as np
 
 from ulpwatch.errors import InputError
 from ulpwatch.limits import MAX_RANK
-from ulpwatch.tensors.dtypes import Array, DType, Shape, integer_range, is_complex, is_integer
+from ulpwatch.tensors.dtypes import Array, DType, Shape, integer_range, is_complex, is_integer, widen
 from ulpwatch.tensors.rounding import round_to
 
 
@@ -22,7 +22,11 @@ def literal(values: object, dtype: DType, shape: Shape | None) -> Array:
     numbers = [_number(value, dtype) for value in nested.flat]
     if is_integer(dtype):
         return np.array(numbers, dtype).reshape(shape)
-    return round_to(np.array(numbers), dtype).reshape(shape)
+    exact = np.array(numbers)
+    rounded = round_to(exact, dtype)
+    if (overflowed := np.isfinite(exact) & np.isinf(widen(rounded))).any():
+        raise InputError(f"{exact[overflowed][0]} is beyond the range of {dtype.name}")
+    return rounded.reshape(shape)
 
 
 def _number(value: object, dtype: DType) -> complex:

@@ -21,7 +21,7 @@ class Auto(ElementRule):
     name = "auto"
 
     def resolve(self, subject: Subject) -> Self:
-        if subject.problem is None:
+        if subject.problem is None and not subject.calibrated:
             raise InputError(
                 "auto derives its tolerance from an op and its inputs; give those, or another rule"
             )

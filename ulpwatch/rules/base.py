@@ -26,6 +26,8 @@ class Subject:
     has_bound: bool = False
     # The TOSA data set that the inputs were generated from.
     data_set: int | None = None
+    # Whether the case measures the aid `noise` itself, by running its own reference in the working precision.
+    calibrated: bool = False
 
 
 @dataclass(frozen=True)

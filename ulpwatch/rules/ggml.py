@@ -5,10 +5,11 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ulpwatch.comparison.block import Block
-from ulpwatch.comparison.report import Verdict
+from ulpwatch.comparison.report import Caveat, Verdict
+from ulpwatch.comparison.stats import Stats
 from ulpwatch.errors import InputError
 from ulpwatch.rules.base import ElementRule, Evidence, Mode, Rule, Subject
-from ulpwatch.tensors.dtypes import Array, is_integer, widen
+from ulpwatch.tensors.dtypes import Array, DType, is_integer, widen
 from ulpwatch.validation import NonNegative
 
 _HUGE = np.finfo(np.float32).max
@@ -95,3 +96,10 @@ class GgmlNmse(Rule):
             value = 0.0
         passed = value <= self.threshold if self.mode == "strict" else not value > self.threshold
         return self.verdict(None if passed else "nmse", value, self.threshold)
+
+    def caveats(self, dtype: DType, verdict: Verdict, stats: Stats) -> list[Caveat]:
+        if verdict.passed and verdict.value == 0 and stats.max_ulp:
+            return [
+                Caveat("underflow", "The tensors differ, but not once ggml_nmse has read them as float32.")
+            ]
+        return []

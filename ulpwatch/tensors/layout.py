@@ -60,6 +60,31 @@ class Layout:
             span += (size - 1) * stride
         return cls(shape, strides, span)
 
+    @classmethod
+    def of(cls, array: Array) -> Self:
+        """The layout that an array has, in which elements may well overlap."""
+        strides = tuple(abs(stride) // array.itemsize for stride in array.strides)
+        return cls(array.shape, strides, cls(array.shape, strides, 0).allocated)
+
+    @property
+    def allocated(self) -> int:
+        """From the first element to the last."""
+        reaches = ((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return 0 if 0 in self.shape else 1 + sum(reaches)
+
+    @property
+    def axes_fastest_first(self) -> tuple[int, ...]:
+        return tuple(
+            sorted(range(len(self.shape)), key=lambda axis: (self.strides[axis], self.shape[axis], -axis))
+        )
+
+    def coordinates(self, numbers: Array) -> tuple[Array, ...]:
+        """The index of each element, when they are numbered from the axis with the smallest stride."""
+        found = {}
+        for axis in self.axes_fastest_first:
+            numbers, found[axis] = np.divmod(numbers, self.shape[axis])
+        return tuple(found[axis] for axis in range(len(self.shape)))
+
     def view(self, flat: Array) -> Array:
         """The tensor whose first element is `flat[0]`."""
         byte_strides = [stride * flat.itemsize for stride in self.strides]

@@ -1,0 +1,1 @@
+"""The workers that serve this database, and what each can run."""

@@ -1,0 +1,33 @@
+from datetime import datetime
+
+from fastapi import APIRouter
+from pydantic import BaseModel, ConfigDict
+
+from app.hosts.queries import all_workers
+from app.web import Page, Reading
+
+reads = APIRouter()
+
+
+class DeviceOut(BaseModel):
+    route: str
+    works: bool
+    detail: str
+
+
+class WorkerOut(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+    name: str
+    host: str
+    online: bool
+    slots: int
+    labels: list[str]
+    devices: list[DeviceOut]
+    started_at: datetime
+
+
+@reads.get("/workers")
+def read_workers(session: Reading) -> Page[WorkerOut]:
+    """Every worker, with what its probes found."""
+    return Page(items=[WorkerOut.model_validate(worker) for worker in all_workers(session)], next=None)

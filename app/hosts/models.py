@@ -1,0 +1,37 @@
+from datetime import datetime
+
+from sqlalchemy import JSON
+from sqlalchemy.orm import Mapped, mapped_column
+
+from app.database import Base, now
+from ulpwatch.cases.labels import NO_BACKEND
+from ulpwatch.jsonable import Json
+
+LABEL_MARK = "@"
+
+
+class Worker(Base):
+    """The row outlives the worker, so that the cases of a label wait for it and do not run elsewhere."""
+
+    __tablename__ = "workers"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    host: Mapped[str]
+    slots: Mapped[int]
+    labels: Mapped[list[str]] = mapped_column(JSON)
+    devices: Mapped[list[Json]] = mapped_column(JSON)
+    started_at: Mapped[datetime] = mapped_column(default=now)
+    alive_until: Mapped[datetime]
+
+    @property
+    def online(self) -> bool:
+        return self.alive_until > now()
+
+    @property
+    def queues(self) -> list[str]:
+        routes = [device["route"] for device in self.devices if device["works"]]
+        return [
+            NO_BACKEND,
+            *routes,
+            *(route + LABEL_MARK + label for route in routes for label in self.labels),
+        ]

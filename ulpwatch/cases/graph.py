@@ -1,0 +1,50 @@
+"""Runs a graph node by node.
+
+A node is judged on the inputs that it really got, so it is never blamed for an earlier node's error.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ulpwatch.cases.single import Plan
+from ulpwatch.cases.steps import Steps, Tensors
+from ulpwatch.cases.tensors import make_tensors
+from ulpwatch.comparison.assess import Assessed
+from ulpwatch.comparison.report import Caveat
+from ulpwatch.errors import InputError, NoVerdictError
+from ulpwatch.tensors.rounding import round_to
+
+
+def run_graph(plan: Plan, inputs: Tensors, steps: Steps) -> dict[str, Assessed]:
+    nodes: dict[str, Assessed] = {}
+    try:
+        for name, output in _run_nodes(plan, inputs, steps):
+            nodes[name] = output
+    except (InputError, NoVerdictError) as error:
+        stopped = f"The graph stopped at {list(plan.members)[len(nodes)]}: {error}"
+        kind = error.kind if isinstance(error, NoVerdictError) else "input"
+        failed = [name for name, output in nodes.items() if not output.report.passed]
+        if not failed or kind == "infrastructure":
+            raise NoVerdictError(kind, stopped) from None
+        # The wrong values may well be why it stopped, so they are the verdict.
+        report = nodes[failed[0]].report
+        warned = replace(report, warnings=[*report.warnings, Caveat("stopped", stopped)])
+        nodes[failed[0]] = nodes[failed[0]]._replace(report=warned)
+    return nodes
+
+
+def _run_nodes(plan: Plan, inputs: Tensors, steps: Steps) -> Iterator[tuple[str, Assessed]]:
+    flowing, ideal = dict(inputs), dict(inputs)
+    for name, node in plan.members.items():
+        tensors = make_tensors(node, flowing.__getitem__)
+        output = on_ideal = steps.run(node, [(node, tensors)])[0]["out"]
+        steps.log_elements(node, name, tensors, output)
+        if not plan.case.use_cpu_result:
+            ideal_tensors = make_tensors(node, ideal.__getitem__)
+            if any(ideal_tensors[role] is not tensors[role] for role in tensors):
+                on_ideal = steps.judge(node, ideal_tensors, {"out": output.actual})["out"]
+            output = output._replace(report=replace(output.report, accumulated=on_ideal.report.stats))
+        assert on_ideal.expected is not None, "a graph is never sampled"
+        ideal[name] = round_to(on_ideal.expected, output.actual.dtype)
+        flowing[name] = ideal[name] if plan.case.use_cpu_result else output.actual
+        yield name, output

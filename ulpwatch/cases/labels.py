@@ -1,0 +1,51 @@
+"""What a result is filed under, and the digests that say what changed between two results."""
+
+import hashlib
+import json
+
+from ulpwatch.cases.schema import Case
+from ulpwatch.cases.single import Plan
+from ulpwatch.errors import InputError
+
+NO_BACKEND = "external"
+_HOW_IT_IS_CHECKED = {"precision", "elements_to_validate", "bounds_check", "guard_mode", "reference_dtype"}
+
+
+def backend_of(case: Case) -> str:
+    return case.kernels[0].backend if case.kernels else NO_BACKEND
+
+
+def device_label(case: Case, run_device: str | None) -> str:
+    """The stable name under which a result's history is followed."""
+    return case.device or run_device or backend_of(case)
+
+
+def route_of(case: Case) -> str:
+    """What a worker must have. Python and C are assumed beside any rarer backend."""
+    routes = {kernel.route for kernel in case.kernels + case.references} or {NO_BACKEND}
+    for common in ("python", "c"):
+        routes = routes - {common} or routes
+    if len(routes) > 1:
+        raise InputError(f"one worker runs a whole case, so it cannot mix {' and '.join(sorted(routes))}")
+    return routes.pop()
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def kernel_digest(case: Case) -> str | None:
+    return digest([kernel.given() for kernel in case.kernels]) if case.kernels else None
+
+
+def checks_digest(plan: Plan) -> str:
+    return digest(
+        {
+            "rules": [
+                [{"rule": rule.name, **rule.model_dump()} for rule in x.rules] for x in plan.outputs.values()
+            ],
+            "settings": plan.case.model_dump(include=_HOW_IT_IS_CHECKED, exclude_defaults=True),
+            "reference": plan.case.reference and plan.case.reference.given(),
+            "members": [checks_digest(member) for member in plan.members.values()],
+        }
+    )

@@ -1,0 +1,56 @@
+"""A case's own reference, which runs like a kernel in a process of its own."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ulpwatch.backends.runner import KernelRunner, Trace
+from ulpwatch.cases.kernel import Kernel
+from ulpwatch.cases.operands import Operand
+from ulpwatch.cases.single import Plan
+from ulpwatch.cases.staging import stage
+from ulpwatch.errors import NoVerdictError, UnsupportedError
+from ulpwatch.tensors.dtypes import DTYPES, Array, DType, is_complex, is_integer
+from ulpwatch.tensors.layout import Layout, TensorType
+
+
+def run_reference(
+    plan: Plan, reference: Kernel, inputs: Mapping[str, Array], runner: KernelRunner, trace: Trace
+) -> dict[str, Array]:
+    """Each output's expected values. A fault here is never blamed on the kernel."""
+    widened = _as_the_reference_sees_it(plan, reference)
+    buffers = stage(widened, inputs)
+    host = runner.host(reference.given(), plan.dtype.name, is_reference=True)
+    try:
+        host.launch(buffers, plan.calls["reference"], plan.case.timeout_s, Trace(trace.log))
+    except UnsupportedError as error:
+        raise NoVerdictError("reference", f"the reference is unsupported: {error}") from None
+    except NoVerdictError as error:
+        if error.kind == "infrastructure":
+            raise
+        raise NoVerdictError("reference", f"in the reference ({error.kind}): {error.message}") from None
+    for name, buffer in buffers.items():
+        if any(zone.errors for zone in buffer.examine().values()):
+            host.replace_process()
+            raise NoVerdictError("reference", f"the reference wrote outside {name}")
+    return {name: buffers[name].tensor for name in plan.outputs}
+
+
+def _as_the_reference_sees_it(plan: Plan, reference: Kernel) -> Plan:
+    """A Python function adapts to wider floats. Compiled code has fixed types, so it must ask for them."""
+    adapts = reference.backend == "python"
+    wide = plan.case.reference_dtype or ("float64" if adapts else None)
+
+    def retyped(operand: Operand, is_output: bool) -> Operand:
+        dtype: DType = operand.type.dtype
+        if wide and is_complex(dtype):
+            dtype = DTYPES["complex128" if wide == "float64" else "complex64"]
+        elif wide and (not is_integer(dtype) or (adapts and is_output and dtype.itemsize < 8)):
+            dtype = DTYPES[wide]
+        layout = Layout.row_major(operand.type.shape) if adapts else operand.layout
+        return Operand(TensorType(dtype, operand.type.shape), layout)
+
+    outputs = {
+        name: replace(target, operand=retyped(target.operand, True), alias=None if adapts else target.alias)
+        for name, target in plan.outputs.items()
+    }
+    return replace(plan, inputs={name: retyped(x, False) for name, x in plan.inputs.items()}, outputs=outputs)

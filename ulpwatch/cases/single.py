@@ -1,0 +1,185 @@
+"""The plan of one op or reference: a plain case, a node of a graph, or a problem of a group."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from ulpwatch.cases.arguments import integers_of
+from ulpwatch.cases.operands import Describe, Operand, describe_upload, plan_input, plan_output
+from ulpwatch.cases.schema import Case, Input, Output
+from ulpwatch.cases.sweep import Point
+from ulpwatch.comparison.judge import check_comparable
+from ulpwatch.errors import InputError, unknown, within
+from ulpwatch.inputs.patterns import check_pattern
+from ulpwatch.inputs.tosa import check_tosa_input
+from ulpwatch.jsonable import Json
+from ulpwatch.ops import parse_op, pose
+from ulpwatch.ops.base import Op
+from ulpwatch.ops.problem import Problem
+from ulpwatch.rules import resolve_checks
+from ulpwatch.rules.base import Rule, Subject
+from ulpwatch.tensors.dtypes import DTYPES, DType, is_complex, is_integer
+
+_RESERVED = ("out", "actual", "expected", "bound")
+
+
+@dataclass(frozen=True)
+class Target:
+    """One output, and how it is judged. Without a problem, its reference is the case's own."""
+
+    operand: Operand
+    alias: str | None
+    problem: Problem | None
+    rules: list[Rule]
+
+
+@dataclass(frozen=True)
+class Plan:
+    point: Point
+    dtype: DType
+    inputs: dict[str, Operand]
+    # Those of `actual`, `expected` and `bound` that the case brings.
+    given: dict[str, Operand] = field(default_factory=dict)
+    # The first is the report's own, and the others are its parts.
+    outputs: dict[str, Target] = field(default_factory=dict)
+    scalars: Json = field(default_factory=dict)
+    # What the `kernel` and the `reference` are called with.
+    calls: dict[str, Json] = field(default_factory=dict)
+    # A graph's nodes, or a group's problems.
+    members: dict[str, "Plan"] = field(default_factory=dict)
+
+    @property
+    def case(self) -> Case:
+        return self.point.case
+
+    @property
+    def main(self) -> Target:
+        return next(iter(self.outputs.values()))
+
+    @property
+    def operands(self) -> dict[str, Operand]:
+        return {**self.inputs, **{name: target.operand for name, target in self.outputs.items()}}
+
+
+def plan_single(point: Point, describe: Describe) -> Plan:
+    case = point.case
+    op = parse_op(case.op, point.params) if case.op is not None else None
+    if op and (clashes := point.dims.keys() & type(op).model_fields.keys()):
+        raise InputError(f"this is a param of {op.name}; put it in `params`", f"dims.{min(clashes)}")
+    plan = plan_inputs(point, op, describe)
+    problem = pose(op, {name: x.type for name, x in plan.inputs.items()}, case.precision) if op else None
+    params = problem.op.scalars(problem.types) if problem else _own_params(point.params)
+    plan = replace(plan, scalars={**params, **point.dims})
+    uses_tosa = [name for name, given in case.inputs.items() if given.init == "tosa"]
+    outputs = {}
+    for name, (operand, alias, own_problem) in _outputs(plan, problem):
+        data_set = point.dims.get("data_set") if uses_tosa else None
+        subject = Subject(operand.type.dtype, own_problem, "bound" in plan.given, data_set)
+        outputs[name] = Target(operand, alias, own_problem, resolve_checks(case.checks, subject))
+    plan = replace(plan, outputs=outputs)
+    if not case.kernel and plan.dtype not in [operand.type.dtype for operand in plan.operands.values()]:
+        raise InputError(
+            f"no tensor of this case is {plan.dtype.name}; an uploaded one keeps its own dtype", "dtype"
+        )
+    for name in uses_tosa:
+        with within(f"inputs.{name}.init"):
+            if problem is None or "data_set" not in point.dims:
+                raise InputError("TOSA data needs an op, and the dim `data_set`, from 0 to 5")
+            check_tosa_input(problem, name, plan.main.operand.type.dtype, point.dims["data_set"])
+    return plan
+
+
+def plan_inputs(point: Point, op: Op | None, describe: Describe) -> Plan:
+    case = point.case
+    names = {**integers_of(op.model_dump() if op else point.params), **point.dims}
+    dtype = DTYPES[point.dtype] if point.dtype else _own_dtype(case, op, describe)
+
+    def planned(place: str, tensor: Input, default: DType) -> Operand:
+        with within(place):
+            operand = plan_input(tensor, default, names, describe)
+            with within("init"):
+                check_pattern(tensor.init or "", operand.type.dtype)
+        return operand
+
+    inputs = {}
+    for name, tensor in case.inputs.items():
+        if name in _RESERVED or name in (case.outputs or ()) or (not op and name in point.params):
+            raise InputError("this name is taken; give the input another", f"inputs.{name}")
+        inputs[name] = planned(
+            f"inputs.{name}", tensor, DTYPES["int32"] if op and name in op.index_inputs else dtype
+        )
+    for role, tensor in case.given_tensors.items():
+        if tensor.generated:
+            raise InputError("give this tensor's `values`, or an uploaded `tensor`", role)
+    # A reference that is written out keeps all its digits.
+    wide = dtype if is_integer(dtype) else DTYPES["complex128" if is_complex(dtype) else "float64"]
+    given = {
+        role: planned(role, x, dtype if role == "actual" else wide) for role, x in case.given_tensors.items()
+    }
+    return Plan(point, dtype, inputs, given)
+
+
+def _own_dtype(case: Case, op: Op | None, describe: Describe) -> DType:
+    """A case that states no dtype takes that of its first tensor."""
+    name = op.inputs[0] if op else next(iter(case.inputs), "")
+    place, tensor = (f"inputs.{name}", case.inputs[name]) if name in case.inputs else ("actual", case.actual)
+    if tensor and tensor.tensor:
+        with within(place):
+            return describe_upload(tensor.tensor, describe).dtype
+    return DTYPES[tensor.dtype if tensor and tensor.dtype else "float32"]
+
+
+def _own_params(params: Json) -> Json:
+    for name, value in params.items():
+        if not name.isidentifier() or not isinstance(value, int | float | str) or value != value:
+            raise InputError("a reference's param is a named number, boolean or text", f"params.{name!a}")
+    return params
+
+
+def _outputs(
+    plan: Plan, problem: Problem | None
+) -> Iterator[tuple[str, tuple[Operand, str | None, Problem | None]]]:
+    case = plan.case
+    if not case.kernel:
+        _check_given(plan.given, problem)
+        yield "out", (plan.given["actual"], None, problem)
+        return
+    declared = case.outputs or {"out": case.output}
+    problems = _problems_of_outputs(problem, declared)
+    for name, own_problem in problems.items():
+        output = _in_place_by_default(declared.get(name, Output()), own_problem)
+        with within(f"outputs.{name}" if case.outputs else "output"):
+            operand = plan_output(output, plan.dtype, own_problem, plan.inputs, integers_of(plan.scalars))
+            if "bound" in plan.given:
+                check_comparable(operand.type, plan.given["bound"].type, "bound")
+        yield name, (operand, output.alias, own_problem)
+
+
+def _problems_of_outputs(
+    problem: Problem | None, declared: Mapping[str, Output]
+) -> dict[str, Problem | None]:
+    if problem is None:
+        return dict.fromkeys(declared)
+    further = problem.op.further_outputs()
+    problems: dict[str, Problem | None] = {"out": problem}
+    for name in declared:
+        if name != "out":
+            if name not in further:
+                raise InputError(unknown(f"{problem.op.name} output", name, ["out", *further]), "outputs")
+            problems[name] = pose(further[name], problem.types, problem.precision)
+    return problems
+
+
+def _in_place_by_default(output: Output, problem: Problem | None) -> Output:
+    """An op that changes only part of its destination works in place, unless the case lays out a copy."""
+    if problem is None or output.alias or output.row_pad or output.strides is not None:
+        return output
+    return output.model_copy(update={"alias": problem.op.destination})
+
+
+def _check_given(given: dict[str, Operand], problem: Problem | None) -> None:
+    for role, operand in given.items():
+        with within(role):
+            if role != "actual":
+                check_comparable(given["actual"].type, operand.type, role)
+            elif problem:
+                problem.check_output(operand.type)

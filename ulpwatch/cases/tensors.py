@@ -1,0 +1,47 @@
+"""Makes the tensors that a plan describes, with the same values every time."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ulpwatch.cases.single import Plan
+from ulpwatch.inputs.generators import GENERATORS, generate, generate_indices, seeded_stream
+from ulpwatch.inputs.patterns import fill
+from ulpwatch.inputs.tosa import tosa_input
+from ulpwatch.tensors.dtypes import Array, widen
+from ulpwatch.tensors.rounding import round_to
+
+# An uploaded tensor, by its id.
+Fetch = Callable[[str], Array]
+
+
+def make_tensors(plan: Plan, fetch: Fetch) -> dict[str, Array]:
+    return {name: make_tensor(plan, name, fetch) for name in (*plan.inputs, *plan.given)}
+
+
+def make_tensor(plan: Plan, name: str, fetch: Fetch) -> Array:
+    """An input, or one of `actual`, `expected` and `bound`."""
+    case = plan.case
+    given, operand = {**case.inputs, **case.given_tensors}[name], {**plan.inputs, **plan.given}[name]
+    dtype, problem = operand.type.dtype, plan.main.problem if plan.outputs else None
+    if given.tensor:
+        return fetch(given.tensor)
+    if given.values is not None:
+        return given.literal(dtype, operand.type.shape)
+    stream = seeded_stream(case.name if case.seed is None else case.seed, name + plan.point.scope)
+    scale, offset = 1.0 if given.scale is None else given.scale, given.offset or 0.0
+    if problem and given.init is None and name in problem.op.index_inputs:
+        limit = problem.op.index_range(name, problem.types)
+        return generate_indices(operand.type, stream, limit, distinct=problem.op.destination is not None)
+    if given.init is None or given.init in GENERATORS:
+        return generate(given.init or "normal", operand.type, stream, scale, offset)
+    if problem and given.init == "tosa":
+        tensor = tosa_input(problem, name, plan.main.operand.type.dtype, plan.point.dims["data_set"])
+    else:
+        tensor = fill(given.init, dtype, operand.layout, stream)
+    with np.errstate(all="ignore"):
+        return (
+            tensor
+            if (scale, offset) == (1, 0)
+            else round_to(np.asarray(widen(tensor) * scale + offset), dtype)
+        )

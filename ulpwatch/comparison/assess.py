@@ -1,0 +1,75 @@
+"""One output, from the choice of its elements to its report."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ulpwatch.comparison.judge import judge
+from ulpwatch.comparison.listing import pointwise
+from ulpwatch.comparison.report import Caveat, Report
+from ulpwatch.comparison.sampling import Sample, Selection
+from ulpwatch.comparison.solving import Solution, picked, solve
+from ulpwatch.ops.base import Index, Request, Tensors
+from ulpwatch.ops.problem import Problem
+from ulpwatch.rules.base import Rule
+from ulpwatch.rules.closeness import NoCheck
+from ulpwatch.tensors.dtypes import Array, dtype_of
+from ulpwatch.tensors.layout import Layout
+
+
+class Assessed(NamedTuple):
+    report: Report
+    actual: Array
+    # None where it was computed at a sample only.
+    expected: Array | None
+
+
+def against_tensor(actual: Array, layout: Layout, solution: Solution, selection: Selection) -> Assessed:
+    def at(index: Index | None) -> Solution:
+        return solution if index is None else picked(solution, index)
+
+    return _assess(actual, layout, at, selection)._replace(expected=solution.expected)
+
+
+def against_op(
+    actual: Array,
+    layouts: Mapping[str, Layout],
+    problem: Problem,
+    inputs: Tensors,
+    rules: Sequence[Rule],
+    selection: Selection,
+) -> Assessed:
+    """`layouts` has each input's, and the output's as `out`."""
+    strides = {name: layout.strides for name, layout in layouts.items()}
+
+    def at(index: Index | None) -> Solution:
+        request = Request(dtype_of(actual), strides, problem.precision, selection.elements_to_validate, index)
+        return solve(problem, inputs, rules, request)
+
+    return _assess(actual, layouts["out"], at, selection)
+
+
+def _assess(
+    actual: Array, layout: Layout, solution_at: Callable[[Index | None], Solution], selection: Selection
+) -> Assessed:
+    sample = Sample.of(layout, selection.elements_to_validate)
+    if sample.step == 0:
+        nothing = np.empty(0, actual.dtype)
+        report = replace(judge(nothing, nothing, [NoCheck()], {}), shape=actual.shape, sampling={"step": 0})
+        warning = Caveat("sampled", "elements_to_validate is 0, so no element was judged.")
+        return Assessed(replace(report, warnings=[warning]), actual, None)
+    solution = solution_at(sample.index)
+    report = judge(actual, *solution, index=sample.index)
+    if sample.index is not None:
+        message = (
+            f"Only {report.stats.count:,} of {actual.size:,} elements were judged: one in {sample.step:,}."
+        )
+        report = replace(
+            report, sampling={"step": sample.step}, warnings=[*report.warnings, Caveat("sampled", message)]
+        )
+    if selection.wants_listing:
+        judged = actual if sample.index is None else actual[sample.index]
+        report = replace(report, listing=pointwise(judged, solution, sample, selection))
+    return Assessed(report, actual, solution.expected if sample.index is None else None)

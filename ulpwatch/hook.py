@@ -1,0 +1,103 @@
+"""ggml's three-phase check, around a launch in the user's own program."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ulpwatch.api import Checks, Inputs, assess_op, named_tensors, parse_precision
+from ulpwatch.comparison.listing import LogLength, element_log
+from ulpwatch.comparison.report import Report
+from ulpwatch.comparison.sampling import Selection
+from ulpwatch.errors import InputError, within
+from ulpwatch.ops import parse_op
+from ulpwatch.tensors.convert import as_array
+from ulpwatch.tensors.dtypes import Array
+from ulpwatch.tensors.rounding import round_to
+from ulpwatch.validation import Model, NonNegative
+
+logger = logging.getLogger("ulpwatch")
+
+
+class _Settings(Model):
+    enabled: bool
+    use_cpu_result: bool
+    log_differences: bool
+    tolerance: NonNegative
+    max_log_elements: LogLength
+
+
+@dataclass
+class Launch:
+    """`report` is there once the block has ended, unless the check is disabled."""
+
+    report: Report | None = None
+
+
+class CpuCompare:
+    """Checks launches against the CPU reference. It is off until `enabled`, so it can stay in a program."""
+
+    def __init__(
+        self,
+        *,
+        enabled: bool = False,
+        use_cpu_result: bool = False,
+        log_differences: bool = True,
+        tolerance: float = 1e-5,
+        max_log_elements: int = 10,
+    ) -> None:
+        self._settings = _Settings.parse({name: value for name, value in locals().items() if name != "self"})
+
+    @contextmanager
+    def around(
+        self,
+        op: str,
+        inputs: Inputs,
+        output: object,
+        params: Mapping[str, Any] | None = None,
+        precision: Mapping[str, Any] | None = None,
+        checks: Checks | None = None,
+    ) -> Iterator[Launch]:
+        """Copies the inputs, lets the block launch the kernel, and then judges `output`.
+
+        The default check is `ggml_relative` at `tolerance`. A mismatch raises nothing: see the report.
+        """
+        launch, settings = Launch(), self._settings
+        if not settings.enabled:
+            yield launch
+            return
+        parsed, declared = parse_op(op, {} if params is None else params), parse_precision(precision)
+        sources = named_tensors(inputs)
+        if parsed.destination:
+            sources = {**named_tensors({parsed.destination: output}), **sources}
+        copies = {name: tensor.copy(order="K") for name, tensor in sources.items()}
+        yield launch
+        if checks is None:
+            checks = [{"rule": "ggml_relative", "tolerance": settings.tolerance}]
+        report, actual, expected = assess_op(parsed, copies, output, declared, checks, Selection())
+        assert expected is not None
+        launch.report = report
+        level = logging.INFO if report.passed else logging.WARNING
+        if settings.log_differences and logger.isEnabledFor(level):
+            elements = element_log(report, actual, expected, copies, settings.max_log_elements)
+            logger.log(level, "%s %s\n%s", parsed.name, report.status, elements)
+        if settings.use_cpu_result:
+            with within("output"):
+                _overwrite(output, round_to(expected, actual.dtype))
+
+
+def _overwrite(output: Any, values: Array) -> None:
+    if hasattr(output, "copy_"):
+        import torch
+
+        # As bytes, because PyTorch takes neither bfloat16 nor float8 from NumPy.
+        flat = torch.from_numpy(np.array(values).reshape(-1).copy().view(np.uint8))
+        output.detach().copy_(flat.view(output.dtype).reshape(values.shape))
+        return
+    on_host = hasattr(output, "__dlpack_device__") and output.__dlpack_device__()[0] == 1
+    if not on_host or not (target := as_array(output)).flags.writeable:
+        raise InputError("use_cpu_result needs a PyTorch tensor, or a writable tensor in host memory")
+    target[...] = values
