@@ -124,7 +124,7 @@ class HardSigmoid(Unary):
     name = "hardsigmoid"
 
     def function(self, x: Array) -> Array:
-        return np.clip((x + 3) / 6, 0, 1)
+        return np.asarray(np.clip((x + 3) / 6, 0, 1))
 
     def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array:
         # x / 6 + 1 / 2 cancels near -3. Beyond the ramp the result is exact.
