@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install lock
+.PHONY: demo test lint install backends lock
 
 demo: install
 	@exec $(BIN)/ulpwatch serve --demo $(ARGS)
@@ -24,6 +24,13 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --no-deps --editable .
 	@touch $@
 
+# The opencl, cuda and ggml extras. ggml is compiled here, which needs a C++ compiler.
+backends: install
+	$(BIN)/pip install --quiet --requirement requirements-backends.lock
+
 lock:
 	uv pip compile pyproject.toml --quiet --extra dev --universal --python-version 3.11 --no-annotate \
 		--custom-compile-command "make lock" --output-file requirements.lock
+	uv pip compile pyproject.toml --quiet --extra cuda --extra ggml --extra opencl --constraint requirements.lock \
+		--python-platform linux --python-version 3.11 --no-annotate \
+		--custom-compile-command "make lock" --output-file requirements-backends.lock

@@ -1,6 +1,8 @@
 """The backends, by name. docs/backends.md describes each."""
 
-from ulpwatch.backends import c, python
+from ulpwatch.backends import c, command, cuda, ggml, opencl, python
 from ulpwatch.registry import Registry
 
-BACKENDS = Registry("ulpwatch.backends", {backend.name: backend for backend in (c.BACKEND, python.BACKEND)})
+_BUILT_IN = (c, python, opencl, cuda, ggml, command)
+
+BACKENDS = Registry("ulpwatch.backends", {module.BACKEND.name: module.BACKEND for module in _BUILT_IN})

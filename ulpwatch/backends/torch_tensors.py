@@ -33,6 +33,8 @@ class TorchDevice:
 
     def upload(self, call: Call) -> tuple[dict[str, Any], dict[int, Any]]:
         """The tensors by name, and the memory that holds them. On `cpu` that is the shared file itself."""
+        if self._device != self._torch.device("cpu") and not all(map(_has_zones, call.buffers.values())):
+            raise NoVerdictError("input", f"guard pages need host memory, and {self._device} works on a copy")
         memory = {
             start: self._torch.from_numpy(data).to(self._device) for start, data in regions(call).items()
         }
@@ -54,6 +56,14 @@ class TorchDevice:
         except TypeError as error:
             raise UnsupportedError(f"PyTorch has no {buffer.dtype} on {self._device}: {error}") from None
         return elements.as_strided(buffer.shape, strides, (buffer.offset - buffer.start) // dtype.itemsize)
+
+
+def _has_zones(buffer: Buffer) -> bool:
+    """A tensor that lies against a guard page has no zone on that side."""
+    last = sum(
+        max(size - 1, 0) * stride for size, stride in zip(buffer.shape, buffer.byte_strides, strict=True)
+    )
+    return 0 < buffer.offset - buffer.start <= buffer.stop - buffer.offset - last
 
 
 def accelerator() -> str | None:

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from ulpwatch.cli.compare import compare
+from ulpwatch.cli.devices import devices
 from ulpwatch.cli.output import NO_VERDICT, complain
 from ulpwatch.cli.run import run
 from ulpwatch.errors import InputError
@@ -38,6 +39,7 @@ def build() -> typer.Typer:
         cli.command(entry.name)(entry.load())
     cli.command()(run)
     cli.command()(compare)
+    cli.command()(devices)
     return cli
 
 

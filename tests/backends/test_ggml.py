@@ -1,0 +1,92 @@
+import importlib.util
+
+import numpy as np
+import pytest
+
+from tests.backends.examples import told_apart
+from tests.conftest import need
+from tests.kernels import run_all, run_one
+from ulpwatch.backends import BACKENDS
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ggml():
+    need(all(map(importlib.util.find_spec, ("ggml", "gguf"))), "these tests need ggml: pip install '.[ggml]'")
+
+
+def case(op, keys=(), name="case", changes=(), **inputs):
+    inputs = {role: given if isinstance(given, dict) else {"shape": given} for role, given in inputs.items()}
+    return {
+        "name": name,
+        "op": op,
+        "inputs": inputs,
+        "kernel": {"backend": "ggml", **dict(keys)},
+        **dict(changes),
+    }
+
+
+def test_the_examples_are_told_apart():
+    environment = told_apart("ggml")["pad"]["environment"]
+    assert environment["driver"].startswith("ggml ")
+    assert environment["device"]
+
+
+@pytest.mark.parametrize("keys", [{}, {"quantize": "Q8_0"}, {"quantize": "q4_0"}])
+def test_products_of_mixed_types_batches_and_strides_pass(keys):
+    half = {"shape": [64, 5], "dtype": "float16"}
+    results = run_all(
+        case("matmul", keys, "half weights", a=[3, 64], b=half),
+        case(
+            "matmul", keys, "half activations", {"dtype": "float32"}, a={**half, "shape": [3, 64]}, b=[64, 5]
+        ),
+        case("matmul", keys, "batches", a=[2, 3, 4, 64], b=[3, 64, 5]),
+        case(
+            "matmul",
+            keys,
+            "strides",
+            {"output": {"row_pad": 2}},
+            a={"shape": [3, 64], "strides": [1, 4]},
+            b=[64, 5],
+        ),
+        case("mul_mat", keys, "shared batches", a=[2, 5, 64], b=[4, 3, 64]),
+    )
+    assert [result["error"] or result["status"] for result in results] == ["passed"] * 5
+
+
+def test_the_reference_rounds_activations_as_ggml_does_even_at_ties():
+    # Few significant bits make many exact ties.
+    a = {"shape": [512, 1024], "dtype": "float16"}
+    assert (
+        run_one(case("matmul", {"quantize": "q8_0"}, changes={"dtype": "float32"}, a=a, b=[1024, 4]))[
+            "status"
+        ]
+        == "passed"
+    )
+
+
+def test_the_reference_sees_weights_of_sixteen_levels():
+    a, b = np.random.default_rng(0).standard_normal((2, 32, 32), np.float32)
+    seen = BACKENDS["ggml"].operands({"quantize": "q4_0"}, "matmul", {"a": a, "b": b})
+    assert max(len(set(column)) for column in seen["b"].T.tolist()) <= 16
+    assert 0 < np.abs(seen["a"] - a).max() < 0.02 < np.abs(seen["b"] - b).max() < 0.5
+
+
+def test_what_ggml_cannot_do_is_declined():
+    results = run_all(
+        case("exp", name="op", x=[4]),
+        case("softmax", name="dtype", changes={"dtype": "float64"}, x=[4]),
+        case("softmax", name="axis", changes={"params": {"axis": 0}}, x=[4, 4]),
+        case("softmax", name="rank", x=[1, 2, 1, 2, 4]),
+        case("softmax", name="empty", x=[0, 4]),
+        case("matmul", name="broadcast", a=[3, 8], b=[2, 8, 5]),
+        case("matmul", name="vector", a=[8], b=[8, 5]),
+        case("matmul", {"quantize": "q4_0"}, "block", a=[3, 33], b=[33, 5]),
+        case("softmax", {"quantize": "q4_0"}, "quantized", x=[32]),
+    )
+    assert [result["status"] for result in results] == ["unsupported"] * 9
+
+
+def test_a_missing_device_is_not_replaced_by_the_cpu():
+    error = run_one(case("softmax", {"device": "cuda99"}, x=[4]))["error"]
+    assert error["kind"] == "infrastructure"
+    assert "has no cuda99" in error["message"]

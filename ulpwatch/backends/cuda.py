@@ -1,0 +1,49 @@
+"""CUDA kernels: their keys. `cuda_compiler` builds them and `cuda_device` runs them."""
+
+import shlex
+
+from ulpwatch.backends.base import Backend, Device, Loaded
+from ulpwatch.backends.host import require
+from ulpwatch.backends.keys import check_axes
+from ulpwatch.backends.trial import try_route
+from ulpwatch.errors import InputError
+from ulpwatch.jsonable import Json
+
+_PROBE = {
+    "source": "__global__ void twice(float *x, float *y) { for (int i = 0; i < 4; i++) y[i] = 2 * x[i]; }",
+    "entry": "twice",
+}
+
+
+def load(kernel: Json, dtype: str) -> Loaded:
+    require("cuda.bindings.driver", "ulpwatch[cuda]")
+    from ulpwatch.backends.cuda_compiler import compile_kernel
+    from ulpwatch.backends.cuda_device import Function, open_device
+
+    architecture, environment = open_device(kernel.get("device", 0))
+    built = compile_kernel(kernel, dtype, architecture)
+    environment |= {"compiler": built.compiler, "flags": shlex.join(built.flags)}
+    return Loaded(Function(built.image, built.symbol).launch, environment)
+
+
+def probe() -> list[Device]:
+    return [try_route(BACKEND, _PROBE)]
+
+
+def check(kernel: Json) -> None:
+    check_axes(kernel, "grid", 3)
+    check_axes(kernel, "block", 3)
+    check_axes(kernel, "shared_bytes", 1)
+    if type(device := kernel.get("device", 0)) is not int or not 0 <= device < 1000:
+        raise InputError(f"expected a GPU's number, from 0, got {device!r:.60}", "device")
+
+
+BACKEND = Backend(
+    "cuda",
+    required=("source", "entry", "args", "grid", "block"),
+    optional=("shared_bytes", "flags", "device"),
+    load=load,
+    probe=probe,
+    check=check,
+    sizes=("grid", "block", "shared_bytes"),
+)

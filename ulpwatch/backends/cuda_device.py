@@ -1,0 +1,101 @@
+"""Launches a kernel through CUDA's driver API, with its tensors and their guard zones in device memory."""
+
+import ctypes
+import itertools
+from contextlib import ExitStack
+from typing import Any
+
+from cuda.bindings import driver
+
+from ulpwatch.backends.arguments import c_values, refuse_arrays
+from ulpwatch.backends.base import Call
+from ulpwatch.backends.memory import regions
+from ulpwatch.errors import ErrorKind, NoVerdictError
+
+_SUCCESS = driver.CUresult.CUDA_SUCCESS
+_MAJOR = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+_MINOR = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+_SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+
+
+def open_device(number: int) -> tuple[int, dict[str, str]]:
+    """Makes the GPU current. Returns its compute capability, such as 90, and its description."""
+    try:
+        _call("infrastructure", "cuInit", 0)
+    except RuntimeError as error:
+        raise NoVerdictError("infrastructure", f"there is no NVIDIA driver: {error}") from None
+    device = _call("infrastructure", "cuDeviceGet", number)
+    _call("infrastructure", "cuCtxSetCurrent", _call("infrastructure", "cuDevicePrimaryCtxRetain", device))
+    major, minor = (
+        _call("infrastructure", "cuDeviceGetAttribute", part, device) for part in (_MAJOR, _MINOR)
+    )
+    name = _call("infrastructure", "cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
+    version = _call("infrastructure", "cuDriverGetVersion")
+    return 10 * major + minor, {"device": name, "driver": f"CUDA {version // 1000}.{version % 1000 // 10}"}
+
+
+class Function:
+    def __init__(self, image: bytes, symbol: bytes) -> None:
+        module = _call("infrastructure", "cuModuleLoadData", image)
+        self._function = _call("compile", "cuModuleGetFunction", module, symbol)
+        self._parameter_sizes = _parameter_sizes(self._function)
+
+    def launch(self, call: Call) -> None:
+        refuse_arrays(call, "cuda")
+        host = regions(call)
+        with ExitStack() as allocations:
+            pointers = {}
+            for start, data in host.items():
+                pointers[start] = _call("infrastructure", "cuMemAlloc", data.nbytes)
+                allocations.callback(driver.cuMemFree, pointers[start])
+                _call("infrastructure", "cuMemcpyHtoD", pointers[start], data.ctypes.data, data.nbytes)
+            tensors = {
+                name: int(pointers[at.start]) + at.offset - at.start for name, at in call.buffers.items()
+            }
+            self._run(c_values(call, tensors.__getitem__), call.sizes)
+            for start, data in host.items():
+                _call("crash", "cuMemcpyDtoH", data.ctypes.data, pointers[start], data.nbytes)
+
+    def _run(self, values: list[Any], sizes: dict[str, list[int]]) -> None:
+        # The driver would read past a short list, or past a narrow value.
+        if (given := list(map(ctypes.sizeof, values))) != self._parameter_sizes:
+            message = f"the kernel's parameters take {self._parameter_sizes} bytes, but `args` take {given}"
+            raise NoVerdictError("input", message)
+        grid, block = ([*sizes[key], 1, 1][:3] for key in ("grid", "block"))
+        # An empty tensor's grid is empty, which the driver refuses.
+        if not all(grid):
+            return
+        (shared,) = sizes.get("shared_bytes", [0])
+        # Without this, a block gets 48 KiB at most.
+        _call("input", "cuFuncSetAttribute", self._function, _SHARED_LIMIT, min(shared, 2**31 - 1))
+        parameters = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        stream = driver.CUstream(0)
+        _call(
+            "input",
+            "cuLaunchKernel",
+            self._function,
+            *grid,
+            *block,
+            shared,
+            stream,
+            ctypes.addressof(parameters),
+            0,
+        )
+        _call("crash", "cuCtxSynchronize")
+
+
+def _parameter_sizes(function: Any) -> list[int]:
+    """The driver tells their number only by refusing the index past the last."""
+    replies = (driver.cuFuncGetParamInfo(function, index) for index in itertools.count())
+    return [size for _, _, size in itertools.takewhile(lambda reply: reply[0] == _SUCCESS, replies)]
+
+
+def _call(kind: ErrorKind, name: str, *arguments: Any) -> Any:
+    """Returns the call's one result, if it has any."""
+    status, *results = getattr(driver, name)(*arguments)
+    if status != _SUCCESS:
+        short_of_memory = status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+        raise NoVerdictError(
+            "infrastructure" if short_of_memory else kind, f"{name} failed with {status.name}"
+        )
+    return results[0] if results else None

@@ -1,0 +1,83 @@
+"""ggml's own kernels: their keys and routes. `ggml_device` runs them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ulpwatch.backends.base import Backend, Device, Loaded
+from ulpwatch.backends.host import require
+from ulpwatch.backends.keys import check_choice, check_text
+from ulpwatch.backends.trial import try_route
+from ulpwatch.jsonable import Json
+
+# The softmax of the trial's input.
+_PROBE_ANSWER = (0.4404, 0.0596, 0.4404, 0.0596)
+
+
+def load(kernel: Json, dtype: str) -> Loaded:
+    _require_packages()
+    from ulpwatch.backends.ggml_device import GgmlDevice
+
+    device = GgmlDevice(_device(kernel), _quantize(kernel))
+    # ggml allocates its own tensors, so there are no guard zones to examine.
+    return Loaded(device.launch, device.environment, writes_output=False)
+
+
+def probe() -> Iterator[Device]:
+    _require_packages()
+    from ulpwatch.backends.ggml_device import list_devices
+
+    for kind in sorted(set(map(kind_of, list_devices())), key=lambda kind: (kind != "cpu", kind)):
+        # BLAS is a helper that only multiplies large matrices.
+        if kind != "blas":
+            yield try_route(BACKEND, {"device": kind}, "softmax", _PROBE_ANSWER)
+
+
+def route(kernel: Json) -> str:
+    kind = kind_of(_device(kernel))
+    return "ggml" if kind == "cpu" else f"ggml-{kind}"
+
+
+def check(kernel: Json) -> None:
+    check_text(kernel, "device", r"[A-Za-z]{1,30}[0-9]{0,3}", "a device such as 'cpu', 'metal' or 'cuda1'")
+    check_choice(kernel, "quantize", ("q8_0", "q4_0"))
+
+
+def operands(kernel: Json, op: str | None, inputs: dict[str, Any]) -> dict[str, Any]:
+    if op not in ("matmul", "mul_mat"):
+        return inputs
+    from ulpwatch.backends.ggml_quants import as_multiplied, split_operands
+
+    weights, activations = split_operands(op, inputs, _quantize(kernel))
+    weights, activations = as_multiplied(weights, activations, _quantize(kernel), route(kernel) == "ggml")
+    return {"a": activations, "b": weights.mT} if op == "matmul" else {"a": weights, "b": activations}
+
+
+def kind_of(device: str) -> str:
+    """ggml numbers the devices of a kind, as in CUDA0, and calls Metal's MTL0."""
+    kind = device.lower().rstrip("0123456789")
+    return "metal" if kind == "mtl" else kind
+
+
+def _require_packages() -> None:
+    for module in ("ggml", "gguf"):
+        require(module, "ulpwatch[ggml]")
+
+
+def _device(kernel: Json) -> str:
+    return str(kernel.get("device", "cpu")).lower()
+
+
+def _quantize(kernel: Json) -> str | None:
+    return str(kernel["quantize"]).upper() if "quantize" in kernel else None
+
+
+BACKEND = Backend(
+    "ggml",
+    required=(),
+    optional=("device", "quantize"),
+    load=load,
+    probe=probe,
+    route=route,
+    check=check,
+    operands=operands,
+)
