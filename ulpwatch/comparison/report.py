@@ -79,6 +79,10 @@ class Report:
     guards: dict[str, Zone] | None = None
     modified_inputs: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    # The smallest uniform relative error that the checks would catch.
+    sensitivity: float | None = None
+    repeats: Json | None = None
+    shrunk: Json | None = None
     sampling: Json | None = None
     listing: Json | None = None
     # In a graph: this node's output against the reference of the whole graph up to it.
@@ -136,6 +140,9 @@ class Report:
                 "findings": [vars(finding) for finding in self.findings],
                 "warnings": [vars(warning) for warning in self.warnings],
                 "heatmap": self.heatmap.to_dict(),
+                "sensitivity": self.sensitivity,
+                "repeats": self.repeats,
+                "shrunk": self.shrunk,
                 "sampling": self.sampling,
                 "listing": self.listing,
                 "accumulated": self.accumulated and self.accumulated.to_dict(),
