@@ -3,6 +3,7 @@ import os
 import psutil
 import pytest
 
+from tests.backends.examples import told_apart
 from tests.kernels import add_case, run_all, run_one
 
 NO_CHECK = [{"rule": "none"}]
@@ -137,3 +138,18 @@ def test_the_swept_dtype_reaches_the_source_as_a_macro():
 @pytest.mark.parametrize("changes", [{"dims": {"M": 0, "N": 7}}, {"checks": NO_CHECK}])
 def test_a_case_that_judges_no_element_is_unchecked(changes):
     assert run_one(add_case(**changes))["status"] == "unchecked"
+
+
+def test_the_examples_are_told_apart():
+    environment = told_apart("c")["gemm"]["environment"]
+    assert all(environment[key] for key in ("device", "compiler", "flags"))
+
+
+def test_a_group_is_passed_as_arrays():
+    source = """void add(int problems, float **a, float **b, float **out, long *size) {
+        for (int p = 0; p < problems; p++) for (int i = 0; i < size[p]; i++) out[p][i] = a[p][i] + b[p][i];
+    }"""
+    args = ["problems", "a[]", "b[]", "out[]", "M * N:int64[]"]
+    kernel = {"backend": "c", "source": source, "entry": "add", "args": args}
+    result = run_one(add_case(kernel=kernel, group=[{"dims": {"M": 2}}, {"dims": {"M": 9}}]))
+    assert (result["error"] or result["status"]) == "passed"

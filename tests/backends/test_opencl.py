@@ -71,3 +71,9 @@ def test_a_broken_kernel_gets_no_verdict(keys, kind, message):
     error = run_one(case(keys=keys))["error"]
     assert error["kind"] == kind
     assert message in error["message"]
+
+
+def test_array_arguments_are_refused():
+    error = run_one(case(keys={"args": ["a[]", "b_0", "out_0", "N"]}, group=[{}, {}]))["error"]
+    assert error["kind"] == "input"
+    assert "args[0] is an array" in error["message"]

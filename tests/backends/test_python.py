@@ -47,3 +47,42 @@ def test_a_broken_function_gets_no_verdict(source, kind, message):
     error = run_one(python_case(source, timeout_s=0.5 if kind == "timeout" else 60))["error"]
     assert error["kind"] == kind
     assert message in error["message"]
+
+
+def two_outputs(source, reference="return {'total': a + b, 'larger': np.maximum(a, b)}"):
+    shaped = {"shape": ["M", "N"]}
+    own = {"backend": "python", "source": f"import numpy as np\ndef kernel(a, b): {reference}"}
+    return python_case(source, op=None, reference=own, outputs={"total": shaped, "larger": shaped})
+
+
+@pytest.mark.parametrize(
+    ("source", "status"),
+    [
+        ("def kernel(a, b): return a + b, np.maximum(a, b)", "passed"),
+        ("def kernel(a, b): return {'larger': np.maximum(a, b), 'total': a + b}", "passed"),
+        ("def kernel(a, b, total): np.add(a, b, out=total); return np.maximum(a, b)", "passed"),
+        ("def kernel(a, b): return np.maximum(a, b), a + b", "failed"),
+        ("def kernel(a, b, total, larger): np.add(a, b, out=total)", "failed"),
+        ("def kernel(a, b): return a + b", "error"),
+        ("def kernel(a, b): return a + b, np.maximum(a, b), a", "error"),
+        ("def kernel(a, b): return {'total': a + b, 'larger': np.maximum(a, b), 'other': a}", "error"),
+    ],
+)
+def test_several_outputs_are_returned_or_filled_in(source, status):
+    assert run_one(two_outputs(source))["status"] == status
+
+
+def test_a_stray_write_past_a_named_output_fails():
+    source = """def kernel(a, b, total, larger):
+    total[:], larger[:] = a + b, np.maximum(a, b)
+    np.lib.stride_tricks.as_strided(larger, (6, 7))[5, 0] = 0"""
+    assert run_one(two_outputs(source))["status"] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("total", "kind"), [("np.float32(a + b)", None), ("(a + b)[0]", "reference"), ("a + b + 1j", "reference")]
+)
+def test_a_reference_may_return_any_real_dtype_but_only_the_outputs_shape(total, kind):
+    right = "def kernel(a, b): return a + b, np.maximum(a, b)"
+    result = run_one(two_outputs(right, f"return {total}, np.maximum(a, b)"))
+    assert (result["error"]["kind"] if result["error"] else result["status"]) == (kind or "passed")

@@ -42,7 +42,8 @@ class Loaded(NamedTuple):
     # The device, driver, compiler, flags and whatever else decided the numbers.
     environment: dict[str, str]
     # Whether the kernel writes to the guarded buffer itself, as opposed to returning its result.
-    writes_output: bool = True
+    # It is a function where that depends on the outputs' names.
+    writes_output: bool | Callable[[Call], bool] = True
 
 
 class Device(NamedTuple):

@@ -26,9 +26,12 @@ def main(request_fd: int, reply_fd: int) -> None:
             try:
                 if loaded is None:
                     loaded = BACKENDS[request["kernel"]["backend"]].load(request["kernel"], request["dtype"])
-                    reply: Json = {"environment": loaded.environment, "writes_output": loaded.writes_output}
+                    reply: Json = {
+                        "environment": loaded.environment,
+                        "writes_output": bool(loaded.writes_output),
+                    }
                 else:
-                    reply = {"seconds": _launch(loaded, request)}
+                    reply = _launch(loaded, request)
             except NoVerdictError as error:
                 reply = {"error": error.kind, "message": error.message}
             except UnsupportedError as error:
@@ -37,14 +40,16 @@ def main(request_fd: int, reply_fd: int) -> None:
             print(json.dumps(reply), file=replies, flush=True)
 
 
-def _launch(loaded: Loaded, request: Json) -> float:
+def _launch(loaded: Loaded, request: Json) -> Json:
     buffers = {name: Buffer(*fields) for name, fields in request["buffers"].items()}
     with Path(request["file"]).open("r+b") as file:
         memory = mmap.mmap(file.fileno(), 0)
     _forbid_gaps(memory, buffers)
+    call = Call(memory, buffers, **request["call"])
+    writes_output = loaded.writes_output(call) if callable(loaded.writes_output) else loaded.writes_output
     started = time.perf_counter()
-    loaded.launch(Call(memory, buffers, **request["call"]))
-    return time.perf_counter() - started
+    loaded.launch(call)
+    return {"seconds": time.perf_counter() - started, "writes_output": writes_output}
 
 
 def _forbid_gaps(memory: mmap.mmap, buffers: dict[str, Buffer]) -> None:

@@ -24,7 +24,7 @@ def load(kernel: Json, dtype: str) -> Loaded:
     function = Function(kernel["source"], kernel.get("entry", "kernel"), device)
     environment = {**host_environment(), "python": platform.python_version(), "numpy": np.__version__}
     environment |= device.environment() if device else {}
-    return Loaded(function.launch, environment, writes_output="out" in function.parameters)
+    return Loaded(function.launch, environment, function.takes_an_output)
 
 
 def probe() -> Iterator[Device]:

@@ -23,7 +23,10 @@ class Function:
     def __init__(self, source: str, entry: str, device: TorchDevice | None) -> None:
         self._function = _import_function(source, entry)
         self._device = device
-        self.parameters = inspect.signature(self._function).parameters
+        self._parameters = inspect.signature(self._function).parameters
+
+    def takes_an_output(self, call: Call) -> bool:
+        return any(name in self._parameters for name in call.outputs)
 
     def launch(self, call: Call) -> None:
         if self._device is None:
@@ -37,11 +40,11 @@ class Function:
             store(call, name, result, "the kernel returned")
 
     def _results(self, call: Call, tensors: dict[str, Any]) -> dict[str, Array]:
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
         scalars = {
-            name: value for name, value in call.scalars.items() if takes_any or name in self.parameters
+            name: value for name, value in call.scalars.items() if takes_any or name in self._parameters
         }
-        passed = [*input_names(call), *(name for name in call.outputs if name in self.parameters)]
+        passed = [*input_names(call), *(name for name in call.outputs if name in self._parameters)]
         with _blaming_the_kernel("crash"):
             returned = self._function(**{name: tensors[name] for name in passed}, **scalars)
         reachable = {call.buffers[name].start for name in passed}

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import ConfigDict, Field, JsonValue, model_validator
 
 from ulpwatch.backends import BACKENDS
+from ulpwatch.backends.base import Backend
 from ulpwatch.backends.keys import as_list
 from ulpwatch.cases.expressions import evaluate
 from ulpwatch.cases.fields import Argument, FileFree, Flags, Label
@@ -68,7 +69,7 @@ class Kernel(FileFree):
     @property
     def route(self) -> str:
         """What a worker must have to run this kernel."""
-        backend = BACKENDS[self.backend]
+        backend: Backend = BACKENDS[self.backend]
         return backend.route(self.given()) if backend.route else backend.name
 
     def launch_sizes(self, names: Mapping[str, int]) -> dict[str, list[int]]:
