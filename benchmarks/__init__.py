@@ -1,0 +1,1 @@
+"""Measurements of ulpwatch, run from a checkout."""

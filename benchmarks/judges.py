@@ -1,0 +1,85 @@
+"""Passes a sample to ulpwatch's default check and to the other tools' rules."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+import ulpwatch
+from benchmarks.corpus import Sample
+from benchmarks.problems import Array, Problem
+from benchmarks.pytorch import reference, to_tensor
+
+AUTO = "ulpwatch `auto`"
+UNKNOWN = "unknown"
+
+# ggml's own limits for each kind of op.
+_NMSE = {"matmul": 5e-4, "attention": 5e-4, "softmax": 1e-6}
+_RELATIVE = {"matmul": 1e-2, "gelu": 1e-4, "exp": 1e-4, "add": 1e-6, "mul": 1e-6, "pad_reflect_1d": 1e-6}
+
+
+@dataclass(frozen=True)
+class Judgement:
+    sample: Sample
+    report: dict[str, Any]
+    passed: dict[str, bool]
+    """By rule, among those that apply."""
+
+    @property
+    def caught(self) -> bool:
+        return not self.passed[AUTO]
+
+    @property
+    def finding(self) -> str:
+        findings = self.report["findings"]
+        return str(findings[0]["cause"]) if findings else UNKNOWN
+
+    @property
+    def named(self) -> bool:
+        return self.caught and self.finding == self.sample.cause
+
+    @property
+    def misnamed(self) -> bool:
+        return self.caught and self.finding not in (self.sample.cause, UNKNOWN)
+
+
+def _assert_close(sample: Sample, expected: Array) -> bool:
+    dtype = sample.problem.dtype
+    try:
+        torch.testing.assert_close(to_tensor(sample.actual, dtype), to_tensor(expected, dtype))
+    except AssertionError:
+        return False
+    return True
+
+
+def _checks(problem: Problem) -> dict[str, dict[str, Any]]:
+    checks: dict[str, dict[str, Any]] = {
+        "Tensile's `almost_equal`": {"rule": "almost_equal"},
+        "`ggml_nmse`": {"rule": "ggml_nmse", "threshold": _NMSE.get(problem.op, 1e-7)},
+        "`ggml_relative`": {"rule": "ggml_relative", "tolerance": _RELATIVE.get(problem.op, 1e-5)},
+        "`pcc` at 0.99": {"rule": "pcc", "min": 0.99},
+        "`pcc` at 0.999": {"rule": "pcc", "min": 0.999},
+    }
+    if problem.op in ("matmul", "sum"):
+        checks["`tosa_dot_v1` (matmul, sum)"] = {"rule": "tosa_dot_v1"}
+        if problem.dtype != "bfloat16":
+            checks["`tosa_dot_2023` (matmul, sum; no bfloat16)"] = {"rule": "tosa_dot_2023"}
+    return checks
+
+
+def _verify(sample: Sample, checks: list[dict[str, Any]] | None = None) -> dict[str, Any]:
+    problem = sample.problem
+    return ulpwatch.verify(problem.op, problem.inputs, sample.actual, problem.params, checks=checks).to_dict()
+
+
+def judge(sample: Sample) -> Judgement:
+    report, expected, checks = _verify(sample), reference(sample.problem), _checks(sample.problem)
+    passed = {
+        AUTO: report["passed"],
+        "`torch.testing.assert_close`": _assert_close(sample, expected),
+        "`numpy.allclose` at 1e-2": np.allclose(sample.actual.astype(np.float64), expected, 1e-2, 1e-2),
+    }
+    verdicts = _verify(sample, list(checks.values()))["checks"]
+    passed |= {name: verdict["passed"] for name, verdict in zip(checks, verdicts, strict=True)}
+    return Judgement(sample, report, passed)

@@ -1,0 +1,64 @@
+"""The scores, as Markdown."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from benchmarks.judges import Judgement
+
+Judged = Sequence[Judgement]
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def _share(flags: Sequence[bool]) -> str:
+    return f"{sum(flags)} of {len(flags)} ({sum(flags) / len(flags):.1%})" if flags else "-"
+
+
+def headline(faulty: Judged, correct: Judged) -> str:
+    caught = [each for each in faulty if each.caught]
+    rows = [
+        ("faults caught", _share([each.caught for each in faulty])),
+        ("correct kernels rejected", _share([each.caught for each in correct])),
+        ("first finding is the injected cause", _share([each.named for each in caught])),
+        ("first finding is a wrong cause", _share([each.misnamed for each in caught])),
+    ]
+    return _table(["measure", "result"], rows)
+
+
+def by_rule(faulty: Judged, correct: Judged) -> str:
+    def rejected(rule: str, judged: Judged) -> str:
+        return _share([not each.passed[rule] for each in judged if rule in each.passed])
+
+    rules = dict.fromkeys(rule for each in [*faulty, *correct] for rule in each.passed)
+    rows = [(rule, rejected(rule, faulty), rejected(rule, correct)) for rule in rules]
+    return _table(["rule", "faults caught", "correct kernels rejected"], rows)
+
+
+def by_cause(faulty: Judged) -> str:
+    rows = []
+    for cause in dict.fromkeys(each.sample.cause for each in faulty):
+        group = [each for each in faulty if each.sample.cause == cause]
+        caught = sum(each.caught for each in group)
+        named, misnamed = sum(each.named for each in group), sum(each.misnamed for each in group)
+        rows.append((f"`{cause}`", len(group), caught, named, misnamed, caught - named - misnamed))
+    return _table(["injected cause", "faults", "caught", "named", "wrong cause", "unknown"], rows)
+
+
+def _reported(judgement: Judgement) -> str:
+    check, findings = judgement.report["checks"][0], judgement.report["findings"]
+    said = f"{check['reason'] or 'passed'}, value {check['value']}"
+    return f"{said}; {findings[0]['cause']}: {findings[0]['message']}" if findings else said
+
+
+def mistakes(faulty: Judged, correct: Judged) -> Iterator[str]:
+    kinds = {
+        "miss": [each for each in faulty if not each.caught],
+        "false alarm": [each for each in correct if each.caught],
+        "wrong cause": [each for each in faulty if each.misnamed],
+        "unknown": [each for each in faulty if each.caught and not (each.named or each.misnamed)],
+    }
+    for kind, group in kinds.items():
+        for each in group:
+            yield f"- {kind}: `{each.sample.name}` {list(each.sample.actual.shape)}: {_reported(each)}"

@@ -1,0 +1,41 @@
+from collections import Counter
+
+import numpy as np
+
+CAUSES = {
+    *("tail", "tile", "periodic", "sparse", "unwritten", "zeros", "nonfinite", "saturated", "flush_to_zero"),
+    *("scaled", "offset", "transposed", "shifted", "rounding", "missing_term", "low_precision", "formula"),
+}
+OPS_WITH_SUMS = {"matmul", "sum", "softmax", "rms_norm", "layer_norm", "attention"}
+OPS = OPS_WITH_SUMS | {"gelu", "exp", "add", "mul", "pad_reflect_1d"}
+METHODS = {"sequential", "pairwise", "blocked", "split", "fma", "online", "welford", "flash", "torch"}
+
+
+def test_the_corpus_is_large_and_covers_every_dtype_cause_and_length(torch):
+    from benchmarks.corpus import build
+    from benchmarks.pytorch import reference
+
+    corpus = build(seed=0)
+
+    for samples in (corpus.faulty, corpus.correct):
+        problems = [sample.problem for sample in samples]
+        lengths = [problem.length for problem in problems if problem.op in OPS_WITH_SUMS]
+        assert len(samples) >= 250
+        assert {sample.actual.dtype.name for sample in samples} == {"float32", "float16", "bfloat16"}
+        assert {each.op for each in problems} == OPS
+        assert (min(lengths), max(lengths)) == (16, 8192)
+
+    causes = Counter(sample.cause for sample in corpus.faulty)
+    assert set(causes) == CAUSES
+    assert min(causes.values()) >= 10
+    assert len(corpus.dropped) <= 3
+
+    assert {sample.method for sample in corpus.correct} >= METHODS
+    distributions = {sample.problem.data.distribution for sample in corpus.correct}
+    assert distributions >= {"normal", "uniform", "positive", "offset", "constant", "lognormal", "student_t"}
+
+    # A slip in a kernel that is labelled correct would be scored as a false alarm.
+    for sample in corpus.correct:
+        expected = reference(sample.problem)
+        error = np.abs(sample.actual.astype(np.float64) - expected).max()
+        assert error <= 0.02 * np.abs(expected).max(), sample.name
