@@ -1,6 +1,10 @@
 """Scores ulpwatch and other tools' rules on the outputs of correct and faulty compiled kernels."""
 
 import argparse
+import os
+
+# On tensors this small, BLAS's other threads only spin. NumPy reads this as it loads.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import torch
 

@@ -1,6 +1,8 @@
 """Passes a sample to ulpwatch's default check and to the other tools' rules."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from benchmarks.pytorch import reference, to_tensor
 
 AUTO = "ulpwatch `auto`"
 UNKNOWN = "unknown"
+Checks = dict[str, dict[str, Any]]
 
 # ggml's own limits for each kind of op.
 _NMSE = {"matmul": 5e-4, "attention": 5e-4, "softmax": 1e-6}
@@ -53,33 +56,38 @@ def _assert_close(sample: Sample, expected: Array) -> bool:
     return True
 
 
-def _checks(problem: Problem) -> dict[str, dict[str, Any]]:
-    checks: dict[str, dict[str, Any]] = {
+def _tensor_checks(problem: Problem) -> Checks:
+    return {
         "Tensile's `almost_equal`": {"rule": "almost_equal"},
         "`ggml_nmse`": {"rule": "ggml_nmse", "threshold": _NMSE.get(problem.op, 1e-7)},
         "`ggml_relative`": {"rule": "ggml_relative", "tolerance": _RELATIVE.get(problem.op, 1e-5)},
         "`pcc` at 0.99": {"rule": "pcc", "min": 0.99},
         "`pcc` at 0.999": {"rule": "pcc", "min": 0.999},
     }
-    if problem.op in ("matmul", "sum"):
-        checks["`tosa_dot_v1` (matmul, sum)"] = {"rule": "tosa_dot_v1"}
-        if problem.dtype != "bfloat16":
-            checks["`tosa_dot_2023` (matmul, sum; no bfloat16)"] = {"rule": "tosa_dot_2023"}
+
+
+def _dot_checks(problem: Problem) -> Checks:
+    checks = {"`tosa_dot_v1` (matmul, sum)": {"rule": "tosa_dot_v1"}}
+    if problem.dtype != "bfloat16":
+        checks["`tosa_dot_2023` (matmul, sum; no bfloat16)"] = {"rule": "tosa_dot_2023"}
     return checks
 
 
-def _verify(sample: Sample, checks: list[dict[str, Any]] | None = None) -> dict[str, Any]:
-    problem = sample.problem
-    return ulpwatch.verify(problem.op, problem.inputs, sample.actual, problem.params, checks=checks).to_dict()
+def _verdicts(check: Callable[..., ulpwatch.Report], checks: Checks) -> dict[str, bool]:
+    verdicts = check(checks=list(checks.values())).to_dict()["checks"]
+    return {name: verdict["passed"] for name, verdict in zip(checks, verdicts, strict=True)}
 
 
 def judge(sample: Sample) -> Judgement:
-    report, expected, checks = _verify(sample), reference(sample.problem), _checks(sample.problem)
+    problem = sample.problem
+    verify = partial(ulpwatch.verify, problem.op, problem.inputs, sample.actual, problem.params)
+    report, expected = verify().to_dict(), reference(problem)
     passed = {
         AUTO: report["passed"],
         "`torch.testing.assert_close`": _assert_close(sample, expected),
         "`numpy.allclose` at 1e-2": np.allclose(sample.actual.astype(np.float64), expected, 1e-2, 1e-2),
+        **_verdicts(partial(ulpwatch.compare, sample.actual, expected), _tensor_checks(problem)),
     }
-    verdicts = _verify(sample, list(checks.values()))["checks"]
-    passed |= {name: verdict["passed"] for name, verdict in zip(checks, verdicts, strict=True)}
+    if problem.op in ("matmul", "sum"):
+        passed |= _verdicts(verify, _dot_checks(problem))
     return Judgement(sample, report, passed)
