@@ -29,6 +29,7 @@ _templates.filters.update(
     element_figure=summary.element_figure,
     value_and_limit=summary.value_and_limit,
     headline=summary.headline,
+    describe_shrunk=summary.describe_shrunk,
     minute=_minute,
 )
 

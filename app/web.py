@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Generic, Protocol, TypeVar
+from typing import Annotated, Any, Generic, Protocol, TypeVar
 
-from fastapi import Depends, Query, Request
+from fastapi import Depends, Query, Request, Response
 from pydantic import BaseModel, Field
 from sqlalchemy.orm import Session
 from starlette.convertors import IntegerConvertor, register_url_convertor
@@ -70,3 +70,8 @@ class Paging:
 
 
 Paged = Annotated[Paging, Depends()]
+
+
+def answers_with(media_type: str) -> dict[str, Any]:
+    """A route's options, where its answer is not JSON."""
+    return {"response_class": Response, "responses": {200: {"content": {media_type: {}}}}}

@@ -73,7 +73,8 @@ def verify(
         outputs = dict(actual) if isinstance(actual, Mapping) else {"out": actual}
         if "out" not in outputs:
             raise InputError("the main output must be there, as `out`", "actual")
-        report = assess_op(parsed, tensors, outputs.pop("out"), declared, checks, chosen).report
+        main = outputs.pop("out")
+        report = assess_op(parsed, tensors, main, declared, checks, chosen, beside=outputs).report
         parts = {}
         for name, output in outputs.items():
             if name not in further:
@@ -125,15 +126,25 @@ def assert_op(
 
 
 def assess_op(
-    op: Op, inputs: Tensors, actual: object, precision: Precision, checks: Checks | None, selection: Selection
+    op: Op,
+    inputs: Tensors,
+    actual: object,
+    precision: Precision,
+    checks: Checks | None,
+    selection: Selection,
+    beside: Inputs | None = None,
 ) -> Assessed:
+    """`beside` has the further outputs that were asked for, which can change how a reference is computed."""
     output = _tensor("actual", actual)
     problem = pose(op, {name: TensorType.of(tensor) for name, tensor in inputs.items()}, precision)
     output_type = TensorType.of(output)
     with within("actual"):
         problem.check_output(output_type)
     rules = resolve_checks(checks, Subject(output_type.dtype, problem))
-    layouts = {name: Layout.of(tensor) for name, tensor in {**inputs, "out": output}.items()}
+    layouts = {
+        name: Layout.of(tensor)
+        for name, tensor in {**inputs, **named_tensors(beside or {}), "out": output}.items()
+    }
     return against_op(output, layouts, problem, inputs, rules, selection)
 
 

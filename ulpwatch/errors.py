@@ -31,6 +31,10 @@ class NoVerdictError(Exception):
         self.message = message
 
 
+class ServerError(Exception):
+    """The server could not be reached, or refused a request."""
+
+
 class UnsupportedError(Exception):
     """A backend declines this op or dtype."""
 

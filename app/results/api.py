@@ -4,13 +4,15 @@ from fastapi import APIRouter, Depends, Query, Response
 
 from app.hosts.queries import unserved_queues
 from app.problems import NotFoundError
-from app.results.evidence import View, as_file, get_tensor, read_elements, view_of
+from app.results.evidence import View, get_tensor, read_elements, view_of
 from app.results.heatmaps import render_png
 from app.results.models import Status
-from app.results.queries import get_result, list_results
+from app.results.queries import get_result, list_results, point_of
 from app.results.schemas import ElementsOut, ResultOut
 from app.runs.queries import get_run
-from app.web import BaseUrl, Page, Paged, Reading, TheService
+from app.tensors.api import tensor_response
+from app.web import BaseUrl, Page, Paged, Reading, TheService, answers_with
+from ulpwatch.cases.repro import case_of
 
 reads = APIRouter()
 
@@ -30,10 +32,6 @@ def _view(
 
 
 Viewed = Annotated[View, Depends(_view)]
-
-
-def _answers_with(media_type: str) -> dict[str, Any]:
-    return {"response_class": Response, "responses": {200: {"content": {media_type: {}}}}}
 
 
 @reads.get("/runs/{run_id:id}/results")
@@ -57,7 +55,13 @@ def read_result(result_id: int, session: Reading, base_url: BaseUrl) -> ResultOu
     return ResultOut.of(result, base_url, unserved_queues(session, result.run_id))
 
 
-@reads.get("/results/{result_id:id}/heatmap.png", **_answers_with("image/png"))
+@reads.get("/results/{result_id:id}/case")
+def read_case(result_id: int, session: Reading) -> dict[str, Any]:
+    """This result's case without its sweeps, ready to be posted or run again."""
+    return case_of(point_of(get_result(session, result_id)))
+
+
+@reads.get("/results/{result_id:id}/heatmap.png", **answers_with("image/png"))
 def read_heatmap(
     view: Viewed,
     service: TheService,
@@ -84,9 +88,7 @@ def read_window(
     return read_elements(session, service.store, view, (row, col), (rows, cols))
 
 
-@reads.get("/results/{result_id:id}/tensors/{name}", **_answers_with("application/octet-stream"))
+@reads.get("/results/{result_id:id}/tensors/{name}", **answers_with("application/octet-stream"))
 def download_tensor(view: Viewed, name: str, session: Reading, service: TheService) -> Response:
     """`actual`, `expected` or a regenerated input, as .npy (.safetensors for bfloat16 and float8)."""
-    filename, content = as_file(name, get_tensor(session, service.store, view, name))
-    headers = {"Content-Disposition": f'attachment; filename="{filename}"'}
-    return Response(content, media_type="application/octet-stream", headers=headers)
+    return tensor_response(name, get_tensor(session, service.store, view, name))

@@ -1,10 +1,8 @@
 """The tensors behind a result: kept, uploaded, or made again from the case."""
 
-import io
 from dataclasses import dataclass
 
 import numpy as np
-import safetensors.numpy
 from sqlalchemy.orm import Session
 
 from app.problems import NotFoundError
@@ -19,7 +17,7 @@ from ulpwatch.cases.trip import problems_of
 from ulpwatch.comparison.block import make_block
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json, jsonable
-from ulpwatch.tensors.dtypes import FORMATS, Array, python_values
+from ulpwatch.tensors.dtypes import Array, python_values
 from ulpwatch.tensors.identity import tensor_id
 from ulpwatch.tensors.layout import folded_shape
 
@@ -73,15 +71,6 @@ def get_tensor(session: Session, store: TensorStore, view: View, name: str) -> A
             "This host's maths library does not regenerate the very input that the worker made."
         )
     return tensor
-
-
-def as_file(name: str, tensor: Array) -> tuple[str, bytes]:
-    """The file's name and content. A .npy cannot say that it holds bfloat16 or float8."""
-    if tensor.dtype in FORMATS and not issubclass(tensor.dtype.type, np.floating):
-        return f"{name}.safetensors", safetensors.numpy.save({name: tensor})
-    buffer = io.BytesIO()
-    np.save(buffer, tensor, allow_pickle=False)
-    return f"{name}.npy", buffer.getvalue()
 
 
 def read_elements(

@@ -59,6 +59,7 @@ class Result(Figures, Base):
     dtype: Mapped[str]
     dims: Mapped[Json]
     params: Mapped[Json]
+    hard_values: Mapped[str | None]
     device: Mapped[str]
     backend: Mapped[str]
     queue: Mapped[str]

@@ -6,7 +6,7 @@ from app.rendering import render
 from app.results.evidence import view_of
 from app.results.heatmaps import figure_of
 from app.results.queries import get_result
-from app.web import Reading
+from app.web import BaseUrl, Reading
 
 router = APIRouter()
 
@@ -14,7 +14,7 @@ _PICTURE_SIZE = 1024
 
 
 @router.get("/results/{result_id:id}")
-def result_page(result_id: int, session: Reading, part: str | None = None) -> HTMLResponse:
+def result_page(result_id: int, session: Reading, base_url: BaseUrl, part: str | None = None) -> HTMLResponse:
     result = get_result(session, result_id)
     if part is None and result.report:
         part = result.report["shows"]
@@ -23,6 +23,7 @@ def result_page(result_id: int, session: Reading, part: str | None = None) -> HT
         "result.html",
         result=result,
         part=part,
+        base_url=base_url,
         report=view.report,
         figure=figure_of(view.report, _PICTURE_SIZE) if view.report and view.figures.heatmap_id else None,
         tensors=view.tensor_names,

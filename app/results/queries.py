@@ -49,6 +49,10 @@ def jobs_where(session: Session, *conditions: ColumnElement[bool]) -> list[Job]:
     ]
 
 
+def point_of(result: Result) -> Point:
+    case = Case.parse(result.case.spec)
+    return Point(result.name, case, result.dims, result.params, result.dtype, result.hard_values)
+
+
 def plan_result(session: Session, result: Result) -> Plan:
-    point = Point(result.name, Case.parse(result.case.spec), result.dims, result.params, result.dtype)
-    return plan_point(point, describer(session, result.run.project_id))
+    return plan_point(point_of(result), describer(session, result.run.project_id))

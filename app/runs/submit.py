@@ -22,9 +22,10 @@ from app.service import Service
 from app.tensors.queries import describer
 from ulpwatch.cases.labels import backend_of, checks_digest, device_label, digest, kernel_digest
 from ulpwatch.cases.plan import plan_run
+from ulpwatch.cases.schema import Case
 from ulpwatch.cases.single import Plan
 from ulpwatch.jsonable import Json, jsonable
-from ulpwatch.limits import COMPILE_TIMEOUT_S
+from ulpwatch.limits import COMPILE_TIMEOUT_S, SHRINK_TIME_S
 
 
 def submit_run(service: Service, request: RunIn, idempotency_key: str | None = None) -> tuple[Run, list[Job]]:
@@ -79,13 +80,11 @@ def _add_results(session: Session, run: Run, request: RunIn, plans: Sequence[Pla
     claimed = claimed_labels(session)
     for case in request.cases:
         spec = {"format": case.format, **jsonable(case.model_dump(exclude_unset=True))}
-        # Twice, for the two runs of `guard_page_all`.
-        time_limit_s = 2 * len(case.kernels + case.references) * (case.timeout_s + COMPILE_TIMEOUT_S)
         device = device_label(case, request.device)
         shared[id(case)] = {
             "case_id": session.scalar(
                 insert(StoredCase)
-                .values(run_id=run.id, time_limit_s=time_limit_s, spec=spec)
+                .values(run_id=run.id, time_limit_s=_time_limit_s(case), spec=spec)
                 .returning(StoredCase.id)
             ),
             "base_name": case.name,
@@ -103,6 +102,7 @@ def _add_results(session: Session, run: Run, request: RunIn, plans: Sequence[Pla
             "dtype": plan.dtype.name,
             "dims": plan.point.dims,
             "params": plan.point.params,
+            "hard_values": plan.point.hard_values,
             "checks_digest": checks_digest(plan),
             "due_at": now() + timedelta(seconds=lease_s),
         }
@@ -113,3 +113,9 @@ def _add_results(session: Session, run: Run, request: RunIn, plans: Sequence[Pla
         insert(Result).execution_options(render_nulls=True),
         [{**row, "series_id": series[row["name"], row["device"]]} for row in rows],
     )
+
+
+def _time_limit_s(case: Case) -> float:
+    """`guard_page_all` launches twice, and shrinking may start one more round just before its deadline."""
+    once = len(case.kernels + case.references) * (2 * case.repeat * case.timeout_s + COMPILE_TIMEOUT_S)
+    return 2 * once + SHRINK_TIME_S if case.shrink else once

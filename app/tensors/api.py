@@ -6,16 +6,18 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
+from sqlalchemy.orm import Session
 
 from app.auth.writes import write_router
 from app.problems import NotFoundError
 from app.projects.queries import ensure_project, get_project
 from app.service import Service
 from app.tensors.queries import describer, record_tensors
-from app.web import Reading, TheService
+from app.web import Reading, TheService, answers_with
 from ulpwatch.cases.fields import DTypeName, ProjectName
 from ulpwatch.errors import InputError, within
-from ulpwatch.tensors.files import read_tensor
+from ulpwatch.tensors.dtypes import Array
+from ulpwatch.tensors.files import as_file, read_tensor
 from ulpwatch.tensors.layout import TensorType, parse_shape
 
 reads = APIRouter()
@@ -73,6 +75,23 @@ def _store(
 @reads.head("/tensors/{tensor_id}", response_class=Response)
 def has_tensor(tensor_id: str, project: InProject, session: Reading) -> Response:
     """200 if the project has this tensor, so that it need not be uploaded again; else 404."""
+    _require_tensor(session, project, tensor_id)
+    return Response()
+
+
+@reads.get("/tensors/{tensor_id}", **answers_with("application/octet-stream"))
+def download_upload(tensor_id: str, project: InProject, session: Reading, service: TheService) -> Response:
+    """The tensor as .npy, or as .safetensors for bfloat16 and float8."""
+    _require_tensor(session, project, tensor_id)
+    return tensor_response(tensor_id, service.store.get(tensor_id))
+
+
+def tensor_response(name: str, tensor: Array) -> Response:
+    filename, content = as_file(name, tensor)
+    headers = {"Content-Disposition": f'attachment; filename="{filename}"'}
+    return Response(content, media_type="application/octet-stream", headers=headers)
+
+
+def _require_tensor(session: Session, project: str, tensor_id: str) -> None:
     if not tensor_id.isalnum() or describer(session, get_project(session, project).id)(tensor_id) is None:
         raise NotFoundError("The project has no such tensor.")
-    return Response()

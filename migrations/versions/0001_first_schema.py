@@ -127,7 +127,7 @@ def create_results() -> None:
         reference("case_id", "cases"),
         reference("series_id", "series"),
         *required(sa.Text, "name", "base_name", "dtype", "device", "backend", "queue", "status", "judged_by"),
-        *optional(sa.Text, "op", "worker", "error_kind"),
+        *optional(sa.Text, "op", "hard_values", "worker", "error_kind"),
         *required(sa.JSON, "dims", "params"),
         *required(INT, "attempt", "attempts_left", "resends"),
         *optional(TIME, "due_at", "started_at", "finished_at"),

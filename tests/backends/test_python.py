@@ -86,3 +86,8 @@ def test_a_reference_may_return_any_real_dtype_but_only_the_outputs_shape(total,
     right = "def kernel(a, b): return a + b, np.maximum(a, b)"
     result = run_one(two_outputs(right, f"return {total}, np.maximum(a, b)"))
     assert (result["error"]["kind"] if result["error"] else result["status"]) == (kind or "passed")
+
+
+@pytest.mark.parametrize("body", ["out[...] = a - b; return a + b", "out = a + b; return out"])
+def test_an_output_that_was_handed_over_is_judged_and_not_what_is_returned(body):
+    assert run_one(python_case(f"def kernel(a, b, out): {body}"))["status"] == "failed"

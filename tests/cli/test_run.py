@@ -101,6 +101,18 @@ def test_a_bad_suite_exits_2_and_stores_nothing(server, suite, old, new, message
     assert server.sql("SELECT * FROM projects WHERE name = 'refused'") == []
 
 
+def test_a_bad_label_uploads_nothing(server, suite):
+    done = ulpwatch(
+        "run", suite, "--server", server.url, "--data", server.data, "--project", "label", "--branch", "a\nb"
+    )
+    assert (done.returncode, server.sql("SELECT * FROM projects WHERE name = 'label'")) == (2, [])
+
+
+def test_any_name_prints_in_an_ascii_locale(suite):
+    suite.write_text(SUITE.replace("doubled", "\N{GREEK SMALL LETTER ALPHA}"), encoding="utf-8")
+    assert ulpwatch("run", suite, env={"PYTHONIOENCODING": "ascii"}).returncode == 0
+
+
 def test_an_erring_kernel_exits_2_with_its_message(suite):
     suite.with_name("add.py").write_text("def kernel(a, b):\n    raise ValueError('\\x1b[2Jno')\n")
     done = ulpwatch("run", suite)

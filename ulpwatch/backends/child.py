@@ -26,10 +26,7 @@ def main(request_fd: int, reply_fd: int) -> None:
             try:
                 if loaded is None:
                     loaded = BACKENDS[request["kernel"]["backend"]].load(request["kernel"], request["dtype"])
-                    reply: Json = {
-                        "environment": loaded.environment,
-                        "writes_output": bool(loaded.writes_output),
-                    }
+                    reply: Json = {"environment": loaded.environment}
                 else:
                     reply = _launch(loaded, request)
             except NoVerdictError as error:

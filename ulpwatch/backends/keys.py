@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from typing import Any
 
 from ulpwatch.errors import InputError, unknown
 from ulpwatch.jsonable import Json
@@ -27,6 +28,6 @@ def check_axes(kernel: Json, key: str, most: int) -> None:
         raise InputError(f"expected {expected}, got {len(kernel[key])}", key)
 
 
-def as_list(value: object) -> list[object]:
-    """A single launch size needs no brackets."""
+def as_list(value: object) -> list[Any]:
+    """A single size needs no brackets."""
     return value if isinstance(value, list) else [value]

@@ -49,7 +49,9 @@ class Function:
             returned = self._function(**{name: tensors[name] for name in passed}, **scalars)
         reachable = {call.buffers[name].start for name in passed}
         owed = [name for name in call.outputs if call.buffers[name].start not in reachable]
-        return {name: _copy(value) for name, value in _by_name(returned, call.outputs, owed).items()}
+        named = _by_name(returned, call.outputs, owed)
+        # An output that the function was handed is judged as it left it, whatever it returns.
+        return {name: _copy(value) for name, value in named.items() if name not in self._parameters}
 
 
 def _by_name(returned: object, outputs: list[str], owed: list[str]) -> dict[str, object]:

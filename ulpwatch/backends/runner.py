@@ -91,7 +91,7 @@ class KernelHost:
             self.replace_process()
             raise
         trace.kernel_seconds = (trace.kernel_seconds or 0.0) + reply["seconds"]
-        return bool(self._loaded["writes_output"])
+        return bool(reply["writes_output"])
 
     def replace_process(self) -> None:
         """Makes the next launch start a new process, which reuses the compiled kernel."""

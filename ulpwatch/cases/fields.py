@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, mod
 
 from ulpwatch.errors import InputError, look_up
 from ulpwatch.inputs.generators import GENERATORS
+from ulpwatch.inputs.hard import HARD_KINDS
 from ulpwatch.inputs.patterns import PATTERNS
 from ulpwatch.limits import MAX_NAME_LENGTH, MAX_RANK
 from ulpwatch.tensors.dtypes import parse_dtype
@@ -54,6 +55,22 @@ def _dtypes(value: object) -> object:
     return [parse_dtype(name).name for name in value] if isinstance(value, list) else parse_dtype(value).name
 
 
+def _tiles(value: object) -> object:
+    tiles = value if isinstance(value, list) else [value]
+    if not 0 < len(tiles) <= 16 or not all(type(tile) is int and 0 < tile <= 2**20 for tile in tiles):
+        raise InputError(f"expected a tile size from 1 to 2**20, or a list of up to 16, got {value!r:.60}")
+    return value
+
+
+def _hard_kinds(value: object) -> object:
+    known = {kind: kind for kind in HARD_KINDS}
+    if isinstance(value, bool):
+        return list(known) if value else None
+    if isinstance(value, list):
+        return [look_up("kind of values", kind, known) for kind in value]
+    return look_up("kind of values", value, known)
+
+
 def snake_case(name: object) -> object:
     """Reads Tensile's spelling of a name, such as GuardPageFront."""
     if not isinstance(name, str):
@@ -80,6 +97,8 @@ Extents = Annotated[list[IntegerOrText], Field(max_length=MAX_RANK)]
 GeneratorName = Annotated[str, AfterValidator(_generator)]
 Argument = Annotated[Any, PlainValidator(_argument, json_schema_input_type=int | float | str)]
 Dim = Annotated[Any, PlainValidator(_dim, json_schema_input_type=int | list[int])]
+Tiles = Annotated[Any, PlainValidator(_tiles, json_schema_input_type=int | list[int])]
+HardValues = Annotated[Any, PlainValidator(_hard_kinds, json_schema_input_type=bool | str | list[str])]
 SweptDType = Annotated[Any, PlainValidator(_dtypes, json_schema_input_type=str | list[str])]
 Flags = Annotated[
     list[Label], BeforeValidator(lambda flags: shlex.split(flags) if isinstance(flags, str) else flags)

@@ -6,8 +6,10 @@ A node is judged on the inputs that it really got, so it is never blamed for an 
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ulpwatch.backends.runner import KernelRunner, Trace
+from ulpwatch.cases.judging import Tensors, judge_outputs, log_elements
+from ulpwatch.cases.launching import run_problems
 from ulpwatch.cases.single import Plan
-from ulpwatch.cases.steps import Steps, Tensors
 from ulpwatch.cases.tensors import make_tensors
 from ulpwatch.comparison.assess import Assessed
 from ulpwatch.comparison.report import Caveat
@@ -15,10 +17,10 @@ from ulpwatch.errors import InputError, NoVerdictError
 from ulpwatch.tensors.rounding import round_to
 
 
-def run_graph(plan: Plan, inputs: Tensors, steps: Steps) -> dict[str, Assessed]:
+def run_graph(plan: Plan, inputs: Tensors, runner: KernelRunner, trace: Trace) -> dict[str, Assessed]:
     nodes: dict[str, Assessed] = {}
     try:
-        for name, output in _run_nodes(plan, inputs, steps):
+        for name, output in _run_nodes(plan, inputs, runner, trace):
             nodes[name] = output
     except (InputError, NoVerdictError) as error:
         stopped = f"The graph stopped at {list(plan.members)[len(nodes)]}: {error}"
@@ -33,16 +35,18 @@ def run_graph(plan: Plan, inputs: Tensors, steps: Steps) -> dict[str, Assessed]:
     return nodes
 
 
-def _run_nodes(plan: Plan, inputs: Tensors, steps: Steps) -> Iterator[tuple[str, Assessed]]:
+def _run_nodes(
+    plan: Plan, inputs: Tensors, runner: KernelRunner, trace: Trace
+) -> Iterator[tuple[str, Assessed]]:
     flowing, ideal = dict(inputs), dict(inputs)
     for name, node in plan.members.items():
         tensors = make_tensors(node, flowing.__getitem__)
-        output = on_ideal = steps.run(node, [(node, tensors)])[0]["out"]
-        steps.log_elements(node, name, tensors, output)
+        output = on_ideal = run_problems(node, [(node, tensors)], runner, trace)[0]["out"]
+        log_elements(node, name, tensors, output, trace)
         if not plan.case.use_cpu_result:
             ideal_tensors = make_tensors(node, ideal.__getitem__)
             if any(ideal_tensors[role] is not tensors[role] for role in tensors):
-                on_ideal = steps.judge(node, ideal_tensors, {"out": output.actual})["out"]
+                on_ideal = judge_outputs(node, ideal_tensors, {"out": output.actual}, runner, trace)["out"]
             output = output._replace(report=replace(output.report, accumulated=on_ideal.report.stats))
         assert on_ideal.expected is not None, "a graph is never sampled"
         ideal[name] = round_to(on_ideal.expected, output.actual.dtype)

@@ -8,7 +8,14 @@ from ulpwatch.cases.single import Plan
 from ulpwatch.errors import InputError
 
 NO_BACKEND = "external"
-_HOW_IT_IS_CHECKED = {"precision", "elements_to_validate", "bounds_check", "guard_mode", "reference_dtype"}
+_HOW_IT_IS_CHECKED = {
+    "precision",
+    "elements_to_validate",
+    "bounds_check",
+    "guard_mode",
+    "reference_dtype",
+    "repeat",
+}
 
 
 def backend_of(case: Case) -> str:

@@ -37,7 +37,11 @@ def plan_graph(point: Point, describe: Describe) -> Plan:
                 },
             }
             member = replace(
-                point, case=case.model_copy(update=own), params=node.params, dtype=plan.dtype.name
+                point,
+                case=case.model_copy(update=own),
+                params=node.params,
+                hard_values=None,
+                dtype=plan.dtype.name,
             )
             members[node.name] = with_calls(plan_single(member, types.get))
         types[node.name] = members[node.name].main.operand.type

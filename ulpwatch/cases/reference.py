@@ -1,27 +1,53 @@
 """A case's own reference, which runs like a kernel in a process of its own."""
 
-from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
+
+from ulpwatch.backends.channel import Log
 from ulpwatch.backends.runner import KernelRunner, Trace
+from ulpwatch.cases.calibration import Tensors, calibrate
 from ulpwatch.cases.kernel import Kernel
 from ulpwatch.cases.operands import Operand
 from ulpwatch.cases.single import Plan
 from ulpwatch.cases.staging import stage
+from ulpwatch.comparison.solving import Solution
 from ulpwatch.errors import NoVerdictError, UnsupportedError
-from ulpwatch.tensors.dtypes import DTYPES, Array, DType, is_complex, is_integer
+from ulpwatch.ops.precision import Arithmetic
+from ulpwatch.tensors.dtypes import DTYPES, DType, is_complex, is_integer
 from ulpwatch.tensors.layout import Layout, TensorType
 
 
-def run_reference(
-    plan: Plan, reference: Kernel, inputs: Mapping[str, Array], runner: KernelRunner, trace: Trace
-) -> dict[str, Array]:
-    """Each output's expected values. A fault here is never blamed on the kernel."""
-    widened = _as_the_reference_sees_it(plan, reference)
-    buffers = stage(widened, inputs)
+def own_solutions(
+    plan: Plan, reference: Kernel, inputs: Tensors, runner: KernelRunner, trace: Trace
+) -> dict[str, Solution]:
+    """Each output's expected values and, for `auto`, its measured noise."""
+    wide = plan.case.reference_dtype or ("float64" if reference.backend == "python" else None)
+    expected = _run(plan, reference, runner, trace.log, inputs, wide)
+    noises = {name: np.zeros(values.shape) for name, values in expected.items()}
+    dtypes = [tensor.dtype for tensor in inputs.values()]
+    arithmetic = {
+        name: Arithmetic.derive(plan.case.precision, dtypes, target.operand.type.dtype)
+        for name, target in plan.outputs.items()
+        if any(rule.name == "auto" for rule in target.rules) and not is_integer(target.operand.type.dtype)
+    }
+    if arithmetic:
+        noises |= calibrate(partial(_run, plan, reference, runner, Log()), inputs, expected, arithmetic)
+    return {
+        name: Solution(expected[name], x.rules, {"noise": noises[name]}) for name, x in plan.outputs.items()
+    }
+
+
+def _run(
+    plan: Plan, reference: Kernel, runner: KernelRunner, log: Log, inputs: Tensors, wide: str | None
+) -> Tensors:
+    """A fault here is never blamed on the kernel."""
+    with np.errstate(all="ignore"):
+        buffers = stage(_as_the_reference_sees_it(plan, reference, wide), inputs)
     host = runner.host(reference.given(), plan.dtype.name, is_reference=True)
     try:
-        host.launch(buffers, plan.calls["reference"], plan.case.timeout_s, Trace(trace.log))
+        host.launch(buffers, plan.calls["reference"], plan.case.timeout_s, Trace(log))
     except UnsupportedError as error:
         raise NoVerdictError("reference", f"the reference is unsupported: {error}") from None
     except NoVerdictError as error:
@@ -35,10 +61,9 @@ def run_reference(
     return {name: buffers[name].tensor for name in plan.outputs}
 
 
-def _as_the_reference_sees_it(plan: Plan, reference: Kernel) -> Plan:
+def _as_the_reference_sees_it(plan: Plan, reference: Kernel, wide: str | None) -> Plan:
     """A Python function adapts to wider floats. Compiled code has fixed types, so it must ask for them."""
     adapts = reference.backend == "python"
-    wide = plan.case.reference_dtype or ("float64" if adapts else None)
 
     def retyped(operand: Operand, is_output: bool) -> Operand:
         dtype: DType = operand.type.dtype

@@ -12,12 +12,14 @@ from ulpwatch.cases.fields import (
     Extents,
     FileFree,
     GeneratorName,
+    HardValues,
     Identifier,
     IntegerOrText,
     Label,
     ProjectName,
     SweptDType,
     TensorId,
+    Tiles,
     snake_case,
 )
 from ulpwatch.cases.kernel import Kernel
@@ -26,7 +28,7 @@ from ulpwatch.comparison.sampling import Selection
 from ulpwatch.errors import InputError
 from ulpwatch.inputs.literal import literal
 from ulpwatch.jsonable import Json
-from ulpwatch.limits import MAX_PARTS, MAX_TIMEOUT_S
+from ulpwatch.limits import MAX_PARTS, MAX_REPEATS, MAX_TIMEOUT_S
 from ulpwatch.ops.precision import Precision
 from ulpwatch.rules.base import Mode
 from ulpwatch.tensors.dtypes import Array, DType, Shape
@@ -142,6 +144,10 @@ class Case(Selection):
     bound: Input | None = None
     checks: list[Json] | None = None
     precision: Precision = Field(default_factory=Precision)
+    edge_shapes: dict[Identifier, Tiles] = Field(default_factory=dict)
+    hard_values: HardValues | None = None
+    repeat: Annotated[StrictInt, Field(ge=1, le=MAX_REPEATS)] = 1
+    shrink: bool = False
     bounds_check: BoundsCheck = "nan"
     guard_mode: Mode = "strict"
     log_differences: bool = False
@@ -178,10 +184,16 @@ class Case(Selection):
         if self.expected:
             yield from ("inputs", "params", "precision")
         if not self.kernel:
-            yield from ("output", "outputs", "bounds_check", "guard_mode")
+            yield from ("output", "outputs", "bounds_check", "guard_mode", "repeat", "shrink")
         yield "bound" if self.op else "group"
         yield from ["output"] if self.outputs else []
         yield from [] if self.reference else ["reference_dtype"]
+
+    @property
+    def calibrates(self) -> bool:
+        """Only a Python reference can run in two precisions."""
+        adapts = self.reference is not None and self.reference.backend == "python"
+        return adapts and self.reference_dtype in (None, "float64")
 
     @property
     def given_tensors(self) -> dict[str, Input]:

@@ -9,6 +9,7 @@ from ulpwatch.cases.schema import Case, Input, Output
 from ulpwatch.cases.sweep import Point
 from ulpwatch.comparison.judge import check_comparable
 from ulpwatch.errors import InputError, unknown, within
+from ulpwatch.inputs.generators import GENERATORS
 from ulpwatch.inputs.patterns import check_pattern
 from ulpwatch.inputs.tosa import check_tosa_input
 from ulpwatch.jsonable import Json
@@ -17,7 +18,7 @@ from ulpwatch.ops.base import Op
 from ulpwatch.ops.problem import Problem
 from ulpwatch.rules import resolve_checks
 from ulpwatch.rules.base import Rule, Subject
-from ulpwatch.tensors.dtypes import DTYPES, DType, is_complex, is_integer
+from ulpwatch.tensors.dtypes import DTYPES, FORMATS, DType, is_complex, is_integer
 
 _RESERVED = ("out", "actual", "expected", "bound")
 
@@ -56,6 +57,11 @@ class Plan:
         return next(iter(self.outputs.values()))
 
     @property
+    def first_input(self) -> str:
+        problem = self.main.problem if self.outputs else None
+        return problem.op.inputs[0] if problem else next(iter(self.inputs), "")
+
+    @property
     def operands(self) -> dict[str, Operand]:
         return {**self.inputs, **{name: target.operand for name, target in self.outputs.items()}}
 
@@ -73,8 +79,9 @@ def plan_single(point: Point, describe: Describe) -> Plan:
     outputs = {}
     for name, (operand, alias, own_problem) in _outputs(plan, problem):
         data_set = point.dims.get("data_set") if uses_tosa else None
-        subject = Subject(operand.type.dtype, own_problem, "bound" in plan.given, data_set)
-        outputs[name] = Target(operand, alias, own_problem, resolve_checks(case.checks, subject))
+        subject = Subject(operand.type.dtype, own_problem, "bound" in plan.given, data_set, case.calibrates)
+        checks = [{"rule": "auto"}] if case.checks is None and case.calibrates else case.checks
+        outputs[name] = Target(operand, alias, own_problem, resolve_checks(checks, subject))
     plan = replace(plan, outputs=outputs)
     if not case.kernel and plan.dtype not in [operand.type.dtype for operand in plan.operands.values()]:
         raise InputError(
@@ -115,6 +122,15 @@ def plan_inputs(point: Point, op: Op | None, describe: Describe) -> Plan:
     given = {
         role: planned(role, x, dtype if role == "actual" else wide) for role, x in case.given_tensors.items()
     }
+    if point.hard_values:
+        first = op.inputs[0] if op else next(iter(inputs), "")
+        drawn = (
+            first in inputs
+            and case.inputs[first].generated
+            and case.inputs[first].init in (None, *GENERATORS)
+        )
+        if not drawn or inputs[first].type.dtype not in FORMATS:
+            raise InputError("hard values need a first input of real floats that is generated", "hard_values")
     return Plan(point, dtype, inputs, given)
 
 

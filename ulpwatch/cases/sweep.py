@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+from ulpwatch.backends.keys import as_list
 from ulpwatch.cases.schema import Case
 from ulpwatch.errors import InputError
+from ulpwatch.inputs.hard import edge_sizes
 from ulpwatch.jsonable import Json
 from ulpwatch.ops import OPS
 
@@ -19,6 +21,7 @@ class Point:
     dims: dict[str, int]
     params: Json
     dtype: str | None
+    hard_values: str | None = None
     # Sets the inputs of one problem of a group apart from the others'.
     scope: str = ""
 
@@ -38,17 +41,25 @@ def sweep(case: Case) -> Iterator[Point]:
         yield Point(
             name=f"{case.name}[{label}]" if swept else case.name,
             case=case,
-            dims={key: given[key] for key in case.dims},
+            dims={key: given[key] for key in _dims(case)},
             params={key: given[key] for key in case.params},
             dtype=chosen.get("dtype", case.dtype),
+            hard_values=chosen.get("hard_values", case.hard_values),
         )
 
 
 def _swept(case: Case) -> dict[str, list[Any]]:
     """The keys that hold lists, sorted."""
-    if clashes := case.dims.keys() & {"dtype", "out", *(case.outputs or ()), *case.params, *case.inputs}:
+    if clashes := _dims(case).keys() & {
+        "dtype",
+        "hard_values",
+        "out",
+        *(case.outputs or ()),
+        *case.params,
+        *case.inputs,
+    }:
         raise InputError("a param, a tensor or `dtype` has this name too", f"dims.{min(clashes)}")
-    given = {**case.params, **case.dims, "dtype": case.dtype}
+    given = {**case.params, **_dims(case), "dtype": case.dtype, "hard_values": case.hard_values}
     single = OPS[case.op].list_params if case.op in OPS and case.op else ()
     swept = {
         key: values
@@ -59,6 +70,14 @@ def _swept(case: Case) -> dict[str, list[Any]]:
         if not values:
             raise InputError(f"the list for {key!r} is empty, so nothing would be verified")
     return swept
+
+
+def _dims(case: Case) -> Json:
+    """A dim with edge shapes sweeps over them, and over any sizes that it has itself."""
+    dims = dict(case.dims)
+    for name, tiles in case.edge_shapes.items():
+        dims[name] = sorted({*edge_sizes(as_list(tiles)), *as_list(dims.get(name, []))})
+    return dims
 
 
 def _spelling(value: object) -> str:

@@ -6,9 +6,10 @@ import numpy as np
 
 from ulpwatch.cases.single import Plan
 from ulpwatch.inputs.generators import GENERATORS, generate, generate_indices, seeded_stream
+from ulpwatch.inputs.hard import harden
 from ulpwatch.inputs.patterns import fill
 from ulpwatch.inputs.tosa import tosa_input
-from ulpwatch.tensors.dtypes import Array, widen
+from ulpwatch.tensors.dtypes import FORMATS, Array, widen
 from ulpwatch.tensors.rounding import round_to
 
 # An uploaded tensor, by its id.
@@ -34,7 +35,10 @@ def make_tensor(plan: Plan, name: str, fetch: Fetch) -> Array:
         limit = problem.op.index_range(name, problem.types)
         return generate_indices(operand.type, stream, limit, distinct=problem.op.destination is not None)
     if given.init is None or given.init in GENERATORS:
-        return generate(given.init or "normal", operand.type, stream, scale, offset)
+        tensor = generate(given.init or "normal", operand.type, stream, scale, offset)
+        if plan.point.hard_values is None or dtype not in FORMATS:
+            return tensor
+        return harden(plan.point.hard_values, tensor, stream, name == plan.first_input)
     if problem and given.init == "tosa":
         tensor = tosa_input(problem, name, plan.main.operand.type.dtype, plan.point.dims["data_set"])
     else:

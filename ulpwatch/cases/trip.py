@@ -4,9 +4,11 @@ from dataclasses import replace
 
 from ulpwatch.backends.runner import KernelRunner
 from ulpwatch.cases.graph import run_graph
+from ulpwatch.cases.judging import log_elements
+from ulpwatch.cases.launching import run_problems
 from ulpwatch.cases.outcome import Outcome
+from ulpwatch.cases.shrinking import shrink_case
 from ulpwatch.cases.single import Plan
-from ulpwatch.cases.steps import Steps
 from ulpwatch.cases.tensors import Fetch, make_tensors
 from ulpwatch.comparison.report import Report
 from ulpwatch.errors import InputError, NoVerdictError, UnsupportedError
@@ -15,12 +17,20 @@ from ulpwatch.tensors.identity import tensor_id
 
 def run_case(plan: Plan, fetch: Fetch, runner: KernelRunner) -> Outcome:
     """Whatever the kernel does, this returns: with a report, or with the reason that there is none."""
+    outcome = _run_once(plan, fetch, runner)
+    if plan.case.shrink and outcome.report is not None and not outcome.report.passed:
+        shrunk = shrink_case(plan, outcome.report, fetch, lambda smaller: _run_once(smaller, fetch, runner))
+        outcome.report = replace(outcome.report, shrunk=shrunk)
+    return outcome
+
+
+def _run_once(plan: Plan, fetch: Fetch, runner: KernelRunner) -> Outcome:
     outcome = Outcome()
     try:
         runner.keep_only(
             [kernel.given() for kernel in plan.case.kernels + plan.case.references], plan.dtype.name
         )
-        _travel(plan, fetch, Steps(runner, outcome.trace), outcome)
+        _travel(plan, fetch, runner, outcome)
     except NoVerdictError as error:
         outcome.error = error
     except UnsupportedError as error:
@@ -37,7 +47,7 @@ def problems_of(plan: Plan) -> list[Plan]:
     return list(plan.members.values()) if plan.case.group else [plan]
 
 
-def _travel(plan: Plan, fetch: Fetch, steps: Steps, outcome: Outcome) -> None:
+def _travel(plan: Plan, fetch: Fetch, runner: KernelRunner, outcome: Outcome) -> None:
     problems = [(problem, make_tensors(problem, fetch)) for problem in problems_of(plan)]
     outcome.input_ids = {
         name + problem.point.scope: tensor_id(tensor)
@@ -47,11 +57,11 @@ def _travel(plan: Plan, fetch: Fetch, steps: Steps, outcome: Outcome) -> None:
     }
     outputs, members = outcome.outputs, {}
     if plan.case.nodes:
-        outputs |= run_graph(plan, problems[0][1], steps)
+        outputs |= run_graph(plan, problems[0][1], runner, outcome.trace)
         members = {name: output.report for name, output in outputs.items()}
     else:
         for member, (problem, tensors), judged in zip(
-            plan.members or [""], problems, steps.run(plan, problems), strict=True
+            plan.members or [""], problems, run_problems(plan, problems, runner, outcome.trace), strict=True
         ):
             main, *further = judged
             members[member] = replace(
@@ -60,6 +70,6 @@ def _travel(plan: Plan, fetch: Fetch, steps: Steps, outcome: Outcome) -> None:
             for name, output in judged.items():
                 part = member if name == main else f"{member}.{name}".lstrip(".")
                 outputs[part] = output
-                steps.log_elements(problem, part or name, tensors, output)
+                log_elements(problem, part or name, tensors, output, outcome.trace)
     outcome.report = Report.gathered(members) if plan.members else members[""]
     outputs[""] = outputs[outcome.report.shows or ""]

@@ -1,5 +1,6 @@
 """The `ulpwatch` command. Each subcommand imports what it needs when it runs, so that --help is quick."""
 
+import io
 import sys
 import traceback
 from importlib.metadata import entry_points, version
@@ -10,8 +11,9 @@ import typer
 from ulpwatch.cli.compare import compare
 from ulpwatch.cli.devices import devices
 from ulpwatch.cli.output import NO_VERDICT, complain
+from ulpwatch.cli.repro import repro
 from ulpwatch.cli.run import run
-from ulpwatch.errors import InputError
+from ulpwatch.errors import InputError, ServerError
 
 
 def _show_version(wanted: bool) -> None:
@@ -39,14 +41,17 @@ def build() -> typer.Typer:
         cli.command(entry.name)(entry.load())
     cli.command()(run)
     cli.command()(compare)
+    cli.command()(repro)
     cli.command()(devices)
     return cli
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         build()(prog_name="ulpwatch")
-    except (InputError, OSError) as error:
+    except (InputError, OSError, ServerError) as error:
         complain(str(error))
         sys.exit(NO_VERDICT)
     except Exception:

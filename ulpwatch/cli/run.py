@@ -2,12 +2,13 @@
 
 import textwrap
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ulpwatch.cli.output import NO_VERDICT, complain, exit_with, plain_text, print_json
+from ulpwatch.cli.output import exit_with, plain_text, print_json
 from ulpwatch.comparison.summary import summarise
 from ulpwatch.jsonable import Json
 
@@ -17,6 +18,8 @@ def run(
     server: Annotated[
         str | None, typer.Option(envvar="ULPWATCH_SERVER", help="Run on this server, and not here.")
     ] = None,
+    local: Annotated[bool, typer.Option("--local", help="Run here, even if ULPWATCH_SERVER is set.")] = False,
+    shrink: Annotated[bool, typer.Option("--shrink", help="Shrink every failure.")] = False,
     project: Annotated[str | None, typer.Option(help="Use this project, and not the suite's.")] = None,
     commit: Annotated[str | None, typer.Option(help="The commit under test.")] = None,
     branch: Annotated[str | None, typer.Option(help="Its branch.")] = None,
@@ -27,18 +30,16 @@ def run(
     """Run a suite, here or on a server."""
     from ulpwatch.cases.suite import read_suite
     from ulpwatch.cli.running import run_here, run_on_server
-    from ulpwatch.client.http import ServerError
 
     loaded = read_suite(suite)
-    if not server:
+    if shrink:
+        cases = [case.model_copy(update={"shrink": True}) if case.kernels else case for case in loaded.cases]
+        loaded = replace(loaded, cases=cases)
+    if local or not server:
         finished = run_here(loaded, device)
     else:
         labels = {"project": project or loaded.project, "commit": commit, "branch": branch, "device": device}
-        try:
-            finished = run_on_server(loaded, server, data, labels)
-        except ServerError as error:
-            complain(str(error))
-            raise typer.Exit(NO_VERDICT) from None
+        finished = run_on_server(loaded, server, data, labels)
     if as_json:
         print_json(finished)
     else:

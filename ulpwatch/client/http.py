@@ -1,6 +1,7 @@
-"""The calls that `ulpwatch run --server` makes."""
+"""The calls that the commands make to a server."""
 
 import os
+import tempfile
 import time
 import uuid
 from collections.abc import Iterator
@@ -11,9 +12,10 @@ from typing import Any
 import httpx
 
 from ulpwatch.client.local import TOKEN_FILE, is_loopback
-from ulpwatch.errors import InputError
+from ulpwatch.errors import InputError, ServerError
 from ulpwatch.jsonable import Json
 from ulpwatch.tensors.dtypes import Array
+from ulpwatch.tensors.files import read_tensor
 from ulpwatch.tensors.identity import canonical_bytes
 from ulpwatch.tensors.layout import TensorType
 
@@ -21,12 +23,9 @@ _RETRY_DELAYS_S = (0.2, 0.5, 1.0, 2.0)
 _PASSING_FAULTS = (502, 503, 504)
 
 
-class ServerError(Exception):
-    """The server could not be reached, or refused a request."""
-
-
 class Client:
-    def __init__(self, server: str, data_folder: Path) -> None:
+    def __init__(self, server: str, data_folder: Path | None = None) -> None:
+        """A client that will write gives the data folder, in which a local server keeps its token."""
         try:
             url = httpx.URL(server if "://" in server else f"http://{server}")
         except httpx.InvalidURL as error:
@@ -35,9 +34,9 @@ class Client:
         local = is_loopback(url.host)
         token = os.environ.get("ULPWATCH_TOKEN", "").strip()
         # This host's token is never sent to another.
-        if not token and local and (data_folder / TOKEN_FILE).is_file():
+        if not token and local and data_folder and (data_folder / TOKEN_FILE).is_file():
             token = (data_folder / TOKEN_FILE).read_text().strip()
-        if not token:
+        if not token and data_folder:
             raise ServerError(
                 "no token: set ULPWATCH_TOKEN, or give a local server's data folder with --data"
             )
@@ -45,7 +44,7 @@ class Client:
             raise InputError("a token is one line of ASCII", "ULPWATCH_TOKEN")
         self._http = httpx.Client(
             base_url=f"{self.server}/api/v1",
-            headers={"Authorization": f"Bearer {token}"},
+            headers={"Authorization": f"Bearer {token}"} if token else {},
             timeout=httpx.Timeout(300, connect=5),
             trust_env=not local,
         )
@@ -70,6 +69,21 @@ class Client:
 
     def run(self, run_id: int) -> Json:
         return self._call("GET", f"/runs/{run_id}")
+
+    def result(self, result_id: int) -> Json:
+        return self._call("GET", f"/results/{result_id}")
+
+    def case(self, result_id: int) -> Json:
+        return self._call("GET", f"/results/{result_id}/case")
+
+    def download(self, project: str, identifier: str) -> Array:
+        response = self._send("GET", f"/tensors/{identifier}", params={"project": project})
+        if not response.is_success:
+            raise ServerError(f"the server answered {response.status_code} for the tensor {identifier}")
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(response.content)
+            file.flush()
+            return read_tensor(Path(file.name), None, None).copy()
 
     def results(self, run_id: int) -> Iterator[Json]:
         query: Json = {"limit": 500}

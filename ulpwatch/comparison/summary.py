@@ -73,8 +73,16 @@ def describe_check(check: Json, count: int) -> str:
     return f"{check['rule']} fails ({check['reason']}): {figures}"
 
 
+def describe_shrunk(shrunk: Json) -> str:
+    dims = ", ".join(f"{name} = {size}" for name, size in shrunk["dims"].items())
+    reached = "The smallest failing dims found are" if shrunk["complete"] else "Shrinking ran out of time at"
+    return f"{reached} {dims}: {shrunk['headline']}" if dims else "The case has no dims to shrink."
+
+
 def summarise(report: Json) -> str:
     lines = _own_lines(report) if report["shows"] is None else [headline(report)]
+    if report["shrunk"]:
+        lines.append(describe_shrunk(report["shrunk"]))
     for name, part in report["parts"].items():
         lines.append(f"{name}: {headline(part) if part['passed'] else summarise(part)}".replace("\n", "\n  "))
     return "\n  ".join(lines)

@@ -1,6 +1,7 @@
-"""Reads a tensor file by its content, whatever its name. Files are mapped, and nothing is unpickled."""
+"""Tensor files. They are read by their content, whatever their name, and nothing is unpickled."""
 
 import ast
+import io
 import os
 import stat
 from collections.abc import Sequence
@@ -9,9 +10,10 @@ from typing import Any, BinaryIO, Literal
 
 import numpy as np
 import safetensors
+import safetensors.numpy
 
 from ulpwatch.errors import InputError, within
-from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Shape, parse_dtype
+from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, DType, Shape, parse_dtype
 from ulpwatch.tensors.layout import TensorType, check_shape
 
 _NPY_MAGIC = b"\x93NUMPY"
@@ -66,6 +68,15 @@ def read_tensor(path: Path, dtype_name: str | None, shape: Shape | None) -> Arra
     if dtype is None or shape is None:
         raise InputError(_why_unreadable(head))
     return _map(path, TensorType(dtype, shape), offset=0)
+
+
+def as_file(name: str, tensor: Array) -> tuple[str, bytes]:
+    """The file's name and content. A .npy cannot say that it holds bfloat16 or float8."""
+    if tensor.dtype in FORMATS and not issubclass(tensor.dtype.type, np.floating):
+        return f"{name}.safetensors", safetensors.numpy.save({name: tensor})
+    buffer = io.BytesIO()
+    np.save(buffer, tensor, allow_pickle=False)
+    return f"{name}.npy", buffer.getvalue()
 
 
 def _why_unreadable(head: bytes) -> str:

@@ -1,0 +1,100 @@
+"""Launches a plan's kernel as often as its case asks, and reports the first launch that fails."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ulpwatch.backends.guards import Flush
+from ulpwatch.backends.runner import KernelHost, KernelRunner, Trace
+from ulpwatch.cases.judging import Judged, Tensors, judge_outputs
+from ulpwatch.cases.repeats import Variation
+from ulpwatch.cases.single import Plan
+from ulpwatch.cases.staging import Buffers, modified_inputs, stage, with_guards
+from ulpwatch.comparison.report import Report
+from ulpwatch.errors import NoVerdictError
+
+# One launch serves them all. Only a group has several.
+Problems = Sequence[tuple[Plan, Tensors]]
+
+_FLUSHES: dict[str, list[Flush]] = {
+    "guard_page_front": ["front"],
+    "guard_page_back": ["back"],
+    "guard_page_all": ["front", "back"],
+}
+_SIDES = {"front": "start", "back": "end"}
+
+
+class _Launched(NamedTuple):
+    plan: Plan
+    tensors: Tensors
+    buffers: Buffers
+    wrote_outputs: bool
+
+
+def run_problems(plan: Plan, problems: Problems, runner: KernelRunner, trace: Trace) -> list[Judged]:
+    if plan.case.kernel is None:
+        return [judge_outputs(own, given, {"out": given["actual"]}, runner, trace) for own, given in problems]
+    host = runner.host(plan.case.kernel.given(), plan.dtype.name, is_reference=False)
+    judged: list[Judged] = []
+    variations: dict[tuple[int, str], Variation] = defaultdict(Variation)
+    seen = set()
+    for launched in _launches(plan, problems, host, trace):
+        if plan.case.repeat > 1:
+            for number, problem in enumerate(launched):
+                for name in problem.plan.outputs:
+                    variations[number, name].add(problem.buffers[name].tensor)
+            if (fingerprint := _fingerprint(launched)) in seen:
+                continue
+            seen.add(fingerprint)
+        if all(report.passed for report in _reports(judged)):
+            judged = [_examine(problem, runner, trace) for problem in launched]
+        if any(report.wrote_astray for report in _reports(judged)):
+            host.replace_process()
+            break
+    for (number, name), variation in variations.items():
+        output = judged[number][name]
+        judged[number][name] = output._replace(report=variation.noted_in(output.report))
+    return judged
+
+
+def _launches(plan: Plan, problems: Problems, host: KernelHost, trace: Trace) -> Iterator[list[_Launched]]:
+    for flush in _FLUSHES.get(plan.case.bounds_check, [None]) * plan.case.repeat:
+        staged = [(own, tensors, stage(own, tensors, flush)) for own, tensors in problems]
+        named = {name + own.point.scope: x for own, _, buffers in staged for name, x in buffers.items()}
+        try:
+            wrote_outputs = host.launch(named, plan.calls["kernel"], plan.case.timeout_s, trace)
+        except NoVerdictError as error:
+            if flush is None or error.kind != "crash":
+                raise
+            hint = f"A guard page lay at each tensor's {_SIDES[flush]}: look for an access beyond it."
+            raise NoVerdictError("crash", f"{error.message}\n{hint}") from None
+        yield [_Launched(*problem, wrote_outputs) for problem in staged]
+
+
+def _examine(launched: _Launched, runner: KernelRunner, trace: Trace) -> Judged:
+    plan, tensors, buffers, wrote_outputs = launched
+    judged = judge_outputs(
+        plan, tensors, {name: buffers[name].tensor for name in plan.outputs}, runner, trace
+    )
+    modified = modified_inputs(plan, tensors, buffers)
+    for name, output in judged.items():
+        report = replace(output.report, modified_inputs=modified if name == next(iter(judged)) else [])
+        judged[name] = output._replace(report=with_guards(report, plan, name, buffers[name], wrote_outputs))
+    return judged
+
+
+def _fingerprint(launched: Sequence[_Launched]) -> bytes:
+    """Of everything that a launch can change, so that an exact repeat need not be judged again."""
+    digest = hashlib.sha256()
+    for problem in launched:
+        for buffer in problem.buffers.values():
+            digest.update(buffer.flat.view(np.uint8).data)
+    return digest.digest()
+
+
+def _reports(judged: Sequence[Judged]) -> list[Report]:
+    return [output.report for outputs in judged for output in outputs.values()]

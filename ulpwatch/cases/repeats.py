@@ -1,0 +1,49 @@
+"""What repeated launches on the same inputs show."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ulpwatch.backends.guards import bit_patterns
+from ulpwatch.comparison.report import Caveat, Finding, Report
+from ulpwatch.tensors.dtypes import Array
+
+# A stray write says more about a race than that there is one.
+_PROVED_BY_BUFFERS = ("out_of_bounds", "input_modified")
+
+
+class Variation:
+    """One output over all its launches, against the first."""
+
+    def __init__(self) -> None:
+        self._first: Array | None = None
+        self._differing: Array = np.zeros((), bool)
+        self.launches = 0
+        self.differing_launches = 0
+
+    def add(self, output: Array) -> None:
+        self._first = output if self._first is None else self._first
+        differing = bit_patterns(output) != bit_patterns(self._first)
+        self.launches += 1
+        self.differing_launches += bool(differing.any())
+        self._differing = self._differing | differing
+
+    def noted_in(self, report: Report) -> Report:
+        """Outputs that differ and all pass, as atomic additions give, are a warning only."""
+        elements = int(np.count_nonzero(self._differing))
+        report = replace(report, repeats={"launches": self.launches, "differing": self.differing_launches})
+        if not elements:
+            return report
+        message = (
+            f"{self.differing_launches:,} of {self.launches:,} launches on the same inputs differ from the "
+            f"first, in {elements:,} of {self._differing.size:,} elements."
+        )
+        if all(check.passed for check in report.checks):
+            return replace(report, warnings=[*report.warnings, Caveat("nondeterministic", message)])
+        return replace(report, findings=_ranked([Finding("nondeterministic", message), *report.findings]))
+
+
+def _ranked(findings: Sequence[Finding]) -> list[Finding]:
+    known = [finding for finding in findings if finding.cause != "unknown"]
+    return sorted(known, key=lambda finding: finding.cause not in _PROVED_BY_BUFFERS)
