@@ -26,6 +26,15 @@ class Assessed(NamedTuple):
     expected: Array | None
 
 
+class Posed(NamedTuple):
+    """The op that an output is judged against. `rules` are not yet bound to it."""
+
+    problem: Problem
+    inputs: Tensors
+    rules: Sequence[Rule]
+    request: Request
+
+
 def against_tensor(actual: Array, layout: Layout, solution: Solution, selection: Selection) -> Assessed:
     def at(index: Index | None) -> Solution:
         return solution if index is None else picked(solution, index)
@@ -43,16 +52,20 @@ def against_op(
 ) -> Assessed:
     """`layouts` has each input's, and the output's as `out`."""
     strides = {name: layout.strides for name, layout in layouts.items()}
+    request = Request(dtype_of(actual), strides, problem.precision, selection.elements_to_validate)
 
     def at(index: Index | None) -> Solution:
-        request = Request(dtype_of(actual), strides, problem.precision, selection.elements_to_validate, index)
-        return solve(problem, inputs, rules, request)
+        return solve(problem, inputs, rules, replace(request, index=index))
 
-    return _assess(actual, layouts["out"], at, selection)
+    return _assess(actual, layouts["out"], at, selection, Posed(problem, inputs, rules, request))
 
 
 def _assess(
-    actual: Array, layout: Layout, solution_at: Callable[[Index | None], Solution], selection: Selection
+    actual: Array,
+    layout: Layout,
+    solution_at: Callable[[Index | None], Solution],
+    selection: Selection,
+    posed: Posed | None = None,
 ) -> Assessed:
     sample = Sample.of(layout, selection.elements_to_validate)
     if sample.step == 0:
@@ -62,6 +75,8 @@ def _assess(
         return Assessed(replace(report, warnings=[warning]), actual, None)
     solution = solution_at(sample.index)
     report = judge(actual, *solution, index=sample.index)
+    if not report.passed:
+        report = _diagnosed(report, actual, solution, sample.index, posed)
     if sample.index is not None:
         message = (
             f"Only {report.stats.count:,} of {actual.size:,} elements were judged: one in {sample.step:,}."
@@ -73,3 +88,13 @@ def _assess(
         judged = actual if sample.index is None else actual[sample.index]
         report = replace(report, listing=pointwise(judged, solution, sample, selection))
     return Assessed(report, actual, solution.expected if sample.index is None else None)
+
+
+def _diagnosed(
+    report: Report, actual: Array, solution: Solution, index: Index | None, posed: Posed | None
+) -> Report:
+    # Imported here, so that a passing case does not pay for it.
+    from ulpwatch.diagnose.failure import Failure
+    from ulpwatch.diagnose.findings import diagnose
+
+    return replace(report, findings=diagnose(Failure(report, actual, solution, index), posed))

@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+
+from tests.diagnose.samples import BFLOAT16, causes, compared, normal, spoiled
+
+S = np.s_
+
+
+@pytest.mark.parametrize(
+    ("shape", "where", "cause", "message"),
+    [
+        ((33, 47), S[:, 32:], "tail", "Only the last 15 columns are wrong: 47 = 2 x 16 + 15."),
+        ((33, 47), S[32:], "tail", "Only the last row is wrong: 33 = 2 x 16 + 1."),
+        ((3, 70, 16), S[:, 64:], "tail", "Only the last 6 rows are wrong: 70 = 4 x 16 + 6."),
+        ((1000,), S[768:], "tail", "Only the last 232 elements are wrong: 1,000 = 3 x 256 + 232."),
+        ((20, 64), S[:, 63], "tail", "Only the last column is wrong: 64 = 63 + 1."),
+        ((64, 64), S[16:32, 48:], "tile", "Only one block is wrong: rows 16 to 31, columns 48 to 63."),
+        ((99, 47), S[16:32, 32:], "tile", "Only one block is wrong: rows 16 to 31, columns 32 to 46."),
+        ((1000,), S[128:192], "tile", "Only one block is wrong: elements 128 to 191."),
+        ((33, 47), S[:, 3::4], "periodic", "Only one column in every 4 is wrong: index mod 4 = 3."),
+        ((50, 47), S[2::7], "periodic", "Only one row in every 7 is wrong: index mod 7 = 2."),
+        ((1000,), S[31::32], "periodic", "Only one element in every 32 is wrong: index mod 32 = 31."),
+        ((33, 47), S[5, 46], "sparse", "Only 1 of 1,551 elements is wrong, at [5, 46]."),
+        (
+            (33, 47),
+            ([1, 9, 20, 30], [40, 3, 17, 8]),
+            "sparse",
+            "Only 4 of 1,551 elements are wrong, scattered from [1, 40] on.",
+        ),
+    ],
+)
+def test_the_place_of_the_errors_is_named(shape, where, cause, message):
+    expected = normal(*shape)
+    assert compared(spoiled(expected, where), expected) == [(cause, message)]
+
+
+def test_both_edges_make_one_tail():
+    expected = normal(35, 47)
+    assert compared(spoiled(spoiled(expected, S[32:]), S[:32, 32:]), expected) == [
+        (
+            "tail",
+            "Only the last 3 rows and the last 15 columns are wrong: 35 = 2 x 16 + 3 and 47 = 2 x 16 + 15.",
+        )
+    ]
+
+
+def test_several_blocks_are_counted():
+    expected = normal(128, 128)
+    actual = spoiled(spoiled(expected, S[16:32, 64:80]), S[96:112, :16])
+    assert compared(actual, expected) == [
+        ("tile", "Only 2 blocks are wrong, the first at rows 16 to 31, columns 64 to 79.")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("where", "cause"), [(S[:, 64:], "tail"), (S[16:32, 32:48], "tile"), (S[:, 1::8], "periodic")]
+)
+@pytest.mark.parametrize(
+    ("dtype", "size", "check"),
+    [
+        (np.float32, 1, {"rule": "allclose", "atol": 2, "rtol": 0}),
+        (np.float32, 1, {"rule": "pcc", "min": 0.9999}),
+        (BFLOAT16, 0.005, {"rule": "ulp", "max": 1}),
+    ],
+)
+def test_a_region_is_found_when_the_rule_rejects_little_or_none_of_it(where, cause, dtype, size, check):
+    expected = normal(70, 75, dtype=dtype)
+    assert causes(compared(spoiled(expected, where, size), expected, [check])) == [cause]
+
+
+@pytest.mark.parametrize(
+    ("where", "value", "ranked"),
+    [
+        (S[:, 32:], 0, ["tail", "zeros"]),
+        (S[:, 32:], np.inf, ["unwritten", "tail"]),
+        (S[:, 32:], np.nan, ["nonfinite", "tail"]),
+        (S[8:16], 0, ["zeros", "tile"]),
+        (S[:], 0, ["zeros"]),
+        (S[:], np.inf, ["unwritten"]),
+        (S[4, 4], np.inf, ["nonfinite", "sparse"]),
+    ],
+)
+def test_a_region_and_its_contents_are_both_given(where, value, ranked):
+    expected = normal(33, 47)
+    actual = expected.copy()
+    actual[where] = value
+    found = compared(actual, expected)
+    assert causes(found) == ranked
+    assert any(f"{actual[where].size:,} of 1,551 elements hold" in message for _, message in found)
+
+
+def test_an_integer_holds_its_own_poison():
+    expected = np.arange(600, dtype=np.int32).reshape(20, 30)
+    actual = expected.copy()
+    actual[7] = -(2**31)
+    assert compared(actual, expected)[0] == (
+        "unwritten",
+        "30 of 600 elements hold -2147483648, the poison of an output that was never written.",
+    )
+
+
+def test_an_overflow_is_not_taken_for_poison():
+    expected = np.linspace(0, 1000, 1000, dtype=np.float32)
+    cause, message = compared(np.where(expected > 768, np.inf, expected), expected)[0]
+    assert (cause, message.endswith("from a magnitude of 769 up.")) == ("nonfinite", True)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("atol", [0, 2, 3])
+@pytest.mark.parametrize("shape", [(33, 47), (1500,), (4, 19, 21)])
+def test_noise_is_unknown_however_little_of_it_is_rejected(shape, atol, seed):
+    expected = normal(*shape)
+    actual = expected + normal(*shape, seed=seed + 1) * 1.2
+    assert causes(compared(actual, expected, [{"rule": "allclose", "atol": atol}])) == ["unknown"]
+
+
+def test_a_sampled_check_says_that_it_saw_a_sample():
+    expected = normal(200, 47)
+    [(cause, message)] = compared(spoiled(expected, S[:, 32:]), expected, elements_to_validate=3000)
+    assert cause == "tail"
+    assert message.startswith("In a sample of 3,134 elements, only the last 15 columns")

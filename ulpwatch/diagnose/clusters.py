@@ -1,0 +1,110 @@
+"""Errors in a few blocks, or in none at all."""
+
+import math
+
+import numpy as np
+
+from ulpwatch.comparison.report import Finding
+from ulpwatch.diagnose.marks import Marks
+from ulpwatch.diagnose.points import distinct, median
+from ulpwatch.diagnose.wording import counted
+from ulpwatch.tensors.dtypes import Array
+
+_MOST_BLOCKS = 8
+_SPARSE_SHARE = 0.05
+
+
+def tile(marks: Marks) -> Finding | None:
+    if not marks.axes or marks.count < 4 or marks.share(marks.marked) > 0.6:
+        return None
+    places = np.stack([axis.places for axis in marks.axes])
+    blocks = _blocks(marks, places)
+    if not blocks or marks.count < 4 * len(blocks):
+        return None
+    region = np.logical_or.reduce([_inside(places, block) for block in blocks])
+    if marks.share(region) > 0.6 or not marks.stands_out(region):
+        return None
+    first = min(blocks, key=lambda block: block.min(1)[::-1].tolist())
+    spans = [
+        f"{axis.noun} {low:,}" if low == high else f"{axis.noun}s {low:,} to {high:,}"
+        for axis, low, high in zip(marks.axes, first.min(1), first.max(1), strict=True)
+    ]
+    some = "one block is wrong:" if len(blocks) == 1 else f"{len(blocks)} blocks are wrong, the first at"
+    return marks.finding("tile", f"only {some} {', '.join(reversed(spans))}")
+
+
+def sparse(marks: Marks) -> Finding | None:
+    failure, points = marks.failure, marks.failure.points
+    few = marks.share(marks.marked) <= _SPARSE_SHARE or (marks.count <= 3 and len(points) >= 8 * marks.count)
+    if not few or not _isolated(marks) or _clustered(marks) or _follows_values(marks):
+        return None
+    first = [int(place) for place in np.unravel_index(points.numbers[points.wrong][0], failure.shape)]
+    count = int(points.wrong.sum())
+    total = counted(failure.actual.size, "element") if failure.complete else "them"
+    where = f"is wrong, at {first}" if count == 1 else f"are wrong, scattered from {first} on"
+    return marks.finding("sparse", f"only {count:,} of {total} {where}")
+
+
+def _inside(places: Array, block: Array) -> Array:
+    low, high = block.min(1, keepdims=True), block.max(1, keepdims=True)
+    return np.asarray(((places >= low) & (places <= high)).all(0))
+
+
+def _blocks(marks: Marks, places: Array) -> list[Array] | None:
+    """Cuts the marks at their widest gaps until each group fills its bounding box."""
+    done, waiting = [], [places[:, marks.marked]]
+    while waiting:
+        block = waiting.pop()
+        density = marks.density(_inside(places, block))
+        halves = None if density >= 0.75 else _cut(block)
+        if halves is None and density < 0.2:
+            return None
+        done += [] if halves else [block]
+        waiting += halves or []
+        if len(done) + len(waiting) > _MOST_BLOCKS:
+            return None
+    return done
+
+
+def _cut(block: Array) -> list[Array] | None:
+    """At the gap that is widest for its axis, if it is too wide to be a run of elements that passed."""
+    widest, below = 0.0, None
+    for places in block:
+        lines = distinct(places)
+        gaps = np.diff(lines)
+        if gaps.size and gaps.max() > 1:
+            # The widest of n random gaps is about log(n) times the usual one.
+            chance = 1 + 2 * math.log(len(lines)) * median(gaps) if len(places) < 4 * len(lines) else 1
+            if gaps.max() / chance > max(widest, 1):
+                widest, below = gaps.max() / chance, places <= lines[gaps.argmax()]
+    return None if below is None else [block[:, below], block[:, ~below]]
+
+
+def _isolated(marks: Marks) -> bool:
+    """Whether the errors stand clear of the rest. Otherwise they are only the peak of a general error."""
+    excess = marks.failure.points.excess
+    typical, others = median(excess[marks.marked]), excess[~marks.marked]
+    near = np.count_nonzero(others > typical / 4)
+    return bool(near <= marks.count / 4 and others.mean() <= typical / 32)
+
+
+def _clustered(marks: Marks) -> bool:
+    """Whether the marks share far fewer rows or columns than scattered ones would."""
+    if marks.count < 6:
+        return False
+    for axis in marks.axes:
+        scattered = axis.length * -math.expm1(-marks.count / axis.length)
+        if len(distinct(axis.places[marks.marked])) < 0.4 * scattered:
+            return True
+    return False
+
+
+def _follows_values(marks: Marks) -> bool:
+    """Whether the marks are most of the elements within their range of values, as a race's would not be."""
+    size = np.abs(marks.failure.points.reference)
+    for values in (size, marks.failure.points.reference.real):
+        own = values[marks.marked]
+        within = (values >= own.min()) & (values <= own.max())
+        if marks.count >= 4 and within.sum() < 2 * marks.count:
+            return True
+    return False

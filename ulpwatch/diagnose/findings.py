@@ -1,0 +1,121 @@
+"""From a failed comparison to its findings, likeliest first. docs/diagnosis.md gives the order."""
+
+from collections.abc import Callable, Iterable
+from itertools import chain
+
+import numpy as np
+
+from ulpwatch.comparison.assess import Posed
+from ulpwatch.comparison.report import Finding
+from ulpwatch.diagnose import bands, clusters, contents
+from ulpwatch.diagnose.crop import crop_of
+from ulpwatch.diagnose.failure import Failure
+from ulpwatch.diagnose.formulas import family_of, of_op, other_function
+from ulpwatch.diagnose.hypothesis import Hypothesis, length, matching
+from ulpwatch.diagnose.marks import Marks
+from ulpwatch.diagnose.moves import mirrored, moved
+from ulpwatch.diagnose.narrow import Narrowing, rounded_operands
+from ulpwatch.diagnose.points import Points
+from ulpwatch.diagnose.values import of_values
+from ulpwatch.diagnose.wording import counted, finding, number
+from ulpwatch.tensors.dtypes import is_complex
+
+Pattern = Callable[[Marks], Finding | None]
+
+_POINTS_FITTED = 2**14
+_PATTERNS: tuple[Pattern, ...] = (bands.tail, bands.edge, bands.periodic, clusters.tile, clusters.sparse)
+
+
+def diagnose(failure: Failure, posed: Posed | None) -> list[Finding]:
+    """At least one finding."""
+    if not failure.actual.size:
+        return [Finding("unknown", "The tensors are empty, so there is no error to explain.")]
+    with np.errstate(all="ignore"):
+        found = _ranked(failure, _narrowing(failure, posed))
+    return [entry for entry in found if entry] or [_unknown(failure)]
+
+
+def _ranked(failure: Failure, narrowing: Narrowing | None) -> list[Finding | None]:
+    points, nonfinite = failure.points, contents.nonfinite(failure)
+    if computed := _computed(failure, narrowing):
+        # The place of the errors then only reflects the data.
+        only_nonfinite = not np.isfinite(points.actual[points.wrong]).any()
+        return [nonfinite, computed] if only_nonfinite else [computed, nonfinite]
+    observed = _observed(failure, nonfinite)
+    causes = {found.cause for found in observed if found}
+    # A narrow accumulator may spoil only the few sums that grow large.
+    if narrowing and causes <= {"nonfinite", "tile", "sparse"} and (narrow := narrowing.emulated()):
+        return [nonfinite, narrow]
+    if causes or narrowing is None:
+        return observed
+    return [narrowing.by_size() or other_function(narrowing.crop)]
+
+
+def _is_real(failure: Failure) -> bool:
+    return failure.actual.dtype.kind not in "bc"
+
+
+def _narrowing(failure: Failure, posed: Posed | None) -> Narrowing | None:
+    if posed is None or not _is_real(failure) or any(is_complex(x.dtype) for x in posed.inputs.values()):
+        return None
+    crop = crop_of(failure, posed)
+    # A slice that has none of the wrong elements cannot say what is wrong with them.
+    if crop is None or not len(crop.points) or crop.points.wrong.any() < failure.points.wrong.any():
+        return None
+    return Narrowing(crop, family_of(crop), posed)
+
+
+def _computed(failure: Failure, narrowing: Narrowing | None) -> Finding | None:
+    """The likeliest hypothesis that reproduces the output, wrong and right elements alike."""
+    if not _is_real(failure):
+        return None
+    points = failure.points.take(failure.points.telling(_POINTS_FITTED))
+    best = _likeliest(points, of_values(points))
+    if narrowing:
+        crop = narrowing.crop
+        # The two kinds compete on the same points.
+        rivals = (rival for rival in of_values(crop.points) if best and rival.cause == best.cause)
+        own = _likeliest(crop.points, chain(of_op(crop, narrowing.family), rounded_operands(crop)))
+        if own and all(length(crop.points, own) < length(crop.points, rival) for rival in rivals):
+            best, points = own, crop.points
+        if best and best.cause == "low_precision":
+            return narrowing.confirmed(best.clause)
+    examined = None if len(points) == failure.actual.size else len(points)
+    return best and finding(best.cause, best.clause, examined)
+
+
+def _likeliest(points: Points, hypotheses: Iterable[Hypothesis]) -> Hypothesis | None:
+    return min(matching(points, hypotheses), key=lambda x: length(points, x), default=None)
+
+
+def _observed(failure: Failure, nonfinite: Finding | None) -> list[Finding | None]:
+    """Where the wrong elements are, what they hold, and where that came from."""
+    pattern, place = _place(failure)
+    if unwritten := contents.unwritten(failure, in_a_region=pattern not in (None, clusters.sparse)):
+        return [unwritten, place]
+    if zeros := contents.zeros(failure):
+        # A block is only where the zeros are, but a partial tile, a period or a race says why.
+        telling = pattern in (bands.tail, bands.periodic, clusters.sparse)
+        return [nonfinite, place, zeros] if telling else [nonfinite, zeros, place]
+    if reflected := mirrored(failure):
+        return [nonfinite, reflected]
+    move = moved(failure)
+    return [nonfinite, move, place] if move and move.cause == "transposed" else [nonfinite, place, move]
+
+
+def _place(failure: Failure) -> tuple[Pattern | None, Finding | None]:
+    for marks in Marks.candidates(failure):
+        for pattern in _PATTERNS if marks.share(marks.marked) < 0.9 else ():
+            if found := pattern(marks):
+                return pattern, found
+    return None, None
+
+
+def _unknown(failure: Failure) -> Finding:
+    report = failure.report
+    rejected = max(check.failures or 0 for check in report.checks)
+    elements = counted(report.stats.count, "element")
+    facts = f"{rejected:,} of {elements} rejected" if rejected else f"a test of all {elements} failed"
+    if report.stats.finite:
+        facts += f", with errors of up to {number(report.stats.max_abs)}"
+    return Finding("unknown", f"No known cause fits: {facts}.")

@@ -1,0 +1,163 @@
+"""Arithmetic narrower than declared, and the declaration under which the output would pass."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ulpwatch.comparison.assess import Posed
+from ulpwatch.comparison.judge import judge
+from ulpwatch.comparison.report import Finding
+from ulpwatch.comparison.solving import solve
+from ulpwatch.diagnose.crop import Crop
+from ulpwatch.diagnose.dots import Dots
+from ulpwatch.diagnose.formulas import Family, is_smooth
+from ulpwatch.diagnose.hypothesis import Hypothesis, resembles
+from ulpwatch.diagnose.rows import NormRows, SoftmaxRows
+from ulpwatch.diagnose.values import NARROW, fitted
+from ulpwatch.diagnose.wording import finding
+from ulpwatch.errors import InputError
+from ulpwatch.ops import pose
+from ulpwatch.ops.attention import Attention
+from ulpwatch.rules.auto import Auto
+from ulpwatch.rules.base import Rule
+from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, is_integer, widen
+from ulpwatch.tensors.layout import TensorType
+from ulpwatch.tensors.rounding import round_to, spacing
+
+_OPERANDS = {"tf32": replace(FORMATS[DTYPES["float32"]], fraction_bits=10)} | {
+    name: FORMATS[DTYPES[name]] for name in NARROW
+}
+# From the one that loosens the check least.
+_DECLARATIONS: dict[str, dict[str, str | bool]] = {
+    "fast_math is": {"fast_math": True},
+    "a float32 accumulator is": {"accumulate": "float32"},
+    "tf32 inputs are": {"inputs": "tf32"},
+    "bfloat16 inputs are": {"inputs": "bfloat16"},
+    "a float16 accumulator is": {"accumulate": "float16"},
+    "a bfloat16 accumulator is": {"accumulate": "bfloat16"},
+}
+# A problem within these many values and multiplications is judged again whole.
+_WHOLE_VALUES = 2**20
+_WHOLE_PRODUCTS = 2**28
+
+
+def rounded_operands(crop: Crop) -> Iterator[Hypothesis]:
+    aside = crop.op.index_inputs + crop.op.side_inputs
+    operands = {name: x for name, x in crop.wide.items() if name not in aside}
+    for name, form in _OPERANDS.items():
+        steps = {key: spacing(x, form) for key, x in operands.items()}
+        if all(np.array_equal(np.rint(x / steps[key]) * steps[key], x) for key, x in operands.items()):
+            continue
+        for verb, rounding in (("rounded", np.rint), ("truncated", np.trunc)):
+            changed = {key: rounding(x / steps[key]) * steps[key] for key, x in operands.items()}
+            clause = f"the output matches inputs {verb} to {name}"
+            yield Hypothesis("low_precision", clause, crop.predict(None, **changed), 1 + (name == "float16"))
+
+
+@dataclass(frozen=True)
+class Narrowing:
+    crop: Crop
+    family: Family | None
+    posed: Posed
+
+    def confirmed(self, clause: str) -> Finding:
+        """The finding for a hypothesis that matched, with the declaration that passes if there is one."""
+        kind = "accumulator" if "accumulator" in clause else "inputs"
+        named = [
+            words for words in _DECLARATIONS if set(words.split()) & set(clause.split()) & set(_OPERANDS)
+        ]
+        order = dict.fromkeys([*sorted(named, key=lambda words: kind not in words), *_DECLARATIONS])
+        passing = next((words for words in order if self._passes(words)), None)
+        if passing is None:
+            return finding("low_precision", clause, self.crop.examined)
+        return self._finding(passing, f": {clause}")
+
+    def emulated(self) -> Finding | None:
+        """A narrow accumulator, found by repeating the sums in it."""
+        if not isinstance(self.family, Dots | SoftmaxRows | NormRows):
+            return None
+        for name in NARROW if self.crop.points.dtype == np.float64 else NARROW[:2]:
+            if any(resembles(self.crop.points, result) for result in self.family.accumulated(name)):
+                return self.confirmed(f"the errors follow those of a {name} accumulator")
+        return None
+
+    def by_size(self) -> Finding | None:
+        """Errors that are everywhere, as large as a narrower format's, and within what that allows."""
+        points = self.crop.points
+        if is_integer(points.dtype) or not points.block.finite[points.wrong].all() or len(points) < 4:
+            return None
+        if np.mean(points.excess > 0) < 0.2 or self._judged({}, [Auto()]):
+            return None
+        # Rounding errors look random. A steady trend may come from a fast function, but from no format.
+        steady = is_smooth(self.crop) or any(resembles(points, x.prediction) for x in fitted(points))
+        for words, change in _DECLARATIONS.items():
+            if ("fast_math" in change or not steady) and self._plausible(change) and self._passes(words):
+                return self._finding(words, "")
+        return None
+
+    def _plausible(self, change: dict[str, str | bool]) -> bool:
+        """A declaration allows far more than the format typically costs, so passing alone proves little."""
+        points, name = self.crop.points, change.get("accumulate", change.get("inputs"))
+        if not isinstance(name, str):
+            return True
+        held = self._format_of_output
+        if held and (name != held or "inputs" in change):
+            return False
+        if not isinstance(self.family, Dots):
+            return True
+        # Operands rounded to a narrow format were recomputed exactly, and did not match.
+        least, most = (bound * _OPERANDS[name].unit_roundoff for bound in self.family.roundings())
+        error = points.block.error
+        low, high = (
+            math.sqrt(np.nanmean((error / bound) ** 2)) for bound in (least, most + points.half_step)
+        )
+        return "inputs" not in change and low > 0.1 and high < 1.5
+
+    @cached_property
+    def _format_of_output(self) -> str | None:
+        """The narrower format that every value of the output fits, as if copied from such an accumulator."""
+        points = self.crop.points
+        for name in NARROW:
+            fits = np.array_equal(widen(round_to(points.actual, DTYPES[name])), points.actual)
+            if fits and DTYPES[name].itemsize < points.dtype.itemsize:
+                return name
+        return None
+
+    def _finding(self, words: str, reason: str) -> Finding:
+        subject = "it passes" if self._under_auto else "it passes auto"
+        examined = None if self._whole else self.crop.numbers.size
+        return finding("low_precision", f"{subject} if {words} declared{reason}", examined)
+
+    @cached_property
+    def _under_auto(self) -> bool:
+        """Whether only auto failed. Other rules do not loosen with the declared precision."""
+        return all(check.passed or check.rule == Auto.name for check in self.crop.failure.report.checks)
+
+    @cached_property
+    def _whole(self) -> bool:
+        problem, inputs, size = self.posed.problem, self.posed.inputs, self.crop.failure.actual.size
+        terms = inputs["k"].shape[-2] if isinstance(problem.op, Attention) else problem.dot_length or 1
+        values = 4 * size + sum(x.size for x in inputs.values())
+        return values <= _WHOLE_VALUES and size * terms <= _WHOLE_PRODUCTS
+
+    def _passes(self, words: str) -> bool:
+        change = _DECLARATIONS[words]
+        if all(getattr(self.posed.problem.precision, key) == value for key, value in change.items()):
+            return False
+        return self._judged(change, self.posed.rules if self._under_auto else [Auto()])
+
+    def _judged(self, change: dict[str, str | bool], rules: Sequence[Rule]) -> bool:
+        crop, posed = self.crop, self.posed
+        op, inputs = (posed.problem.op, posed.inputs) if self._whole else (crop.op, crop.inputs)
+        types = {name: TensorType.of(x) for name, x in inputs.items()}
+        try:
+            problem = pose(op, types, posed.problem.precision.model_copy(update=change))
+            solution = solve(problem, inputs, rules, replace(posed.request, precision=problem.precision))
+        except InputError:
+            # The op's own parameters rule this declaration out.
+            return False
+        actual: Array = crop.failure.actual if self._whole else crop.stored.reshape(problem.output_shape)
+        return judge(actual, *solution).passed

@@ -1,0 +1,120 @@
+"""Hypotheses in which the output is a function of the reference alone."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ulpwatch.diagnose.hypothesis import FITTED, Hypothesis
+from ulpwatch.diagnose.points import Points, step_at
+from ulpwatch.diagnose.wording import number
+from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, DType, format_of, integer_range, is_integer, widen
+from ulpwatch.tensors.rounding import round_to
+
+NARROW = ("bfloat16", "float16", "float32")
+_LIMITS = {form.largest for form in FORMATS.values()} | {
+    float(abs(end)) for dtype in DTYPES.values() if dtype.kind in "iu" for end in integer_range(dtype)
+}
+
+
+def of_values(points: Points) -> Iterator[Hypothesis]:
+    yield from _clamped(points)
+    yield from fitted(points)
+    yield from _misrounded(points)
+    if not is_integer(points.dtype):
+        yield from _flushed(points)
+        yield from _narrowed(points)
+
+
+def flushed(values: Array, dtype: DType) -> Array:
+    if is_integer(dtype):
+        return values
+    return np.where(np.abs(values) < format_of(dtype).smallest_normal, 0.0, values)
+
+
+def narrower_than(dtype: DType) -> list[str]:
+    """The usual formats that hold fewer digits, the narrowest first."""
+    digits = 0 if is_integer(dtype) else format_of(dtype).fraction_bits
+    return [name for name in NARROW if FORMATS[DTYPES[name]].fraction_bits < digits]
+
+
+def slope(points: Points, change: Array, start: Array) -> float:
+    """The multiple of `change` that, added to `start`, comes nearest to the output."""
+    x, y = change / points.unit, (points.actual - start) / points.unit
+    usable = np.isfinite(x) & np.isfinite(y)
+    largest = np.abs(x[usable]).max(initial=0)
+    x = x[usable] / largest
+    return float((x * y[usable]).sum() / (x * x).sum() / largest)
+
+
+def fitted(points: Points) -> Iterator[Hypothesis]:
+    """A constant factor and a constant term. A round number is likelier than one that fits no better."""
+    if points.wrong.any() and not points.actual[points.wrong].any():
+        return
+    reference = points.reference
+    change, term = slope(points, reference, reference), slope(points, np.ones(len(points)), reference)
+    for digits, cost in ((1, FITTED), (17, FITTED + 4)):
+        factor, added = 1 + float(f"{change:.{digits}g}"), float(f"{term:.{digits}g}")
+        near_one = f"(1 {'+' if factor > 1 else '-'} {number(abs(factor - 1))})"
+        words = near_one if abs(factor - 1) < 1e-3 else number(factor, 5)
+        yield Hypothesis("scaled", f"the output is the reference times {words}", reference * factor, cost)
+        words = f"{'plus' if added > 0 else 'minus'} {number(abs(added))}"
+        yield Hypothesis("offset", f"the output is the reference {words}", reference + added, cost)
+
+
+def _clamped(points: Points) -> Iterator[Hypothesis]:
+    actual, reference, wrong = points.actual, points.reference, points.wrong
+    above, below = actual[wrong & (reference > actual)], actual[wrong & (reference < actual)]
+    ends = [float(side[0]) for side in (below, above) if side.size]
+    if not ends or not np.isfinite(ends).all() or not any(ends) or np.all(actual == actual[0]) > _known(ends):
+        return
+    low, high = below[0] if below.size else -np.inf, above[0] if above.size else np.inf
+    # One element that fell short is no clamp, unless it stopped at the end of a format's range.
+    held = np.count_nonzero((actual == low) | (actual == high))
+    if low < high and (held > len(set(np.abs(ends))) or _known(ends)):
+        largest = number(np.abs(reference[wrong]).max())
+        limits = " and ".join(number(end, 6) for end in ends)
+        clause = f"the output is clamped at {limits}, where the reference's magnitude reaches {largest}"
+        yield Hypothesis("saturated", clause, np.clip(reference, low, high), -4 if _known(ends) else 0)
+
+
+def _known(ends: list[float]) -> bool:
+    return all(abs(end) in _LIMITS for end in ends)
+
+
+def _flushed(points: Points) -> Iterator[Hypothesis]:
+    for name in dict.fromkeys([points.dtype.name, "float32", "float16"]):
+        least = number(FORMATS[DTYPES[name]].smallest_normal)
+        clause = f"results below {least}, the smallest normal {name}, are flushed to zero"
+        prediction = flushed(points.reference, DTYPES[name])
+        lost = points.reference[prediction != points.reference]
+        # Any tiny tensor of zeros is below another format's range.
+        if lost.size and (name == points.dtype.name or prediction.any()):
+            yield Hypothesis("flush_to_zero", clause, prediction, -4 if name == points.dtype.name else 0)
+
+
+def _misrounded(points: Points) -> Iterator[Hypothesis]:
+    reference, sign = points.reference, np.sign(points.reference)
+    step = step_at(reference, points.dtype)
+    if np.mean(points.block.error > step + 4 * points.unit) > 0.5:
+        return
+    name, steps = points.dtype.name, reference / step
+    bias = np.where(points.block.finite, np.clip((points.actual - reference) / step, -2, 2), 0)
+    for way, direction in (("toward zero", -sign), ("away from zero", sign), ("down", -1.0), ("up", 1.0)):
+        mean = number(float(np.mean(bias * direction)), 2)
+        clause = f"the output is rounded to {name} {way}, not to nearest: by {mean} of a step on average"
+        yield Hypothesis("rounding", clause, direction * np.ceil(direction * steps) * step)
+        # Where the kernel's own noise moves a value across a step, only the mean is predictable.
+        yield Hypothesis("rounding", clause, reference + direction * step / 2)
+    for way, direction in (("away from zero", sign), ("up", 1.0)):
+        ties = np.abs(steps - np.trunc(steps)) == 0.5
+        clause = f"the output rounds ties {way}, not to even: {ties.mean():.1%} of the results are ties"
+        yield Hypothesis("rounding", clause, direction * np.floor(direction * steps + 0.5) * step, 1)
+
+
+def _narrowed(points: Points) -> Iterator[Hypothesis]:
+    for name in narrower_than(points.dtype):
+        clause = f"the output matches the reference rounded to {name}"
+        yield Hypothesis("low_precision", clause, widen(round_to(points.reference, DTYPES[name])))
+        step = step_at(points.reference, DTYPES[name])
+        clause = f"the output matches the reference truncated to {name}"
+        yield Hypothesis("rounding", clause, np.trunc(points.reference / step) * step)
