@@ -9,9 +9,9 @@ from typing import NamedTuple
 import sqlalchemy as sa
 from celery import Celery
 from kombu import Connection
-from kombu.transport.sqlalchemy import Transport
 
-from app.database import SQLITE_TIMEOUT_S, use_write_ahead_log
+from app.database import use_write_ahead_log
+from app.embedded import ENGINE_OPTIONS, tune_transport
 from ulpwatch.cases.labels import NO_BACKEND
 from ulpwatch.errors import InputError
 
@@ -22,7 +22,6 @@ QUEUE_PREFIX = "ulpwatch."
 BATCH_SIZE = 16
 # What a case may spend on its inputs, reference and scan before Celery ends the pool process.
 _JUDGING_ALLOWANCE_S = 1800
-_ENGINE_OPTIONS = {"connect_args": {"timeout": SQLITE_TIMEOUT_S}, "max_overflow": -1}
 
 
 class Job(NamedTuple):
@@ -43,12 +42,12 @@ class Broker:
         except (ImportError, KeyError, ValueError) as error:
             raise InputError(str(error), "ULPWATCH_BROKER_URL") from None
         embedded = url.startswith("sqla+sqlite")
-        self._file = sa.create_engine(url.removeprefix("sqla+"), **_ENGINE_OPTIONS) if embedded else None
-        # As a transport option this raises, and the default of a second would be every case's latency.
-        Transport.polling_interval = 0.05
+        self._file = sa.create_engine(url.removeprefix("sqla+"), **ENGINE_OPTIONS) if embedded else None
+        if embedded:
+            tune_transport()
         self.celery = Celery("ulpwatch", broker=url, set_as_current=False)
         self.celery.conf.update(
-            broker_transport_options=dict(_ENGINE_OPTIONS) if self._file else {},
+            broker_transport_options=dict(ENGINE_OPTIONS) if self._file else {},
             broker_connection_max_retries=None,
             broker_connection_retry_on_startup=True,
             task_default_queue=QUEUE_PREFIX + NO_BACKEND,

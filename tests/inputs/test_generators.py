@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.kernels import add_case, plans
-from ulpwatch.cases.tensors import make_tensor
+from ulpwatch.cases.tensors import make_tensor, make_tensors
 from ulpwatch.inputs.generators import GENERATORS, generate, seeded_stream
 from ulpwatch.inputs.literal import literal
 from ulpwatch.tensors.dtypes import DTYPES, widen
@@ -56,3 +56,24 @@ def test_literals_keep_large_integers_and_read_special_values_from_text():
     values = literal(["NaN", "-Infinity", 1, 0.5], DTYPES["bfloat16"], (2, 2))
     np.testing.assert_array_equal(widen(values), [[np.nan, -np.inf], [1, 0.5]])
     assert literal(["1+2j", 3], DTYPES["complex64"], None).tolist() == [1 + 2j, 3]
+
+
+def test_hard_values_and_indices_are_pinned():
+    lookup = {"x": {"shape": [9, 2]}, "indices": {"shape": [4]}}
+    cases = [
+        add_case(hard_values=True),
+        add_case("get", op="get_rows", inputs=lookup),
+        add_case("set", op="set_rows", inputs={**lookup, "rows": {"shape": [4, 2]}}),
+    ]
+    for case in cases:
+        case["kernel"]["args"] = []
+    made = [make_tensors(plan, {}.__getitem__) for plan in plans(*cases)]
+    assert [tensor_id(tensors["a"] if "a" in tensors else tensors["indices"])[:8] for tensors in made] == [
+        "d5abdf85",
+        "fb0d8184",
+        "02dd3760",
+        "0b18e10a",
+        "9ce1463c",
+        "28dc93f8",
+        "03d5f1d9",
+    ]

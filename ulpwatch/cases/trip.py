@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ulpwatch.backends.runner import KernelRunner
 from ulpwatch.cases.graph import run_graph
-from ulpwatch.cases.judging import log_elements
+from ulpwatch.cases.judging import Judged, Tensors, log_elements
 from ulpwatch.cases.launching import run_problems
 from ulpwatch.cases.outcome import Outcome
 from ulpwatch.cases.shrinking import shrink_case
@@ -55,21 +55,24 @@ def _travel(plan: Plan, fetch: Fetch, runner: KernelRunner, outcome: Outcome) ->
         for name, tensor in tensors.items()
         if name != "actual"
     }
-    outputs, members = outcome.outputs, {}
     if plan.case.nodes:
-        outputs |= run_graph(plan, problems[0][1], runner, outcome.trace)
-        members = {name: output.report for name, output in outputs.items()}
+        outcome.outputs = run_graph(plan, problems[0][1], runner, outcome.trace)
+        members = {name: output.report for name, output in outcome.outputs.items()}
     else:
-        for member, (problem, tensors), judged in zip(
-            plan.members or [""], problems, run_problems(plan, problems, runner, outcome.trace), strict=True
-        ):
-            main, *further = judged
-            members[member] = replace(
-                judged[main].report, parts={name: judged[name].report for name in further}
-            )
-            for name, output in judged.items():
-                part = member if name == main else f"{member}.{name}".lstrip(".")
-                outputs[part] = output
-                log_elements(problem, part or name, tensors, output, outcome.trace)
+        judged = run_problems(plan, problems, runner, outcome.trace)
+        members = {
+            name: _file_outputs(name, *problem, outputs, outcome)
+            for name, problem, outputs in zip(plan.members or [""], problems, judged, strict=True)
+        }
     outcome.report = Report.gathered(members) if plan.members else members[""]
-    outputs[""] = outputs[outcome.report.shows or ""]
+    outcome.outputs[""] = outcome.outputs[outcome.report.shows or ""]
+
+
+def _file_outputs(member: str, plan: Plan, tensors: Tensors, judged: Judged, outcome: Outcome) -> Report:
+    """Files each output under its part's name. Returns the first one's report, with the others as parts."""
+    main, *further = judged
+    for name, output in judged.items():
+        part = member if name == main else f"{member}.{name}".lstrip(".")
+        outcome.outputs[part] = output
+        log_elements(plan, part or name, tensors, output, outcome.trace)
+    return replace(judged[main].report, parts={name: judged[name].report for name in further})
