@@ -5,7 +5,11 @@ import pytest
 
 import ulpwatch
 from tests.diagnose.samples import BFLOAT16, causes, normal, verified
+from ulpwatch.api import assess_op
+from ulpwatch.comparison.sampling import Selection
 from ulpwatch.ops import parse_op
+from ulpwatch.ops.functions import Unary
+from ulpwatch.ops.precision import Precision
 
 A, B = normal(24, 200), normal(200, 20)
 PRODUCT = {"a": A, "b": B}
@@ -171,3 +175,29 @@ def test_errors_that_nothing_explains_are_unknown(op, inputs):
     assert causes(verified(op, inputs, right + 0.3 * right.std() * normal(*right.shape, seed=5))) == [
         "unknown"
     ]
+
+
+@pytest.mark.parametrize("op", ["matmul", "softmax"])
+def test_a_truncating_store_is_rounding(op):
+    inputs = (
+        {"a": A.astype(BFLOAT16), "b": B.astype(BFLOAT16)} if op == "matmul" else {"x": A.astype(BFLOAT16)}
+    )
+    bits = reference(op, inputs).astype(np.float32).view(np.uint32) >> 16
+    [(cause, message)] = verified(op, inputs, bits.astype(np.uint16).view(BFLOAT16), BFLOAT16)
+    assert (cause, "toward zero" in message) == ("rounding", True)
+
+
+def test_a_plugins_op_gets_only_the_causes_that_need_no_op():
+    class RunningSum(Unary):
+        name = "running_sum"
+
+        def function(self, x):
+            return x.cumsum(-1)
+
+    def diagnosed(actual):
+        report = assess_op(RunningSum(), {"x": A}, actual, Precision(), None, Selection()).report
+        return [finding.cause for finding in report.findings]
+
+    right = A.astype(np.float64).cumsum(-1)
+    assert diagnosed((2 * right).astype(np.float32)) == ["scaled"]
+    assert diagnosed(A) == ["unknown"]

@@ -119,3 +119,11 @@ def test_a_sampled_check_says_that_it_saw_a_sample():
     [(cause, message)] = compared(spoiled(expected, S[:, 32:]), expected, elements_to_validate=3000)
     assert cause == "tail"
     assert message.startswith("In a sample of 3,134 elements, only the last 15 columns")
+
+
+def test_a_fault_is_found_beneath_a_rule_that_rejects_correct_elements_too():
+    expected = normal(33, 47)
+    actual = spoiled(spoiled(expected, S[:], 1e-4), S[:, 32:])
+    [(cause, message)] = compared(actual, expected)
+    assert cause == "tail"
+    assert message.startswith("Counting errors above 0.0")

@@ -82,10 +82,12 @@ def _cut(block: Array) -> list[Array] | None:
 
 def _isolated(marks: Marks) -> bool:
     """Whether the errors stand clear of the rest. Otherwise they are only the peak of a general error."""
-    excess = marks.failure.points.excess
-    typical, others = median(excess[marks.marked]), excess[~marks.marked]
+    points = marks.failure.points
+    typical, others = median(points.excess[marks.marked]), points.excess[~marks.marked]
     near = np.count_nonzero(others > typical / 4)
-    return bool(near <= marks.count / 4 and others.mean() <= typical / 32)
+    # Rounding the output can hide a general error in all but a few elements, which then barely fail.
+    marginal = "noise" in points.aids and typical < 1
+    return bool(near <= marks.count / 4 and others.mean() <= typical / 32 and not marginal)
 
 
 def _clustered(marks: Marks) -> bool:

@@ -16,13 +16,15 @@ def unwritten(failure: Failure, in_a_region: bool) -> Finding | None:
     value = poison(points.dtype, for_output=True)
     is_nan = bool(np.isnan(widen(value)).all())
     held = points.wrong & (np.isnan(points.actual) if is_nan else points.stored == value[0])
-    if points.dtype.kind == "b" or not _accounts_for(points, held) or _overflowed(points, held):
+    if points.dtype.kind == "b" or not held.any() or _overflowed(points, held):
         return None
     if np.any(points.wrong & ~held & ~np.isfinite(points.actual)):
         return None
     in_runs = held.sum() >= 4 and np.mean(held[1:][held[:-1]]) >= 0.75
     unmistakable = is_integer(points.dtype) and points.dtype.itemsize >= 4
-    if not (in_a_region or in_runs or unmistakable or (held.all() and len(points) > 1)):
+    alone = _accounts_for(points, held) and (in_a_region or (held.all() and len(points) > 1))
+    # A small integer's poison is also an ordinary value.
+    if not (alone or unmistakable or (in_runs and not is_integer(points.dtype))):
         return None
     shown = python_values(value.real)[0]
     clause = f"{_share(failure, held)} {shown}, the poison of an output that was never written"

@@ -13,7 +13,7 @@ from ulpwatch.diagnose.sums import likeliest_lost, narrow_sums
 from ulpwatch.diagnose.values import flushed
 from ulpwatch.ops.gemm import Gemm
 from ulpwatch.ops.reductions import Matmul, Mean, Sum, SumRows
-from ulpwatch.tensors.dtypes import Array
+from ulpwatch.tensors.dtypes import Array, dtype_of
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,9 @@ class Dots:
         """Each addition that rounds one way moves the sum by half a step of it, on average."""
         partial = self.terms.cumsum(1)
         halves = step_at(partial, np.dtype(np.float32)) / 2
+        if "x" in self.crop.inputs:
+            # Unlike a product, a stored term has no bits below its own step to lose.
+            halves = np.maximum(halves - step_at(self.terms, dtype_of(self.crop.inputs["x"])) / 2, 0)
         losses = {"toward zero": -np.sign(partial) * halves, "down": -halves, "up": halves}
         for way, loss in losses.items() if partial.shape[1] >= 16 else ():
             clause = f"the errors are those of {partial.shape[1]:,} additions in float32 that round {way}"

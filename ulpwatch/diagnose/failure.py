@@ -24,12 +24,13 @@ _GROSS = 64
 
 @dataclass(frozen=True)
 class Failure:
-    """With `index`, the solution holds those elements only."""
+    """With `index`, the solution holds those elements only. `coarse` counts only the largest errors."""
 
     report: Report
     actual: Array
     solution: Solution
     index: Index | None
+    coarse: bool = False
 
     @property
     def shape(self) -> Shape:
@@ -38,7 +39,8 @@ class Failure:
     @cached_property
     def rules(self) -> list[ElementRule]:
         pairs = zip(self.solution.rules, self.report.checks, strict=True)
-        return [rule for rule, verdict in pairs if isinstance(rule, ElementRule) and verdict.failures]
+        failed = [rule for rule, verdict in pairs if isinstance(rule, ElementRule) and verdict.failures]
+        return [] if self.coarse else failed
 
     @cached_property
     def points(self) -> Points:
@@ -64,7 +66,7 @@ class Failure:
     def complete(self) -> bool:
         """Whether `points` holds every wrong element of the tensor."""
         rejected = sum(check.failures or 0 for check in self.report.checks)
-        found = self.index is None and 0 < rejected <= np.count_nonzero(self.points.wrong)
+        found = self.index is None and not self.coarse and 0 < rejected <= np.count_nonzero(self.points.wrong)
         return bool(found or len(self.points) == self.actual.size)
 
     @cached_property

@@ -1,6 +1,7 @@
 """From a failed comparison to its findings, likeliest first. docs/diagnosis.md gives the order."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -14,7 +15,7 @@ from ulpwatch.diagnose.formulas import family_of, of_op, other_function
 from ulpwatch.diagnose.hypothesis import Hypothesis, length, matching
 from ulpwatch.diagnose.marks import Marks
 from ulpwatch.diagnose.moves import mirrored, moved
-from ulpwatch.diagnose.narrow import Narrowing, rounded_operands
+from ulpwatch.diagnose.narrow import Narrowing
 from ulpwatch.diagnose.points import Points
 from ulpwatch.diagnose.values import of_values
 from ulpwatch.diagnose.wording import counted, finding, number
@@ -32,6 +33,9 @@ def diagnose(failure: Failure, posed: Posed | None) -> list[Finding]:
         return [Finding("unknown", "The tensors are empty, so there is no error to explain.")]
     with np.errstate(all="ignore"):
         found = _ranked(failure, _narrowing(failure, posed))
+        if not any(found) and failure.rules and "noise" not in failure.solution.aids:
+            # A rule that is too tight also rejects correct elements, which hide the fault's own.
+            found = _ranked(replace(failure, coarse=True), None)
     return [entry for entry in found if entry] or [_unknown(failure)]
 
 
@@ -75,7 +79,9 @@ def _computed(failure: Failure, narrowing: Narrowing | None) -> Finding | None:
         crop = narrowing.crop
         # The two kinds compete on the same points.
         rivals = (rival for rival in of_values(crop.points) if best and rival.cause == best.cause)
-        own = _likeliest(crop.points, chain(of_op(crop, narrowing.family), rounded_operands(crop)))
+        # A narrow sum that stops growing leaves what looks like a factor.
+        sums = narrowing.accumulators if best and best.cause in ("scaled", "offset") else []
+        own = _likeliest(crop.points, chain(of_op(crop, narrowing.family), narrowing.operands, sums))
         if own and all(length(crop.points, own) < length(crop.points, rival) for rival in rivals):
             best, points = own, crop.points
         if best and best.cause == "low_precision":

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ulpwatch.diagnose.points import Points
-from ulpwatch.tensors.dtypes import Array
+from ulpwatch.tensors.dtypes import Array, widen
+from ulpwatch.tensors.rounding import round_to
 
 # A hypothesis must leave no more than this share of the error: about a tenth of its energy.
 _LEFT = 1 / 3
@@ -35,8 +36,10 @@ def matching(points: Points, hypotheses: Iterable[Hypothesis]) -> list[Hypothesi
 
 def length(points: Points, hypothesis: Hypothesis) -> float:
     """The bits that describe the output, given the hypothesis. The likeliest has the fewest."""
-    left = np.where(points.block.finite, (points.actual - hypothesis.prediction) / points.unit, 0.0)
-    energy = float(np.mean(np.fmin(left * left, 1e60)))
+    # A prediction that is good to well within a step is better still once rounded.
+    rounded = widen(round_to(hypothesis.prediction, points.dtype))
+    lefts = ((points.actual - x) / points.unit for x in (hypothesis.prediction, rounded))
+    energy = min(float(np.mean(np.fmin(x * x, 1e60) * points.block.finite)) for x in lefts)
     return min(len(points), _INDEPENDENT) * math.log2(energy + 1e-6) / 2 + hypothesis.cost
 
 
@@ -50,6 +53,8 @@ def explains(points: Points, hypothesis: Hypothesis) -> bool:
     far = ~points.close_to(prediction)
     if far.mean() > 0.005 or far[wrong].sum() > wrong.sum() / 20 or (far & ~points.block.finite).any():
         return False
+    if np.array_equal(widen(round_to(prediction, points.dtype)), points.block.wide_rounded):
+        return False
     return _odds(points, residual, hypothesis.cost) >= _ODDS + hypothesis.cost
 
 
@@ -62,6 +67,8 @@ def resembles(points: Points, prediction: Array) -> bool:
 
 def _removes_error(points: Points, residual: Array) -> bool:
     left, wrong = points.beyond_rounding(residual), points.wrong
+    if wrong.any() and not residual[wrong].any():
+        return True
     return bool(
         left.sum() < _LEFT * points.excess.sum() or left[wrong].sum() < _LEFT * points.excess[wrong].sum()
     )
@@ -85,5 +92,6 @@ def _odds(points: Points, residual: Array, cost: float) -> float:
     floor = np.maximum(residual, points.half_step / 4)
     bits = np.log2(np.maximum(points.block.error, points.half_step / 4) / floor)
     bits = np.where(points.block.finite, np.clip(np.nan_to_num(bits), -24, 24), 8.0 * points.wrong)
+    bits = np.where(points.block.same, np.minimum(bits, 0), bits)
     # A fitted number reproduces any one element.
     return float(max(bits.sum(), bits[points.wrong].sum()) - (bits.max() if cost >= FITTED else 0))

@@ -81,7 +81,7 @@ class Marks:
 
     def fills(self, region: Array, along: Axis) -> bool:
         """Whether the marks cover a band across `along`, and are not one block of it or a few strays."""
-        if self.density(region) >= 0.6:
+        if self.density(region) >= 0.6 and (self.failure.complete or self.count >= 4):
             return True
         if self.share(region) ** self.count > 1e-4:
             return False

@@ -14,7 +14,7 @@ from ulpwatch.comparison.solving import solve
 from ulpwatch.diagnose.crop import Crop
 from ulpwatch.diagnose.dots import Dots
 from ulpwatch.diagnose.formulas import Family, is_smooth
-from ulpwatch.diagnose.hypothesis import Hypothesis, resembles
+from ulpwatch.diagnose.hypothesis import Hypothesis, length, resembles
 from ulpwatch.diagnose.rows import NormRows, SoftmaxRows
 from ulpwatch.diagnose.values import NARROW, fitted
 from ulpwatch.diagnose.wording import finding
@@ -39,9 +39,16 @@ _DECLARATIONS: dict[str, dict[str, str | bool]] = {
     "a float16 accumulator is": {"accumulate": "float16"},
     "a bfloat16 accumulator is": {"accumulate": "bfloat16"},
 }
+# How far an op other than a dot product may plausibly magnify one rounding.
+_AMPLIFIED = 32
 # A problem within these many values and multiplications is judged again whole.
 _WHOLE_VALUES = 2**20
 _WHOLE_PRODUCTS = 2**28
+
+
+def _ties_away(steps: Array) -> Array:
+    """As a GPU converts to tf32."""
+    return np.asarray(np.trunc(steps + np.copysign(0.5, steps)))
 
 
 def rounded_operands(crop: Crop) -> Iterator[Hypothesis]:
@@ -49,10 +56,11 @@ def rounded_operands(crop: Crop) -> Iterator[Hypothesis]:
     operands = {name: x for name, x in crop.wide.items() if name not in aside}
     for name, form in _OPERANDS.items():
         steps = {key: spacing(x, form) for key, x in operands.items()}
-        if all(np.array_equal(np.rint(x / steps[key]) * steps[key], x) for key, x in operands.items()):
-            continue
-        for verb, rounding in (("rounded", np.rint), ("truncated", np.trunc)):
-            changed = {key: rounding(x / steps[key]) * steps[key] for key, x in operands.items()}
+        inexact = {key: x / steps[key] for key, x in operands.items()}
+        inexact = {key: x for key, x in inexact.items() if np.any(np.rint(x) != x)}
+        ways = [("rounded", np.rint), ("truncated", np.trunc)] + [("rounded", _ties_away)] * (name == "tf32")
+        for verb, rounding in ways if inexact else ():
+            changed = {key: rounding(x) * steps[key] for key, x in inexact.items()}
             clause = f"the output matches inputs {verb} to {name}"
             yield Hypothesis("low_precision", clause, crop.predict(None, **changed), 1 + (name == "float16"))
 
@@ -75,21 +83,36 @@ class Narrowing:
             return finding("low_precision", clause, self.crop.examined)
         return self._finding(passing, f": {clause}")
 
-    def emulated(self) -> Finding | None:
-        """A narrow accumulator, found by repeating the sums in it."""
+    @cached_property
+    def operands(self) -> list[Hypothesis]:
+        return list(rounded_operands(self.crop))
+
+    @cached_property
+    def accumulators(self) -> list[Hypothesis]:
+        """The sums repeated in each narrower format."""
         if not isinstance(self.family, Dots | SoftmaxRows | NormRows):
+            return []
+        return [
+            Hypothesis("low_precision", f"the errors follow those of a {name} accumulator", result, 4)
+            for name in (NARROW if self.crop.points.dtype == np.float64 else NARROW[:2])
+            for result in self.family.accumulated(name)
+        ]
+
+    def emulated(self) -> Finding | None:
+        """The kernel may order its sums otherwise, or round more than the inputs, so near is enough."""
+        points = self.crop.points
+        near = [x for x in self.operands + self.accumulators if resembles(points, x.prediction)]
+        if not near:
             return None
-        for name in NARROW if self.crop.points.dtype == np.float64 else NARROW[:2]:
-            if any(resembles(self.crop.points, result) for result in self.family.accumulated(name)):
-                return self.confirmed(f"the errors follow those of a {name} accumulator")
-        return None
+        clause = min(near, key=lambda x: length(points, x)).clause
+        return self.confirmed(clause.replace("the output matches", "the errors follow those of"))
 
     def by_size(self) -> Finding | None:
         """Errors that are everywhere, as large as a narrower format's, and within what that allows."""
         points = self.crop.points
         if is_integer(points.dtype) or not points.block.finite[points.wrong].all() or len(points) < 4:
             return None
-        if np.mean(points.excess > 0) < 0.2 or self._judged({}, [Auto()]):
+        if np.mean(points.excess > 0) < 0.2 or (not self._under_auto and self._judged({}, [Auto()])):
             return None
         # Rounding errors look random. A steady trend may come from a fast function, but from no format.
         steady = is_smooth(self.crop) or any(resembles(points, x.prediction) for x in fitted(points))
@@ -107,14 +130,15 @@ class Narrowing:
         if held and (name != held or "inputs" in change):
             return False
         if not isinstance(self.family, Dots):
-            return True
-        # Operands rounded to a narrow format were recomputed exactly, and did not match.
+            error, size = (np.nansum(np.abs(x)) for x in (points.block.error, points.reference))
+            return bool(error < _AMPLIFIED * _OPERANDS[name].unit_roundoff * size)
         least, most = (bound * _OPERANDS[name].unit_roundoff for bound in self.family.roundings())
         error = points.block.error
         low, high = (
             math.sqrt(np.nanmean((error / bound) ** 2)) for bound in (least, most + points.half_step)
         )
-        return "inputs" not in change and low > 0.1 and high < 1.5
+        # Unlike an accumulator, rounded operands cost no more in a longer sum.
+        return low > 0.1 and (low if "inputs" in change else high) < 1.5
 
     @cached_property
     def _format_of_output(self) -> str | None:
@@ -139,7 +163,10 @@ class Narrowing:
     @cached_property
     def _whole(self) -> bool:
         problem, inputs, size = self.posed.problem, self.posed.inputs, self.crop.failure.actual.size
-        terms = inputs["k"].shape[-2] if isinstance(problem.op, Attention) else problem.dot_length or 1
+        terms = problem.dot_length or 1
+        if isinstance(problem.op, Attention):
+            # Each score costs an exponential, as much as some hundreds of products.
+            terms = inputs["k"].shape[-2] * 512 // inputs["v"].shape[-1]
         values = 4 * size + sum(x.size for x in inputs.values())
         return values <= _WHOLE_VALUES and size * terms <= _WHOLE_PRODUCTS
 

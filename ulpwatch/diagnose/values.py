@@ -11,8 +11,8 @@ from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, DType, format_of, in
 from ulpwatch.tensors.rounding import round_to
 
 NARROW = ("bfloat16", "float16", "float32")
-_LIMITS = {form.largest for form in FORMATS.values()} | {
-    float(abs(end)) for dtype in DTYPES.values() if dtype.kind in "iu" for end in integer_range(dtype)
+_LIMITS = {sign * form.largest for form in FORMATS.values() for sign in (1, -1)} | {
+    float(end) for dtype in DTYPES.values() if dtype.kind in "iu" for end in integer_range(dtype)
 }
 
 
@@ -64,21 +64,20 @@ def fitted(points: Points) -> Iterator[Hypothesis]:
 def _clamped(points: Points) -> Iterator[Hypothesis]:
     actual, reference, wrong = points.actual, points.reference, points.wrong
     above, below = actual[wrong & (reference > actual)], actual[wrong & (reference < actual)]
-    ends = [float(side[0]) for side in (below, above) if side.size]
-    if not ends or not np.isfinite(ends).all() or not any(ends) or np.all(actual == actual[0]) > _known(ends):
+    low, high = float(below[0]) if below.size else -np.inf, float(above[0]) if above.size else np.inf
+    ends = [end for end in (low, high) if np.isfinite(end)]
+    if not (low < high and any(ends)):
         return
-    low, high = below[0] if below.size else -np.inf, above[0] if above.size else np.inf
-    # One element that fell short is no clamp, unless it stopped at the end of a format's range.
+    at_a_limit = low <= 0 <= high and set(ends) <= _LIMITS
+    # One element that fell short is no clamp, nor is a constant output, unless a format's range ends there.
     held = np.count_nonzero((actual == low) | (actual == high))
-    if low < high and (held > len(set(np.abs(ends))) or _known(ends)):
-        largest = number(np.abs(reference[wrong]).max())
+    if at_a_limit or len(set(np.abs(ends))) < held < len(points):
+        # A clamp that makes values larger is rare, and a constant term looks much like it.
+        cost = -4 if at_a_limit else 0 if low <= 0 <= high else 2 * FITTED
         limits = " and ".join(number(end, 6) for end in ends)
-        clause = f"the output is clamped at {limits}, where the reference's magnitude reaches {largest}"
-        yield Hypothesis("saturated", clause, np.clip(reference, low, high), -4 if _known(ends) else 0)
-
-
-def _known(ends: list[float]) -> bool:
-    return all(abs(end) in _LIMITS for end in ends)
+        furthest = number(reference[wrong][points.block.error[wrong].argmax()])
+        clause = f"the output is clamped at {limits}, where the reference reaches {furthest}"
+        yield Hypothesis("saturated", clause, np.clip(reference, low, high), cost)
 
 
 def _flushed(points: Points) -> Iterator[Hypothesis]:
@@ -97,7 +96,9 @@ def _misrounded(points: Points) -> Iterator[Hypothesis]:
     step = step_at(reference, points.dtype)
     if np.mean(points.block.error > step + 4 * points.unit) > 0.5:
         return
-    name, steps = points.dtype.name, reference / step
+    # A narrow output is rounded from float32, in which a value may already sit on a step.
+    computed = widen(reference.astype(np.float32)) if points.dtype.itemsize < 4 else reference
+    name, steps = points.dtype.name, computed / step
     bias = np.where(points.block.finite, np.clip((points.actual - reference) / step, -2, 2), 0)
     for way, direction in (("toward zero", -sign), ("away from zero", sign), ("down", -1.0), ("up", 1.0)):
         mean = number(float(np.mean(bias * direction)), 2)
