@@ -157,15 +157,20 @@ def test_none_accepts_anything_but_is_not_a_pass():
 
 
 @pytest.mark.parametrize(
-    ("actual", "expected", "rule", "code"),
+    ("actual", "expected", "rule", "codes"),
     [
-        (np.ones(1, np.float16), np.ones(1), {"rule": "almost_equal", "threshold": 0.5}, "threshold_ignored"),
-        (np.array([1e-170]), np.array([2e-170]), {"rule": "rms"}, "underflow"),
-        (np.ones(1), np.ones(1, np.float16), {"rule": "exact"}, "narrow_reference"),
-        (np.ones((0, 3)), np.ones((0, 3)), {"rule": "exact"}, "empty"),
+        (
+            np.ones(1, np.float16),
+            np.ones(1),
+            {"rule": "almost_equal", "threshold": 0.5},
+            ["threshold_ignored"],
+        ),
+        (np.array([1e-170]), np.array([2e-170]), {"rule": "rms"}, ["underflow", "vacuous"]),
+        (np.ones(1), np.ones(1, np.float16), {"rule": "exact"}, ["narrow_reference"]),
+        (np.ones((0, 3)), np.ones((0, 3)), {"rule": "exact"}, ["empty"]),
     ],
 )
-def test_a_doubtful_verdict_comes_with_a_warning(actual, expected, rule, code):
+def test_a_doubtful_verdict_comes_with_a_warning(actual, expected, rule, codes):
     assert [
         warning["code"] for warning in ulpwatch.compare(actual, expected, [rule]).to_dict()["warnings"]
-    ] == [code]
+    ] == codes

@@ -7,6 +7,7 @@ switches NumPy's floating-point warnings off.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from ulpwatch.tensors.dtypes import Array, is_complex, is_integer, widen
 from ulpwatch.tensors.rounding import round_to
 
 _UINT64_MAX = np.uint64(2**64 - 1)
+# The quantities that are slow to compute and do not depend on the output's values.
+_OF_REFERENCE = ("wide_expected", "wide_rounded")
 
 
 class Block(ABC):
@@ -23,6 +26,18 @@ class Block(ABC):
         self.actual = actual
         self.expected = expected
         self.aids = aids
+
+    def subset(self, which: Array) -> Self:
+        aids = {name: aid[which] for name, aid in self.aids.items()}
+        block = type(self)(self.actual[which], self.expected[which], aids)
+        vars(block).update({name: vars(self)[name][which] for name in _OF_REFERENCE if name in vars(self)})
+        return block
+
+    def with_actual(self, actual: Array) -> Self:
+        """Another output of the same dtype, against the same reference."""
+        block = type(self)(actual, self.expected, self.aids)
+        vars(block).update({name: getattr(self, name) for name in _OF_REFERENCE})
+        return block
 
     @cached_property
     def wide_actual(self) -> Array:

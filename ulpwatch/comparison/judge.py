@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from ulpwatch.comparison.compared import Compared
 from ulpwatch.comparison.heatmap import HeatmapPainter, SamplePainter
 from ulpwatch.comparison.report import Caveat, Mismatch, Report
 from ulpwatch.comparison.scan import scan
+from ulpwatch.comparison.sensitivity import sensitivity, vacuity
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import Index
 from ulpwatch.rules.base import Rule
@@ -36,9 +38,12 @@ def judge(
     dtype, shape = dtype_of(actual), actual.shape
     painter = HeatmapPainter(shape) if index is None else SamplePainter(shape, index)
     actual = actual if index is None else actual[index]
-    found = scan(actual, expected, rules, aids, painter)
+    found = scan(Compared(actual, expected, aids, index), rules, painter)
     with np.errstate(all="ignore"):
         verdicts = [rule.conclude(evidence) for rule, evidence in zip(rules, found.evidence, strict=True)]
+        checks = list(zip(rules, found.evidence, verdicts, strict=True))
+        smallest = sensitivity(checks)
+        vacuous = vacuity(checks, smallest)
     worst = [] if all(verdict.passed for verdict in verdicts) else found.worst
     if any(verdict.failures for verdict in verdicts):
         worst = [(severity, number) for severity, number in worst if severity > 1]
@@ -50,7 +55,10 @@ def judge(
         mismatches = [
             replace(entry, index=tuple(int(axis[entry.index]) for axis in index)) for entry in mismatches
         ]
-    return Report(shape, dtype.name, found.stats, verdicts, mismatches, found.heatmap, warnings)
+    warnings += vacuous
+    return Report(
+        shape, dtype.name, found.stats, verdicts, mismatches, found.heatmap, warnings, sensitivity=smallest
+    )
 
 
 def _mismatch(actual: Array, expected: Array, severity: float, number: int) -> Mismatch:

@@ -207,13 +207,16 @@ def _almost_equal(a: Array, r: Array, threshold: Any, one: Any, values: Array, a
 @_compiled()
 def _auto(a: Array, e: Array, r: Array, noise: Array, grid: Grid, values: Array, accepted: Array) -> None:
     half_step = 2.0 ** -(grid.fraction_bits + 1)
+    beyond = grid.largest + 2 * half_step * _binade(grid.largest, grid) if grid.overflow == np.inf else np.inf
     for i in range(a.size):
-        reference = min(max(e[i], -grid.overflow), grid.overflow)
-        error, allowance = abs(a[i] - reference), _binade(reference, grid) * half_step + 2 * noise[i]
+        reference = e[i] if abs(r[i]) == np.inf else min(max(e[i], -grid.overflow), grid.overflow)
+        error = abs(min(max(a[i], -beyond), beyond) - reference)
+        allowance = _binade(min(abs(reference), grid.largest), grid) * half_step + 2 * noise[i]
         same = (a[i] == r[i]) | ((a[i] != a[i]) & (e[i] != e[i]))
-        measurable = (abs(a[i]) < np.inf) & (abs(r[i]) < np.inf)
-        values[i] = error / allowance if measurable else np.inf
+        measurable = (a[i] == a[i]) & (e[i] == e[i]) & (error < np.inf)
         accepted[i] = same | (measurable & (error < allowance))
+        finite = (abs(a[i]) < np.inf) & (abs(r[i]) < np.inf)
+        values[i] = error / allowance if finite else np.inf
 
 
 @_compiled()

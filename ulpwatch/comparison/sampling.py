@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from itertools import count
 from typing import Annotated, Self
 
 import numpy as np
 from pydantic import Field, StrictInt
 
+from ulpwatch.inputs.hard import prime_from
 from ulpwatch.ops.base import Index
 from ulpwatch.tensors.layout import Layout
 from ulpwatch.validation import Model
@@ -38,9 +38,5 @@ class Sample:
             return cls(layout, 1, None)
         if wanted == 0:
             return cls(layout, 0, (np.empty(0, np.intp),) * len(layout.shape))
-        step = _prime_from(layout.allocated // wanted)
+        step = prime_from(layout.allocated // wanted)
         return cls(layout, step, layout.coordinates(np.arange(0, size, step)))
-
-
-def _prime_from(least: int) -> int:
-    return next(n for n in count(max(least, 2)) if all(n % factor for factor in range(2, math.isqrt(n) + 1)))

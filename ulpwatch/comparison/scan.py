@@ -1,7 +1,7 @@
 """One pass over both tensors, in cache-sized blocks, on threads, with no full-size temporary."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
@@ -11,6 +11,7 @@ import numpy as np
 
 from ulpwatch.comparison import plain
 from ulpwatch.comparison.block import Block, make_block
+from ulpwatch.comparison.compared import Compared
 from ulpwatch.comparison.heatmap import Heatmap, HeatmapPainter
 from ulpwatch.comparison.stats import Stats
 from ulpwatch.comparison.worst import WorstElements
@@ -37,10 +38,9 @@ class Scan:
     heatmap: Heatmap
 
 
-def scan(
-    actual: Array, expected: Array, rules: Sequence[Rule], aids: Mapping[str, Array], painter: HeatmapPainter
-) -> Scan:
+def scan(compared: Compared, rules: Sequence[Rule], painter: HeatmapPainter) -> Scan:
     """Blocks are merged in order, so no figure depends on the number of threads."""
+    actual, expected, aids = compared.actual, compared.expected, compared.aids
     element_rules = [rule for rule in rules if isinstance(rule, ElementRule)]
     measure = _choose_measure(actual)
     # A test of the whole tensor can fail with every element accepted; the largest errors are then listed.
@@ -57,20 +57,24 @@ def scan(
             return measured.stats, measured.tallies, [rule.summarise(block) for rule in rules]
 
     stats, tallies = Stats(), [ElementTally()] * len(element_rules)
+    worst_blocks = [range(0)] * len(element_rules)
     summaries: list[list[Any]] = [[] for _ in rules]
     pieces = row_major_pieces(actual.shape, BLOCK_ELEMENTS)
     visits = map(visit, pieces) if actual.size <= BLOCK_ELEMENTS else _on_threads(visit, pieces)
     for block_stats, block_tallies, block_summaries in visits:
+        for number, (total, tally) in enumerate(zip(tallies, block_tallies, strict=True)):
+            if tally.worst > total.worst or not stats.count:
+                worst_blocks[number] = range(stats.count, stats.count + block_stats.count)
         stats = stats.merged(block_stats)
         tallies = [total.merged(tally) for total, tally in zip(tallies, block_tallies, strict=True)]
         for collected, summary in zip(summaries, block_summaries, strict=True):
             collected += [] if summary is None else [summary]
 
-    remaining = iter(tallies)
-    evidence = [
-        Evidence(stats, next(remaining) if isinstance(rule, ElementRule) else ElementTally(), collected)
-        for rule, collected in zip(rules, summaries, strict=True)
-    ]
+    remaining = zip(tallies, worst_blocks, strict=True)
+    evidence = []
+    for rule, collected in zip(rules, summaries, strict=True):
+        tally, numbers = next(remaining) if isinstance(rule, ElementRule) else (ElementTally(), range(0))
+        evidence.append(Evidence(stats, tally, collected, compared, numbers))
     return Scan(stats, evidence, worst.ranked(), painter.finish("allowance" if element_rules else "absolute"))
 
 

@@ -7,17 +7,19 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Op, Tensors, Types
-from ulpwatch.ops.normalisation import softmax, weight_errors
+from ulpwatch.ops.base import Budgeted, Tensors, Types
+from ulpwatch.ops.budget import SIGNIFICAND_BINS, Budget, coherence, repetition, significand_counts
+from ulpwatch.ops.normalisation import below_maximum, denominator_budget, softmax, weight_errors
 from ulpwatch.ops.precision import Arithmetic
-from ulpwatch.tensors.dtypes import Array, Shape
+from ulpwatch.ops.products import Profile, product_budget
+from ulpwatch.tensors.dtypes import Array, FloatFormat, Shape
 from ulpwatch.validation import AnyCase, Finite
 
 # The score matrix is never held whole: at long sequences it dwarfs the inputs.
 _SCORES_AT_ONCE = 2**20
 
 
-class Attention(Op):
+class Attention(Budgeted):
     """On [..., heads, seq, dim]. Query heads may share key heads. A query that sees no key gives zeros."""
 
     name = "attention"
@@ -46,21 +48,40 @@ class Attention(Op):
             output[where] = softmax(scores, -1) @ v
         return output
 
-    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
-        noise = np.zeros(reference.shape)
-        dim, keys = x["q"].shape[-1], x["k"].shape[-2]
-        score_error = (arithmetic.sum_error(dim) + 2 * arithmetic.u + arithmetic.operand_error) * abs(
-            self._scale(dim)
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
+        budget, counts = Budget(), np.zeros((2, SIGNIFICAND_BINS))
+        for where, q, k, v, scores in self._strips(x) if x["k"].size else ():
+            raw, result = np.exp(below_maximum(scores, -1)), reference[where]
+            total = raw.sum(-1, keepdims=True)
+            weights = raw / total
+            own = Budget(arithmetic=weight_errors(scores, -1, arithmetic))
+            shifts = (self._score_budget(q, k, arithmetic) + own).times(weights)
+            piece = _carried(shifts, v, result) + product_budget(weights, v, arithmetic)
+            piece += denominator_budget(raw, -1, arithmetic).times(np.abs(result))
+            piece += Budget(arithmetic=arithmetic.function_error * (weights @ np.abs(v)))
+            if arithmetic.intermediate:
+                piece += _narrowed_weights(weights, v, arithmetic, arithmetic.intermediate)
+                # A kernel rounds the weights before or after their division; before it, 1 is exact.
+                counts += significand_counts(weights, weights), significand_counts(raw % 1, weights)
+            budget.store(where, piece, reference.shape)
+        if "intermediate" not in budget.parts:
+            return budget
+        # A whole row shares its weights' roundings, which average out only over different weights.
+        size = np.maximum(budget.parts["intermediate"], arithmetic.intermediate_error(np.abs(reference)))
+        return budget + Budget(alike=coherence(max(map(repetition, counts))) * size)
+
+    def _score_budget(self, q: Array, k: Array, arithmetic: Arithmetic) -> Budget:
+        u, dim = arithmetic.u, q.shape[-1]
+        sizes = np.abs(q) @ np.abs(k).T * abs(self._scale(dim))
+        alike = np.minimum(Profile(q).alike(u), Profile(k).alike(u).T)
+        budget = Budget(
+            arithmetic=u * (math.sqrt(dim) + 2),
+            drift=u * dim / 4 * alike + arithmetic.truncation_error(dim),
+            reserve=u * dim / 2,
         )
-        sum_error = arithmetic.sum_error(keys) + arithmetic.u * math.sqrt(keys) + arithmetic.operand_error
-        for where, q, k, v, scores in self._strips(x):
-            weights = softmax(scores, -1)
-            shifts = weights * (
-                score_error * (np.abs(q) @ np.abs(k).T) + weight_errors(scores, -1, arithmetic)
-            )
-            errors = shifts + sum_error * weights + arithmetic.intermediate_error(weights)
-            noise[where] = errors @ np.abs(v) + shifts.sum(-1, keepdims=True) * np.abs(reference[where])
-        return np.asarray(noise + keys * arithmetic.underflow / 2)
+        if arithmetic.operand_error:
+            budget += Budget(operands=arithmetic.operand_error)
+        return budget.times(sizes)
 
     def _scale(self, dim: int) -> float:
         return 1 / math.sqrt(dim) if self.scale is None else self.scale
@@ -81,3 +102,25 @@ class Attention(Op):
                 if self.causal:
                     scores[np.arange(keys) > np.arange(first, first + len(q))[:, None] + reach] = -np.inf
                 yield where, q, k, v, scores
+
+
+def _carried(shifts: Budget, v: Array, result: Array) -> Budget:
+    """A shift of one weight moves the denominator too, so it acts on the distance from v to the result."""
+    mean = v.mean(0)
+    centre = np.where(np.abs(mean) > v.std(0), mean, 0.0)
+    values, result = np.abs(v - centre), np.abs(result - centre)
+    return shifts.mapped(lambda shift: shift @ values + shift.sum(-1, keepdims=True) * result)
+
+
+def _narrowed_weights(weights: Array, v: Array, arithmetic: Arithmetic, form: FloatFormat) -> Budget:
+    """From rounding the weights to 16 bits. Those errors are independent, unless weights are alike."""
+    errors, profile = arithmetic.intermediate_error(weights), Profile(weights)
+    seen, net = np.maximum(np.count_nonzero(weights, axis=-1, keepdims=True), 1), np.abs(errors @ v)
+    # Both the numerator and the denominator may see the roundings. This is a bound, so it needs no margin.
+    worst = (errors @ np.abs(v) + errors.sum(-1, keepdims=True) * np.abs(weights @ v)) / 2
+    # Twice this is six deviations.
+    scattered = 1.75 * np.sqrt((1 + profile.repetition * seen) * (np.square(errors) @ np.square(v)))
+    together = profile.alike(form.unit_roundoff / seen) * net
+    lopsided = np.abs(np.where(weights < form.smallest_normal, errors, 0.0) @ v)
+    likely = np.minimum(np.maximum(scattered, together) + lopsided, worst)
+    return Budget(intermediate=likely, alike=lopsided, reserve=worst - likely)

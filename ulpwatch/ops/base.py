@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ulpwatch.errors import InputError
+from ulpwatch.ops.budget import Budget
 from ulpwatch.ops.precision import Arithmetic, Precision
 from ulpwatch.tensors.dtypes import Array, DType, Shape
 from ulpwatch.tensors.layout import TensorType
@@ -36,6 +37,8 @@ class Op(Model):
     optional_inputs: ClassVar[tuple[str, ...]] = ()
     # Whether the op only adds and multiplies. It then takes complex numbers, and keeps integers exact.
     polynomial: ClassVar[bool] = False
+    # Whether it only moves values, so that it computes none.
+    moves: ClassVar[bool] = False
     # Inputs that hold indices. They stay integers, and their generated values are in `index_range`.
     index_inputs: ClassVar[tuple[str, ...]] = ()
     # Inputs whose dtype says nothing about the kernel's arithmetic, such as a 16-bit mask.
@@ -61,6 +64,10 @@ class Op(Model):
     @abstractmethod
     def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array | float:
         """The size of a correct kernel's error at each element, before the output is rounded."""
+
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
+        """The noise by source. Left unsplit, it all counts as error that the elements may have in common."""
+        return Budget(arithmetic=self.noise(x, reference, arithmetic))
 
     def dot_length(self, types: Types) -> int | None:
         """The number of terms in each output, if the op is a dot product."""
@@ -89,6 +96,16 @@ class Op(Model):
     def scalars(self, types: Types) -> dict[str, Any]:
         """The parameters as a kernel receives them, with every default filled in."""
         return self.model_dump()
+
+
+class Budgeted(Op):
+    """An op that tells the sources of its noise apart."""
+
+    @abstractmethod
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget: ...
+
+    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
+        return self.budget(x, reference, arithmetic).noise
 
 
 def checked_axis(axis: int, shape: Shape) -> int:

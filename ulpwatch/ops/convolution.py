@@ -8,15 +8,18 @@ import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Op, Tensors, Types
+from ulpwatch.ops.base import Budgeted, Tensors, Types
+from ulpwatch.ops.budget import Budget
 from ulpwatch.ops.precision import Arithmetic
-from ulpwatch.ops.reductions import dot_noise
+from ulpwatch.ops.products import product_budget
 from ulpwatch.tensors.dtypes import Array, Shape
+from ulpwatch.tensors.layout import row_major_pieces
 
+_TERMS_AT_ONCE = 2**21
 _PARTS = {"pad": ("top", "bottom", "left", "right"), "stride": ("y", "x"), "dilation": ("y", "x")}
 
 
-class Conv2d(Op):
+class Conv2d(Budgeted):
     """Cross-correlates x [N, IH, IW, IC] with weight [OC, KH, KW, IC], giving [N, OH, OW, OC]."""
 
     name = "conv2d"
@@ -70,10 +73,31 @@ class Conv2d(Op):
                 output[:, to_rows, to_columns] += image[:, from_rows, from_columns] @ weight[:, ky, kx].T
         return np.asarray(output + x.get("bias", 0.0))
 
-    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
-        magnitudes = self.reference({name: np.abs(values) for name, values in x.items()})
-        terms = math.prod(x["weight"].shape[1:]) + ("bias" in x)
-        return dot_noise(magnitudes, terms, reference.dtype, arithmetic)
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
+        image, weight, bias = x["x"], x["weight"], np.abs(x.get("bias", 0.0))
+        length = math.prod(weight.shape[1:])
+        filters, budget = weight.reshape(len(weight), length).T, Budget()
+        places = reference.shape[:-1] if image.size else (0,)
+        for first, where in row_major_pieces(places, max(1, _TERMS_AT_ONCE // max(length, 1))):
+            region = reference[where].shape
+            pixels = np.unravel_index(first + np.arange(math.prod(region[:-1])), places)
+            windows = self._windows(image, weight.shape, pixels).reshape(-1, length)
+            piece = product_budget(windows, filters, arithmetic, bias)
+            budget.store(where, piece.reshaped(region), reference.shape)
+        return budget + Budget(arithmetic=arithmetic.u * bias)
+
+    def _windows(self, image: Array, weight: Shape, pixels: tuple[Array, ...]) -> Array:
+        """What each of these output pixels reads, as [pixels, KH, KW, IC]."""
+        rows, columns = (
+            pixels[axis + 1][:, None] * self.stride[axis]
+            + np.arange(weight[axis + 1]) * self.dilation[axis]
+            - self.pad[2 * axis]
+            for axis in (0, 1)
+        )
+        rows, columns = rows[:, :, None], columns[:, None, :]
+        near_rows, near_columns = rows.clip(0, image.shape[1] - 1), columns.clip(0, image.shape[2] - 1)
+        inside = (rows == near_rows) & (columns == near_columns)
+        return np.where(inside[..., None], image[pixels[0][:, None, None], near_rows, near_columns], 0)
 
     def _shape(self, x: Shape, weight: Shape) -> Shape:
         padded = (x[1] + sum(self.pad[:2]), x[2] + sum(self.pad[2:]))

@@ -26,7 +26,10 @@ class Add(Binary):
         return x["a"] + x["b"]
 
     def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array | float:
-        return 0.0 if arithmetic.rounds_once else arithmetic.u * (np.abs(x["a"]) + np.abs(x["b"]))
+        if arithmetic.rounds_once:
+            return 0.0
+        exact = not is_complex(reference.dtype) and arithmetic.holds(x["a"], x["b"], reference)
+        return np.where(exact, 0.0, arithmetic.u * (np.abs(x["a"]) + np.abs(x["b"])))
 
 
 class Mul(Binary):
@@ -36,6 +39,8 @@ class Mul(Binary):
         return x["a"] * x["b"]
 
     def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array | float:
-        if arithmetic.rounds_once and not is_complex(reference.dtype):
+        real = not is_complex(reference.dtype)
+        if arithmetic.rounds_once and real:
             return 0.0
-        return np.asarray(2 * arithmetic.u * np.abs(reference) + arithmetic.underflow)
+        exact = real and arithmetic.holds(x["a"], x["b"], reference)
+        return np.where(exact, 0.0, 2 * arithmetic.u * np.abs(reference) + arithmetic.underflow)

@@ -8,6 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from ulpwatch.ops.base import Op, Tensors, Types
+from ulpwatch.ops.budget import Budget
 from ulpwatch.ops.precision import Arithmetic
 from ulpwatch.tensors.dtypes import Array, Shape
 
@@ -142,9 +143,10 @@ class Rsqrt(Unary):
     def function(self, x: Array) -> Array:
         return 1 / np.sqrt(x)
 
-    def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array | float:
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         # The root may be rounded to 16 bits before the division.
-        return super().error(x, result, arithmetic) + arithmetic.intermediate_error(result)
+        narrowed = arithmetic.narrowed(1 / reference).times(reference * reference)
+        return super().budget(x, reference, arithmetic) + narrowed
 
 
 class Sqr(Unary):

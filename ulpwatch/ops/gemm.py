@@ -8,10 +8,12 @@ import numpy as np
 
 from ulpwatch.errors import InputError
 from ulpwatch.ops import gemm_paths as paths
-from ulpwatch.ops.base import Index, Op, Request, Tensors, Types
+from ulpwatch.ops.base import Budgeted, Index, Op, Request, Tensors, Types
+from ulpwatch.ops.budget import Budget
 from ulpwatch.ops.gemm_activations import GEMM_ACTIVATIONS
 from ulpwatch.ops.gemm_problem import GemmProblem
 from ulpwatch.ops.precision import Arithmetic, Precision
+from ulpwatch.ops.products import product_budget
 from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Shape, is_complex, widen
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tensors.rounding import round_to
@@ -22,7 +24,7 @@ _TERMS_AT_ONCE = 2**22
 _UNNARROWED = Precision()
 
 
-class Gemm(GemmProblem):
+class Gemm(GemmProblem, Budgeted):
     name = "gemm"
     # Whether the fast path gives this output.
     has_fast_path: ClassVar[bool] = True
@@ -56,11 +58,11 @@ class Gemm(GemmProblem):
     def at(self, inputs: Tensors, index: Index) -> tuple[Op, Tensors] | None:
         return self._gathered(inputs, index)
 
-    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
-        _, noise = self._activated_with_noise(x, arithmetic)
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
+        _, budget = self._activated_with_budget(x, arithmetic)
         if "scale_d" not in x:
-            return noise
-        return np.asarray(noise * np.abs(x["scale_d"]) + arithmetic.u * np.abs(reference))
+            return budget
+        return budget.times(np.abs(x["scale_d"])) + Budget(arithmetic=arithmetic.u * np.abs(reference))
 
     def _gathered(self, inputs: Tensors, index: Index) -> tuple["Gemm", Tensors]:
         """Each element as a 1 x 1 problem of its own, all in one batch."""
@@ -117,27 +119,28 @@ class Gemm(GemmProblem):
         p, q = (float(round_to(np.array(value), before.dtype)) for value in self.arguments)
         return round_to(GEMM_ACTIVATIONS[self.activation].function(widen(before), p, q), before.dtype)
 
-    def _activated_with_noise(self, x: Tensors, arithmetic: Arithmetic) -> tuple[Array, Array]:
-        before, noise = self._linear_with_noise(x, arithmetic)
+    def _activated_with_budget(self, x: Tensors, arithmetic: Arithmetic) -> tuple[Array, Budget]:
+        before, budget = self._linear_with_budget(x, arithmetic)
         if self.activation == "none":
-            return before, noise
+            return before, budget
         activation = GEMM_ACTIVATIONS[self.activation]
-        return self._activate(before), activation.noise(before, noise, *self.arguments, arithmetic)
+        return self._activate(before), activation.budget(before, budget, *self.arguments, arithmetic)
 
-    def _linear_with_noise(self, x: Tensors, arithmetic: Arithmetic) -> tuple[Array, Array]:
+    def _linear_with_budget(self, x: Tensors, arithmetic: Arithmetic) -> tuple[Array, Budget]:
         """The value that enters the activation, and its error."""
         wide, terms = np.result_type(*x.values()), self.aligned(x)
         factor, addends = _times(self._factor(terms, wide), terms, "alpha_vec"), self._addends(terms, wide)
         product = factor * self._sums(x, wide, np.matmul, _UNNARROWED)
+        added, gain = sum(np.abs(addend) for addend in addends), np.abs(factor)
         a, b = self.matrices(x)
-        sizes = np.abs(factor) * (np.abs(a) @ np.abs(b)) if self.alpha else np.zeros(product.shape)
-        added = sum(np.abs(addend) for addend in addends)
-        # The addends count as terms of the sum, since a kernel may start its accumulator from them.
-        length = (a.shape[-1] * bool(self.alpha) + len(addends)) * (4 if is_complex(wide) else 1)
-        summing = arithmetic.sum_error(length) * (sizes + added) + arithmetic.operand_error * sizes
-        scaling = 2 * arithmetic.u * (np.abs(product) + added)
-        underflow = length * (1 + np.abs(factor)) * arithmetic.underflow / 2
-        return sum(addends, product), np.asarray(summing + scaling + underflow)
+        steps = (a.shape[-1] * bool(self.alpha) + len(addends)) * (4 if is_complex(wide) else 1)
+        scaling = (2 + len(addends) / 2) * arithmetic.u * (np.abs(product) + added)
+        budget = Budget(arithmetic=scaling + steps * arithmetic.underflow / 2)
+        if self.alpha:
+            a, b = a.conj() if self.conj_a else a, b.conj() if self.conj_b else b
+            # A kernel may start its accumulator from the addends.
+            budget += product_budget(a, b, arithmetic, np.where(gain > 0, added / gain, 0.0)).times(gain)
+        return sum(addends, product), budget
 
 
 class _Auxiliary(Gemm):
@@ -148,8 +151,8 @@ class _Auxiliary(Gemm):
     def further_outputs(self) -> dict[str, Op]:
         return {}
 
-    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
-        return self._linear_with_noise(x, arithmetic)[1]
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
+        return self._linear_with_budget(x, arithmetic)[1]
 
     def _finish(self, before: Array, terms: Tensors) -> Array:
         return before
@@ -172,10 +175,15 @@ class _Amax(Gemm):
     def at(self, inputs: Tensors, index: Index) -> None:
         return None
 
-    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         # Any element within its allowance of the largest may be the kernel's largest.
-        values, noise = self._activated_with_noise(x, arithmetic)
-        return np.asarray((_largest(np.abs(values) + 2 * noise) - _largest(np.abs(values))) / 2)
+        values, budget = self._activated_with_budget(x, arithmetic)
+        sizes = np.abs(values)
+        likely, worst = (
+            (_largest(sizes + 2 * noise) - _largest(sizes)) / 2
+            for noise in (budget.noise, budget.noise + budget.parts.get("reserve", 0.0))
+        )
+        return Budget(arithmetic=likely, reserve=worst - likely)
 
     def _solve_at(self, inputs: Tensors, index: Index, compute: DType, precision: Precision) -> Array:
         return self._solve(inputs, compute, paths.ascending_product, precision)[index]

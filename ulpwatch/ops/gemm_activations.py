@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulpwatch.ops.activations import Gelu, sigmoid, sigmoid_error, swish_error
+from ulpwatch.ops.budget import Budget
 from ulpwatch.ops.functions import exp_error
 from ulpwatch.ops.precision import Arithmetic
 from ulpwatch.tensors.dtypes import Array
@@ -20,14 +21,15 @@ class Activation:
     # The error of evaluating it, from x, the result and p. None if it only selects or multiplies.
     error: Callable[[Array, Array, float, Arithmetic], Array] | None = None
 
-    def noise(self, x: Array, x_noise: Array, p: float, q: float, arithmetic: Arithmetic) -> Array:
-        """The error of the result, where x is already off by `x_noise`."""
-        result = self.function(x, p, q)
+    def budget(self, x: Array, incoming: Budget, p: float, q: float, arithmetic: Arithmetic) -> Budget:
+        """The error of the result, where x is already off by `incoming`."""
+        result, noise = self.function(x, p, q), incoming.noise
         # Differences over the whole allowance, since a slope would miss a kink or a jump within it.
-        below, above = (np.abs(self.function(x + shift * x_noise, p, q) - result) for shift in (-2, 2))
+        below, above = (np.abs(self.function(x + shift * noise, p, q) - result) for shift in (-2, 2))
+        slope = np.where(noise > 0, np.maximum(below, above) / (2 * noise), 0.0)
         arguments_error = 2 * arithmetic.u * np.abs(result) if self.arguments else 0.0
         own = self.error(x, result, p, arithmetic) if self.error else 0.0
-        return np.asarray(np.maximum(below, above) / 2 + arguments_error + own)
+        return incoming.times(slope) + Budget(arithmetic=arguments_error + own)
 
 
 def _clamp(x: Array, p: float, q: float) -> Array:

@@ -6,7 +6,8 @@ import numpy as np
 
 from ulpwatch.errors import InputError
 from ulpwatch.ops.activations import QUICK_SLOPE, Gelu, GeluQuick, Silu, sigmoid, swish_error
-from ulpwatch.ops.base import Op, Tensors, Types
+from ulpwatch.ops.base import Budgeted, Tensors, Types
+from ulpwatch.ops.budget import Budget
 from ulpwatch.ops.functions import Unary
 from ulpwatch.ops.piecewise import Relu
 from ulpwatch.ops.precision import Arithmetic
@@ -24,7 +25,7 @@ _GATES: dict[str, Unary] = {
 }
 
 
-class Glu(Op):
+class Glu(Budgeted):
     """An activation of a, times b. `alpha` and `limit` belong to swiglu_oai."""
 
     name = "glu"
@@ -43,7 +44,7 @@ class Glu(Op):
     def reference(self, x: Tensors) -> Array:
         return np.asarray(self._gate(x["a"]) * self._value(x["b"]))
 
-    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         gate, value = self._gate(x["a"]), np.abs(self._value(x["b"]))
         gate_error: Array | float
         if self.variant == "swiglu_oai":
@@ -52,9 +53,10 @@ class Glu(Op):
         else:
             gate_error, value_error = _GATES[self.variant].error(x["a"], gate, arithmetic), np.zeros(())
         # The gate may be rounded to 16 bits before the product, unless it is a or 0 already.
-        narrowed = 0.0 if self.variant == "reglu" else arithmetic.intermediate_error(np.abs(gate))
+        narrowed = Budget() if self.variant == "reglu" else arithmetic.narrowed(np.abs(gate))
         product_error = arithmetic.u * np.abs(reference) + arithmetic.underflow
-        return np.asarray((gate_error + narrowed) * value + np.abs(gate) * value_error + product_error)
+        own = gate_error * value + np.abs(gate) * value_error + product_error
+        return Budget(arithmetic=own) + narrowed.times(value)
 
     def _gate(self, a: Array) -> Array:
         if self.variant != "swiglu_oai":

@@ -13,6 +13,7 @@ from ulpwatch.tensors.dtypes import Array, Shape
 
 class Copy(Op):
     polynomial: ClassVar[bool] = True
+    moves: ClassVar[bool] = True
 
     def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> float:
         return 0.0

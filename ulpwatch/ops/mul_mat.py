@@ -1,25 +1,43 @@
 """ggml's matrix products, in which both operands have K as their last axis."""
 
+from abc import abstractmethod
+from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
 
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Index, Op, Tensors, Types, checked_indices, padded, repeats_into
+from ulpwatch.ops.base import Budgeted, Index, Op, Tensors, Types, checked_indices, padded, repeats_into
+from ulpwatch.ops.budget import Budget
 from ulpwatch.ops.precision import Arithmetic
-from ulpwatch.ops.reductions import Matmul, dot_noise
+from ulpwatch.ops.products import product_budget
+from ulpwatch.ops.reductions import Matmul
 from ulpwatch.tensors.dtypes import Array, Shape
 
+# A region of the output, and the two matrices whose product fills it.
+Products = Iterator[tuple[tuple[int | Array, ...], Array, Array]]
 
-class RowProducts(Op):
+
+class RowProducts(Budgeted):
     polynomial: ClassVar[bool] = True
 
     def dot_length(self, types: Types) -> int:
         return types["a"].shape[-1]
 
-    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
-        magnitudes = self.reference({**x, "a": np.abs(x["a"]), "b": np.abs(x["b"])})
-        return dot_noise(magnitudes, x["a"].shape[-1], reference.dtype, arithmetic)
+    @abstractmethod
+    def products(self, x: Tensors) -> Products: ...
+
+    def filled(self, x: Tensors, shape: Shape) -> Array:
+        output = np.zeros(shape, np.result_type(x["a"], x["b"]))
+        for where, left, right in self.products(x):
+            output[where] = left @ right
+        return output
+
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
+        budget = Budget()
+        for where, left, right in self.products(x):
+            budget.store(where, product_budget(left, right, arithmetic), reference.shape)
+        return budget
 
 
 class MulMat(RowProducts):
@@ -38,12 +56,13 @@ class MulMat(RowProducts):
         return (*b[:-1], a[-2])
 
     def reference(self, x: Tensors) -> Array:
+        return self.filled(x, (*x["b"].shape[:-1], x["a"].shape[-2]))
+
+    def products(self, x: Tensors) -> Products:
         a, b = padded(x["a"], x["b"].ndim), x["b"]
-        output = np.zeros((*b.shape[:-1], a.shape[-2]), np.result_type(a, b))
         for batch in np.ndindex(b.shape[:-2]):
             shared = tuple(i * a.shape[axis] // b.shape[axis] for axis, i in enumerate(batch))
-            output[batch] = b[batch] @ a[shared].T
-        return output
+            yield batch, b[batch], a[shared].T
 
     def at(self, inputs: Tensors, index: Index) -> tuple[Op, Tensors]:
         a, b = padded(inputs["a"], inputs["b"].ndim), inputs["b"]
@@ -72,10 +91,11 @@ class MulMatId(RowProducts):
         return types["a"].shape[0]
 
     def reference(self, x: Tensors) -> Array:
+        return self.filled(x, (*x["ids"].shape, x["a"].shape[1]))
+
+    def products(self, x: Tensors) -> Products:
         a, b = x["a"], x["b"]
         ids = checked_indices(x["ids"], len(a), "ids")
-        output = np.zeros((*ids.shape, a.shape[1]), np.result_type(a, b))
         for expert in np.unique(ids):
             tokens, slots = np.nonzero(ids == expert)
-            output[tokens, slots] = b[tokens, slots % b.shape[1]] @ a[expert].T
-        return output
+            yield (tokens, slots), b[tokens, slots % b.shape[1]], a[expert].T

@@ -1,14 +1,16 @@
 """Softmax and the norms. Their noise is each rounding error carried to the output, to first order."""
 
-import math
 from typing import ClassVar
 
 import numpy as np
 
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Op, Tensors, Types, checked_axis
+from ulpwatch.ops.base import Budgeted, Tensors, Types, checked_axis
+from ulpwatch.ops.budget import Budget
 from ulpwatch.ops.precision import Arithmetic
+from ulpwatch.ops.sums import sum_budget
 from ulpwatch.tensors.dtypes import Array, Shape
+from ulpwatch.tensors.rounding import spacing
 from ulpwatch.validation import NonNegative
 
 
@@ -27,7 +29,17 @@ def weight_errors(values: Array, axis: int, arithmetic: Arithmetic) -> Array:
     return np.where(np.isinf(distance), 0.0, arithmetic.function_error + 2 * arithmetic.u * distance)
 
 
-class Softmax(Op):
+def denominator_budget(weights: Array, axis: int, arithmetic: Arithmetic) -> Budget:
+    """The relative error of adding up exp(x - max). A whole row shares it."""
+    total = weights.sum(axis, keepdims=True)
+    # An online softmax rescales its sum so far at each new maximum, and on a ramp always by the same factor.
+    rises = np.diff(np.maximum.accumulate(weights, axis), axis=axis, prepend=0) > 0
+    rescaled = np.where(rises, np.cumsum(weights, axis) - weights, 0).sum(axis, keepdims=True)
+    budget = sum_budget(weights, axis, arithmetic) + Budget(drift=arithmetic.u * rescaled)
+    return budget.times(1 / total).shared()
+
+
+class Softmax(Budgeted):
     name = "softmax"
     inputs: ClassVar[tuple[str, ...]] = ("x",)
 
@@ -40,20 +52,31 @@ class Softmax(Op):
     def reference(self, x: Tensors) -> Array:
         return softmax(x["x"], self.axis)
 
-    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
+        weights = np.exp(below_maximum(x["x"], self.axis))
         own = weight_errors(x["x"], self.axis, arithmetic)
-        total = (reference * own).sum(self.axis, keepdims=True) + arithmetic.u * math.sqrt(
-            own.shape[self.axis]
-        )
+        relative = own + (reference * own).sum(self.axis, keepdims=True)
         # Vectorised exps return 0 in place of a subnormal weight.
         lost = np.minimum(reference, arithmetic.accumulator.smallest_normal)
-        # PyTorch, on any axis but the last, keeps the weights in the 16-bit output until it has their sum.
-        largest = reference.max(self.axis, keepdims=True, initial=0)
-        narrowed = arithmetic.intermediate_error(reference / largest) * largest
-        return np.asarray(reference * (own + total) + lost + narrowed)
+        summing = denominator_budget(weights, self.axis, arithmetic).times(reference)
+        narrowed = _stored_weights(weights, self.axis, arithmetic)
+        return summing + narrowed + Budget(arithmetic=reference * relative + lost)
 
 
-class Norm(Op):
+def _stored_weights(weights: Array, axis: int, arithmetic: Arithmetic) -> Budget:
+    """PyTorch, on any axis but the last, keeps the weights in the 16-bit output until it has their sum."""
+    if arithmetic.intermediate is None:
+        return Budget()
+    step, total = spacing(weights, arithmetic.intermediate), weights.sum(axis, keepdims=True)
+    # The sum may be that of the rounded weights.
+    shift = np.abs((np.rint(weights / step) * step - weights).sum(axis, keepdims=True)) / total
+    # One rounding has a hard bound, so it needs less than the usual doubling.
+    own = arithmetic.narrowed(weights)
+    own.parts["intermediate"] *= 0.6
+    return (own + Budget(drift=0.6 * shift * weights)).times(1 / total)
+
+
+class Norm(Budgeted):
     """Normalises the last axis."""
 
     inputs: ClassVar[tuple[str, ...]] = ("x",)
@@ -76,10 +99,13 @@ def _inverse_rms(values: Array, eps: float) -> Array:
     return np.asarray(1 / np.sqrt(_row_mean(values * values) + eps))
 
 
-def _scaling_error(normalised: Array, arithmetic: Arithmetic) -> Array:
+def _scaling_budget(values: Array, eps: float, arithmetic: Arithmetic) -> Budget:
     """From the sum of squares, its inverse root, and rounding to 16 bits before the weight."""
-    relative = arithmetic.u * math.sqrt(normalised.shape[-1]) / 2 + arithmetic.function_error
-    return relative * normalised + arithmetic.intermediate_error(normalised)
+    scale = _inverse_rms(values, eps)
+    normalised = np.abs(values) * scale
+    squares = sum_budget(values * values, -1, arithmetic).times(scale * scale / (2 * values.shape[-1]))
+    relative = squares.shared() + Budget(arithmetic=arithmetic.function_error)
+    return relative.times(normalised) + arithmetic.narrowed(normalised)
 
 
 class RmsNorm(Norm):
@@ -91,9 +117,9 @@ class RmsNorm(Norm):
     def reference(self, x: Tensors) -> Array:
         return np.asarray(x["x"] * _inverse_rms(x["x"], self.eps) * x.get("weight", 1.0))
 
-    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
-        error = _scaling_error(np.abs(x["x"]) * _inverse_rms(x["x"], self.eps), arithmetic)
-        return np.asarray(error * np.abs(x.get("weight", 1.0)) + arithmetic.underflow)
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
+        budget = _scaling_budget(x["x"], self.eps, arithmetic)
+        return budget.times(np.abs(x.get("weight", 1.0))) + Budget(arithmetic=arithmetic.underflow)
 
 
 class LayerNorm(Norm):
@@ -110,13 +136,13 @@ class LayerNorm(Norm):
             centred * _inverse_rms(centred, self.eps) * x.get("weight", 1.0) + x.get("bias", 0.0)
         )
 
-    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         centred, size = x["x"] - _row_mean(x["x"]), np.abs(x["x"])
         scale = _inverse_rms(centred, self.eps)
-        normalised = np.abs(centred) * scale
-        typical = arithmetic.u * _row_mean(size) * scale
-        centring = math.sqrt(size.shape[-1]) * typical + arithmetic.u * size * scale
+        centring = sum_budget(x["x"], -1, arithmetic).times(scale / size.shape[-1]).shared()
         # A running variance inherits the rounding of the running mean.
-        error = centring + normalised * typical + _scaling_error(normalised, arithmetic)
-        bias_error = arithmetic.u * (np.abs(reference) + np.abs(x.get("bias", 0.0)))
-        return np.asarray(error * np.abs(x.get("weight", 1.0)) + bias_error + arithmetic.underflow)
+        inherited = arithmetic.u * _row_mean(size) * scale * (1 + np.abs(centred) * scale)
+        budget = centring + _scaling_budget(centred, self.eps, arithmetic)
+        budget += Budget(arithmetic=inherited + arithmetic.u * size * scale)
+        adding = arithmetic.u * (np.abs(reference) + np.abs(x.get("bias", 0.0))) + arithmetic.underflow
+        return budget.times(np.abs(x.get("weight", 1.0))) + Budget(arithmetic=adding)

@@ -1,12 +1,12 @@
 """The arithmetic that a kernel declares, and the sizes of error that follow from it."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
 import numpy as np
 
+from ulpwatch.ops.budget import Budget, repetition, significand_counts
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, DType, FloatFormat, format_of, is_integer
 from ulpwatch.tensors.rounding import spacing
 from ulpwatch.validation import AnyCase, Model
@@ -42,8 +42,9 @@ class Arithmetic:
     def derive(cls, precision: Precision, inputs: Sequence[DType], output: DType) -> Self:
         formats = [format_of(dtype) for dtype in inputs if not is_integer(dtype)]
         output_format = None if is_integer(output) else format_of(output)
-        all_double = all(form.bits == 64 for form in [*formats, output_format] if form)
-        default = DTYPES["float64" if all_double else "float32"]
+        widest = max((form.bits for form in formats), default=64)
+        double = widest == 64 and (output_format is None or output_format.bits == 64)
+        default = DTYPES["float64" if double else "float32"]
         accumulator = FORMATS.get(DTYPES.get(precision.accumulate or "", default), FORMATS[default])
         narrow = [
             FORMATS[DTYPES["bfloat16"]] if form.bits == 8 else form for form in formats if form.bits <= 16
@@ -73,16 +74,20 @@ class Arithmetic:
         """The relative error of exp, a reciprocal square root or a division."""
         return (8 if self.fast_math else 4) * self.u
 
-    def sum_error(self, length: int) -> float:
-        """The error of a sum, relative to the sum of its terms' magnitudes."""
+    def truncation_error(self, length: int) -> float:
+        """What a dot product loses on a matrix unit, relative to its partial sums."""
         # Matrix units, which take narrow operands, truncate their accumulator, and such errors do not cancel.
         truncates = self.intermediate is not None or self.operand_error > 0
-        return self.u * (math.sqrt(length) + (length / 16 if truncates and self.accumulator.bits > 16 else 0))
+        return self.u * length / 16 if truncates and self.accumulator.bits > 16 else 0.0
 
     def constant_error(self, values: Array) -> Array:
         """What these parameters lose when a kernel receives them in the accumulator's format."""
         step = spacing(values, self.accumulator)
         return np.asarray(np.abs(np.rint(values / step) * step - values))
+
+    def holds(self, *tensors: Array) -> Array:
+        """Where the accumulator holds all of these values exactly."""
+        return np.asarray(sum(self.constant_error(values) for values in tensors) == 0)
 
     def intermediate_error(self, magnitudes: Array) -> Array:
         """What rounding these values to the 16-bit intermediate format can cost."""
@@ -90,3 +95,12 @@ class Arithmetic:
             return np.zeros_like(magnitudes)
         subnormal = np.minimum(magnitudes, self.intermediate.smallest_subnormal / 2)
         return np.maximum(self.intermediate.unit_roundoff * magnitudes, subnormal)
+
+    def narrowed(self, magnitudes: Array) -> Budget:
+        """As `intermediate_error`, with what keeps those errors from averaging out."""
+        if self.intermediate is None:
+            return Budget()
+        error = self.intermediate_error(magnitudes)
+        # Subnormal values lie too few steps from zero for their roundings to be even-handed.
+        lopsided = np.where(magnitudes < self.intermediate.smallest_normal, error, 0.0)
+        return Budget(repetition(significand_counts(magnitudes)), intermediate=error, alike=lopsided)

@@ -6,6 +6,7 @@ import numpy as np
 
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import Op, Tensors, Types
+from ulpwatch.ops.budget import Budget
 from ulpwatch.ops.precision import Arithmetic, Precision
 from ulpwatch.tensors.dtypes import (
     Array,
@@ -38,6 +39,8 @@ class Problem:
             )
         if not is_complex(output.dtype) and any(is_complex(tensor.dtype) for tensor in self.types.values()):
             raise InputError(f"{self.op.name} of complex inputs is complex, not {output.dtype.name}")
+        if output.dtype.kind == "b" and self.op.polynomial and not self.op.moves:
+            raise InputError(f"{self.op.name} gives numbers, which a bool output cannot hold")
 
     def widened(self, inputs: Tensors) -> Tensors:
         return {name: x if name in self.op.index_inputs else widen(x) for name, x in inputs.items()}
@@ -54,9 +57,18 @@ class Problem:
         return np.clip(reference, *integer_range(output)) if saturates else reference
 
     def noise(self, wide: Tensors, reference: Array, output: DType) -> Array:
-        noise = 0.0 if self._is_integer_arithmetic(output) else self._noise(wide, reference, output)
-        # An overflowed or undefined allowance must not accept everything.
-        return np.where(np.isfinite(noise), noise, 0.0)
+        return usable(self.budget(wide, reference, output).noise)
+
+    def budget(self, wide: Tensors, reference: Array, output: DType) -> Budget:
+        if self._is_integer_arithmetic(output):
+            return Budget(arithmetic=0.0)
+        aside = self.op.index_inputs + self.op.side_inputs
+        numbers = [tensor.dtype for name, tensor in self.types.items() if name not in aside]
+        with np.errstate(all="ignore"):
+            budget = self.op.budget(wide, reference, Arithmetic.derive(self.precision, numbers, output))
+            if self.precision.flush_to_zero:
+                budget += Budget(flush=self._flushed(wide, reference, output) / 2)
+        return budget
 
     def _is_integer_arithmetic(self, output: DType) -> bool:
         integers = all(
@@ -64,16 +76,15 @@ class Problem:
         )
         return integers and self.op.polynomial and self.precision.accumulate in (None, "int32")
 
-    def _noise(self, wide: Tensors, reference: Array, output: DType) -> Array | float:
-        aside = self.op.index_inputs + self.op.side_inputs
-        numbers = [tensor.dtype for name, tensor in self.types.items() if name not in aside]
-        arithmetic = Arithmetic.derive(self.precision, numbers, output)
-        noise = self.op.noise(wide, reference, arithmetic)
-        if not self.precision.flush_to_zero:
-            return noise
+    def _flushed(self, wide: Tensors, reference: Array, output: DType) -> Array:
         flushed = {name: _flush(values, self.types[name].dtype) for name, values in wide.items()}
         lost = np.abs(_flush(np.asarray(self.op.reference(flushed)), output) - reference)
-        return np.asarray(noise + np.maximum(lost, np.abs(_flush(reference, output) - reference)) / 2)
+        return np.asarray(np.maximum(lost, np.abs(_flush(reference, output) - reference)))
+
+
+def usable(noise: Array) -> Array:
+    """An overflowed or undefined allowance must not accept everything."""
+    return np.where(np.isfinite(noise), noise, 0.0)
 
 
 def _flush(values: Array, dtype: DType) -> Array:

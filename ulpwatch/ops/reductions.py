@@ -6,19 +6,15 @@ from typing import ClassVar
 import numpy as np
 
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Index, Op, Tensors, Types, broadcast, checked_axis
+from ulpwatch.ops.base import Budgeted, Index, Op, Tensors, Types, broadcast, checked_axis
+from ulpwatch.ops.budget import Budget
 from ulpwatch.ops.precision import Arithmetic
-from ulpwatch.tensors.dtypes import Array, DType, Shape, is_complex
+from ulpwatch.ops.products import product_budget
+from ulpwatch.ops.sums import sum_budget
+from ulpwatch.tensors.dtypes import Array, Shape, is_complex
 
 
-def dot_noise(magnitudes: Array, length: int, dtype: DType, arithmetic: Arithmetic) -> Array:
-    """The error of sums of `length` products, given the sums of their magnitudes."""
-    terms = length * (4 if is_complex(dtype) else 1)
-    relative = arithmetic.sum_error(terms) + arithmetic.operand_error
-    return np.asarray(relative * magnitudes + terms * arithmetic.underflow / 2)
-
-
-class Matmul(Op):
+class Matmul(Budgeted):
     """a @ b, with NumPy's treatment of batches and vectors."""
 
     name = "matmul"
@@ -47,8 +43,9 @@ class Matmul(Op):
         )
         return self, {"a": a[(*batch, rows)][:, None, :], "b": b.mT[(*batch, columns)][:, :, None]}
 
-    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
-        return dot_noise(np.abs(x["a"]) @ np.abs(x["b"]), x["a"].shape[-1], reference.dtype, arithmetic)
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
+        a, b = np.atleast_2d(x["a"]), x["b"] if x["b"].ndim > 1 else x["b"][:, None]
+        return product_budget(a, b, arithmetic).reshaped(reference.shape)
 
 
 class Reduction(Op):
@@ -65,7 +62,7 @@ class Reduction(Op):
         return shape[:axis] + shape[axis + 1 :]
 
 
-class Sum(Reduction):
+class Sum(Reduction, Budgeted):
     name = "sum"
 
     def dot_length(self, types: Types) -> int:
@@ -74,26 +71,30 @@ class Sum(Reduction):
     def reference(self, x: Tensors) -> Array:
         return np.asarray(x["x"].sum(self.axis))
 
-    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
-        terms = x["x"].shape[self.axis]
-        flushed = terms * arithmetic.underflow / 2 if arithmetic.flush_to_zero else 0.0
-        return np.asarray(arithmetic.sum_error(terms) * np.abs(x["x"]).sum(self.axis) + flushed)
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
+        budget = sum_budget(x["x"], self.axis, arithmetic).mapped(lambda size: size.squeeze(self.axis))
+        if arithmetic.flush_to_zero:
+            budget += Budget(flush=x["x"].shape[self.axis] * arithmetic.underflow / 2)
+        return budget
 
 
-class Prod(Reduction):
+class Prod(Reduction, Budgeted):
     name = "prod"
 
     def reference(self, x: Tensors) -> Array:
         return np.asarray(x["x"].prod(self.axis))
 
-    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         # Unlike in a sum, every rounding is at the result's full size, so sqrt(n) alone leaves no margin.
         roundings = max(x["x"].shape[self.axis] - 1, 0) * (4 if is_complex(reference.dtype) else 1)
-        relative = arithmetic.u * min(roundings, 1.5 * math.sqrt(roundings))
-        return np.asarray(relative * np.abs(reference) + roundings * arithmetic.underflow / 2)
+        likely, each = min(roundings, 1.5 * math.sqrt(roundings)), arithmetic.u * np.abs(reference)
+        return Budget(
+            arithmetic=likely * each + roundings * arithmetic.underflow / 2,
+            reserve=max(roundings / 2 - likely, 0) * each,
+        )
 
 
-class SumRows(Op):
+class SumRows(Budgeted):
     """Sums along the last axis and keeps it, as ggml does."""
 
     name = "sum_rows"
@@ -109,11 +110,11 @@ class SumRows(Op):
     def reference(self, x: Tensors) -> Array:
         return Sum().reference(x)[..., None]
 
-    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
-        return Sum().noise(x, reference[..., 0], arithmetic)[..., None]
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
+        return Sum().budget(x, reference[..., 0], arithmetic).mapped(lambda size: size[..., None])
 
 
-class Mean(Op):
+class Mean(Budgeted):
     """Averages along the last axis and keeps it, as ggml does."""
 
     name = "mean"
@@ -127,6 +128,7 @@ class Mean(Op):
     def reference(self, x: Tensors) -> Array:
         return np.asarray(SumRows().reference(x) / x["x"].shape[-1])
 
-    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
-        summing = SumRows().noise(x, reference, arithmetic) / x["x"].shape[-1]
-        return np.asarray(summing + arithmetic.function_error * np.abs(reference) + arithmetic.underflow)
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
+        summing = SumRows().budget(x, reference, arithmetic).times(1 / x["x"].shape[-1])
+        dividing = arithmetic.function_error * np.abs(reference) + arithmetic.underflow
+        return summing + Budget(arithmetic=dividing)

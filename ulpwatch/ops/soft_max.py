@@ -5,14 +5,15 @@ from typing import ClassVar
 import numpy as np
 
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Op, Tensors, Types, repeats_into, tiled
+from ulpwatch.ops.base import Budgeted, Tensors, Types, repeats_into, tiled
+from ulpwatch.ops.budget import Budget
 from ulpwatch.ops.normalisation import Softmax, softmax
 from ulpwatch.ops.precision import Arithmetic
 from ulpwatch.tensors.dtypes import Array, Shape
 from ulpwatch.validation import Finite, NonNegative
 
 
-class SoftMax(Op):
+class SoftMax(Budgeted):
     """softmax(scale x + slope mask) along the rows of x [..., heads, rows, n], with ALiBi's slopes."""
 
     name = "soft_max"
@@ -44,7 +45,7 @@ class SoftMax(Op):
     def reference(self, x: Tensors) -> Array:
         return softmax(self.scale * x["x"] + self._bias(x), -1)
 
-    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array:
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         scaled, bias = self.scale * x["x"], self._bias(x)
         # A slope is a power of a rounded base, with an exponent of up to twice the number of heads.
         slope_roundings = 2 + _heads(x["x"]) if self.max_bias else 0
@@ -53,7 +54,7 @@ class SoftMax(Op):
         shifts = reference * arithmetic.u * np.where(np.isfinite(roundings), roundings, 0.0)
         # A shift of one score moves its own weight up, and through the sum, every weight down.
         moved = shifts * (1 - reference) + reference * (shifts.sum(-1, keepdims=True) - shifts)
-        return np.asarray(moved + Softmax().noise({"x": scaled + bias}, reference, arithmetic))
+        return Budget(arithmetic=moved) + Softmax().budget({"x": scaled + bias}, reference, arithmetic)
 
     def _bias(self, x: Tensors) -> Array:
         if "mask" not in x:

@@ -1,12 +1,18 @@
 """The derived tolerance. docs/tolerance.md explains it; each op supplies its own noise."""
 
-from typing import Self
+import math
+from typing import ClassVar, Self
 
 import numpy as np
 
 from ulpwatch.comparison.block import Block, ComplexBlock, IntegerBlock
+from ulpwatch.comparison.report import Verdict
 from ulpwatch.errors import InputError
-from ulpwatch.rules.base import CompiledForm, ElementRule, Solved, Subject
+from ulpwatch.jsonable import Json
+from ulpwatch.ops.budget import STEADY_SHARES
+from ulpwatch.ops.problem import usable
+from ulpwatch.rules import auto_bias
+from ulpwatch.rules.base import CompiledForm, ElementRule, Evidence, Outcome, Solved, Subject, first_beyond
 from ulpwatch.tensors.dtypes import Array, format_of
 from ulpwatch.tensors.rounding import spacing
 
@@ -14,11 +20,14 @@ from ulpwatch.tensors.rounding import spacing
 class Auto(ElementRule):
     """Actual is the rounded reference, or within half a step of the output plus twice the op's noise.
 
-    The inequality is strict, since the value below a power of two is only half a step away.
-    NaN and infinity must stand exactly where the rounded reference has them.
+    The inequality is strict, since the value below a power of two is only half a step away. Infinity counts
+    as the step after the largest value. If every element passes, their errors must not lean one way.
+
+    Only the aid `noise` is needed. The others say what it is made of, as `Budget` does.
     """
 
     name = "auto"
+    judges_whole: ClassVar[bool] = True
 
     def resolve(self, subject: Subject) -> Self:
         if subject.problem is None and not subject.calibrated:
@@ -28,18 +37,87 @@ class Auto(ElementRule):
         return self
 
     def bind(self, solved: Solved) -> tuple[Self, dict[str, Array]]:
-        return self, {"noise": solved.problem.noise(solved.inputs, solved.reference, solved.dtype)}
+        budget = solved.problem.budget(solved.inputs, solved.reference, solved.dtype)
+        aids = {"noise": usable(budget.noise), "reserve": np.asarray(budget.parts.get("reserve", 0.0))}
+        if set(budget.parts) != {"arithmetic"}:
+            aids |= {f"noise.{name}": np.asarray(size) for name, size in budget.terms.items()}
+            aids["steady"] = usable(budget.steady)
+        if budget.repetition:
+            aids["repetition"] = np.asarray(budget.repetition)
+        return self, aids
 
     def judge(self, block: Block) -> tuple[Array, Array]:
         error, half_step = _error_and_half_step(block)
         allowance = half_step + 2 * block.aids["noise"]
-        measurable = np.isfinite(block.wide_actual) & np.isfinite(block.wide_rounded)
-        return np.where(measurable, error / allowance, np.inf), block.same | (
-            measurable & (error < allowance)
-        )
+        finite = np.isfinite(block.wide_actual) & np.isfinite(block.wide_rounded)
+        return np.where(finite, error / allowance, np.inf), block.same | (error < allowance)
+
+    def first_rejected(self, sample: Block) -> float:
+        return first_beyond(sample, _allowance(sample))
 
     def compiled_form(self) -> CompiledForm:
         return ("auto",)
+
+    def conclude(self, evidence: Evidence) -> Verdict:
+        failures, worst = evidence.elements
+        # A few wrong elements would carry the mean with them, and mislead.
+        bias = None if failures else _bias(evidence)
+        tests = [Outcome("element", worst, self.limit, not failures), Outcome("bias", None, None, None)]
+        if bias:
+            tests[1] = Outcome("bias", bias.value, bias.limit, bias.value <= bias.limit)
+        failed = next((test for test in tests if test.passed is False), None)
+        at_worst, certain = self._worst_element(evidence)
+        shown = failed or tests[0]
+        return self.verdict(
+            failed.test if failed else None,
+            shown.value,
+            shown.limit,
+            failures,
+            tests=[test._asdict() for test in tests],
+            certainty=("certain" if failures and certain else "likely") if failed else None,
+            **at_worst,
+        )
+
+    def sensitivity(self, evidence: Evidence, verdict: Verdict) -> float:
+        bias = _bias(evidence)
+        return bias.sensitivity if bias else math.inf
+
+    def _worst_element(self, evidence: Evidence) -> tuple[Json, bool]:
+        """Its details, and whether its error is beyond the worst case."""
+        numbers = evidence.worst_block
+        if not numbers:
+            return {"terms": {}, "worst_index": None}, False
+        values, accepted = self.judge(evidence.compared.at(np.arange(numbers.start, numbers.stop)))
+        passing = np.where(np.isfinite(values), np.minimum(values, 1), 0.0)
+        number = numbers[int(np.where(accepted, passing, np.fmin(np.maximum(values, 1), np.inf)).argmax())]
+        element = evidence.compared.at(np.array([number]))
+        terms = _terms(element)
+        # A noise that was measured, and not derived, gives no worst case.
+        reserve = element.aids["reserve"].item() if "reserve" in element.aids else math.inf
+        beyond = _error_and_half_step(element)[0].item() >= sum(terms.values()) + 2 * reserve
+        certain = beyond or not (element.finite.item() or element.same.item())
+        return {"terms": terms, "worst_index": evidence.compared.position(number)}, certain
+
+
+def _bias(evidence: Evidence) -> auto_bias.Bias | None:
+    block = evidence.compared.spread(auto_bias.ELEMENTS)
+    return auto_bias.measure_bias(block, _allowance(block))
+
+
+def _allowance(block: Block) -> Array:
+    return np.asarray(_error_and_half_step(block)[1] + 2 * block.aids["noise"])
+
+
+def _terms(element: Block) -> dict[str, float]:
+    """The parts of one element's allowance."""
+    noise = element.aids["noise"].item()
+    sources = [name for name in STEADY_SHARES if f"noise.{name}" in element.aids]
+    parts = {name: element.aids[f"noise.{name}"].item() for name in sources} or {"arithmetic": noise}
+    half_step = float(np.ravel(_error_and_half_step(element)[1])[0])
+    return {
+        "output_rounding": half_step,
+        **{name: 2 * size for name, size in parts.items() if noise and size},
+    }
 
 
 def _error_and_half_step(block: Block) -> tuple[Array, Array | float]:
@@ -48,7 +126,11 @@ def _error_and_half_step(block: Block) -> tuple[Array, Array | float]:
     if isinstance(block, ComplexBlock):
         real, imaginary = (_error_and_half_step(part)[1] for part in block.parts)
         return block.error, np.hypot(real, imaginary)
-    output, reference = format_of(block.actual.dtype), block.wide_expected
+    output, actual, reference = format_of(block.actual.dtype), block.wide_actual, block.wide_expected
     if output.saturates:
-        reference = np.clip(reference, -output.largest, output.largest)
-    return np.abs(block.wide_actual - reference), spacing(reference, output) / 2
+        clipped = np.clip(reference, -output.largest, output.largest)
+        reference = np.where(np.isinf(block.wide_rounded), reference, clipped)
+    else:
+        beyond = output.largest + float(spacing(np.array(output.largest), output))
+        actual = np.clip(actual, -beyond, beyond)
+    return np.abs(actual - reference), spacing(np.fmin(np.abs(reference), output.largest), output) / 2

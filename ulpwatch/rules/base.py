@@ -1,16 +1,21 @@
 """What a rule is. An instance holds the rule's parameters, so it is a check."""
 
+import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
+import numpy as np
+
 from ulpwatch.comparison.block import Block
+from ulpwatch.comparison.compared import Compared
 from ulpwatch.comparison.report import Caveat, Verdict
 from ulpwatch.comparison.stats import Stats
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import Tensors
 from ulpwatch.ops.problem import Problem
-from ulpwatch.tensors.dtypes import Array, DType, is_complex
+from ulpwatch.tensors.dtypes import Array, DType, format_of, is_complex
+from ulpwatch.tensors.rounding import spacing
 from ulpwatch.validation import AnyCase, Model
 
 Mode = Annotated[Literal["strict", "compat"], AnyCase]
@@ -40,6 +45,15 @@ class Solved:
     dtype: DType
 
 
+class Outcome(NamedTuple):
+    """One of a rule's tests. `passed` is None if it does not apply, or if an earlier one failed."""
+
+    test: str
+    value: float | None
+    limit: float | None
+    passed: bool | None
+
+
 class ElementTally(NamedTuple):
     failures: int = 0
     worst: float = 0.0
@@ -55,6 +69,9 @@ class Evidence:
     stats: Stats
     elements: ElementTally
     summaries: list[Any]
+    compared: Compared
+    # The numbers of the elements in the first block that holds this rule's worst value.
+    worst_block: range
 
 
 class Rule(Model):
@@ -81,6 +98,17 @@ class Rule(Model):
 
     @abstractmethod
     def conclude(self, evidence: Evidence) -> Verdict: ...
+
+    def sensitivity(self, evidence: Evidence, verdict: Verdict) -> float | None:
+        """The smallest uniform relative error that a test of the whole tensor catches, in closed form.
+
+        It is infinite if none is caught. None asks for a search, which is slower.
+        """
+        return None if self.judges_whole else math.inf
+
+    def rejects_zeros(self, evidence: Evidence, verdict: Verdict) -> bool | None:
+        """Whether an all-zero output surely fails. None asks for a trial on a sample."""
+        return None
 
     def caveats(self, dtype: DType, verdict: Verdict, stats: Stats) -> list[Caveat]:
         return []
@@ -115,6 +143,13 @@ class ElementRule(Rule):
     def judge(self, block: Block) -> tuple[Array, Array]:
         """Each element's non-negative value, and whether it is accepted. The value may be NaN."""
 
+    def first_rejected(self, sample: Block) -> float | None:
+        """The smallest uniform relative error at which `judge` rejects one of these, in closed form.
+
+        They are real floats, with references that are finite and not zero. None asks for a search.
+        """
+        return None
+
     def compiled_form(self) -> CompiledForm | None:
         """The test in comparison/kernels.py that equals `judge` on real floats, and its parameters."""
         return None
@@ -122,3 +157,13 @@ class ElementRule(Rule):
     def conclude(self, evidence: Evidence) -> Verdict:
         failures, worst = evidence.elements
         return self.verdict("element" if failures else None, worst, self.limit, failures)
+
+
+def first_beyond(sample: Block, allowance: Array) -> float:
+    """`first_rejected`, for a rule that accepts the rounded reference and errors within this allowance."""
+    size, form = np.abs(sample.wide_expected), format_of(sample.actual.dtype)
+    edge = np.maximum(size + allowance, np.abs(sample.wide_rounded))
+    step = spacing(edge, form)
+    # The output leaves the last accepted value half a step after it.
+    leaves = (np.floor(edge / step) * step - size) + step / 2
+    return float(np.fmin.reduce(leaves / size, initial=np.inf))

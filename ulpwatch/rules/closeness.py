@@ -6,8 +6,9 @@ import numpy as np
 
 from ulpwatch.comparison.block import Block
 from ulpwatch.comparison.report import Verdict
-from ulpwatch.rules.base import CompiledForm, ElementRule, Evidence, Rule, Subject
-from ulpwatch.tensors.dtypes import Array, part_dtype
+from ulpwatch.rules.base import CompiledForm, ElementRule, Evidence, Rule, Subject, first_beyond
+from ulpwatch.tensors.dtypes import Array, format_of, part_dtype
+from ulpwatch.tensors.rounding import spacing
 from ulpwatch.validation import NonNegative
 
 # (rtol, atol). PyTorch's, which has none for float8: there rtol is one step, as it is for float16.
@@ -42,6 +43,14 @@ class Exact(ElementRule):
 
     def judge(self, block: Block) -> tuple[Array, Array]:
         return block.ulps, block.ulps <= self.limit
+
+    def first_rejected(self, sample: Block) -> float:
+        form, rounded = format_of(sample.actual.dtype), np.abs(sample.wide_rounded)
+        step = spacing(rounded, form)
+        last = rounded + self.limit // 1 * step
+        # Steps double in size at the next power of two.
+        last += np.maximum(last - step / form.unit_roundoff, 0)
+        return first_beyond(sample, last - np.abs(sample.wide_expected))
 
     def compiled_form(self) -> CompiledForm:
         return ("ulp",)
@@ -81,10 +90,16 @@ class AllClose(ElementRule):
         return 1 if self.rtol or self.atol else 0
 
     def judge(self, block: Block) -> tuple[Array, Array]:
-        allowance = (self.atol or 0.0) + (self.rtol or 0.0) * np.abs(block.wide_expected)
+        allowance = self._allowance(block)
         close = (block.error <= allowance) & np.isfinite(block.error)
         values = block.error / allowance if self.limit else block.error
         return values, close | (block.same if self.equal_nan else block.equal)
 
+    def first_rejected(self, sample: Block) -> float:
+        return first_beyond(sample, self._allowance(sample))
+
     def compiled_form(self) -> CompiledForm:
         return ("allclose", self.rtol or 0.0, self.atol or 0.0, self.equal_nan)
+
+    def _allowance(self, block: Block) -> Array:
+        return np.asarray((self.atol or 0.0) + (self.rtol or 0.0) * np.abs(block.wide_expected))

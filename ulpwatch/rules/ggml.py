@@ -1,5 +1,6 @@
 """The comparisons of ggml. Both read their data as float32."""
 
+import math
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -96,6 +97,17 @@ class GgmlNmse(Rule):
             value = 0.0
         passed = value <= self.threshold if self.mode == "strict" else not value > self.threshold
         return self.verdict(None if passed else "nmse", value, self.threshold)
+
+    def sensitivity(self, evidence: Evidence, verdict: Verdict) -> float:
+        # The measure divides by actual, so no enlargement takes it to 1.
+        root = math.sqrt(self.threshold)
+        return max(root / (1 - root if root < 1 else 1 + root), evidence.compared.resolution)
+
+    def rejects_zeros(self, evidence: Evidence, verdict: Verdict) -> bool | None:
+        # In compat mode one infinity anywhere may hide the rest.
+        if evidence.stats.finite < evidence.stats.count:
+            return False
+        return bool(np.square(_as_float32(evidence.compared.sample)[0]).any())
 
     def caveats(self, dtype: DType, verdict: Verdict, stats: Stats) -> list[Caveat]:
         if verdict.passed and verdict.value == 0 and stats.max_ulp:

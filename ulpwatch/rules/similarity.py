@@ -21,6 +21,14 @@ class Similarity(Rule):
     @abstractmethod
     def similarity(self, evidence: Evidence) -> float | None: ...
 
+    def sensitivity(self, evidence: Evidence, verdict: Verdict) -> float:
+        # Where the measure is undefined, any change at all fails.
+        exact = verdict.value is None and evidence.stats.rms_expected > 0
+        return evidence.compared.resolution if exact and not evidence.stats.max_abs else math.inf
+
+    def rejects_zeros(self, evidence: Evidence, verdict: Verdict) -> bool:
+        return bool(evidence.compared.sample.wide_rounded.any())
+
     def conclude(self, evidence: Evidence) -> Verdict:
         stats, value = evidence.stats, self.similarity(evidence)
         if value is not None:

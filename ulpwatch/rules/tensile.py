@@ -59,6 +59,12 @@ class AlmostEqual(ElementRule):
         allowance = working(self._threshold_in_force) * ((np.abs(reference) + np.abs(device)) + working(1))
         return widen(error / allowance), (reference == device) | (error < allowance)
 
+    def first_rejected(self, sample: Block) -> float | None:
+        threshold = self._threshold_in_force
+        if not 2.0**-20 < threshold < 1:
+            return None
+        return threshold * (2 + 1 / float(np.abs(sample.wide_expected).max())) / (1 - threshold)
+
     def compiled_form(self) -> CompiledForm:
         return ("almost_equal", self._threshold_in_force)
 
@@ -103,12 +109,28 @@ class Rms(Rule):
             None if passed else "rms", value, self.threshold, max_ref=max_ref, max_dev=max_dev
         )
 
+    def sensitivity(self, evidence: Evidence, verdict: Verdict) -> float:
+        # An enlargement raises the largest magnitude too, so the value never reaches that of zeros.
+        room = _value_of_zeros(evidence, verdict) - self.threshold
+        return max(self.threshold / room, evidence.compared.resolution) if room > 0 else math.inf
+
+    def rejects_zeros(self, evidence: Evidence, verdict: Verdict) -> bool:
+        # Squares that underflow, and in compat mode a NaN, could pass zeros after all.
+        seen = self.summarise(evidence.compared.zeroed_sample)[0] > 0
+        finite = evidence.stats.finite == evidence.stats.count
+        return seen and finite and _value_of_zeros(evidence, verdict) > 2 * self.threshold
+
     def caveats(self, dtype: DType, verdict: Verdict, stats: Stats) -> list[Caveat]:
         if verdict.value == 0 and stats.max_ulp:
             return [
                 Caveat("underflow", "The tensors differ, but rms sees nothing: its squared errors underflow.")
             ]
         return []
+
+
+def _value_of_zeros(evidence: Evidence, verdict: Verdict) -> float:
+    largest: float = verdict.details["max_ref"]
+    return evidence.stats.rms_expected / largest if largest else 0.0
 
 
 def _narrow_squares(reference: Array, device: Array) -> Array:

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Annotated, ClassVar, NamedTuple, Self
+from typing import Annotated, ClassVar, Self
 
 import numpy as np
 from pydantic import Field
@@ -14,7 +14,7 @@ from ulpwatch.comparison.stats import Stats
 from ulpwatch.errors import InputError
 from ulpwatch.ops.problem import Problem
 from ulpwatch.rules import tosa_bounds
-from ulpwatch.rules.base import Evidence, Solved, Subject
+from ulpwatch.rules.base import Evidence, Outcome, Solved, Subject
 from ulpwatch.rules.tosa_base import TosaRule
 from ulpwatch.tensors.dtypes import DTYPES, Array, DType, format_of
 from ulpwatch.validation import NonNegative
@@ -23,15 +23,6 @@ Length = Annotated[int, Field(ge=0, le=2**53)]
 
 # What the standard asks of a test, since the sums of fewer errors scatter too widely.
 ENOUGH_OUTPUTS = 1000
-
-
-class Outcome(NamedTuple):
-    """One of the three tests. `passed` is None if it does not apply, or if an earlier one failed."""
-
-    test: str
-    value: float | None
-    limit: float | None
-    passed: bool | None
 
 
 def first_failure(outcomes: Sequence[Outcome]) -> Outcome | None:
@@ -114,6 +105,20 @@ class DotRule(TosaRule):
             exempt=int(exempt),
             tests=[outcome._asdict() for outcome in outcomes],
         )
+
+    def sensitivity(self, evidence: Evidence, verdict: Verdict) -> float:
+        # Zeros are a relative error of 1, and the scaled errors are proportional to it.
+        errors, count = self.scaled_errors(evidence.compared.zeroed_sample)[0], evidence.stats.count
+        errors = np.where(np.isfinite(errors), errors, 0.0)
+        if not errors.any():
+            return math.inf
+        bias_limit, variance_limit = self.sum_limits(count)
+        smallest = np.sqrt(variance_limit / (count * np.square(errors).mean()))
+        # Only what stands out from the sample's own scatter says anything of the whole sum.
+        mean = abs(errors.mean()) - (3 * errors.std() / math.sqrt(errors.size) if errors.size < count else 0)
+        if bias_limit is not None and mean > 0:
+            smallest = min(smallest, bias_limit / (count * mean))
+        return max(float(smallest), evidence.compared.resolution)
 
     def caveats(self, dtype: DType, verdict: Verdict, stats: Stats) -> list[Caveat]:
         caveats = super().caveats(dtype, verdict, stats)

@@ -12,7 +12,7 @@ from ulpwatch.comparison.block import Block
 from ulpwatch.comparison.report import Verdict
 from ulpwatch.errors import InputError
 from ulpwatch.rules import tosa_bounds
-from ulpwatch.rules.base import Evidence, Solved, Subject
+from ulpwatch.rules.base import Evidence, Solved, Subject, first_beyond
 from ulpwatch.rules.tosa_base import TosaRule
 from ulpwatch.tensors.dtypes import Array, DType, FloatFormat, format_of
 from ulpwatch.tensors.rounding import spacing
@@ -42,6 +42,9 @@ class IntervalRule(TosaRule):
         inside = np.isinf(allowance) | _in_interval(block, allowance, form)
         accepted = np.where(np.isnan(block.wide_expected), np.isnan(block.wide_actual), inside)
         return block.error / allowance, accepted
+
+    def first_rejected(self, sample: Block) -> float:
+        return first_beyond(sample, self.allowance(sample, format_of(sample.actual.dtype)))
 
     def summarise(self, block: Block) -> int:
         allowance = self.allowance(block, format_of(block.actual.dtype))

@@ -1,0 +1,67 @@
+"""The tensors under judgement, for the questions that need only a few of their elements."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from ulpwatch.comparison.block import Block, make_block
+from ulpwatch.ops.base import Index
+from ulpwatch.tensors.dtypes import Array, dtype_of, format_of, is_integer
+from ulpwatch.tensors.layout import flat_piece
+
+SAMPLE_ELEMENTS = 2**12
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+@dataclass(frozen=True)
+class Compared:
+    """With `index`, the tensors are flat and hold those elements of the output only."""
+
+    actual: Array
+    expected: Array
+    aids: Mapping[str, Array] = field(default_factory=dict)
+    index: Index | None = None
+
+    def at(self, numbers: Array | None) -> Block:
+        """The elements with these row-major numbers, or all."""
+        whole = numbers is None or not self.actual.ndim
+        where = () if numbers is None or whole else np.unravel_index(numbers, self.actual.shape)
+
+        def taken(tensor: Array) -> Array:
+            return flat_piece(tensor if whole else tensor[where], ())
+
+        aids = {name: taken(aid) for name, aid in self.aids.items()}
+        return make_block(taken(self.actual), taken(self.expected), aids)
+
+    def spread(self, count: int) -> Block:
+        """At most `count` elements: one from each of as many runs, at offsets that follow no stride."""
+        size = self.actual.size
+        if size <= count:
+            return self.at(None)
+        edges = np.arange(count + 1) * size // count
+        return self.at(edges[:-1] + (np.arange(count) * _GOLDEN % 1 * np.diff(edges)).astype(np.intp))
+
+    def position(self, number: int) -> list[int]:
+        """An element's index in the output."""
+        if self.index is not None:
+            return [int(axis[number]) for axis in self.index]
+        return [int(position) for position in np.unravel_index(number, self.actual.shape)]
+
+    @cached_property
+    def sample(self) -> Block:
+        return self.spread(SAMPLE_ELEMENTS)
+
+    @cached_property
+    def zeroed_sample(self) -> Block:
+        return self.sample.with_actual(np.zeros_like(self.sample.actual))
+
+    @property
+    def resolution(self) -> float:
+        """The relative error below which the output would stay the same."""
+        dtype = dtype_of(self.actual)
+        if is_integer(dtype):
+            return 0.5 / max(1.0, float(np.fmax.reduce(np.abs(self.sample.wide_expected))))
+        return format_of(dtype).unit_roundoff if dtype == dtype_of(self.expected) else 2.0**-53

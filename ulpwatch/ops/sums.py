@@ -1,0 +1,99 @@
+"""The error of a sum whose order is unknown. docs/tolerance.md derives the constants."""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+
+from ulpwatch.ops.budget import Budget
+from ulpwatch.ops.precision import Arithmetic
+from ulpwatch.tensors.dtypes import Array, is_complex
+from ulpwatch.tensors.rounding import spacing
+
+_CHUNKS = 8
+_LANES = 16
+_STRETCHES = 4
+
+
+def unit_scale(magnitudes: Array, axis: int) -> Array:
+    """A power of two near the largest along `axis`. Values divided by it can be squared safely."""
+    exponents = np.frexp(magnitudes.max(axis, keepdims=True, initial=0.0))[1]
+    return np.asarray(np.ldexp(1.0, exponents - 1))
+
+
+def _runs(length: int, count: int) -> list[slice]:
+    count = max(1, min(length, count))
+    return [slice(*ends) for ends in pairwise(length * number // count for number in range(count + 1))]
+
+
+def reach(part: Callable[[slice], Array], total: Array, norm: Array, length: int) -> Array:
+    """sqrt(3) times the RMS partial sum, in the worst of the usual orders: the total, for equal terms.
+
+    `part` sums a slice of the terms, and `norm` is the root of the sum of their squares.
+    """
+    runs = _runs(length, _CHUNKS)
+    forward = _squared(total) / 2
+    backward, done = forward.copy(), np.zeros_like(total)
+    for run in runs[:-1]:
+        done += part(run)
+        forward += _squared(done)
+        backward += _squared(total - done)
+    in_order = np.sqrt(np.maximum(forward, backward) * (3 / len(runs)))
+    # Terms of alternating sign cancel in order, but pile up in the lanes of a vector.
+    lanes = np.zeros_like(norm)
+    for lane in range(min(length, _LANES)):
+        lanes += np.abs(part(slice(lane, None, _LANES)))
+    # Any other order is a random walk.
+    return np.asarray(np.maximum(np.maximum(in_order, lanes / 2), 3 * norm))
+
+
+def _squared(values: Array) -> Array:
+    return np.asarray(np.square(np.abs(values) if is_complex(values.dtype) else values))
+
+
+def sum_budget(terms: Array, axis: int, arithmetic: Arithmetic) -> Budget:
+    """For the sums along `axis`, which is kept with size 1."""
+    terms = np.moveaxis(terms, axis, -1)
+    if is_complex(terms.dtype):
+        budget = _real_budget(terms.real, arithmetic) + _real_budget(terms.imag, arithmetic)
+    else:
+        budget = _real_budget(terms, arithmetic)
+    return budget.mapped(lambda size: np.moveaxis(size, -1, axis))
+
+
+def _real_budget(terms: Array, arithmetic: Arithmetic) -> Budget:
+    length, sizes = terms.shape[-1], np.abs(terms)
+    scale = unit_scale(sizes, -1)
+    terms, magnitude = terms / scale, _total(sizes / scale)
+    norm = np.sqrt(_total(terms * terms))
+    partial = reach(lambda run: _total(terms[..., run]), _total(terms), norm, length)
+    worst = arithmetic.u * length * magnitude / 2
+    rounding = np.minimum(arithmetic.u * math.sqrt(length) * np.minimum(partial, 2 * magnitude), worst)
+    # Half as much again is allowed, since a kernel that rescales its sum meets other grids.
+    drift = 0.75 * _drift(terms, spacing(np.minimum(partial, magnitude), arithmetic.accumulator))
+    drift = np.minimum(drift, worst - rounding)
+    return Budget(rounding=rounding, drift=drift, reserve=worst - rounding - drift).times(scale)
+
+
+def _total(terms: Array) -> Array:
+    return np.asarray(terms.sum(-1, keepdims=True))
+
+
+def _drift(terms: Array, coarsest: Array) -> Array:
+    """What the terms lose, beyond chance, on the worst of the grids that a partial sum passes through.
+
+    Adding a term rounds it to the partial sum's grid, so equal terms err alike and small ones vanish.
+    """
+    length = terms.shape[-1]
+    runs = _runs(length, _STRETCHES)
+    chance = math.sqrt(length / len(runs) / 12)
+    steps, drift = terms / coarsest, np.zeros(coarsest.shape)
+    # On finer grids than these, even the worst case is within what chance is allowed.
+    for halvings in range(length.bit_length() // 2):
+        lost = np.rint(steps)
+        lost -= steps
+        excess = sum(np.maximum(np.abs(_total(lost[..., run])) - chance, 0) for run in runs)
+        drift = np.maximum(drift, excess * 0.5**halvings)
+        steps *= 2
+    return np.asarray(drift * coarsest)
