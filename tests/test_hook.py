@@ -77,3 +77,13 @@ def test_disabled_it_does_nothing_and_enabled_it_refuses_an_unknown_op():
         ulpwatch.CpuCompare(enabled=True).around("rwkv", {}, None),
     ):
         pass
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
+def test_an_input_that_is_not_the_output_must_not_change(dtype):
+    a, b, output = np.ones((3, 4), dtype)
+    for damage, modified in ((0, []), (1, ["b"])):
+        with ulpwatch.CpuCompare(enabled=True).around("add", {"a": a, "b": b}, output) as launch:
+            output[:] = a + b
+            b += damage
+        assert (launch.report.passed, launch.report.to_dict()["modified_inputs"]) == (not damage, modified)

@@ -3,19 +3,22 @@
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ulpwatch.api import Checks, Inputs, assess_op, named_tensors, parse_precision
+from ulpwatch.backends.guards import bit_patterns
 from ulpwatch.comparison.listing import LogLength, element_log
 from ulpwatch.comparison.report import Report
 from ulpwatch.comparison.sampling import Selection
+from ulpwatch.diagnose.buffers import with_buffer_findings
 from ulpwatch.errors import InputError, within
+from ulpwatch.jsonable import Json
 from ulpwatch.ops import parse_op
 from ulpwatch.tensors.convert import as_array
-from ulpwatch.tensors.dtypes import Array
+from ulpwatch.tensors.dtypes import Array, DType, is_integer
 from ulpwatch.tensors.rounding import round_to
 from ulpwatch.validation import Model, NonNegative
 
@@ -76,10 +79,11 @@ class CpuCompare:
         copies = {name: tensor.copy(order="K") for name, tensor in sources.items()}
         yield launch
         if checks is None:
-            checks = [{"rule": "ggml_relative", "tolerance": settings.tolerance}]
+            checks = [_default_check(as_array(output).dtype, settings.tolerance)]
         report, actual, expected = assess_op(parsed, copies, output, declared, checks, Selection())
         assert expected is not None
-        launch.report = report
+        modified = [name for name, tensor in inputs.items() if _was_modified(tensor, copies[name], output)]
+        launch.report = report = with_buffer_findings(replace(report, modified_inputs=modified), unwritten=0)
         level = logging.INFO if report.passed else logging.WARNING
         if settings.log_differences and logger.isEnabledFor(level):
             elements = element_log(report, actual, expected, copies, settings.max_log_elements)
@@ -87,6 +91,25 @@ class CpuCompare:
         if settings.use_cpu_result:
             with within("output"):
                 _overwrite(output, round_to(expected, actual.dtype))
+
+
+def _default_check(dtype: DType, tolerance: float) -> Json:
+    """`ggml_relative` works in float32, so wider and whole numbers get its nearest equivalent."""
+    if is_integer(dtype):
+        return {"rule": "exact"}
+    if dtype.itemsize > 4:
+        return {"rule": "allclose", "rtol": tolerance, "atol": 1e-8 * tolerance, "equal_nan": True}
+    return {"rule": "ggml_relative", "tolerance": tolerance}
+
+
+def _was_modified(tensor: Any, before: Array, output: Any) -> bool:
+    """An input that shares memory with the output may change."""
+    now = as_array(tensor)
+    if np.array_equal(bit_patterns(now), bit_patterns(before)) or tensor is output:
+        return False
+    if hasattr(tensor, "untyped_storage") and hasattr(output, "untyped_storage"):
+        return bool(tensor.untyped_storage().data_ptr() != output.untyped_storage().data_ptr())
+    return not np.may_share_memory(now, as_array(output))
 
 
 def _overwrite(output: Any, values: Array) -> None:

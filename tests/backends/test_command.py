@@ -72,3 +72,10 @@ def test_a_bad_command_gets_no_verdict(command, kind, message):
     error = run_one(add_case(kernel=kernel, inputs={"a": {"shape": [5, 7]}, "b": {"shape": [1]}}))["error"]
     assert error["kind"] == kind
     assert message in error["message"]
+
+
+def test_a_script_with_no_interpreter_line_is_the_users_mistake():
+    error = run_one(
+        add_case(kernel={"backend": "command", "source": "true", "command": ["{source}", "{out}"]})
+    )["error"]
+    assert (error["kind"], "#!" in error["message"]) == ("input", True)

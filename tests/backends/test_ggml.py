@@ -90,3 +90,8 @@ def test_a_missing_device_is_not_replaced_by_the_cpu():
     error = run_one(case("softmax", {"device": "cuda99"}, x=[4]))["error"]
     assert error["kind"] == "infrastructure"
     assert "has no cuda99" in error["message"]
+
+
+def test_activations_too_small_to_quantise_are_zero_in_the_reference_too():
+    tiny = case("matmul", {"quantize": "q4_0"}, changes={"hard_values": "tiny"}, a=[5, 64], b=[64, 7])
+    assert run_one(tiny)["status"] == "passed"

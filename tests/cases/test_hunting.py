@@ -84,6 +84,11 @@ def test_a_stray_write_in_a_later_launch_fails_the_case():
     assert report["findings"][0]["cause"] == "out_of_bounds"
 
 
+def test_a_crash_does_not_erase_the_failure_of_an_earlier_launch():
+    result = run_one(add_case(after="static int launches; if (launches++) abort(); out[0] = 9;", repeat=2))
+    assert (result["status"], "SIGABRT" in result["log"]) == ("failed", True)
+
+
 def test_launches_that_differ_within_tolerance_pass_with_a_warning():
     wobbly = add_case(
         after="static int n; if (n++) out[0] = nextafterf(out[0], 9);",

@@ -1,9 +1,12 @@
 """Graphs and groups."""
 
+import importlib.util
+
 import numpy as np
 import pytest
 
 import ulpwatch
+from tests.conftest import need
 from tests.kernels import plans, run_one
 from tests.server import ROOT
 from ulpwatch.cases.suite import read_suite
@@ -76,10 +79,52 @@ def test_without_the_cpu_result_the_error_is_seen_to_grow():
     assert [part["stats"]["max_abs"] for part in parts] == [0, 1, 0, 0]
 
 
-def test_the_cpu_result_uncovers_a_fault_that_nan_would_hide():
-    bodies = "a * float('nan')", "a + b", "a - b"
-    assert failed_parts(run_one(chain(*bodies, use_cpu_result=True))["report"]) == ["n0", "n2"]
-    assert failed_parts(run_one(chain(*bodies))["report"]) == ["n0"]
+@pytest.mark.parametrize("use_cpu_result", [True, False])
+def test_nan_neither_hides_a_later_fault_nor_fails_an_innocent_node(use_cpu_result):
+    case = chain(
+        "a * float('nan')", "a + b", "a - b", use_cpu_result=use_cpu_result, checks=[{"rule": "almost_equal"}]
+    )
+    assert failed_parts(run_one(case)["report"]) == ["n0", "n2"]
+
+
+def test_with_the_cpu_result_a_node_gets_the_reference():
+    bodies = "a + b + 1", "a + b if a[0] == 2 else 1 / 0"
+    assert list(run_one(chain(*bodies, use_cpu_result=True))["report"]["parts"]) == ["n0", "n1"]
+    assert list(run_one(chain(*bodies))["report"]["parts"]) == ["n0"]
+
+
+def test_a_declined_node_hides_no_earlier_failure():
+    need(importlib.util.find_spec("ggml"), "this needs a backend that declines ops: make backends")
+    declined = {"name": "last", "op": "tanh", "inputs": {"x": "n0"}, "kernel": {"backend": "ggml"}}
+    cases = [chain(body) for body in ("a + b", "a - b")]
+    assert [run_one({**case, "nodes": [*case["nodes"], declined]})["status"] for case in cases] == [
+        "unsupported",
+        "failed",
+    ]
+
+
+def test_a_node_that_is_not_judged_is_named():
+    case = chain("a - b", "a + b")
+    case["nodes"][0]["checks"] = [{"rule": "none"}]
+    report = run_one(case)["report"]
+    assert (report["parts"]["n0"]["status"], report["warnings"][-1]["message"]) == (
+        "unchecked",
+        "No element was judged in: n0.",
+    )
+
+
+def test_a_tensor_keeps_its_strides_between_nodes():
+    case = chain("a + b", "a + b if a.flags.f_contiguous else a", inputs={"x": {"shape": [2, 3]}})
+    case["nodes"][0]["output"] = {"strides": [1, 2]}
+    assert run_one(case)["status"] == "passed"
+
+
+def test_indices_are_drawn_in_range_and_do_not_set_the_graphs_dtype():
+    kernel = {"backend": "python", "source": "def kernel(x, indices): return x[indices]"}
+    node = {"name": "rows", "op": "get_rows", "inputs": {"x": "table", "indices": "ids"}, "kernel": kernel}
+    inputs = {"ids": {"shape": [20], "dtype": "int32"}, "table": {"shape": [4, 3]}}
+    report = run_one({"name": "lookup", "inputs": inputs, "nodes": [node]})["report"]
+    assert (report["passed"], report["dtype"]) == (True, "float32")
 
 
 def test_a_node_that_crashes_is_named_and_hides_no_earlier_failure():

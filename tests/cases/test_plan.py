@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from tests.kernels import add_case, plans
 from ulpwatch import InputError
 from ulpwatch.cases.expressions import evaluate
+from ulpwatch.cases.labels import route_of
 from ulpwatch.cases.outcome import run_status
 
 
@@ -35,6 +36,12 @@ def test_params_sweep_and_reach_the_kernel_with_their_defaults():
     )
     assert [plan.point.name for plan in swept] == ["att[causal=true]", "att[causal=false]"]
     assert swept[0].calls["kernel"]["arguments"] == [("int32", 1), ("float32", 0.25), ("float64", 0.25)]
+
+
+def test_a_cpu_reference_does_not_change_where_a_case_runs():
+    kernel = {"backend": "python", "source": "", "framework": "torch"}
+    case = add_case(op=None, reference=kernel, kernel={**kernel, "device": "cuda"}, output={"shape": [5, 7]})
+    assert route_of(plans(case)[0].case) == "torch-cuda"
 
 
 def test_arguments_take_their_types():
@@ -92,6 +99,7 @@ BAD_CASES = [
     ({"name": "two", "actual": {"values": [1, 2]}, "expected": {"values": [1]}}, "shapes must be equal"),
     (with_input(values=[1e39]), "beyond the range of float32"),
     (add_case(checks=[{"rule": "ulp", "max": True}]), "expected a number"),
+    (add_case(edge_shapes={"n": 4}), "edge_shapes.n: no shape depends on this dim"),
     (add_case(use_cpu_result=True), "use_cpu_result: this key would have no effect"),
     (add_case(outputs={"amax": {}}), "unknown add output 'amax'"),
     (add_case(op=None, reference={"backend": "python", "source": ""}), "output.shape: .*must be given"),

@@ -37,11 +37,17 @@ def test_a_c_reference_has_the_kernels_types_unless_it_asks_for_wider(c_type, ch
         own("return 1 / 0"),
         own("return a[0]"),
         own("syntax error"),
+        own("", reference={"backend": "python", "source": "def kernel(a, b, out): return a + b"}),
+        own("", reference=add_case(before="M--;")["kernel"]),
         own("", reference=add_case(after="out[-1] = 0;")["kernel"]),
     ],
 )
 def test_a_fault_in_the_reference_is_not_the_kernels(case):
     assert run_one(case)["error"]["kind"] == "reference"
+
+
+def test_a_compiled_references_nan_is_matched_by_default():
+    assert run_one(own("", reference=add_case()["kernel"], hard_values="nonfinite"))["status"] == "passed"
 
 
 def test_a_reference_judges_an_output_from_elsewhere():

@@ -1,5 +1,6 @@
 """A program, such as a simulator or a board's loader, that reads and writes tensor files."""
 
+import errno
 import shlex
 import subprocess
 import sys
@@ -100,6 +101,10 @@ def _run(command: list[str], folder: Path) -> None:
     try:
         status = subprocess.run(command, cwd=folder, check=False).returncode
     except OSError as error:
+        if error.errno == errno.ENOEXEC:
+            raise NoVerdictError(
+                "input", f"{program} is not a program; start a script with a #! line"
+            ) from None
         raise NoVerdictError("infrastructure", f"cannot run {command[0]!r}: {error.strerror}") from None
     if status:
         ending = f"died of signal {-status}" if status < 0 else f"exited with status {status}"

@@ -51,5 +51,5 @@ def _through_q8_0(a: Array) -> Array:
     scale = largest / np.float32(127)
     # These can differ in the last bit, which is enough to move a value to the next integer.
     inverse = np.float32(127) / largest if platform.machine() in ("x86_64", "AMD64") else 1 / scale
-    integers = np.rint(blocks * np.where(largest == 0, np.float32(0), inverse))
+    integers = np.rint(blocks * np.where(np.isinf(inverse), np.float32(0), inverse))
     return np.asarray(integers * scale.astype(np.float16).astype(np.float32)).reshape(a.shape)

@@ -12,8 +12,7 @@ from ulpwatch.cases.launching import run_problems
 from ulpwatch.cases.single import Plan
 from ulpwatch.cases.tensors import make_tensors
 from ulpwatch.comparison.assess import Assessed
-from ulpwatch.comparison.report import Caveat
-from ulpwatch.errors import InputError, NoVerdictError
+from ulpwatch.errors import InputError, NoVerdictError, UnsupportedError
 from ulpwatch.tensors.rounding import round_to
 
 
@@ -22,16 +21,16 @@ def run_graph(plan: Plan, inputs: Tensors, runner: KernelRunner, trace: Trace) -
     try:
         for name, output in _run_nodes(plan, inputs, runner, trace):
             nodes[name] = output
-    except (InputError, NoVerdictError) as error:
+    except (InputError, NoVerdictError, UnsupportedError) as error:
         stopped = f"The graph stopped at {list(plan.members)[len(nodes)]}: {error}"
         kind = error.kind if isinstance(error, NoVerdictError) else "input"
-        failed = [name for name, output in nodes.items() if not output.report.passed]
-        if not failed or kind == "infrastructure":
+        failed = next((name for name, output in nodes.items() if not output.report.passed), None)
+        if failed is None and isinstance(error, UnsupportedError):
+            raise UnsupportedError(stopped) from None
+        if failed is None or kind == "infrastructure":
             raise NoVerdictError(kind, stopped) from None
         # The wrong values may well be why it stopped, so they are the verdict.
-        report = nodes[failed[0]].report
-        warned = replace(report, warnings=[*report.warnings, Caveat("stopped", stopped)])
-        nodes[failed[0]] = nodes[failed[0]]._replace(report=warned)
+        nodes[failed] = nodes[failed]._replace(report=nodes[failed].report.warned("stopped", stopped))
     return nodes
 
 
@@ -50,5 +49,7 @@ def _run_nodes(
             output = output._replace(report=replace(output.report, accumulated=on_ideal.report.stats))
         assert on_ideal.expected is not None, "a graph is never sampled"
         ideal[name] = round_to(on_ideal.expected, output.actual.dtype)
-        flowing[name] = ideal[name] if plan.case.use_cpu_result else output.actual
+        # A wrong NaN or infinity has no growth to show, and would only blind or fail the later nodes.
+        replaced = plan.case.use_cpu_result or output.report.stats.nonfinite_mismatches
+        flowing[name] = ideal[name] if replaced else output.actual
         yield name, output

@@ -28,9 +28,9 @@ def device_label(case: Case, run_device: str | None) -> str:
 
 
 def route_of(case: Case) -> str:
-    """What a worker must have. Python and C are assumed beside any rarer backend."""
+    """What a worker must have. Python, C and PyTorch on the CPU are assumed beside any rarer route."""
     routes = {kernel.route for kernel in case.kernels + case.references} or {NO_BACKEND}
-    for common in ("python", "c"):
+    for common in ("python", "c", "torch"):
         routes = routes - {common} or routes
     if len(routes) > 1:
         raise InputError(f"one worker runs a whole case, so it cannot mix {' and '.join(sorted(routes))}")

@@ -41,24 +41,36 @@ def run_problems(plan: Plan, problems: Problems, runner: KernelRunner, trace: Tr
     host = runner.host(plan.case.kernel.given(), plan.dtype.name, is_reference=False)
     judged: list[Judged] = []
     variations: dict[tuple[int, str], Variation] = defaultdict(Variation)
-    seen = set()
-    for launched in _launches(plan, problems, host, trace):
-        if plan.case.repeat > 1:
-            for number, problem in enumerate(launched):
-                for name in problem.plan.outputs:
-                    variations[number, name].add(problem.buffers[name].tensor)
-            if (fingerprint := _fingerprint(launched)) in seen:
-                continue
-            seen.add(fingerprint)
-        if all(report.passed for report in _reports(judged)):
-            judged = [_examine(problem, runner, trace) for problem in launched]
-        if any(report.wrote_astray for report in _reports(judged)):
-            host.replace_process()
-            break
+    try:
+        launches = _launches(plan, problems, host, trace)
+        for launched in _distinct(launches, variations) if plan.case.repeat > 1 else launches:
+            if all(report.passed for report in _reports(judged)):
+                judged = [_examine(problem, runner, trace) for problem in launched]
+            if any(report.wrote_astray for report in _reports(judged)):
+                host.replace_process()
+                break
+    except NoVerdictError as error:
+        if error.kind == "infrastructure" or all(report.passed for report in _reports(judged)):
+            raise
+        trace.log.add(f"A launch after the one that failed ended in an error: {error}\n".encode())
     for (number, name), variation in variations.items():
         output = judged[number][name]
         judged[number][name] = output._replace(report=variation.noted_in(output.report))
     return judged
+
+
+def _distinct(
+    launches: Iterator[list[_Launched]], variations: dict[tuple[int, str], Variation]
+) -> Iterator[list[_Launched]]:
+    """Notes each launch's outputs, and leaves out a launch that only repeats an earlier one."""
+    seen = set()
+    for launched in launches:
+        for number, problem in enumerate(launched):
+            for name in problem.plan.outputs:
+                variations[number, name].add(problem.buffers[name].tensor)
+        if (fingerprint := _fingerprint(launched)) not in seen:
+            seen.add(fingerprint)
+            yield launched
 
 
 def _launches(plan: Plan, problems: Problems, host: KernelHost, trace: Trace) -> Iterator[list[_Launched]]:
@@ -88,7 +100,7 @@ def _examine(launched: _Launched, runner: KernelRunner, trace: Trace) -> Judged:
 
 
 def _fingerprint(launched: Sequence[_Launched]) -> bytes:
-    """Of everything that a launch can change, so that an exact repeat need not be judged again."""
+    """Of everything that a launch can change."""
     digest = hashlib.sha256()
     for problem in launched:
         for buffer in problem.buffers.values():

@@ -44,7 +44,8 @@ def plan_graph(point: Point, describe: Describe) -> Plan:
                 dtype=plan.dtype.name,
             )
             members[node.name] = with_calls(plan_single(member, types.get))
-        types[node.name] = members[node.name].main.operand.type
+        output = members[node.name].main.operand
+        types[node.name], strides[node.name] = output.type, list(output.layout.strides)
     return replace(plan, members=members)
 
 

@@ -6,12 +6,13 @@ from functools import partial
 import numpy as np
 
 from ulpwatch.backends.channel import Log
+from ulpwatch.backends.guards import bit_patterns, fence
 from ulpwatch.backends.runner import KernelRunner, Trace
 from ulpwatch.cases.calibration import Tensors, calibrate
 from ulpwatch.cases.kernel import Kernel
 from ulpwatch.cases.operands import Operand
 from ulpwatch.cases.single import Plan
-from ulpwatch.cases.staging import stage
+from ulpwatch.cases.staging import Buffers, stage
 from ulpwatch.comparison.solving import Solution
 from ulpwatch.errors import NoVerdictError, UnsupportedError
 from ulpwatch.ops.precision import Arithmetic
@@ -45,6 +46,9 @@ def _run(
     """A fault here is never blamed on the kernel."""
     with np.errstate(all="ignore"):
         buffers = stage(_as_the_reference_sees_it(plan, reference, wide), inputs)
+    watched = [name for name in plan.outputs if _marks_unwritten(plan, name, buffers)]
+    for name in watched:
+        buffers[name].tensor[...] = fence(buffers[name].flat.dtype)[0, ...]
     host = runner.host(reference.given(), plan.dtype.name, is_reference=True)
     try:
         host.launch(buffers, plan.calls["reference"], plan.case.timeout_s, Trace(log))
@@ -58,7 +62,20 @@ def _run(
         if any(zone.errors for zone in buffer.examine().values()):
             host.replace_process()
             raise NoVerdictError("reference", f"the reference wrote outside {name}")
+    for name in watched:
+        tensor = buffers[name].tensor
+        if unwritten := np.count_nonzero(bit_patterns(tensor) == bit_patterns(fence(tensor.dtype))[0]):
+            raise NoVerdictError(
+                "reference", f"the reference left {unwritten:,} elements of {name} unwritten"
+            )
     return {name: buffers[name].tensor for name in plan.outputs}
+
+
+def _marks_unwritten(plan: Plan, name: str, buffers: Buffers) -> bool:
+    """Infinity may be the right answer, so the mark is the fence: a narrow integer could equal even that."""
+    dtype = buffers[name].flat.dtype
+    in_place = any(buffers[name] is buffers[source] for source in plan.inputs)
+    return not in_place and dtype.itemsize >= (4 if is_integer(dtype) else 2)
 
 
 def _as_the_reference_sees_it(plan: Plan, reference: Kernel, wide: str | None) -> Plan:

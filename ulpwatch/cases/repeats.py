@@ -1,12 +1,12 @@
 """What repeated launches on the same inputs show."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ulpwatch.backends.guards import bit_patterns
-from ulpwatch.comparison.report import Caveat, Finding, Report
+from ulpwatch.comparison.report import Finding, Report
+from ulpwatch.diagnose.buffers import with_first
 from ulpwatch.tensors.dtypes import Array
 
 # A stray write says more about a race than that there is one.
@@ -40,10 +40,7 @@ class Variation:
             f"first, in {elements:,} of {self._differing.size:,} elements."
         )
         if all(check.passed for check in report.checks):
-            return replace(report, warnings=[*report.warnings, Caveat("nondeterministic", message)])
-        return replace(report, findings=_ranked([Finding("nondeterministic", message), *report.findings]))
-
-
-def _ranked(findings: Sequence[Finding]) -> list[Finding]:
-    known = [finding for finding in findings if finding.cause != "unknown"]
-    return sorted(known, key=lambda finding: finding.cause not in _PROVED_BY_BUFFERS)
+            return report.warned("nondeterministic", message)
+        proved = [finding for finding in report.findings if finding.cause in _PROVED_BY_BUFFERS]
+        others = [finding for finding in report.findings if finding not in proved]
+        return with_first(replace(report, findings=others), [*proved, Finding("nondeterministic", message)])

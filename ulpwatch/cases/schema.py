@@ -168,6 +168,8 @@ class Case(Selection):
                 raise InputError(
                     "give an `op` or a `reference`; a case with no kernel may give `expected` instead"
                 )
+        if self.group and not self.op:
+            raise InputError("a group is several problems of one `op`", "group")
         for key in self._keys_without_effect():
             if key in self.model_fields_set and getattr(self, key) != Case.model_fields[key].get_default(
                 call_default_factory=True
@@ -185,7 +187,7 @@ class Case(Selection):
             yield from ("inputs", "params", "precision")
         if not self.kernel:
             yield from ("output", "outputs", "bounds_check", "guard_mode", "repeat", "shrink")
-        yield "bound" if self.op else "group"
+        yield from ["bound"] if self.op else []
         yield from ["output"] if self.outputs else []
         yield from [] if self.reference else ["reference_dtype"]
 

@@ -80,8 +80,7 @@ def plan_single(point: Point, describe: Describe) -> Plan:
     for name, (operand, alias, own_problem) in _outputs(plan, problem):
         data_set = point.dims.get("data_set") if uses_tosa else None
         subject = Subject(operand.type.dtype, own_problem, "bound" in plan.given, data_set, case.calibrates)
-        checks = [{"rule": "auto"}] if case.checks is None and case.calibrates else case.checks
-        outputs[name] = Target(operand, alias, own_problem, resolve_checks(checks, subject))
+        outputs[name] = Target(operand, alias, own_problem, resolve_checks(_checks(case), subject))
     plan = replace(plan, outputs=outputs)
     if not case.kernel and plan.dtype not in [operand.type.dtype for operand in plan.operands.values()]:
         raise InputError(
@@ -134,9 +133,18 @@ def plan_inputs(point: Point, op: Op | None, describe: Describe) -> Plan:
     return Plan(point, dtype, inputs, given)
 
 
+def _checks(case: Case) -> list[Json] | None:
+    """A case's own reference may well give NaN, which the kernel then has to match."""
+    if case.checks is not None or case.reference is None:
+        return case.checks
+    return [{"rule": "auto"} if case.calibrates else {"rule": "allclose", "equal_nan": True}]
+
+
 def _own_dtype(case: Case, op: Op | None, describe: Describe) -> DType:
     """A case that states no dtype takes that of its first tensor."""
-    name = op.inputs[0] if op else next(iter(case.inputs), "")
+    # Without an op to say so, an integer input beside others is taken for indices.
+    values = [name for name, x in case.inputs.items() if not (x.dtype and is_integer(DTYPES[x.dtype]))]
+    name = op.inputs[0] if op else next(iter(values or case.inputs), "")
     place, tensor = (f"inputs.{name}", case.inputs[name]) if name in case.inputs else ("actual", case.actual)
     if tensor and tensor.tensor:
         with within(place):

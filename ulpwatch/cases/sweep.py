@@ -1,13 +1,14 @@
 """From a case to its points, each of which becomes a result."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 from ulpwatch.backends.keys import as_list
-from ulpwatch.cases.schema import Case
+from ulpwatch.cases.schema import Case, GroupEntry
 from ulpwatch.errors import InputError
 from ulpwatch.inputs.hard import edge_sizes
 from ulpwatch.jsonable import Json
@@ -41,7 +42,7 @@ def sweep(case: Case) -> Iterator[Point]:
         yield Point(
             name=f"{case.name}[{label}]" if swept else case.name,
             case=case,
-            dims={key: given[key] for key in _dims(case)},
+            dims={key: given[key] for key in (*case.dims, *case.edge_shapes)},
             params={key: given[key] for key in case.params},
             dtype=chosen.get("dtype", case.dtype),
             hard_values=chosen.get("hard_values", case.hard_values),
@@ -76,8 +77,22 @@ def _dims(case: Case) -> Json:
     """A dim with edge shapes sweeps over them, and over any sizes that it has itself."""
     dims = dict(case.dims)
     for name, tiles in case.edge_shapes.items():
+        if not _sets_a_shape(case, name):
+            raise InputError(
+                "no shape depends on this dim, so every point would be the same", f"edge_shapes.{name}"
+            )
         dims[name] = sorted({*edge_sizes(as_list(tiles)), *as_list(dims.get(name, []))})
     return dims
+
+
+def _sets_a_shape(case: Case, dim: str) -> bool:
+    problems = [
+        {**case.inputs, **entry.inputs} for entry in case.group or [GroupEntry()] if dim not in entry.dims
+    ]
+    extents = [
+        str(extent) for inputs in problems for given in inputs.values() for extent in given.shape or []
+    ]
+    return any(dim in re.findall(r"\w+", extent) for extent in extents)
 
 
 def _spelling(value: object) -> str:

@@ -9,7 +9,8 @@ from ulpwatch.inputs.generators import GENERATORS, generate, generate_indices, s
 from ulpwatch.inputs.hard import harden
 from ulpwatch.inputs.patterns import fill
 from ulpwatch.inputs.tosa import tosa_input
-from ulpwatch.tensors.dtypes import FORMATS, Array, widen
+from ulpwatch.ops.problem import Problem
+from ulpwatch.tensors.dtypes import FORMATS, Array, is_integer, widen
 from ulpwatch.tensors.rounding import round_to
 
 # An uploaded tensor, by its id.
@@ -31,9 +32,10 @@ def make_tensor(plan: Plan, name: str, fetch: Fetch) -> Array:
         return given.literal(dtype, operand.type.shape)
     stream = seeded_stream(case.name if case.seed is None else case.seed, name + plan.point.scope)
     scale, offset = 1.0 if given.scale is None else given.scale, given.offset or 0.0
-    if problem and given.init is None and name in problem.op.index_inputs:
-        limit = problem.op.index_range(name, problem.types)
-        return generate_indices(operand.type, stream, limit, distinct=problem.op.destination is not None)
+    if given.init is None and is_integer(dtype) and (use := _use_as_indices(plan, name)):
+        user, role = use
+        limit = user.op.index_range(role, user.types)
+        return generate_indices(operand.type, stream, limit, distinct=user.op.destination is not None)
     if given.init is None or given.init in GENERATORS:
         tensor = generate(given.init or "normal", operand.type, stream, scale, offset)
         if plan.point.hard_values is None or dtype not in FORMATS:
@@ -49,3 +51,18 @@ def make_tensor(plan: Plan, name: str, fetch: Fetch) -> Array:
             if (scale, offset) == (1, 0)
             else round_to(np.asarray(widen(tensor) * scale + offset), dtype)
         )
+
+
+def _use_as_indices(plan: Plan, name: str) -> tuple[Problem, str] | None:
+    """The first problem that takes this input as indices, and what it calls it."""
+    uses = [(plan, name)] if plan.outputs else []
+    uses += [
+        (node, role)
+        for node in plan.members.values()
+        for role, x in node.case.inputs.items()
+        if x.tensor == name
+    ]
+    for user, role in uses:
+        if user.main.problem and role in user.main.problem.op.index_inputs:
+            return user.main.problem, role
+    return None

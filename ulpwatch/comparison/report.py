@@ -99,7 +99,12 @@ class Report:
             parts[name] = replace(member, parts={})
             parts |= {f"{name}.{output}": part for output, part in member.parts.items()}
         shown = next((name for name, part in parts.items() if not part.passed), list(members)[-1])
-        return replace(parts[shown], parts=parts, shows=shown)
+        whole = replace(parts[shown], parts=parts, shows=shown)
+        unchecked = ", ".join(name for name, part in parts.items() if part.status == "unchecked")
+        return whole.warned("unchecked", f"No element was judged in: {unchecked}.") if unchecked else whole
+
+    def warned(self, code: str, message: str) -> "Report":
+        return replace(self, warnings=[*self.warnings, Caveat(code, message)])
 
     @property
     def passed(self) -> bool:
@@ -130,6 +135,7 @@ class Report:
             {
                 "format": FORMAT,
                 "passed": self.passed,
+                "status": self.status,
                 "shape": self.shape,
                 "dtype": self.dtype,
                 "stats": self.stats.to_dict(),

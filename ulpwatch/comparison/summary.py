@@ -81,6 +81,8 @@ def describe_shrunk(shrunk: Json) -> str:
 
 def summarise(report: Json) -> str:
     lines = _own_lines(report) if report["shows"] is None else [headline(report)]
+    if report["shows"] is not None:
+        lines += [f"warning: {x['message']}" for x in report["warnings"] if x["code"] == "unchecked"]
     if report["shrunk"]:
         lines.append(describe_shrunk(report["shrunk"]))
     for name, part in report["parts"].items():
