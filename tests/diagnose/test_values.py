@@ -79,3 +79,11 @@ def test_complex_tensors_have_places_and_moves():
 
 def test_a_pass_has_no_finding():
     assert ulpwatch.compare(normal(5), normal(5)).to_dict()["findings"] == []
+
+
+def test_masked_bits_are_rounding_even_among_subnormals():
+    expected = normal(40, 50) * np.float32(1e-4)
+    masked = (expected.view(np.uint32) & 0xFFFFE000).view(np.float32).astype(np.float16)
+    assert compared(masked, expected, EXACT) == [
+        ("rounding", "The output's fraction is cut to 10 bits toward zero, not rounded to nearest.")
+    ]

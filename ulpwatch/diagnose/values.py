@@ -106,6 +106,13 @@ def _misrounded(points: Points) -> Iterator[Hypothesis]:
         yield Hypothesis("rounding", clause, direction * np.ceil(direction * steps) * step)
         # Where the kernel's own noise moves a value across a step, only the mean is predictable.
         yield Hypothesis("rounding", clause, reference + direction * step / 2)
+    if not is_integer(points.dtype):
+        # Masking the low bits before a conversion leaves subnormal results to be rounded properly.
+        bits = format_of(points.dtype).fraction_bits
+        fraction, exponent = np.frexp(computed)
+        masked = np.ldexp(np.trunc(np.ldexp(fraction, bits + 1)), exponent - bits - 1)
+        clause = f"the output's fraction is cut to {bits} bits toward zero, not rounded to nearest"
+        yield Hypothesis("rounding", clause, masked, 2)
     for way, direction in (("away from zero", sign), ("up", 1.0)):
         ties = np.abs(steps - np.trunc(steps)) == 0.5
         clause = f"the output rounds ties {way}, not to even: {ties.mean():.1%} of the results are ties"
