@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ulpwatch import plugins, tensile, tosa
     from ulpwatch.api import assert_close, assert_op, compare, verify
     from ulpwatch.comparison.report import Report
     from ulpwatch.errors import InputError

@@ -28,7 +28,7 @@ def test_an_engineer_goes_from_the_front_page_to_the_wrong_columns(server, page)
     assert is_warm(page.locator(".thumbnail").first, 0.95, 0.5)
     page.get_by_role("link", name="bug-gemm-tail-tile[N=111]", exact=True).click()
     page.wait_for_load_state()
-    expect(page.locator(".verdict")).to_contain_text("1,440 of 10,656")
+    expect(page.locator(".verdict")).to_contain_text("last 15 columns")
     expect(page.locator("section", has_text="Worst elements").locator("td").first).to_have_text(str(worst))
     heatmap = page.locator(".picture img")
     assert [is_warm(heatmap, column / 111, 0.5) for column in (0.5, 95.5, 96.5, 110.5)] == [

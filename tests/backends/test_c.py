@@ -52,7 +52,7 @@ def test_an_unwritten_row_fails():
     result = run_one(add_case(before="M--;"))
     assert (result["status"], causes(result), result["report"]["checks"][0]["failures"]) == (
         "failed",
-        ["unwritten"],
+        ["unwritten", "tail"],
         7,
     )
 

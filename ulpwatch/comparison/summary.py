@@ -45,7 +45,7 @@ def headline(report: Json) -> str:
         first = headline(report["parts"][failed[0]])
         share = f"{len(failed)} of {len(report['parts'])} parts"
         return f"{share} failed: {', '.join(failed)}. In {failed[0]}: {first}"
-    if report["findings"]:
+    if report["findings"] and report["findings"][0]["cause"] != "unknown":
         return str(report["findings"][0]["message"])
     for check in report["checks"]:
         if not check["passed"]:
