@@ -114,7 +114,7 @@ def test_one_value_that_the_sample_misses_is_enough():
     expected[200_001] = 1
     report = compare(expected, {"rule": "allclose", "rtol": 0.01, "atol": 0})
     assert not vacuous(report)
-    assert report.sensitivity == pytest.approx(0.01)
+    assert report.sensitivity == pytest.approx(0.01, abs=2.0**-23)  # a step of the output
 
 
 @pytest.mark.parametrize("check", [*SCALE_AWARE, {"rule": "pcc", "min": 0.9}], ids=str)

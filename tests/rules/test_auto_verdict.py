@@ -33,7 +33,7 @@ def test_truncation_in_place_of_rounding_fails(op, dtype):
 
 @pytest.mark.parametrize("rows", [slice(None), 0])
 def test_a_scale_error_within_every_allowance_is_a_bias(rows):
-    inputs, output = computed("rms_norm", bfloat16, 2048)
+    inputs, output = computed("rms_norm", bfloat16, 2048, data="uniform")
     inputs["x"], output = inputs["x"][rows], output[rows]
     assert verdict("rms_norm", inputs, output.astype(bfloat16))["passed"]
     check = verdict("rms_norm", inputs, (output * F(0.998)).astype(bfloat16))
@@ -47,6 +47,20 @@ def test_an_intermediate_that_errs_alike_everywhere_is_no_bias():
     rng = np.random.default_rng(2)
     x = rng.permutation(np.repeat([1, -2], [3000, 1096])).astype(bfloat16)
     inputs = {"x": x, "weight": rng.standard_normal(4096).astype(bfloat16)}
+    assert verdict("rms_norm", inputs, KERNELS["rms_norm"](sequential, **inputs).astype(bfloat16))["passed"]
+
+
+@pytest.mark.parametrize(("op", "factor", "shift"), [("rms_norm", 1.002, 0), ("layer_norm", 1, 0.001)])
+def test_inputs_that_are_almost_normalised_may_round_back_to_themselves(op, factor, shift):
+    x, weight = np.random.default_rng(6).standard_normal((2, 16384))
+    x = (x - x.mean()) / x.std() * factor + shift
+    inputs = {"x": x.astype(bfloat16), "weight": (1 + weight / 10).astype(bfloat16)}
+    assert verdict(op, inputs, KERNELS[op](sequential, **inputs).astype(bfloat16))["passed"]
+
+
+def test_a_weight_near_one_may_round_every_output_the_same_way():
+    inputs = computed("rms_norm", bfloat16, 4096, data="uniform")[0]
+    inputs["weight"] = np.full(4096, 1 - 2.0**-8, bfloat16)
     assert verdict("rms_norm", inputs, KERNELS["rms_norm"](sequential, **inputs).astype(bfloat16))["passed"]
 
 

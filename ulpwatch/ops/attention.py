@@ -58,7 +58,9 @@ class Attention(Budgeted):
             shifts = (self._score_budget(q, k, arithmetic) + own).times(weights)
             piece = _carried(shifts, v, result) + product_budget(weights, v, arithmetic)
             piece += denominator_budget(raw, -1, arithmetic).times(np.abs(result))
-            piece += Budget(arithmetic=arithmetic.function_error * (weights @ np.abs(v)))
+            # Vectorised exps return 0 in place of a subnormal weight.
+            lost = np.minimum(weights, arithmetic.accumulator.smallest_normal)
+            piece += Budget(arithmetic=(arithmetic.function_error * weights + lost) @ np.abs(v))
             if arithmetic.intermediate:
                 piece += _narrowed_weights(weights, v, arithmetic, arithmetic.intermediate)
                 # A kernel rounds the weights before or after their division; before it, 1 is exact.

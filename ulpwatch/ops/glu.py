@@ -53,10 +53,13 @@ class Glu(Budgeted):
         else:
             gate_error, value_error = _GATES[self.variant].error(x["a"], gate, arithmetic), np.zeros(())
         # The gate may be rounded to 16 bits before the product, unless it is a or 0 already.
-        narrowed = Budget() if self.variant == "reglu" else arithmetic.narrowed(np.abs(gate))
+        narrowed = Budget()
+        if self.variant != "reglu":
+            narrowed = arithmetic.narrowed(gate).times(value)
+            narrowed += arithmetic.rounded_twice(gate, self._value(x["b"]))
         product_error = arithmetic.u * np.abs(reference) + arithmetic.underflow
         own = gate_error * value + np.abs(gate) * value_error + product_error
-        return Budget(arithmetic=own) + narrowed.times(value)
+        return Budget(arithmetic=own) + narrowed
 
     def _gate(self, a: Array) -> Array:
         if self.variant != "swiglu_oai":

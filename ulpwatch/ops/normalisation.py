@@ -7,10 +7,9 @@ import numpy as np
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import Budgeted, Tensors, Types, checked_axis
 from ulpwatch.ops.budget import Budget
-from ulpwatch.ops.precision import Arithmetic
+from ulpwatch.ops.precision import Arithmetic, rounding_error
 from ulpwatch.ops.sums import sum_budget
 from ulpwatch.tensors.dtypes import Array, Shape
-from ulpwatch.tensors.rounding import spacing
 from ulpwatch.validation import NonNegative
 
 
@@ -67,13 +66,14 @@ def _stored_weights(weights: Array, axis: int, arithmetic: Arithmetic) -> Budget
     """PyTorch, on any axis but the last, keeps the weights in the 16-bit output until it has their sum."""
     if arithmetic.intermediate is None:
         return Budget()
-    step, total = spacing(weights, arithmetic.intermediate), weights.sum(axis, keepdims=True)
+    total = weights.sum(axis, keepdims=True)
     # The sum may be that of the rounded weights.
-    shift = np.abs((np.rint(weights / step) * step - weights).sum(axis, keepdims=True)) / total
-    # One rounding has a hard bound, so it needs less than the usual doubling.
+    shift = np.abs(rounding_error(weights, arithmetic.intermediate).sum(axis, keepdims=True)) / total
+    # One rounding has a hard bound, and needs a margin only for crossing a power of two.
     own = arithmetic.narrowed(weights)
-    own.parts["intermediate"] *= 0.6
-    return (own + Budget(drift=0.6 * shift * weights)).times(1 / total)
+    own.parts["intermediate"] *= 0.75
+    own += Budget(drift=0.75 * shift * weights)
+    return own.times(1 / total) + arithmetic.rounded_twice(weights, 1 / total)
 
 
 class Norm(Budgeted):
@@ -105,7 +105,7 @@ def _scaling_budget(values: Array, eps: float, arithmetic: Arithmetic) -> Budget
     normalised = np.abs(values) * scale
     squares = sum_budget(values * values, -1, arithmetic).times(scale * scale / (2 * values.shape[-1]))
     relative = squares.shared() + Budget(arithmetic=arithmetic.function_error)
-    return relative.times(normalised) + arithmetic.narrowed(normalised)
+    return relative.times(normalised) + arithmetic.narrowed(values * scale)
 
 
 class RmsNorm(Norm):
@@ -118,8 +118,10 @@ class RmsNorm(Norm):
         return np.asarray(x["x"] * _inverse_rms(x["x"], self.eps) * x.get("weight", 1.0))
 
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
-        budget = _scaling_budget(x["x"], self.eps, arithmetic)
-        return budget.times(np.abs(x.get("weight", 1.0))) + Budget(arithmetic=arithmetic.underflow)
+        weight = x.get("weight", 1.0)
+        budget = _scaling_budget(x["x"], self.eps, arithmetic).times(np.abs(weight))
+        budget += arithmetic.rounded_twice(x["x"] * _inverse_rms(x["x"], self.eps), weight)
+        return budget + Budget(arithmetic=arithmetic.underflow)
 
 
 class LayerNorm(Norm):
@@ -144,5 +146,6 @@ class LayerNorm(Norm):
         inherited = arithmetic.u * _row_mean(size) * scale * (1 + np.abs(centred) * scale)
         budget = centring + _scaling_budget(centred, self.eps, arithmetic)
         budget += Budget(arithmetic=inherited + arithmetic.u * size * scale)
-        adding = arithmetic.u * (np.abs(reference) + np.abs(x.get("bias", 0.0))) + arithmetic.underflow
-        return budget.times(np.abs(x.get("weight", 1.0))) + Budget(arithmetic=adding)
+        weight, bias = x.get("weight", 1.0), x.get("bias", 0.0)
+        adding = Budget(arithmetic=arithmetic.u * (np.abs(reference) + np.abs(bias)) + arithmetic.underflow)
+        return budget.times(np.abs(weight)) + adding + arithmetic.rounded_twice(centred * scale, weight, bias)

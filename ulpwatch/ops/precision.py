@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 import numpy as np
 
-from ulpwatch.ops.budget import Budget, repetition, significand_counts
+from ulpwatch.ops.budget import Budget, Size, repetition, significand_counts
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, DType, FloatFormat, format_of, is_integer
 from ulpwatch.tensors.rounding import spacing
 from ulpwatch.validation import AnyCase, Model
@@ -82,8 +82,7 @@ class Arithmetic:
 
     def constant_error(self, values: Array) -> Array:
         """What these parameters lose when a kernel receives them in the accumulator's format."""
-        step = spacing(values, self.accumulator)
-        return np.asarray(np.abs(np.rint(values / step) * step - values))
+        return np.asarray(np.abs(rounding_error(values, self.accumulator)))
 
     def holds(self, *tensors: Array) -> Array:
         """Where the accumulator holds all of these values exactly."""
@@ -96,11 +95,39 @@ class Arithmetic:
         subnormal = np.minimum(magnitudes, self.intermediate.smallest_subnormal / 2)
         return np.maximum(self.intermediate.unit_roundoff * magnitudes, subnormal)
 
-    def narrowed(self, magnitudes: Array) -> Budget:
+    def narrowed(self, values: Array) -> Budget:
         """As `intermediate_error`, with what keeps those errors from averaging out."""
         if self.intermediate is None:
             return Budget()
-        error = self.intermediate_error(magnitudes)
+        sizes = np.abs(values)
+        error = self.intermediate_error(sizes)
         # Subnormal values lie too few steps from zero for their roundings to be even-handed.
-        lopsided = np.where(magnitudes < self.intermediate.smallest_normal, error, 0.0)
-        return Budget(repetition(significand_counts(magnitudes)), intermediate=error, alike=lopsided)
+        subnormal = sizes < self.intermediate.smallest_normal
+        alike = np.where(subnormal, error, _lean(values, self.intermediate) * sizes)
+        return Budget(repetition(significand_counts(sizes)), intermediate=error, alike=alike)
+
+    def rounded_twice(self, values: Array, factor: Size, addend: Size = 0.0) -> Budget:
+        """How the output's own rounding leans, if it is computed from these values in 16 bits."""
+        if self.intermediate is None:
+            return Budget()
+        result = (values + rounding_error(values, self.intermediate)) * factor + addend
+        return Budget(alike=_lean(result, self.intermediate) * np.abs(result))
+
+
+def rounding_error(values: Array, form: FloatFormat) -> Array:
+    step = spacing(values, form)
+    return np.asarray(np.rint(values / step) * step - values)
+
+
+def _lean(values: Array, form: FloatFormat) -> float:
+    """The mean relative error of rounding, with a margin.
+
+    It is not always near zero: 16-bit values times a factor near 1 all round back the same way.
+    """
+    normal = values[np.isfinite(values) & (np.abs(values) >= form.smallest_normal)]
+    if not normal.size:
+        return 0.0
+    errors, sizes = rounding_error(normal, form), np.abs(normal)
+    # Large values count for more where the output's own rounding hides the errors of small ones.
+    shares = errors / (sizes * sizes.size), errors / sizes.sum()
+    return 1.25 * max(abs(float((share * way).sum())) for share in shares for way in (1, np.sign(normal)))
