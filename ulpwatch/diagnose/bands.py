@@ -39,9 +39,11 @@ class _Tail(NamedTuple):
 
 def tail(marks: Marks) -> Finding | None:
     """The last partial tile of one axis, or of two."""
-    for axis in marks.numberings:
-        found = _tail_from(axis, int(axis.places[marks.marked].min()), marks.failure.complete)
-        if found and (single := _band(marks, found)):
+    exact = marks.failure.complete
+    tails = [_tail_from(axis, int(axis.places[marks.marked].min()), exact) for axis in marks.numberings]
+    # The last elements also lie in the last rows, so the smallest region says most.
+    for found in sorted(filter(None, tails), key=lambda x: marks.share(x.region)):
+        if single := _band(marks, found):
             return single
     for first, second in combinations(marks.axes[:3], 2):
         if both := _two_tails(marks, second, first):
@@ -104,6 +106,14 @@ def _two_tails(marks: Marks, first: Axis, second: Axis) -> tuple[_Tail, _Tail] |
     return (tails[0], tails[1]) if confined and marks.stands_out(region) else None
 
 
+def _one_band(residues: Array, period: int, lap: int) -> bool:
+    """A band of columns recurs in every row, but is a block. One column may also be a vector's lane."""
+    columns = distinct(residues % lap)
+    everywhere = len(residues) == len(columns) * period // lap
+    lane = len(columns) == 1 and lap in _TILES
+    return bool(everywhere and np.ptp(columns) < len(columns) and not lane)
+
+
 def _with_period(marks: Marks, axis: Axis, lines: Array, period: int) -> str | None:
     if period < 2 or axis.length <= period or np.ptp(lines) < max(period, axis.length / 2 - period):
         return None
@@ -113,13 +123,17 @@ def _with_period(marks: Marks, axis: Axis, lines: Array, period: int) -> str | N
     confirming = len(lines) - count - (period not in _TILES)
     if 2 * count > period or (count / period) ** confirming > 0.07 or (count > 2 and repeats < 2.5):
         return None
+    if any(_one_band(residues, period, lap) for lap in axis.laps if period % lap == 0):
+        return None
     region = np.isin(axis.places % period, residues)
     # Two lone elements are always some distance apart.
     if marks.count < 4 or marks.density(region) < 0.2 or not marks.stands_out(region):
         return None
     if not marks.fills(region, axis):
         return None
-    listed = ", ".join(str(residue) for residue in residues[:8]) + (", ..." if count > 8 else "")
+    listed = ", ".join(str(residue) for residue in residues[:8]) + (" and more" if count > 8 else "")
+    if count > 2 and np.ptp(residues) < count:
+        listed = f"{residues[0]} to {residues[-1]}"
     some = (
         f"one {axis.noun} in every {period:,} is"
         if count == 1

@@ -11,7 +11,10 @@ from ulpwatch.diagnose.wording import counted
 from ulpwatch.tensors.dtypes import Array
 
 _MOST_BLOCKS = 8
+_MOST_ROWS = 4
 _SPARSE_SHARE = 0.05
+# A race that hits just the largest values once in this many tries is taken for no race.
+_BY_CHANCE = 32
 
 
 def tile(marks: Marks) -> Finding | None:
@@ -19,11 +22,13 @@ def tile(marks: Marks) -> Finding | None:
         return None
     places = np.stack([axis.places for axis in marks.axes])
     blocks = _blocks(marks, places)
-    if not blocks or marks.count < 4 * len(blocks):
+    if not blocks or marks.count < 4 * len(blocks) or _stray_rows(marks, blocks):
         return None
     region = np.logical_or.reduce([_inside(places, block) for block in blocks])
     if marks.share(region) > 0.6 or not marks.stands_out(region):
         return None
+    if run := _run(marks, region):
+        return run
     first = min(blocks, key=lambda block: block.min(1)[::-1].tolist())
     spans = [
         f"{axis.noun} {low:,}" if low == high else f"{axis.noun}s {low:,} to {high:,}"
@@ -43,6 +48,23 @@ def sparse(marks: Marks) -> Finding | None:
     total = counted(failure.actual.size, "element") if failure.complete else "them"
     where = f"is wrong, at {first}" if count == 1 else f"are wrong, scattered from {first} on"
     return marks.finding("sparse", f"only {count:,} of {total} {where}")
+
+
+def _stray_rows(marks: Marks, blocks: list[Array]) -> bool:
+    """Single rows here and there are more often those whose values bring a fault out."""
+    spans = [np.ptp(block, axis=1) for block in blocks]
+    rows = sum(span[0] >= 0.75 * marks.axes[0].length and not span[1:].any() for span in spans)
+    return bool(rows > _MOST_ROWS)
+
+
+def _run(marks: Marks, blocks: Array) -> Finding | None:
+    """A block of the flattened tensor, where that fits the marks better than blocks of rows and columns."""
+    numbers = marks.failure.points.numbers
+    low, high = numbers[marks.marked][[0, -1]]
+    run = (numbers >= low) & (numbers <= high)
+    if run.sum() > 0.9 * blocks.sum() or marks.density(run) < 0.75:
+        return None
+    return marks.finding("tile", f"only one block is wrong: elements {low:,} to {high:,} in row-major order")
 
 
 def _inside(places: Array, block: Array) -> Array:
@@ -102,11 +124,17 @@ def _clustered(marks: Marks) -> bool:
 
 
 def _follows_values(marks: Marks) -> bool:
-    """Whether the marks are most of the elements within their range of values, as a race's would not be."""
-    size = np.abs(marks.failure.points.reference)
-    for values in (size, marks.failure.points.reference.real):
+    """Whether the marks keep to certain ranges of values, as a race's would not."""
+    reference = marks.failure.points.reference
+    size = np.abs(reference)
+    if marks.count < 4:
+        largest = size[marks.marked].min() > size[~marks.marked].max(initial=0)
+        return bool(largest and math.comb(len(size), marks.count) >= _BY_CHANCE)
+    for values in (size, reference.real):
         own = values[marks.marked]
         within = (values >= own.min()) & (values <= own.max())
-        if marks.count >= 4 and within.sum() < 2 * marks.count:
+        # With several ranges, such as both ends, the next larger value is still mostly marked too.
+        ordered = marks.marked[np.argsort(values, kind="stable")]
+        if within.sum() < 2 * marks.count or ordered[1:][ordered[:-1]].mean() > (1 + ordered.mean()) / 2:
             return True
     return False

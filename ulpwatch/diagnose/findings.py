@@ -79,13 +79,17 @@ def _computed(failure: Failure, narrowing: Narrowing | None) -> Finding | None:
         crop = narrowing.crop
         # The two kinds compete on the same points.
         rivals = (rival for rival in of_values(crop.points) if best and rival.cause == best.cause)
-        # A narrow sum that stops growing leaves what looks like a factor.
-        sums = narrowing.accumulators if best and best.cause in ("scaled", "offset") else []
-        own = _likeliest(crop.points, chain(of_op(crop, narrowing.family), narrowing.operands, sums))
+        own = _likeliest(crop.points, chain(of_op(crop, narrowing.family), narrowing.operands))
+        # A narrow sum that stops growing leaves what looks like a factor, or like lost terms.
+        if any(found and found.cause in ("scaled", "offset", "missing_term") for found in (best, own)):
+            own = _likeliest(crop.points, chain([own] if own else [], narrowing.accumulators))
         if own and all(length(crop.points, own) < length(crop.points, rival) for rival in rivals):
             best, points = own, crop.points
         if best and best.cause == "low_precision":
             return narrowing.confirmed(best.clause)
+    # Many a mistake would give nothing but zeros, so such an output singles out none of them.
+    if best and best.cause != "flush_to_zero" and not points.actual.any():
+        return None
     examined = None if len(points) == failure.actual.size else len(points)
     return best and finding(best.cause, best.clause, examined)
 

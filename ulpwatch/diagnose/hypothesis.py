@@ -48,14 +48,18 @@ def explains(points: Points, hypothesis: Hypothesis) -> bool:
     prediction, wrong = hypothesis.prediction, points.wrong
     residual = np.abs(points.actual - prediction)
     residual[(points.actual == prediction) | (np.isnan(points.actual) & np.isnan(prediction))] = 0
-    if not (_removes_error(points, residual) or _removes_trend(points, prediction)):
+    removes_error = _removes_error(points, residual)
+    if not (removes_error or _removes_trend(points, prediction)):
         return False
     far = ~points.close_to(prediction)
     if far.mean() > 0.005 or far[wrong].sum() > wrong.sum() / 20 or (far & ~points.block.finite).any():
         return False
     if np.array_equal(widen(round_to(prediction, points.dtype)), points.block.wide_rounded):
         return False
-    return _odds(points, residual, hypothesis.cost) >= _ODDS + hypothesis.cost
+    if _odds(points, residual, hypothesis.cost) >= _ODDS + hypothesis.cost:
+        return True
+    # Well within a step no one element is evidence, but their mean is.
+    return removes_error and _removes_trend(points, prediction)
 
 
 def resembles(points: Points, prediction: Array) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -18,11 +20,15 @@ _CONTRAST = 8
 
 
 class Axis(NamedTuple):
-    """One way to number the elements. `places` has the number of each point."""
+    """One way to number the elements. `places` has the number of each point.
+
+    If it flattens several axes, `laps` has the sizes of a row, a matrix and so on.
+    """
 
     noun: str
     length: int
     places: Array
+    laps: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -61,8 +67,13 @@ class Marks:
     def numberings(self) -> list[Axis]:
         """The axes, and the ways in which a kernel may flatten them."""
         numbers, size, columns = self.failure.points.numbers, self.failure.actual.size, self.failure.shape[-1]
-        rows = [Axis("flattened row", size // columns, numbers // columns)] if len(self.axes) > 2 else []
-        return self.axes + rows + ([Axis("element", size, numbers)] if len(self.axes) > 1 else [])
+        lengths, flattened = [axis.length for axis in self.axes[:-1]], []
+        if len(self.axes) > 2:
+            laps = tuple(accumulate(lengths[columns > 1 :], mul))
+            flattened.append(Axis("flattened row", size // columns, numbers // columns, laps))
+        if len(self.axes) > 1:
+            flattened.append(Axis("element", size, numbers, tuple(accumulate(lengths, mul))))
+        return self.axes + flattened
 
     def density(self, region: Array) -> float:
         weights = self.failure.weights

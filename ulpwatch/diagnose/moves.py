@@ -97,6 +97,23 @@ def _moves(failure: Failure, probes: Points) -> Iterator[_Move]:
         yield _Move("shifted", clause, partial(_shifted, line, shift))
     for line in lines:
         yield from _shuffles(line)
+    if len(lines) > 1 and shape[-1] > 1:
+        yield from _pitches(shape[-1], math.prod(shape))
+
+
+def _pitches(width: int, size: int) -> Iterator[_Move]:
+    """A leading dimension that is not the row's length."""
+    pitches = {width - 1, width + 1, size // width} | {width + -width % tile for tile in _TILES}
+    for pitch in sorted(pitches - {width}):
+        for verb, source in (("written", (pitch, width)), ("read", (width, pitch))):
+            clause = f"with its rows {verb} {counted(pitch, 'element')} apart, not {width:,}"
+            yield _Move("shifted", clause, partial(_repitched, *source, width, size))
+
+
+def _repitched(written: int, read: int, width: int, size: int, numbers: Array) -> Array:
+    row, column = np.divmod(numbers, written)
+    source = row * read + column
+    return np.where((column < width) & (source < size), source, -1)
 
 
 def _shuffles(line: _Line) -> Iterator[_Move]:

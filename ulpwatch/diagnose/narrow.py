@@ -15,6 +15,7 @@ from ulpwatch.diagnose.crop import Crop
 from ulpwatch.diagnose.dots import Dots
 from ulpwatch.diagnose.formulas import Family, is_smooth
 from ulpwatch.diagnose.hypothesis import Hypothesis, length, resembles
+from ulpwatch.diagnose.points import median
 from ulpwatch.diagnose.rows import NormRows, SoftmaxRows
 from ulpwatch.diagnose.values import NARROW, fitted
 from ulpwatch.diagnose.wording import finding
@@ -85,7 +86,17 @@ class Narrowing:
 
     @cached_property
     def operands(self) -> list[Hypothesis]:
-        return list(rounded_operands(self.crop))
+        hypotheses = list(rounded_operands(self.crop))
+        if (name := self._format_of_output) is None:
+            return hypotheses
+        return hypotheses + [
+            x._replace(
+                clause=x.clause.replace("inputs", "inputs and results"),
+                prediction=widen(round_to(x.prediction, DTYPES[name])),
+            )
+            for x in hypotheses
+            if x.clause.endswith(f"rounded to {name}")
+        ]
 
     @cached_property
     def accumulators(self) -> list[Hypothesis]:
@@ -112,7 +123,9 @@ class Narrowing:
         points = self.crop.points
         if is_integer(points.dtype) or not points.block.finite[points.wrong].all() or len(points) < 4:
             return None
-        if np.mean(points.excess > 0) < 0.2 or (not self._under_auto and self._judged({}, [Auto()])):
+        # A correct kernel's noise is everywhere too, so only errors comparable to the rejected ones count.
+        share = np.mean(points.excess > median(points.excess[points.wrong]) / 32)
+        if share < 0.2 or (not self._under_auto and self._judged({}, [Auto()])):
             return None
         # Rounding errors look random. A steady trend may come from a fast function, but from no format.
         steady = is_smooth(self.crop) or any(resembles(points, x.prediction) for x in fitted(points))
@@ -128,6 +141,9 @@ class Narrowing:
             return True
         held = self._format_of_output
         if held and (name != held or "inputs" in change):
+            return False
+        # No kernel with a bfloat16 output gives up its range for a float16 accumulator.
+        if (name, points.dtype.name) == ("float16", "bfloat16"):
             return False
         if not isinstance(self.family, Dots):
             error, size = (np.nansum(np.abs(x)) for x in (points.block.error, points.reference))

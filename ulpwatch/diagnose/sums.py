@@ -12,6 +12,8 @@ from ulpwatch.tensors.dtypes import DTYPES, Array, widen
 _PARTS = (2, 3, 4, 5, 6, 7, 8, 12, 16, 32, 64)
 _SIZES = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 _ROWS_SEARCHED = 128
+# A sum of unrounded terms takes a step in Python for each.
+_LONGEST_FUSED = 2**13
 
 
 class Lost(NamedTuple):
@@ -58,6 +60,12 @@ def narrow_sums(terms: Array, name: str) -> Iterator[Array]:
         return widen(np.add.accumulate(values.astype(np.float32).astype(dtype), 1)[:, -1])
 
     yield running(terms)
+    if terms.shape[1] <= _LONGEST_FUSED:
+        # As with a fused multiply-add, only the total is rounded, not the term.
+        total = np.zeros(rows, dtype)
+        for column in terms.T.astype(np.float32):
+            total = (total.astype(np.float32) + column).astype(dtype)
+        yield widen(total)
     for width in (4, 8, 16, 32):
         if 4 * width <= terms.shape[1]:
             blocks = np.pad(terms, ((0, 0), (0, -terms.shape[1] % width))).reshape(rows, -1, width)
