@@ -14,7 +14,7 @@ def test_a_graph_shows_its_nodes_and_opens_on_the_faulty_one(server, page):
     expect(page.locator(".verdict")).to_contain_text("1 of 10 parts failed: activation")
     expect(page.locator("tr[aria-current]")).to_contain_text("activation")
     page.get_by_role("link", name="down", exact=True).click()
-    expect(page.locator("section", has_text="Checks").locator(".status")).to_have_text("passed")
+    expect(page.locator("section", has_text="Checks").locator(".status")).to_have_text(["passed"] * 3)
     assert server.sql("SELECT name FROM parts WHERE result_id = ? AND status = 'failed'", result["id"]) == [
         ("activation",)
     ]
