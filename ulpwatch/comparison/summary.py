@@ -76,7 +76,7 @@ def describe_check(check: Json, count: int) -> str:
 def describe_shrunk(shrunk: Json) -> str:
     dims = ", ".join(f"{name} = {size}" for name, size in shrunk["dims"].items())
     reached = "The smallest failing dims found are" if shrunk["complete"] else "Shrinking ran out of time at"
-    return f"{reached} {dims}: {shrunk['headline']}" if dims else "The case has no dims to shrink."
+    return f"{reached} {dims}. There: {shrunk['headline']}" if dims else "The case has no dims to shrink."
 
 
 def summarise(report: Json) -> str:
