@@ -56,3 +56,9 @@ def reaping_orphans() -> Iterator[None]:
         while time.monotonic() < deadline:
             if os.waitpid(-1, os.WNOHANG)[0] == 0:
                 time.sleep(0.01)
+
+
+def kernel_environment(folder: Path) -> dict[str, str]:
+    """This process's variables, less the service's settings, which hold its secrets."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("ULPWATCH_")}
+    return {**kept, "TMPDIR": str(folder)}

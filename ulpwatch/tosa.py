@@ -17,8 +17,8 @@ from ulpwatch.ops.base import Types
 from ulpwatch.ops.precision import Precision
 from ulpwatch.ops.problem import Problem
 from ulpwatch.rules import tosa_bounds
-from ulpwatch.rules.base import Subject
-from ulpwatch.rules.tosa_dot import DotRule, Length, TosaDot2023, TosaDotV1, first_failure
+from ulpwatch.rules.base import Subject, first_failure
+from ulpwatch.rules.tosa_dot import DotRule, Length, TosaDot2023, TosaDotV1
 from ulpwatch.tensors.convert import as_array
 from ulpwatch.tensors.dtypes import Array, DType, dtype_of, is_complex, parse_dtype, widen
 from ulpwatch.tensors.layout import TensorType

@@ -30,7 +30,7 @@ class Model(BaseModel):
     def _refuse_unknown_keys(cls, data: Any) -> Any:
         for key in data if isinstance(data, Mapping) else ():
             if key not in cls.model_fields:
-                context = {"key": f"{key!a:.100}".strip("'"), "text": unknown("key", key, cls.model_fields)}
+                context = {"key": printable_key(key), "text": unknown("key", key, cls.model_fields)}
                 raise PydanticCustomError("unknown_key", "{text}", context)
         return data
 
@@ -40,6 +40,11 @@ class Model(BaseModel):
             return cls.model_validate(data)
         except ValidationError as error:
             raise as_input_error(error.errors()[0]) from None
+
+
+def printable_key(key: object) -> str:
+    """A user's key as part of a field's path: short, and in ASCII."""
+    return f"{key!a:.100}".strip("'")
 
 
 def as_input_error(detail: Mapping[str, Any]) -> InputError:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ulpwatch.errors import NoVerdictError, UnsupportedError
 from ulpwatch.jsonable import Json
-from ulpwatch.processes import TetheredProcess
+from ulpwatch.processes import TetheredProcess, kernel_environment
 
 MAX_LOG_BYTES = 2**16
 _POLL_S = 0.2
@@ -43,15 +43,13 @@ class Channel:
         self._replies, reply_sink = os.pipe()
         self._output, output_sink = os.pipe()
         self._requests = os.fdopen(request_sink, "w")
-        # The service's settings hold its secrets.
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("ULPWATCH_")}
         try:
             self._child = TetheredProcess(
                 "ulpwatch.backends.child",
                 [str(request_source), str(reply_sink)],
                 folder,
                 cwd=folder,
-                env={**environment, "PYTHONUNBUFFERED": "1", "TMPDIR": str(folder)},
+                env={**kernel_environment(folder), "PYTHONUNBUFFERED": "1"},
                 pass_fds=(request_source, reply_sink),
                 stdout=output_sink,
                 stderr=subprocess.STDOUT,

@@ -13,7 +13,7 @@ from pathlib import Path
 from ulpwatch.backends import BACKENDS
 from ulpwatch.backends.base import Device
 from ulpwatch.errors import InputError, NoVerdictError, unknown
-from ulpwatch.processes import TetheredProcess
+from ulpwatch.processes import TetheredProcess, kernel_environment
 
 PROBE_TIMEOUT_S = 60
 _FOUND = "devices.jsonl"
@@ -47,8 +47,7 @@ def _probe_in_child(name: str) -> list[Device]:
 def _run_child(name: str, folder: Path) -> str:
     """Returns how it ended."""
     # A kernel's process gets the same variables, and so sees the same devices.
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("ULPWATCH_")}
-    environment["TMPDIR"] = str(folder)
+    environment = kernel_environment(folder)
     with (folder / _PRINTED).open("wb") as printed:
         child = TetheredProcess(
             __name__, [name], folder, cwd=folder, env=environment, stdout=printed, stderr=printed

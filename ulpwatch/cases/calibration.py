@@ -8,11 +8,11 @@ import numpy as np
 
 from ulpwatch.errors import NoVerdictError
 from ulpwatch.inputs.generators import seeded_stream
+from ulpwatch.ops.base import Tensors
 from ulpwatch.ops.precision import Arithmetic
 from ulpwatch.tensors.dtypes import FORMATS, Array, DType, is_integer, widen
 from ulpwatch.tensors.rounding import round_to
 
-Tensors = Mapping[str, Array]
 # Runs the reference with its floats in the named dtype.
 Run = Callable[[Tensors, str], Tensors]
 

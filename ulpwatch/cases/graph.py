@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ulpwatch.backends.runner import KernelRunner, Trace
-from ulpwatch.cases.judging import Tensors, judge_outputs, log_elements
+from ulpwatch.cases.judging import judge_outputs, log_elements
 from ulpwatch.cases.launching import run_problems
 from ulpwatch.cases.single import Plan
 from ulpwatch.cases.tensors import make_tensors
 from ulpwatch.comparison.assess import Assessed
 from ulpwatch.errors import InputError, NoVerdictError, UnsupportedError
+from ulpwatch.ops.base import Tensors
 from ulpwatch.tensors.rounding import round_to
 
 

@@ -1,7 +1,5 @@
 """Judges a plan's outputs against its op, its own reference, or the tensor that it brings."""
 
-from collections.abc import Mapping
-
 from ulpwatch.backends import BACKENDS
 from ulpwatch.backends.runner import KernelRunner, Trace
 from ulpwatch.cases.reference import own_solutions
@@ -9,9 +7,8 @@ from ulpwatch.cases.single import Plan
 from ulpwatch.comparison.assess import Assessed, against_op, against_tensor
 from ulpwatch.comparison.listing import element_log
 from ulpwatch.comparison.solving import Solution
-from ulpwatch.tensors.dtypes import Array
+from ulpwatch.ops.base import Tensors
 
-Tensors = Mapping[str, Array]
 # One plan's outputs, by name.
 Judged = dict[str, Assessed]
 

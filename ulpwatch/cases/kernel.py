@@ -13,7 +13,7 @@ from ulpwatch.cases.fields import Argument, FileFree, Flags, Label
 from ulpwatch.errors import InputError, unknown, within
 from ulpwatch.jsonable import Json
 from ulpwatch.limits import MAX_SOURCE_LENGTH
-from ulpwatch.validation import AnyCase
+from ulpwatch.validation import AnyCase, printable_key
 
 # Drivers take 32-bit sizes, and a larger one must not wrap round.
 _MAX_LAUNCH_SIZE = 2**32 - 1
@@ -38,7 +38,7 @@ class Kernel(FileFree):
         if isinstance(data, Mapping) and "backend" not in data:
             for key in data:
                 if "'backend'?" in (message := unknown("key", key, ["backend"])):
-                    raise InputError(message, _printable(key))
+                    raise InputError(message, printable_key(key))
         return data
 
     @model_validator(mode="after")
@@ -50,7 +50,7 @@ class Kernel(FileFree):
         for key in given:
             if key not in known:
                 message = f"the {backend.name} backend does not take this key: {unknown('key', key, known)}"
-                raise InputError(message, _printable(key))
+                raise InputError(message, printable_key(key))
         for key in backend.required:
             if key not in given:
                 raise InputError(f"the {backend.name} backend needs this key", key)
@@ -89,7 +89,3 @@ def _launch_size(expression: int | str, names: Mapping[str, int]) -> int:
     if not 0 <= size <= _MAX_LAUNCH_SIZE:
         raise InputError(f"{expression!r} is {size}, but a launch size is from 0 to {_MAX_LAUNCH_SIZE}")
     return size
-
-
-def _printable(key: object) -> str:
-    return f"{key!a:.100}".strip("'")

@@ -10,12 +10,13 @@ import numpy as np
 
 from ulpwatch.backends.guards import Flush
 from ulpwatch.backends.runner import KernelHost, KernelRunner, Trace
-from ulpwatch.cases.judging import Judged, Tensors, judge_outputs
+from ulpwatch.cases.judging import Judged, judge_outputs
 from ulpwatch.cases.repeats import Variation
 from ulpwatch.cases.single import Plan
 from ulpwatch.cases.staging import Buffers, modified_inputs, stage, with_guards
 from ulpwatch.comparison.report import Report
 from ulpwatch.errors import NoVerdictError
+from ulpwatch.ops.base import Tensors
 
 # One launch serves them all. Only a group has several.
 Problems = Sequence[tuple[Plan, Tensors]]

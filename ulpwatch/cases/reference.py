@@ -8,13 +8,14 @@ import numpy as np
 from ulpwatch.backends.channel import Log
 from ulpwatch.backends.guards import bit_patterns, fence
 from ulpwatch.backends.runner import KernelRunner, Trace
-from ulpwatch.cases.calibration import Tensors, calibrate
+from ulpwatch.cases.calibration import calibrate
 from ulpwatch.cases.kernel import Kernel
 from ulpwatch.cases.operands import Operand
 from ulpwatch.cases.single import Plan
 from ulpwatch.cases.staging import Buffers, stage
 from ulpwatch.comparison.solving import Solution
 from ulpwatch.errors import NoVerdictError, UnsupportedError
+from ulpwatch.ops.base import Tensors
 from ulpwatch.ops.precision import Arithmetic
 from ulpwatch.tensors.dtypes import DTYPES, DType, is_complex, is_integer
 from ulpwatch.tensors.layout import Layout, TensorType

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ulpwatch.backends.runner import KernelRunner
 from ulpwatch.cases.graph import run_graph
-from ulpwatch.cases.judging import Judged, Tensors, log_elements
+from ulpwatch.cases.judging import Judged, log_elements
 from ulpwatch.cases.launching import run_problems
 from ulpwatch.cases.outcome import Outcome
 from ulpwatch.cases.shrinking import shrink_case
@@ -12,6 +12,7 @@ from ulpwatch.cases.single import Plan
 from ulpwatch.cases.tensors import Fetch, make_tensors
 from ulpwatch.comparison.report import Report
 from ulpwatch.errors import InputError, NoVerdictError, UnsupportedError
+from ulpwatch.ops.base import Tensors
 from ulpwatch.tensors.identity import tensor_id
 
 

@@ -81,9 +81,7 @@ def _assess(
         message = (
             f"Only {report.stats.count:,} of {actual.size:,} elements were judged: one in {sample.step:,}."
         )
-        report = replace(
-            report, sampling={"step": sample.step}, warnings=[*report.warnings, Caveat("sampled", message)]
-        )
+        report = replace(report, sampling={"step": sample.step}).warned("sampled", message)
     if selection.wants_listing:
         judged = actual if sample.index is None else actual[sample.index]
         report = replace(report, listing=pointwise(judged, solution, sample, selection))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ulpwatch.comparison.report import Caveat, Finding, Report, Zone
+from ulpwatch.comparison.report import Finding, Report, Zone
 
 _PLACES = {
     "before": "before the output",
@@ -41,7 +41,7 @@ def _with_unwritten(report: Report, count: int) -> Report:
         "the kernel never wrote them, or wrote that very value."
     )
     if all(check.passed for check in report.checks):
-        return replace(report, warnings=[*report.warnings, Caveat("unwritten", message)])
+        return report.warned("unwritten", message)
     finding, unmatched = Finding("unwritten", message), report.stats.nonfinite_mismatches
     causes = [own.cause for own in report.findings]
     others = [own for own in report.findings if own.cause not in ("unwritten", "unknown")]

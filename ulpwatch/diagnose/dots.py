@@ -10,10 +10,10 @@ from ulpwatch.diagnose.crop import Crop
 from ulpwatch.diagnose.hypothesis import Hypothesis
 from ulpwatch.diagnose.points import step_at
 from ulpwatch.diagnose.sums import likeliest_lost, narrow_sums
-from ulpwatch.diagnose.values import flushed
 from ulpwatch.ops.gemm import Gemm
 from ulpwatch.ops.reductions import Matmul, Mean, Sum, SumRows
 from ulpwatch.tensors.dtypes import Array, dtype_of
+from ulpwatch.tensors.rounding import flush_to_zero
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Dots:
                 "missing_term", f"the output matches a sum without {lost.words}", prediction, lost.cost
             )
         yield from self._misrounded()
-        kept = flushed(self.terms, np.dtype(np.float32))
+        kept = flush_to_zero(self.terms, np.dtype(np.float32))
         if np.any(kept != self.terms):
             clause = "the output matches a sum in which terms below 1.18e-38 are flushed to zero"
             yield Hypothesis("flush_to_zero", clause, self.finish(kept.sum(1)))

@@ -10,7 +10,6 @@ from ulpwatch.diagnose.crop import Crop
 from ulpwatch.diagnose.dots import Dots
 from ulpwatch.diagnose.hypothesis import Hypothesis
 from ulpwatch.diagnose.rows import NormRows, SoftmaxRows
-from ulpwatch.diagnose.values import flushed
 from ulpwatch.diagnose.wording import finding, number
 from ulpwatch.ops.activations import Gelu, GeluQuick, Silu
 from ulpwatch.ops.attention import Attention
@@ -19,6 +18,7 @@ from ulpwatch.ops.functions import Unary
 from ulpwatch.ops.movement import PadReflect1d
 from ulpwatch.ops.normalisation import LayerNorm, RmsNorm, Softmax
 from ulpwatch.tensors.dtypes import dtype_of
+from ulpwatch.tensors.rounding import flush_to_zero
 
 Family = Dots | SoftmaxRows | NormRows | Heads
 
@@ -63,12 +63,12 @@ def other_function(crop: Crop) -> Finding | None:
 
 
 def _flushed_inputs(crop: Crop) -> Iterator[Hypothesis]:
-    kept = {name: flushed(x, dtype_of(crop.inputs[name])) for name, x in crop.wide.items()}
+    kept = {name: flush_to_zero(x, dtype_of(crop.inputs[name])) for name, x in crop.wide.items()}
     if names := [name for name, x in kept.items() if np.count_nonzero(x) < np.count_nonzero(crop.wide[name])]:
         clause = f"the output matches the subnormal values of {' and '.join(names)} flushed to zero"
         prediction = crop.predict(None, **kept)
         yield Hypothesis("flush_to_zero", clause, prediction, -2)
-        both = flushed(prediction, crop.points.dtype)
+        both = flush_to_zero(prediction, crop.points.dtype)
         yield Hypothesis("flush_to_zero", f"{clause}, and subnormal results too", both, -1)
 
 

@@ -8,7 +8,7 @@ from ulpwatch.diagnose.hypothesis import FITTED, Hypothesis
 from ulpwatch.diagnose.points import Points, step_at
 from ulpwatch.diagnose.wording import number
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, DType, format_of, integer_range, is_integer, widen
-from ulpwatch.tensors.rounding import round_to
+from ulpwatch.tensors.rounding import flush_to_zero, round_to
 
 NARROW = ("bfloat16", "float16", "float32")
 _LIMITS = {sign * form.largest for form in FORMATS.values() for sign in (1, -1)} | {
@@ -23,12 +23,6 @@ def of_values(points: Points) -> Iterator[Hypothesis]:
     if not is_integer(points.dtype):
         yield from _flushed(points)
         yield from _narrowed(points)
-
-
-def flushed(values: Array, dtype: DType) -> Array:
-    if is_integer(dtype):
-        return values
-    return np.where(np.abs(values) < format_of(dtype).smallest_normal, 0.0, values)
 
 
 def narrower_than(dtype: DType) -> list[str]:
@@ -86,7 +80,7 @@ def _flushed(points: Points) -> Iterator[Hypothesis]:
     for name in dict.fromkeys([points.dtype.name, "float32", "float16"]):
         least = number(FORMATS[DTYPES[name]].smallest_normal)
         clause = f"results below {least}, the smallest normal {name}, are flushed to zero"
-        prediction = flushed(points.reference, DTYPES[name])
+        prediction = flush_to_zero(points.reference, DTYPES[name])
         lost = points.reference[prediction != points.reference]
         # Any tiny tensor of zeros is below another format's range.
         if lost.size and (name == points.dtype.name or prediction.any()):

@@ -12,13 +12,13 @@ from ulpwatch.tensors.dtypes import (
     Array,
     DType,
     Shape,
-    format_of,
     integer_range,
     is_complex,
     is_integer,
     widen,
 )
 from ulpwatch.tensors.layout import TensorType
+from ulpwatch.tensors.rounding import flush_to_zero
 
 
 @dataclass(frozen=True)
@@ -77,19 +77,11 @@ class Problem:
         return integers and self.op.polynomial and self.precision.accumulate in (None, "int32")
 
     def _flushed(self, wide: Tensors, reference: Array, output: DType) -> Array:
-        flushed = {name: _flush(values, self.types[name].dtype) for name, values in wide.items()}
-        lost = np.abs(_flush(np.asarray(self.op.reference(flushed)), output) - reference)
-        return np.asarray(np.maximum(lost, np.abs(_flush(reference, output) - reference)))
+        flushed = {name: flush_to_zero(values, self.types[name].dtype) for name, values in wide.items()}
+        lost = np.abs(flush_to_zero(np.asarray(self.op.reference(flushed)), output) - reference)
+        return np.asarray(np.maximum(lost, np.abs(flush_to_zero(reference, output) - reference)))
 
 
 def usable(noise: Array) -> Array:
     """An overflowed or undefined allowance must not accept everything."""
     return np.where(np.isfinite(noise), noise, 0.0)
-
-
-def _flush(values: Array, dtype: DType) -> Array:
-    return (
-        values
-        if is_integer(dtype)
-        else np.where(np.abs(values) < format_of(dtype).smallest_normal, 0, values)
-    )

@@ -12,7 +12,16 @@ from ulpwatch.jsonable import Json
 from ulpwatch.ops.budget import STEADY_SHARES
 from ulpwatch.ops.problem import usable
 from ulpwatch.rules import auto_bias
-from ulpwatch.rules.base import CompiledForm, ElementRule, Evidence, Outcome, Solved, Subject, first_beyond
+from ulpwatch.rules.base import (
+    CompiledForm,
+    ElementRule,
+    Evidence,
+    Outcome,
+    Solved,
+    Subject,
+    first_beyond,
+    first_failure,
+)
 from ulpwatch.tensors.dtypes import Array, format_of
 from ulpwatch.tensors.rounding import spacing
 
@@ -65,18 +74,9 @@ class Auto(ElementRule):
         tests = [Outcome("element", worst, self.limit, not failures), Outcome("bias", None, None, None)]
         if bias:
             tests[1] = Outcome("bias", bias.value, bias.limit, bias.value <= bias.limit)
-        failed = next((test for test in tests if test.passed is False), None)
         at_worst, certain = self._worst_element(evidence)
-        shown = failed or tests[0]
-        return self.verdict(
-            failed.test if failed else None,
-            shown.value,
-            shown.limit,
-            failures,
-            tests=[test._asdict() for test in tests],
-            certainty=("certain" if failures and certain else "likely") if failed else None,
-            **at_worst,
-        )
+        certainty = ("certain" if failures and certain else "likely") if first_failure(tests) else None
+        return self.verdict_of(tests, failures, certainty=certainty, **at_worst)
 
     def sensitivity(self, evidence: Evidence, verdict: Verdict) -> float:
         bias = _bias(evidence)

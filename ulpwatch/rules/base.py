@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
@@ -52,6 +53,10 @@ class Outcome(NamedTuple):
     value: float | None
     limit: float | None
     passed: bool | None
+
+
+def first_failure(outcomes: Sequence[Outcome]) -> Outcome | None:
+    return next((outcome for outcome in outcomes if outcome.passed is False), None)
 
 
 class ElementTally(NamedTuple):
@@ -123,6 +128,13 @@ class Rule(Model):
     ) -> Verdict:
         """A pass if there is no `reason`."""
         return Verdict(self.name, reason is None, failures, value, limit, reason, self.model_dump(), details)
+
+    def verdict_of(self, tests: Sequence[Outcome], failures: int, **details: Any) -> Verdict:
+        """For a rule of several tests. The figures are those of the first that failed, or else the first."""
+        failed = first_failure(tests)
+        shown, listed = failed or tests[0], [test._asdict() for test in tests]
+        reason = failed.test if failed else None
+        return self.verdict(reason, shown.value, shown.limit, failures, tests=listed, **details)
 
     def require_real(self, subject: Subject) -> None:
         if is_complex(subject.dtype):

@@ -2,7 +2,6 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
 from typing import Annotated, ClassVar, Self
 
 import numpy as np
@@ -23,10 +22,6 @@ Length = Annotated[int, Field(ge=0, le=2**53)]
 
 # What the standard asks of a test, since the sums of fewer errors scatter too widely.
 ENOUGH_OUTPUTS = 1000
-
-
-def first_failure(outcomes: Sequence[Outcome]) -> Outcome | None:
-    return next((outcome for outcome in outcomes if outcome.passed is False), None)
 
 
 class DotRule(TosaRule):
@@ -93,18 +88,7 @@ class DotRule(TosaRule):
             total = squares = None
             sum_tests = [outcome._replace(value=None, passed=None) for outcome in sum_tests]
         outcomes = [Outcome("element", worst, self.limit, not failures), *sum_tests]
-        failed = first_failure(outcomes)
-        shown = failed or outcomes[0]
-        return self.verdict(
-            failed.test if failed else None,
-            shown.value,
-            shown.limit,
-            failures,
-            err_sum=total,
-            err_sum_sq=squares,
-            exempt=int(exempt),
-            tests=[outcome._asdict() for outcome in outcomes],
-        )
+        return self.verdict_of(outcomes, failures, err_sum=total, err_sum_sq=squares, exempt=int(exempt))
 
     def sensitivity(self, evidence: Evidence, verdict: Verdict) -> float:
         # Zeros are a relative error of 1, and the scaled errors are proportional to it.

@@ -40,6 +40,13 @@ def round_to(values: Array, dtype: DType) -> Array:
         return np.asarray(_round_narrow(widen(values), format_of(dtype)), dtype)
 
 
+def flush_to_zero(values: Array, dtype: DType) -> Array:
+    """Zeroes the values that are subnormal in `dtype`."""
+    if is_integer(dtype):
+        return values
+    return np.where(np.abs(values) < format_of(dtype).smallest_normal, 0.0, values)
+
+
 def _round_narrow(values: Array, float_format: FloatFormat) -> Array:
     # Not a plain cast: that turns a float8 overflow into NaN, and may round twice by way of float32.
     step = spacing(values, float_format)
