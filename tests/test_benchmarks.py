@@ -39,3 +39,15 @@ def test_the_corpus_is_large_and_covers_every_dtype_cause_and_length(torch):
         expected = reference(sample.problem)
         error = np.abs(sample.actual.astype(np.float64) - expected).max()
         assert error <= 0.02 * np.abs(expected).max(), sample.name
+
+
+def test_the_detection_rates_hold(torch):
+    from benchmarks.corpus import build
+    from benchmarks.judges import judge
+
+    corpus = build(seed=101)
+    faulty, correct = ([judge(sample) for sample in samples] for samples in (corpus.faulty, corpus.correct))
+    assert [each.sample.name for each in correct if each.caught] == []
+    assert sum(not each.caught for each in faulty) <= 2
+    assert sum(each.named for each in faulty) >= 278
+    assert sum(each.misnamed for each in faulty) <= 7

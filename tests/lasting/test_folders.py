@@ -12,6 +12,7 @@ from app.backup.saving import back_up
 from app.revisions import require_current, revision_of
 from app.service import Service
 from app.settings import Settings
+from tests.contract import assert_holds
 from tests.lasting.lab import Lab
 from tests.server import ROOT, Server, wait_for
 from tests.server import ulpwatch as command
@@ -24,20 +25,6 @@ FOLDERS = ROOT / "tests" / "data" / "folders"
 @pytest.fixture(params=["0001", "0009"])
 def folder(request, tmp_path):
     return shutil.copytree(FOLDERS / request.param, tmp_path / request.param)
-
-
-def assert_holds(found, recorded, place):
-    """A later version may add keys, and nothing else."""
-    if isinstance(recorded, dict):
-        for key, value in recorded.items():
-            assert key in found, f"{place}.{key}"
-            assert_holds(found[key], value, f"{place}.{key}")
-    elif isinstance(recorded, list):
-        assert len(found) == len(recorded), place
-        for number, pair in enumerate(zip(found, recorded, strict=True)):
-            assert_holds(*pair, f"{place}[{number}]")
-    else:
-        assert found == recorded, place
 
 
 def test_it_answers_as_it_did_and_its_queued_case_finishes(folder):
