@@ -7,8 +7,8 @@ from statistics import fmean, pstdev
 import numpy as np
 
 import ulpwatch
-from app.history.drift import WINDOW, Observation, find_drift
 from benchmarks.markdown import table
+from ulpwatch_server.history.drift import WINDOW, Observation, find_drift
 
 Detector = Callable[[Sequence[Observation], Observation], object]
 # Takes a generator for the inputs and one for the order of summation; gives actual and expected.

@@ -1,1 +1,1 @@
-"""Example kernels and suites, installed as `app.examples` for the demo."""
+"""Example kernels and suites, installed as `ulpwatch_server.examples` for the demo."""

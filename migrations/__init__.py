@@ -1,1 +1,1 @@
-"""Alembic revisions, installed as `app.migrations`."""
+"""Alembic revisions, installed as `ulpwatch_server.migrations`."""

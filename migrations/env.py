@@ -1,12 +1,18 @@
 """Runs on the connection that `Database.migrate` hands over. The `alembic` command opens its own."""
 
+import sys
+
 from alembic import context
 from sqlalchemy import Connection, func, select
 
-import app.main  # noqa: F401  It imports every model.
-from app.database import Base
-from app.service import Service
-from app.settings import Settings
+import ulpwatch_server.main  # noqa: F401  It imports every model.
+from ulpwatch_server.database import Base
+from ulpwatch_server.results import causes
+from ulpwatch_server.service import Service
+from ulpwatch_server.settings import Settings
+
+# Migration 0003 imports `cause_columns` from here, and a released migration is never edited.
+sys.modules["app.results.causes"] = causes
 
 _MIGRATION_LOCK = int.from_bytes(b"ulpwatch")
 

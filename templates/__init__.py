@@ -1,1 +1,1 @@
-"""Jinja templates, installed as `app.templates`."""
+"""Jinja templates, installed as `ulpwatch.templates`."""

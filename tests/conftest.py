@@ -6,13 +6,13 @@ import pytest
 from fastapi.testclient import TestClient
 from hypothesis import settings
 
-from app.main import create_app
-from app.service import Service
-from app.settings import Settings
 from tests.pages import sign_in
 from tests.server import Server
 from tests.services import S3, Postgres, Redis, Shared, as_environment, postgres_programs
-from ulpwatch.comparison import scan
+from ulpwatch.scan import scanner
+from ulpwatch_server.main import create_app
+from ulpwatch_server.service import Service
+from ulpwatch_server.settings import Settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -48,9 +48,9 @@ def torch():
 def either_scan(request, monkeypatch):
     """Runs a test on the NumPy scan, and again on the compiled one cut into many blocks."""
     if request.param == "compiled":
-        monkeypatch.setattr(scan, "COMPILED_FROM_ELEMENTS", 0)
-        monkeypatch.setattr(scan, "BLOCK_ELEMENTS", 29)
-        monkeypatch.setattr(scan, "COMPILED_PIECE_ELEMENTS", 29)
+        monkeypatch.setattr(scanner, "COMPILED_FROM_ELEMENTS", 0)
+        monkeypatch.setattr(scanner, "BLOCK_ELEMENTS", 29)
+        monkeypatch.setattr(scanner, "COMPILED_PIECE_ELEMENTS", 29)
 
 
 @pytest.fixture(scope="session")

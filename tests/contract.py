@@ -9,10 +9,10 @@ import numpy as np
 import typer.main
 
 import ulpwatch
-from app.main import create_app
-from app.service import Service
-from app.settings import Settings
 from ulpwatch.cli.main import build
+from ulpwatch_server.main import create_app
+from ulpwatch_server.service import Service
+from ulpwatch_server.settings import Settings
 
 PINNED = Path(__file__).parent / "data" / "contract.json"
 _PROSE = ("description", "summary", "title", "examples")

@@ -2,10 +2,10 @@
 
 from contextlib import closing
 
-from ulpwatch.backends.runner import KernelRunner
-from ulpwatch.cases.plan import plan_point, plan_run
+from ulpwatch.cases.run_plan import plan_point, plan_run
 from ulpwatch.cases.schema import Case
-from ulpwatch.cases.trip import run_case
+from ulpwatch.execution.execute import run_case
+from ulpwatch.execution.kernels.runner import KernelRunner
 
 ADD_LOOP = (
     "for (int i = 0; i < M; i++) for (int j = 0; j < N; j++) out[i * ld + j] = a[i * N + j] + b[i * N + j];"

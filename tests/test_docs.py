@@ -6,21 +6,20 @@ import pytest
 import typer.main
 
 import ulpwatch
-from app.main import create_app
-from app.settings import Settings
 from tests.server import ROOT
 from ulpwatch.backends import BACKENDS
-from ulpwatch.cases.kernel import Kernel
-from ulpwatch.cases.plan import plan_run
-from ulpwatch.cases.schema import Case, GroupEntry, Input, Node, Output
+from ulpwatch.cases.run_plan import plan_run
+from ulpwatch.cases.schema import Case, GroupEntry, Input, Kernel, Node, Output
 from ulpwatch.cases.suite import read_suite
 from ulpwatch.cli.main import build
+from ulpwatch.error_model.precision import Precision
 from ulpwatch.inputs.generators import GENERATORS
-from ulpwatch.inputs.patterns import PATTERNS
+from ulpwatch.inputs.tensile import PATTERNS
 from ulpwatch.ops import OPS
-from ulpwatch.ops.precision import Precision
 from ulpwatch.rules import RULES
 from ulpwatch.tensors.dtypes import DTYPES
+from ulpwatch_server.main import create_app
+from ulpwatch_server.settings import Settings
 
 DOCS = ROOT / "docs"
 

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ulpwatch.api import assert_close, assert_op, compare, verify
-    from ulpwatch.comparison.report import Report
     from ulpwatch.errors import InputError
     from ulpwatch.hook import CpuCompare
+    from ulpwatch.report.model import Report
     from ulpwatch.tensors.files import load
 
+__version__ = "0.1.0"
 __all__ = [
     "CpuCompare",
     "InputError",
@@ -28,7 +29,7 @@ __all__ = [
 _HOMES = {
     "CpuCompare": "hook",
     "InputError": "errors",
-    "Report": "comparison.report",
+    "Report": "report.model",
     "assert_close": "api",
     "assert_op": "api",
     "compare": "api",

@@ -4,7 +4,7 @@ import sys
 
 from ulpwatch.cli.main import main
 
-# Python put the current folder first, and its own `app` or `workers` would shadow ours.
+# Python put the current folder first, where a user's own modules could shadow those that we import.
 if not sys.flags.safe_path:
     del sys.path[0]
 main()

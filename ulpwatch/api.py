@@ -5,22 +5,22 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
-from ulpwatch.comparison.assess import Assessed, against_op, against_tensor
-from ulpwatch.comparison.judge import check_comparable
-from ulpwatch.comparison.members import Member, members
-from ulpwatch.comparison.observing import Comparison, announce
-from ulpwatch.comparison.report import Report
-from ulpwatch.comparison.sampling import Selection
-from ulpwatch.comparison.solving import Solution
+from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError, unknown, within
+from ulpwatch.execution.assess import Assessed, against_op, against_tensor
+from ulpwatch.observers import Comparison, announce
 from ulpwatch.ops import parse_op, pose
-from ulpwatch.ops.base import Op, Tensors
-from ulpwatch.ops.precision import Precision
+from ulpwatch.ops.base import Op
+from ulpwatch.reference import Solution
+from ulpwatch.report.model import Report
 from ulpwatch.rules import resolve_checks
 from ulpwatch.rules.base import Subject
+from ulpwatch.scan.judge import check_comparable
+from ulpwatch.scan.sampling import Selection
 from ulpwatch.tensors.convert import as_array
-from ulpwatch.tensors.dtypes import Array, dtype_of
+from ulpwatch.tensors.dtypes import Array, Tensors, dtype_of
 from ulpwatch.tensors.layout import Layout, TensorType
+from ulpwatch.tensors.nested import Member, members
 
 Checks = Sequence[Mapping[str, Any]]
 Inputs = Mapping[str, object]

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from ulpwatch.api import Checks, Inputs, assess_op, named_tensors, parse_precision
-from ulpwatch.backends.guards import bit_patterns
-from ulpwatch.comparison.listing import LogLength, element_log
-from ulpwatch.comparison.observing import Comparison, announce
-from ulpwatch.comparison.report import Report
-from ulpwatch.comparison.sampling import Selection
 from ulpwatch.diagnose.buffers import with_buffer_findings
 from ulpwatch.errors import InputError, within
+from ulpwatch.guards import bit_patterns
 from ulpwatch.jsonable import Json
+from ulpwatch.observers import Comparison, announce
 from ulpwatch.ops import parse_op
+from ulpwatch.report.model import Report
+from ulpwatch.scan.listing import LogLength, element_log
+from ulpwatch.scan.sampling import Selection
 from ulpwatch.tensors.convert import as_array
 from ulpwatch.tensors.dtypes import Array, DType, is_integer
 from ulpwatch.tensors.rounding import round_to

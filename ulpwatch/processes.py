@@ -33,7 +33,7 @@ class TetheredProcess:
         wrapper: Sequence[str] = (),
         **options: Any,
     ) -> None:
-        # -P: a folder's own `app` or `workers` must not shadow ours.
+        # -P: modules in the current folder must not shadow those that we import.
         command = [*wrapper, sys.executable, "-P", "-m", module, *arguments]
         self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **options)
         self._watchdog = subprocess.Popen(

@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError, look_up, within
 from ulpwatch.ops import parse_op, pose
-from ulpwatch.ops.base import Request, Tensors
-from ulpwatch.ops.gemm_paths import is_eligible
-from ulpwatch.ops.precision import Precision
-from ulpwatch.ops.problem import Problem
+from ulpwatch.ops.base import Problem, Request
+from ulpwatch.ops.gemm import is_eligible
 from ulpwatch.tensors.convert import as_array
-from ulpwatch.tensors.dtypes import Array, parse_dtype
+from ulpwatch.tensors.dtypes import Array, Tensors, parse_dtype
 from ulpwatch.tensors.layout import TensorType
 
 __all__ = ["is_fast_path_eligible", "reference_gemm"]

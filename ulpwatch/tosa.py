@@ -7,18 +7,17 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 
-from ulpwatch.comparison.block import make_block
-from ulpwatch.comparison.judge import check_comparable
+from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError, look_up, within
 from ulpwatch.inputs.tosa import tosa_input
 from ulpwatch.limits import MAX_CASE_ELEMENTS, MAX_RANK
 from ulpwatch.ops import parse_op, pose
-from ulpwatch.ops.base import Types
-from ulpwatch.ops.precision import Precision
-from ulpwatch.ops.problem import Problem
-from ulpwatch.rules import tosa_bounds
+from ulpwatch.ops.base import Problem, Types
+from ulpwatch.rules import tosa as tosa_bounds
 from ulpwatch.rules.base import Subject, first_failure
 from ulpwatch.rules.tosa_dot import DotRule, Length, TosaDot2023, TosaDotV1
+from ulpwatch.scan.judge import check_comparable
+from ulpwatch.tensors.blocks import make_block
 from ulpwatch.tensors.convert import as_array
 from ulpwatch.tensors.dtypes import Array, DType, dtype_of, is_complex, parse_dtype, widen
 from ulpwatch.tensors.layout import TensorType

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from app.tensors.store import TensorStore
 from benchmarks.soak.faults import CUT_PROJECT
 from benchmarks.soak.lab import Lab
 from benchmarks.soak.load import VERDICTS
+from ulpwatch_server.tensors.store import TensorStore
 
 UNFINISHED = "('queued', 'running')"
 # Logs each write that makes a result final, and any that touches or deletes a final one.

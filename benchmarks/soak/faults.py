@@ -10,14 +10,14 @@ import numpy as np
 import psutil
 import redis
 
-from app.broker import QUEUE_PREFIX, Broker
 from benchmarks.soak.lab import LEASE_S, Command, Lab, filled, within
 from benchmarks.soak.load import PROJECT, Submitter, kernel_cases
 from tests.server import npy
+from ulpwatch_server.broker import QUEUE_PREFIX, Broker
 
 CUT_PROJECT = "cut-short"
 _VICTIM_WITHIN_S = 30
-_POOL = "workers.pool"
+_POOL = "ulpwatch_worker.pool"
 
 
 class Faults:

@@ -12,17 +12,17 @@ from urllib.parse import urlencode
 import sqlalchemy as sa
 from fastapi.testclient import TestClient
 
-from app.database import now
-from app.main import create_app
-from app.projects.models import Series
-from app.results.models import Result
-from app.results.recording import Record
-from app.runs.models import Run
-from app.service import Service
 from benchmarks.speed.filling import CASE, NEVER_PASSES, PROJECT, sha_of
 from benchmarks.speed.timing import Work
-from workers.leases import claim_next, finish, release
-from workers.sweeper import end_unserved, sweep
+from ulpwatch_server.database import now
+from ulpwatch_server.main import create_app
+from ulpwatch_server.projects.models import Series
+from ulpwatch_server.results.models import Result
+from ulpwatch_server.results.recording import Record
+from ulpwatch_server.runs.models import Run
+from ulpwatch_server.service import Service
+from ulpwatch_worker.leases import claim_next, finish, release
+from ulpwatch_worker.sweeper import end_unserved, sweep
 
 _SQL_PAGE = Path(__file__).parents[2] / "docs" / "sql.md"
 _IN_PROJECT = "/projects/{project}"

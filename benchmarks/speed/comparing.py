@@ -13,8 +13,8 @@ import ulpwatch
 from benchmarks.speed.pairs import noisy_pair
 from benchmarks.speed.timing import Amount, Ratio, Row, Work, race
 from ulpwatch.api import Checks
-from ulpwatch.ops.pieces import THREADS
 from ulpwatch.tensors.dtypes import Array
+from ulpwatch.tensors.parallel import THREADS
 
 SHAPE = (8192, 8192)
 # PyTorch's defaults for float32, and ours.

@@ -11,23 +11,23 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from app.database import Base, Database, now, use_write_ahead_log
-from app.history.acknowledgements import acknowledge
-from app.history.placing import place_commits
-from app.projects.models import Commit, CommitParent, Series
-from app.projects.queries import ensure_project
-from app.results.models import Result
-from app.results.recording import Record, record_outcome
-from app.runs.models import Run, StoredCase
-from app.service import Service
-from app.tensors.queries import record_tensors
-from ulpwatch.backends.runner import KernelRunner
 from ulpwatch.cases.labels import digest
-from ulpwatch.cases.plan import plan_point
+from ulpwatch.cases.run_plan import plan_point
 from ulpwatch.cases.schema import Case
 from ulpwatch.cases.sweep import sweep
-from ulpwatch.cases.trip import run_case
+from ulpwatch.execution.execute import run_case
+from ulpwatch.execution.kernels.runner import KernelRunner
 from ulpwatch.jsonable import Json
+from ulpwatch_server.database import Base, Database, now, use_write_ahead_log
+from ulpwatch_server.history.acknowledgements import acknowledge
+from ulpwatch_server.history.placing import place_commits
+from ulpwatch_server.projects.models import Commit, CommitParent, Series
+from ulpwatch_server.projects.queries import ensure_project
+from ulpwatch_server.results.models import Result
+from ulpwatch_server.results.recording import Record, record_outcome
+from ulpwatch_server.runs.models import Run, StoredCase
+from ulpwatch_server.service import Service
+from ulpwatch_server.tensors.queries import record_tensors
 
 PROJECT = "demo"
 # Repeated from the newest run back, so that the recent past is the same at any size.

@@ -4,12 +4,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from app.service import Service
-from app.settings import Settings
 from benchmarks.speed.asking import Asker, asking
 from benchmarks.speed.filling import fill
 from benchmarks.speed.timing import Ratio, Row, race
 from tests.services import Postgres
+from ulpwatch_server.service import Service
+from ulpwatch_server.settings import Settings
 
 FEW_RUNS, MANY_RUNS = 10, 1000
 # These only shorten the filling. Memory and the planner are as PostgreSQL ships them.

@@ -6,9 +6,9 @@ from functools import partial
 
 import httpx
 
-from app.explorer.planes import Plane
 from benchmarks.speed.serving import Served, serving
 from benchmarks.speed.timing import Ratio, Row, race
+from ulpwatch.html.explorer.planes import Plane
 
 _SIDES = (2**13, 2**10)
 _SOURCE = """

@@ -5,8 +5,8 @@ import pytest
 from tests.backends.examples import example_cases, told_apart
 from tests.conftest import need
 from tests.kernels import add_case, run_one
-from ulpwatch.backends.devices import probe_devices
 from ulpwatch.errors import NoVerdictError
+from ulpwatch.execution.kernels.devices import probe_devices
 
 ADD = "int i = blockIdx.x * blockDim.x + threadIdx.x; out[i] = a[i] + b[i];"
 
@@ -15,7 +15,7 @@ ADD = "int i = blockIdx.x * blockDim.x + threadIdx.x; out[i] = a[i] + b[i];"
 def compile_kernel():
     present = importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")
     need(present, "these tests need NVRTC: pip install '.[cuda]'")
-    return importlib.import_module("ulpwatch.backends.cuda_compiler").compile_kernel
+    return importlib.import_module("ulpwatch.backends.cuda_device").compile_kernel
 
 
 @pytest.fixture(scope="module")

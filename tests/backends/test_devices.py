@@ -4,9 +4,10 @@ import sys
 
 import pytest
 
-from ulpwatch.backends import BACKENDS, devices
-from ulpwatch.backends.devices import probe_devices
+from ulpwatch.backends import BACKENDS
 from ulpwatch.errors import InputError
+from ulpwatch.execution.kernels import devices
+from ulpwatch.execution.kernels.devices import probe_devices
 
 PLUGIN = """import os, time
 from ulpwatch.backends.base import Backend, Device

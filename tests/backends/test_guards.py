@@ -5,7 +5,7 @@ import pytest
 
 import ulpwatch
 from tests.vectors import answer, each_case
-from ulpwatch.backends.guards import GuardedBuffer, fence, poison
+from ulpwatch.guards import GuardedBuffer, fence, poison
 from ulpwatch.tensors.dtypes import DTYPES
 from ulpwatch.tensors.layout import Layout
 

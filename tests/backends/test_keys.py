@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from ulpwatch.cases.kernel import Kernel
+from ulpwatch.cases.schema import Kernel
 from ulpwatch.errors import InputError
 
 OPENCL = {"backend": "opencl", "source": "", "entry": "f", "args": [], "global": ["(N + 7) // 8", 2]}

@@ -5,7 +5,7 @@ import pytest
 from tests.backends.examples import told_apart
 from tests.conftest import need
 from tests.kernels import add_case, run_all, run_one
-from ulpwatch.backends.devices import probe_devices
+from ulpwatch.execution.kernels.devices import probe_devices
 
 ADD = "int i = get_global_id(0); out[i] = a[i] + b[i];"
 

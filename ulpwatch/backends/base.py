@@ -1,9 +1,12 @@
 """What a backend is. `load` and `probe` run in a child process, which imports no more than it must."""
 
+import ctypes
 import mmap
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
+from ulpwatch.errors import InputError, NoVerdictError, unknown
 from ulpwatch.jsonable import Json
 
 # In a kernel's own folder.
@@ -79,3 +82,64 @@ class Backend(NamedTuple):
     in_host_memory: bool = False
     # Whether `load` compiles into BUILD_FOLDER, and uses what an earlier load of the run left there.
     compiles: bool = False
+
+
+# MERGED: Checks of a kernel's keys. They import no backend's packages, which the API's host may lack.
+
+
+def check_choice(kernel: Json, key: str, choices: Collection[str]) -> None:
+    if key in kernel and not (isinstance(kernel[key], str) and kernel[key].lower() in choices):
+        raise InputError(unknown(key, kernel[key], choices), key)
+
+
+def check_text(kernel: Json, key: str, pattern: str, description: str) -> None:
+    if key in kernel and not (isinstance(kernel[key], str) and re.fullmatch(pattern, kernel[key])):
+        raise InputError(f"expected {description}, got {kernel[key]!r:.80}", key)
+
+
+def check_entry(kernel: Json) -> None:
+    check_text(kernel, "entry", r"[A-Za-z_][A-Za-z0-9_]{0,99}", "a name of letters, digits and underscores")
+
+
+def check_axes(kernel: Json, key: str, most: int) -> None:
+    if key in kernel and not 1 <= len(as_list(kernel[key])) <= most:
+        expected = "one size" if most == 1 else f"1 to {most} sizes"
+        raise InputError(f"expected {expected}, got {len(kernel[key])}", key)
+
+
+def as_list(value: object) -> list[Any]:
+    """A single size needs no brackets."""
+    return value if isinstance(value, list) else [value]
+
+
+# MERGED: A call's arguments as C values.
+
+
+SCALAR_TYPES: dict[str, Any] = {
+    "int32": ctypes.c_int32,
+    "int64": ctypes.c_int64,
+    "uint32": ctypes.c_uint32,
+    "uint64": ctypes.c_uint64,
+    "float32": ctypes.c_float,
+    "float64": ctypes.c_double,
+}
+
+
+def c_values(call: Call, address_of: Callable[[str], int]) -> list[Any]:
+    """ctypes passes an array as a pointer to its first element."""
+
+    def c_value(kind: str, value: Any) -> Any:
+        if kind == "pointer[]":
+            return (ctypes.c_void_p * len(value))(*map(address_of, value))
+        if kind.endswith("[]"):
+            return (SCALAR_TYPES[kind.removesuffix("[]")] * len(value))(*value)
+        return ctypes.c_void_p(address_of(value)) if kind == "pointer" else SCALAR_TYPES[kind](value)
+
+    return [c_value(kind, value) for kind, value in call.arguments]
+
+
+def refuse_arrays(call: Call, backend: str) -> None:
+    for number, (kind, _) in enumerate(call.arguments):
+        if kind.endswith("[]"):
+            message = f"args[{number}] is an array, which the {backend} backend cannot pass; only c can"
+            raise NoVerdictError("input", message)

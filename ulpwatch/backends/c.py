@@ -9,11 +9,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from ulpwatch.backends.arguments import c_values
-from ulpwatch.backends.base import BUILD_FOLDER, Backend, Call, Device, Loaded
-from ulpwatch.backends.host import host_environment
-from ulpwatch.backends.keys import check_entry
-from ulpwatch.backends.trial import try_route
+from ulpwatch.backends.base import BUILD_FOLDER, Backend, Call, Device, Loaded, c_values, check_entry
+from ulpwatch.backends.probing import host_environment, try_route
 from ulpwatch.errors import NoVerdictError
 from ulpwatch.jsonable import Json
 

@@ -9,10 +9,8 @@ import tempfile
 from pathlib import Path
 from string import Formatter
 
-from ulpwatch.backends.base import Backend, Call, Device, Loaded
-from ulpwatch.backends.host import host_environment
-from ulpwatch.backends.keys import check_choice
-from ulpwatch.backends.trial import try_route
+from ulpwatch.backends.base import Backend, Call, Device, Loaded, check_choice
+from ulpwatch.backends.probing import host_environment, try_route
 from ulpwatch.errors import InputError, NoVerdictError, unknown
 from ulpwatch.jsonable import Json
 

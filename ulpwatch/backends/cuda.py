@@ -4,10 +4,8 @@ import pickle
 import shlex
 from pathlib import Path
 
-from ulpwatch.backends.base import BUILD_FOLDER, Backend, Device, Loaded
-from ulpwatch.backends.host import require
-from ulpwatch.backends.keys import check_axes
-from ulpwatch.backends.trial import try_route
+from ulpwatch.backends.base import BUILD_FOLDER, Backend, Device, Loaded, check_axes
+from ulpwatch.backends.probing import require, try_route
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
 
@@ -19,8 +17,7 @@ _PROBE = {
 
 def load(kernel: Json, dtype: str) -> Loaded:
     require("cuda.bindings.driver", "ulpwatch[cuda]")
-    from ulpwatch.backends.cuda_compiler import compile_kernel
-    from ulpwatch.backends.cuda_device import Function, open_device
+    from ulpwatch.backends.cuda_device import Function, compile_kernel, open_device
 
     architecture, environment = open_device(kernel.get("device", 0))
     product = Path(BUILD_FOLDER, f"sm_{architecture}.pickle")

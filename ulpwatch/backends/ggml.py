@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ulpwatch.backends.base import Backend, Device, Loaded
-from ulpwatch.backends.host import require
-from ulpwatch.backends.keys import check_choice, check_text
-from ulpwatch.backends.trial import try_route
+from ulpwatch.backends.base import Backend, Device, Loaded, check_choice, check_text
+from ulpwatch.backends.probing import require, try_route
 from ulpwatch.jsonable import Json
 
 # The softmax of the trial's input.

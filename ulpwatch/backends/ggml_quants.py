@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ulpwatch.backends.host import require
+from ulpwatch.backends.probing import require
 from ulpwatch.errors import UnsupportedError
 from ulpwatch.tensors.dtypes import Array
 

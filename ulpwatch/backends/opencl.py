@@ -4,10 +4,17 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ulpwatch.backends.base import BUILD_FOLDER, Backend, Device, Loaded
-from ulpwatch.backends.host import require
-from ulpwatch.backends.keys import as_list, check_axes, check_entry, check_text
-from ulpwatch.backends.trial import try_route
+from ulpwatch.backends.base import (
+    BUILD_FOLDER,
+    Backend,
+    Device,
+    Loaded,
+    as_list,
+    check_axes,
+    check_entry,
+    check_text,
+)
+from ulpwatch.backends.probing import require, try_route
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
 

@@ -3,10 +3,8 @@
 import platform
 from collections.abc import Iterator
 
-from ulpwatch.backends.base import Backend, Device, Loaded
-from ulpwatch.backends.host import host_environment
-from ulpwatch.backends.keys import check_choice, check_entry, check_text
-from ulpwatch.backends.trial import try_route
+from ulpwatch.backends.base import Backend, Device, Loaded, check_choice, check_entry, check_text
+from ulpwatch.backends.probing import host_environment, try_route
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
 
@@ -17,8 +15,7 @@ def load(kernel: Json, dtype: str) -> Loaded:
     # Imported here, so that a C kernel's process starts without them.
     import numpy as np
 
-    from ulpwatch.backends.python_calls import Function
-    from ulpwatch.backends.torch_tensors import TorchDevice
+    from ulpwatch.backends.python_calls import Function, TorchDevice
 
     device = TorchDevice(_device(kernel)) if _uses_torch(kernel) else None
     function = Function(kernel["source"], kernel.get("entry", "kernel"), device)
@@ -28,7 +25,7 @@ def load(kernel: Json, dtype: str) -> Loaded:
 
 
 def probe() -> Iterator[Device]:
-    from ulpwatch.backends.torch_tensors import accelerator
+    from ulpwatch.backends.python_calls import accelerator
 
     yield try_route(BACKEND, _PROBE)
     yield (on_cpu := try_route(BACKEND, {**_PROBE, "framework": "torch"}))

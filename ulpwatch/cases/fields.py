@@ -1,19 +1,30 @@
 """The kinds of value that a case is made of."""
 
+import ast
+import operator
 import re
 import shlex
 import unicodedata
+from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
-from ulpwatch.errors import InputError, look_up
-from ulpwatch.inputs.generators import GENERATORS
-from ulpwatch.inputs.hard import HARD_KINDS
-from ulpwatch.inputs.patterns import PATTERNS
-from ulpwatch.limits import MAX_NAME_LENGTH, MAX_RANK
+from ulpwatch.errors import InputError, look_up, unknown
+from ulpwatch.inputs.generators import GENERATORS, HARD_KINDS
+from ulpwatch.inputs.tensile import PATTERNS
+from ulpwatch.limits import (
+    MAX_DEPTH,
+    MAX_EXPRESSION_LENGTH,
+    MAX_INTEGER_BITS,
+    MAX_KEYS,
+    MAX_LIST_ITEMS,
+    MAX_NAME_LENGTH,
+    MAX_RANK,
+)
 from ulpwatch.tensors.dtypes import parse_dtype
-from ulpwatch.validation import Model
+from ulpwatch.validation import Model, printable_key
 
 
 def _single_line(text: str) -> str:
@@ -112,3 +123,106 @@ class FileFree(Model):
         if isinstance(data, dict) and "file" in data:
             raise InputError("only a suite can name a file; send its text, or upload the tensor", "file")
         return data
+
+
+# MERGED: What a case may be made of, in JSON or TOML, before a schema reads it.
+
+
+TOO_DEEP = f"values may be nested at most {MAX_DEPTH} deep"
+TOO_LONG = f"an integer has at most {MAX_INTEGER_BITS} bits"
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+
+def check_document(value: Any, depth: int = MAX_DEPTH, is_tensor: bool = False) -> None:
+    """Free-form values too must fit every database and encoding, and any code that recurses or prints.
+
+    Lengths are bounded because Pydantic words a complaint for each bad item, except in a tensor's `values`.
+    """
+    if isinstance(value, int):
+        if value.bit_length() > MAX_INTEGER_BITS:
+            raise InputError(TOO_LONG)
+    elif isinstance(value, str):
+        if _UNSTORABLE.search(value):
+            raise InputError(f"text cannot hold a NUL or half a surrogate pair, as {value!a:.60} does")
+    elif isinstance(value, dict | list | tuple):
+        if not depth:
+            raise InputError(TOO_DEEP)
+        if isinstance(value, dict):
+            _check_table(value, depth - 1)
+        else:
+            _check_list(value, depth - 1, is_tensor)
+
+
+def _check_table(table: dict[Any, Any], depth: int) -> None:
+    if len(table) > MAX_KEYS:
+        raise InputError(f"an object has at most {MAX_KEYS:,} keys, got {len(table):,}")
+    for key, item in table.items():
+        try:
+            check_document(key, 0)
+            check_document(item, depth, key == "values")
+        except InputError as error:
+            raise _under(printable_key(key), error) from None
+
+
+def _check_list(items: list[Any] | tuple[Any, ...], depth: int, is_tensor: bool) -> None:
+    if len(items) > MAX_LIST_ITEMS and not is_tensor:
+        raise InputError(f"a list has at most {MAX_LIST_ITEMS:,} items, got {len(items):,}")
+    for number, item in enumerate(items):
+        try:
+            if type(item) is not float:
+                check_document(item, depth, is_tensor)
+        except InputError as error:
+            raise _under(f"[{number}]", error) from None
+
+
+def _under(step: str, error: InputError) -> InputError:
+    """As `within` does, which would cost more than the check if it were entered for each value."""
+    separator = "." if error.field and not error.field.startswith("[") else ""
+    return InputError(error.message, step + separator + error.field)
+
+
+# MERGED: Integer expressions over a case's names, such as `(N + 15) // 16`. They are walked, never executed.
+
+
+_OPERATORS: dict[type[ast.operator], Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+}
+
+
+def evaluate(expression: int | str, names: Mapping[str, int]) -> int:
+    if isinstance(expression, int):
+        return expression
+    try:
+        return _value(_parse(expression), names)
+    except ZeroDivisionError:
+        raise InputError(f"{expression!r} divides by zero") from None
+
+
+@lru_cache(maxsize=1024)
+def _parse(expression: str) -> ast.expr:
+    if len(expression) > MAX_EXPRESSION_LENGTH:
+        raise InputError(f"an expression has at most {MAX_EXPRESSION_LENGTH} characters")
+    try:
+        return ast.parse(expression.strip(), mode="eval").body
+    except (SyntaxError, ValueError):
+        raise InputError(f"cannot read {expression!r} as an integer expression") from None
+
+
+def _value(node: ast.expr, names: Mapping[str, int]) -> int:
+    match node:
+        case ast.Constant(value=int(number)):
+            return int(number)
+        case ast.Name() | ast.Attribute(value=ast.Name()):
+            name = ast.unparse(node)
+            if name not in names:
+                raise InputError(unknown("name", name, names))
+            return names[name]
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return -_value(operand, names)
+        case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
+            return _OPERATORS[type(op)](_value(left, names), _value(right, names))
+    raise InputError(f"{ast.unparse(node)!r} is not allowed here; use names, integers and + - * // %")

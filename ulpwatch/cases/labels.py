@@ -4,9 +4,9 @@ import hashlib
 import json
 from collections.abc import Collection
 
+from ulpwatch.cases.plan import Plan
 from ulpwatch.cases.reported import ReportedCase
 from ulpwatch.cases.schema import Case
-from ulpwatch.cases.single import Plan
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
 

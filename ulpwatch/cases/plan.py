@@ -1,98 +1,358 @@
-"""Checks each point in full without making its tensors, so that bad input is refused before anything runs."""
+"""The plan of one op or reference: a plain case, a node of a graph, or a problem of a group."""
 
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
-from ulpwatch.cases.calls import with_calls
-from ulpwatch.cases.labels import checks_digest, route_of
-from ulpwatch.cases.members import plan_graph, plan_group
-from ulpwatch.cases.operands import Describe, Operand
-from ulpwatch.cases.reported import ReportedCase, check_evidence
-from ulpwatch.cases.run_size import measure_run
-from ulpwatch.cases.schema import Case
-from ulpwatch.cases.single import Plan, plan_single
-from ulpwatch.cases.sweep import Point, sweep
-from ulpwatch.errors import InputError, within
-from ulpwatch.limits import MAX_ELEMENTS_PER_RESULT, MAX_NAME_LENGTH
-from ulpwatch.tensors.dtypes import DType
+from ulpwatch.backends import BACKENDS
+from ulpwatch.cases.operands import (
+    Argument,
+    Describe,
+    Operand,
+    bind_arguments,
+    describe_upload,
+    integers_of,
+    plan_input,
+    plan_output,
+)
+from ulpwatch.cases.schema import Case, Input, Kernel, Output
+from ulpwatch.cases.sweep import Point
+from ulpwatch.errors import InputError, unknown, within
+from ulpwatch.inputs.generators import GENERATORS
+from ulpwatch.inputs.tensile import check_pattern
+from ulpwatch.inputs.tosa import check_tosa_input
+from ulpwatch.jsonable import Json
+from ulpwatch.ops import parse_op, pose
+from ulpwatch.ops.base import Op, Problem
+from ulpwatch.rules import resolve_checks
+from ulpwatch.rules.base import Rule, Subject
+from ulpwatch.scan.judge import check_comparable
+from ulpwatch.tensors.dtypes import DTYPES, FORMATS, DType, is_complex, is_integer
+
+_RESERVED = ("out", "actual", "expected", "bound")
 
 
-class Planned(NamedTuple):
-    """What is kept of a point's plan until it runs. A run's whole plans would take far more memory."""
+@dataclass(frozen=True)
+class Target:
+    """One output, and how it is judged. Without a problem, its reference is the case's own."""
 
+    operand: Operand
+    alias: str | None
+    problem: Problem | None
+    rules: list[Rule]
+
+
+@dataclass(frozen=True)
+class Plan:
     point: Point
     dtype: DType
-    checks_digest: str
+    inputs: dict[str, Operand]
+    # Those of `actual`, `expected` and `bound` that the case brings.
+    given: dict[str, Operand] = field(default_factory=dict)
+    # The first is the report's own, and the others are its parts.
+    outputs: dict[str, Target] = field(default_factory=dict)
+    scalars: Json = field(default_factory=dict)
+    # What the `kernel` and the `reference` are called with.
+    calls: dict[str, Json] = field(default_factory=dict)
+    # A graph's nodes, or a group's problems.
+    members: dict[str, "Plan"] = field(default_factory=dict)
+
+    @property
+    def case(self) -> Case:
+        return self.point.case
+
+    @property
+    def main(self) -> Target:
+        return next(iter(self.outputs.values()))
+
+    @property
+    def first_input(self) -> str:
+        problem = self.main.problem if self.outputs else None
+        return problem.op.inputs[0] if problem else next(iter(self.inputs), "")
+
+    @property
+    def operands(self) -> dict[str, Operand]:
+        return {**self.inputs, **{name: target.operand for name, target in self.outputs.items()}}
 
 
-def plan_run(cases: Sequence[Case | ReportedCase], describe: Describe) -> list[Planned]:
-    """A case that was judged elsewhere is checked too, but needs no plan."""
-    if not cases:
-        raise InputError("a run needs at least one case", "cases")
-    measure_run(cases)
-    points = _sweep_run(cases)
-    check_evidence(cases)
-    planned: dict[str, Planned] = {}
-    # One point of each case comes first, so that a plain mistake does not wait behind a long sweep.
-    for number, point in [*dict(reversed(points)).items()][::-1] + points:
-        if point.name in planned:
-            continue
-        with within(f"cases[{number}]"):
-            try:
-                plan = _within_memory(plan_point(point, describe))
-            except InputError as error:
-                error.message += f" (in {point.name})"
-                raise
-        planned[point.name] = Planned(point, plan.dtype, checks_digest(plan))
-    return [planned[point.name] for _, point in points]
-
-
-def all_operands(plan: Plan) -> list[Operand]:
-    """A worker holds all the tensors of a group or a graph at once."""
-    problems = list(plan.members.values()) if plan.case.group else [plan]
-    operands = [each for problem in problems for each in (*problem.inputs.values(), *problem.given.values())]
-    operands += [
-        target.operand for each in (plan, *plan.members.values()) for target in each.outputs.values()
-    ]
-    return operands
-
-
-def _within_memory(plan: Plan) -> Plan:
-    if (total := sum(math.prod(each.type.shape) for each in all_operands(plan))) > MAX_ELEMENTS_PER_RESULT:
+def plan_single(point: Point, describe: Describe) -> Plan:
+    case = point.case
+    op = parse_op(case.op, point.params) if case.op is not None else None
+    if op and (clashes := point.dims.keys() & type(op).model_fields.keys()):
+        raise InputError(f"this is a param of {op.name}; put it in `params`", f"dims.{min(clashes)}")
+    plan = plan_inputs(point, op, describe)
+    problem = pose(op, {name: x.type for name, x in plan.inputs.items()}, case.precision) if op else None
+    params = problem.op.scalars(problem.types) if problem else _own_params(point.params)
+    plan = replace(plan, scalars={**params, **point.dims})
+    uses_tosa = [name for name, given in case.inputs.items() if given.init == "tosa"]
+    outputs = {}
+    for name, (operand, alias, own_problem) in _outputs(plan, problem):
+        data_set = point.dims.get("data_set") if uses_tosa else None
+        subject = Subject(operand.type.dtype, own_problem, "bound" in plan.given, data_set, case.calibrates)
+        outputs[name] = Target(operand, alias, own_problem, resolve_checks(_checks(case), subject))
+    plan = replace(plan, outputs=outputs)
+    if not case.kernel and plan.dtype not in [operand.type.dtype for operand in plan.operands.values()]:
         raise InputError(
-            f"its tensors have {total:,} elements in all; the limit is {MAX_ELEMENTS_PER_RESULT:,}"
+            f"no tensor of this case is {plan.dtype.name}; an uploaded one keeps its own dtype", "dtype"
         )
+    for name in uses_tosa:
+        with within(f"inputs.{name}.init"):
+            if problem is None or "data_set" not in point.dims:
+                raise InputError("TOSA data needs an op, and the dim `data_set`, from 0 to 5")
+            check_tosa_input(problem, name, plan.main.operand.type.dtype, point.dims["data_set"])
     return plan
 
 
-def _sweep_run(cases: Sequence[Case | ReportedCase]) -> list[tuple[int, Point]]:
-    """Every point, with the number of its case."""
-    points: list[tuple[int, Point]] = []
-    names: set[str] = set()
-    for number, case in enumerate(cases):
-        with within(f"cases[{number}]"):
-            if isinstance(case, ReportedCase):
-                _claim(case.name, names)
-                continue
-            for point in sweep(case):
-                _claim(point.name, names)
-                points.append((number, point))
-    return points
+def plan_inputs(point: Point, op: Op | None, describe: Describe) -> Plan:
+    case = point.case
+    names = {**integers_of(op.model_dump() if op else point.params), **point.dims}
+    dtype = DTYPES[point.dtype] if point.dtype else _own_dtype(case, op, describe)
+
+    def planned(place: str, tensor: Input, default: DType) -> Operand:
+        with within(place):
+            operand = plan_input(tensor, default, names, describe)
+            with within("init"):
+                check_pattern(tensor.init or "", operand.type.dtype)
+        return operand
+
+    inputs = {}
+    for name, tensor in case.inputs.items():
+        if name in _RESERVED or name in (case.outputs or ()) or (not op and name in point.params):
+            raise InputError("this name is taken; give the input another", f"inputs.{name}")
+        inputs[name] = planned(
+            f"inputs.{name}", tensor, DTYPES["int32"] if op and name in op.index_inputs else dtype
+        )
+    for role, tensor in case.given_tensors.items():
+        if tensor.generated:
+            raise InputError("give this tensor's `values`, or an uploaded `tensor`", role)
+    # A reference that is written out keeps all its digits.
+    wide = dtype if is_integer(dtype) else DTYPES["complex128" if is_complex(dtype) else "float64"]
+    given = {
+        role: planned(role, x, dtype if role == "actual" else wide) for role, x in case.given_tensors.items()
+    }
+    if point.hard_values:
+        first = op.inputs[0] if op else next(iter(inputs), "")
+        drawn = (
+            first in inputs
+            and case.inputs[first].generated
+            and case.inputs[first].init in (None, *GENERATORS)
+        )
+        if not drawn or inputs[first].type.dtype not in FORMATS:
+            raise InputError("hard values need a first input of real floats that is generated", "hard_values")
+    return Plan(point, dtype, inputs, given)
 
 
-def _claim(name: str, taken: set[str]) -> None:
-    if len(name) > 2 * MAX_NAME_LENGTH:
-        raise InputError(f"a swept name has at most {2 * MAX_NAME_LENGTH} characters", "name")
-    if name in taken:
-        raise InputError(f"duplicate name {name!r}; names must be unique within a run", "name")
-    taken.add(name)
+def _checks(case: Case) -> list[Json] | None:
+    """A case's own reference may well give NaN, which the kernel then has to match."""
+    if case.checks is not None or case.reference is None:
+        return case.checks
+    return [{"rule": "auto"} if case.calibrates else {"rule": "allclose", "equal_nan": True}]
 
 
-def plan_point(point: Point, describe: Describe) -> Plan:
-    route_of(point.case)
-    if point.case.nodes:
-        return plan_graph(point, describe)
-    if point.case.group:
-        return plan_group(point, describe)
-    return with_calls(plan_single(point, describe))
+def _own_dtype(case: Case, op: Op | None, describe: Describe) -> DType:
+    """A case that states no dtype takes that of its first tensor."""
+    # Without an op to say so, an integer input beside others is taken for indices.
+    values = [name for name, x in case.inputs.items() if not (x.dtype and is_integer(DTYPES[x.dtype]))]
+    name = op.inputs[0] if op else next(iter(values or case.inputs), "")
+    place, tensor = (f"inputs.{name}", case.inputs[name]) if name in case.inputs else ("actual", case.actual)
+    if tensor and tensor.tensor:
+        with within(place):
+            return describe_upload(tensor.tensor, describe).dtype
+    return DTYPES[tensor.dtype if tensor and tensor.dtype else "float32"]
+
+
+def _own_params(params: Json) -> Json:
+    for name, value in params.items():
+        if not name.isidentifier() or not isinstance(value, int | float | str) or value != value:
+            raise InputError("a reference's param is a named number, boolean or text", f"params.{name!a}")
+    return params
+
+
+def _outputs(
+    plan: Plan, problem: Problem | None
+) -> Iterator[tuple[str, tuple[Operand, str | None, Problem | None]]]:
+    case = plan.case
+    if not case.kernel:
+        _check_given(plan.given, problem)
+        yield "out", (plan.given["actual"], None, problem)
+        return
+    declared = case.outputs or {"out": case.output}
+    problems = _problems_of_outputs(problem, declared)
+    for name, own_problem in problems.items():
+        output = _in_place_by_default(declared.get(name, Output()), own_problem)
+        with within(f"outputs.{name}" if case.outputs else "output"):
+            operand = plan_output(output, plan.dtype, own_problem, plan.inputs, integers_of(plan.scalars))
+            if "bound" in plan.given:
+                check_comparable(operand.type, plan.given["bound"].type, "bound")
+        yield name, (operand, output.alias, own_problem)
+
+
+def _problems_of_outputs(
+    problem: Problem | None, declared: Mapping[str, Output]
+) -> dict[str, Problem | None]:
+    if problem is None:
+        return dict.fromkeys(declared)
+    further = problem.op.further_outputs()
+    problems: dict[str, Problem | None] = {"out": problem}
+    for name in declared:
+        if name != "out":
+            if name not in further:
+                raise InputError(unknown(f"{problem.op.name} output", name, ["out", *further]), "outputs")
+            problems[name] = pose(further[name], problem.types, problem.precision)
+    return problems
+
+
+def _in_place_by_default(output: Output, problem: Problem | None) -> Output:
+    """An op that changes only part of its destination works in place, unless the case lays out a copy."""
+    if problem is None or output.alias or output.row_pad or output.strides is not None:
+        return output
+    return output.model_copy(update={"alias": problem.op.destination})
+
+
+def _check_given(given: dict[str, Operand], problem: Problem | None) -> None:
+    for role, operand in given.items():
+        with within(role):
+            if role != "actual":
+                check_comparable(given["actual"].type, operand.type, role)
+            elif problem:
+                problem.check_output(operand.type)
+
+
+# MERGED: What a planned kernel is called with: the fields of `Call` that follow its buffers.
+
+
+def with_calls(plan: Plan) -> Plan:
+    calls = {}
+    for role, kernel in {"kernel": plan.case.kernel, "reference": plan.case.reference}.items():
+        if kernel:
+            with within(f"{role}.args"):
+                arguments = bind_arguments(kernel.args or [], plan.operands, plan.scalars)
+            calls[role] = _call(plan, role, kernel, arguments, list(plan.outputs), plan.scalars)
+    return replace(plan, calls=calls)
+
+
+def with_group_call(plan: Plan) -> Plan:
+    """One launch takes every problem: `a_0` is the first one's `a`, and `a[]` an array of each one's."""
+    kernel = plan.case.kernel
+    if kernel is None:
+        return plan
+    members = list(plan.members.values())
+    operands = {name + m.point.scope: operand for m in members for name, operand in m.operands.items()}
+    scalars = {name + m.point.scope: value for m in members for name, value in m.scalars.items()}
+    scalars |= {
+        name: value
+        for name, value in members[0].scalars.items()
+        if all(m.scalars.get(name) == value for m in members)
+    }
+    scalars["problems"] = len(members)
+    arguments = []
+    for number, arg in enumerate(kernel.args or []):
+        try:
+            arguments.append(_group_argument(arg, members, operands, scalars))
+        except InputError as error:
+            raise InputError(error.message, f"kernel.args[{number}]") from None
+    outputs = [name + member.point.scope for member in members for name in member.outputs]
+    return replace(plan, calls={"kernel": _call(plan, "kernel", kernel, arguments, outputs, scalars)})
+
+
+def _group_argument(
+    arg: float | str, members: list[Plan], operands: Mapping[str, Operand], scalars: Json
+) -> Argument:
+    if not str(arg).endswith("[]"):
+        return bind_arguments([arg], operands, scalars)[0]
+    each = [
+        bind_arguments([str(arg).removesuffix("[]")], member.operands, member.scalars)[0]
+        for member in members
+    ]
+    kind = each[0][0]
+    values = [
+        value + m.point.scope if kind == "pointer" else value
+        for (_, value), m in zip(each, members, strict=True)
+    ]
+    return f"{kind}[]", values
+
+
+def _call(
+    plan: Plan, role: str, kernel: Kernel, arguments: list[Argument], outputs: list[str], scalars: Json
+) -> Json:
+    if (
+        role == "kernel"
+        and plan.case.bounds_check.startswith("guard_page")
+        and not BACKENDS[kernel.backend].in_host_memory
+    ):
+        raise InputError(
+            f"guard pages need host memory, which {kernel.backend} kernels do not work on", "bounds_check"
+        )
+    with within(role):
+        sizes = kernel.launch_sizes(integers_of(scalars))
+    return {
+        "outputs": outputs,
+        "arguments": arguments,
+        "scalars": scalars,
+        "op": plan.case.op,
+        "sizes": sizes,
+        "is_reference": role == "reference",
+    }
+
+
+# MERGED: Graphs and groups, whose members are planned as cases of their own.
+
+
+def plan_graph(point: Point, describe: Describe) -> Plan:
+    """In a node's case, an input's `tensor` is the name of the case's input or of an earlier node."""
+    case, plan = point.case, plan_inputs(point, None, describe)
+    if tosa := [name for name, given in case.inputs.items() if given.init == "tosa"]:
+        raise InputError("TOSA data is defined for one op, not for a graph", f"inputs.{tosa[0]}.init")
+    types = {name: operand.type for name, operand in plan.inputs.items()}
+    strides = {name: given.strides for name, given in case.inputs.items()}
+    members = {}
+    for number, node in enumerate(case.nodes or []):
+        with within(f"nodes[{number}]"):
+            if node.name in types:
+                raise InputError("an input or an earlier node has this name", "name")
+            for role, source in node.inputs.items():
+                if source not in types:
+                    raise InputError(unknown("input or earlier node", source, types), f"inputs.{role}")
+            own = {
+                "nodes": None,
+                "inputs": {
+                    role: Input.model_construct(tensor=source, strides=strides.get(source))
+                    for role, source in node.inputs.items()
+                },
+                **{key: getattr(node, key) for key in ("op", "reference", "output", "kernel")},
+                **{
+                    key: value for key in ("checks", "precision") if (value := getattr(node, key)) is not None
+                },
+            }
+            member = replace(
+                point,
+                case=case.model_copy(update=own),
+                params=node.params,
+                hard_values=None,
+                dtype=plan.dtype.name,
+            )
+            members[node.name] = with_calls(plan_single(member, types.get))
+        output = members[node.name].main.operand
+        types[node.name], strides[node.name] = output.type, list(output.layout.strides)
+    return replace(plan, members=members)
+
+
+def plan_group(point: Point, describe: Describe) -> Plan:
+    case = point.case
+    members: dict[str, Plan] = {}
+    for number, entry in enumerate(case.group or []):
+        own = {
+            "group": None,
+            "inputs": {**case.inputs, **entry.inputs},
+            "actual": entry.actual or case.actual,
+        }
+        member = replace(
+            point,
+            case=case.model_copy(update=own),
+            dims={**point.dims, **entry.dims},
+            params={**point.params, **entry.params},
+            dtype=members["0"].dtype.name if members else point.dtype,
+            scope=f"_{number}",
+        )
+        with within(f"group[{number}]"):
+            members[str(number)] = plan_single(member, describe)
+    return with_group_call(Plan(point, members["0"].dtype, {}, members=members))

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, PlainValidator, StrictBool, StrictInt, model_validator
 
 from ulpwatch.cases.fields import DTypeName, Label
-from ulpwatch.comparison.heatmap import Metric
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
 from ulpwatch.limits import MAX_CHECKS, MAX_LISTED_ELEMENTS
+from ulpwatch.report.heatmap import Metric
 from ulpwatch.tensors.layout import check_shape
 from ulpwatch.validation import Model
 

@@ -1,22 +1,60 @@
-"""A case that was judged elsewhere, and so needs no worker. docs/importing.md describes each key."""
+"""A small tensor inside a JSON document."""
 
+import base64
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, PlainSerializer, PlainValidator, StrictInt, model_validator
 
-from ulpwatch.cases.documents import check_document
-from ulpwatch.cases.fields import DTypeName, Identifier, Label
-from ulpwatch.cases.packing import Packed
-from ulpwatch.cases.report_schema import Count, ReportIn
+from ulpwatch.cases.fields import DTypeName, Identifier, Label, check_document
+from ulpwatch.cases.report_schema import Count, ReportIn, Sizes
 from ulpwatch.cases.schema import Case
-from ulpwatch.comparison.heatmap import MAX_CELLS_PER_SIDE
 from ulpwatch.errors import ErrorKind, InputError, within
 from ulpwatch.jsonable import Json, jsonable
-from ulpwatch.tensors.dtypes import FORMATS, is_complex
-from ulpwatch.tensors.layout import folded_shape
+from ulpwatch.report.heatmap import MAX_CELLS_PER_SIDE
+from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, is_complex
+from ulpwatch.tensors.layout import TensorType, flat_piece, folded_shape
 from ulpwatch.validation import AnyCase, Model, printable_key
+
+MAX_PACKED_BYTES = 2**20
+
+
+def pack(tensor: Array) -> Json:
+    data = base64.b64encode(zlib.compress(flat_piece(tensor, ()).tobytes())).decode()
+    return {"dtype": tensor.dtype.name, "shape": list(tensor.shape), "data": data}
+
+
+class Packed(Model):
+    dtype: DTypeName
+    shape: Sizes
+    data: str = Field(description="The little-endian, row-major bytes, compressed by zlib, in base64.")
+
+    @model_validator(mode="after")
+    def _is_small(self) -> Self:
+        if self.type.nbytes > MAX_PACKED_BYTES:
+            raise InputError(f"{self.type} is over the limit of {MAX_PACKED_BYTES:,} bytes", "shape")
+        return self
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(DTYPES[self.dtype], tuple(self.shape))
+
+    def unpack(self) -> Array:
+        """Never inflates more than the shape asks for."""
+        stream, wanted = zlib.decompressobj(), self.type
+        try:
+            content = stream.decompress(base64.b64decode(self.data), wanted.nbytes + 1)
+        except (ValueError, zlib.error) as error:
+            raise InputError(f"expected zlib data in base64: {error}", "data") from None
+        if len(content) != wanted.nbytes or not stream.eof:
+            raise InputError(f"{wanted} needs exactly {wanted.nbytes:,} bytes", "data")
+        return np.frombuffer(content, wanted.dtype).reshape(wanted.shape)
+
+
+# MERGED: A case that was judged elsewhere, and so needs no worker. docs/importing.md describes each key.
+
 
 MAX_MESSAGE_LENGTH = 10_000
 # Zeros compress a thousandfold, so the limit on a body says little about what it unpacks to.

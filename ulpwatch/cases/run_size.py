@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from ulpwatch.backends.keys import as_list
+from ulpwatch.backends.base import as_list
 from ulpwatch.cases.reported import ReportedCase, parse_posted_case
 from ulpwatch.cases.schema import Case
 from ulpwatch.cases.sweep import swept_values

@@ -1,16 +1,20 @@
-"""A case as users write it, in JSON for the API and in TOML for a suite. docs/cases.md describes each key."""
+"""A case's `kernel`. docs/backends.md describes each key."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, StrictInt, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, StrictInt, model_validator
 
+from ulpwatch.backends import BACKENDS
+from ulpwatch.backends.base import Backend, as_list
 from ulpwatch.cases.fields import (
+    Argument,
     Dim,
     DTypeName,
     Extents,
     FileFree,
+    Flags,
     GeneratorName,
     HardValues,
     Identifier,
@@ -20,25 +24,105 @@ from ulpwatch.cases.fields import (
     SweptDType,
     TensorId,
     Tiles,
+    evaluate,
     snake_case,
 )
-from ulpwatch.cases.kernel import Kernel
-from ulpwatch.comparison.listing import LogLength
-from ulpwatch.comparison.sampling import Selection
-from ulpwatch.errors import InputError
-from ulpwatch.inputs.literal import filling, literal
+from ulpwatch.error_model.precision import Precision
+from ulpwatch.errors import InputError, unknown, within
+from ulpwatch.inputs.generators import filling, literal
 from ulpwatch.jsonable import Json
 from ulpwatch.limits import (
     DEFAULT_JUDGING_TIME_S,
     LEAST_JUDGING_TIME_S,
     MAX_PARTS,
     MAX_REPEATS,
+    MAX_SOURCE_LENGTH,
     MAX_TIMEOUT_S,
 )
-from ulpwatch.ops.precision import Precision
 from ulpwatch.rules.base import Mode
+from ulpwatch.scan.listing import LogLength
+from ulpwatch.scan.sampling import Selection
 from ulpwatch.tensors.dtypes import Array, DType, Shape
-from ulpwatch.validation import AnyCase, Finite, Model
+from ulpwatch.validation import AnyCase, Finite, Model, printable_key
+
+# Drivers take 32-bit sizes, and a larger one must not wrap round.
+_MAX_LAUNCH_SIZE = 2**32 - 1
+
+
+class Kernel(FileFree):
+    """The keys that backends share. Each backend adds its own, such as `grid` or `device`."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, JsonValue] = Field(init=False)
+
+    backend: Annotated[str, AnyCase]
+    source: Annotated[str, Field(max_length=MAX_SOURCE_LENGTH)] | None = None
+    entry: Label | None = None
+    args: Annotated[list[Argument], Field(max_length=256)] | None = None
+    flags: Flags | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        """Replaces the base's check, since the backend decides which keys are known."""
+        if isinstance(data, Mapping) and "backend" not in data:
+            for key in data:
+                if "'backend'?" in (message := unknown("key", key, ["backend"])):
+                    raise InputError(message, printable_key(key))
+        return data
+
+    @model_validator(mode="after")
+    def _fits_its_backend(self) -> Self:
+        if self.backend not in BACKENDS:
+            raise InputError(unknown("backend", self.backend, BACKENDS), "backend")
+        backend, given = BACKENDS[self.backend], self.given()
+        known = ("backend", *backend.required, *backend.optional)
+        for key in given:
+            if key not in known:
+                message = f"the {backend.name} backend does not take this key: {unknown('key', key, known)}"
+                raise InputError(message, printable_key(key))
+        for key in backend.required:
+            if key not in given:
+                raise InputError(f"the {backend.name} backend needs this key", key)
+        for key, expressions in self._size_expressions().items():
+            if not all(
+                type(size) is int or (type(size) is str and size.isprintable()) for size in expressions
+            ):
+                raise InputError(f"expected integers or integer expressions, got {given[key]!r:.60}", key)
+        if backend.check:
+            backend.check(given)
+        return self
+
+    def given(self) -> Json:
+        return self.model_dump(exclude_none=True)
+
+    @property
+    def route(self) -> str:
+        """What a worker must have to run this kernel."""
+        backend: Backend = BACKENDS[self.backend]
+        return backend.route(self.given()) if backend.route else backend.name
+
+    def launch_sizes(self, names: Mapping[str, int]) -> dict[str, list[int]]:
+        sizes = {}
+        for key, expressions in self._size_expressions().items():
+            with within(key):
+                sizes[key] = [_launch_size(expression, names) for expression in expressions]
+        return sizes
+
+    def _size_expressions(self) -> dict[str, list[Any]]:
+        given = self.given()
+        return {key: as_list(given[key]) for key in BACKENDS[self.backend].sizes if key in given}
+
+
+def _launch_size(expression: int | str, names: Mapping[str, int]) -> int:
+    size = evaluate(expression, names)
+    if not 0 <= size <= _MAX_LAUNCH_SIZE:
+        raise InputError(f"{expression!r} is {size}, but a launch size is from 0 to {_MAX_LAUNCH_SIZE}")
+    return size
+
+
+# MERGED: A case as users write it, in JSON for the API and in TOML for a suite. docs/cases.md describes each key.
+
 
 BoundsCheck = Annotated[
     Literal["nan", "disable", "guard_page_front", "guard_page_back", "guard_page_all"],

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from ulpwatch.backends.keys import as_list
+from ulpwatch.backends.base import as_list
 from ulpwatch.cases.schema import Case, GroupEntry, Input
 from ulpwatch.errors import InputError
-from ulpwatch.inputs.hard import edge_sizes
+from ulpwatch.inputs.generators import edge_sizes
 from ulpwatch.jsonable import Json
 from ulpwatch.ops import OPS
 

@@ -2,19 +2,17 @@
 
 import os
 import textwrap
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from ulpwatch.cli.output import exit_with, plain_text, print_json
-from ulpwatch.cli.progress import showing_scans
+from ulpwatch.cli.output import exit_with, plain_text, print_json, showing_scans
 from ulpwatch.errors import InputError, within
 
 if TYPE_CHECKING:
     from ulpwatch.api import Checks
-    from ulpwatch.comparison.assess import Assessed
+    from ulpwatch.execution.assess import Assessed
     from ulpwatch.jsonable import Json
     from ulpwatch.tensors.pairing import Files
 
@@ -37,13 +35,12 @@ def compare(
     html: Annotated[Path | None, typer.Option(help="Also write a page that opens offline.")] = None,
 ) -> None:
     """Compare two tensor files, with no server. Many tensors are matched by name."""
-    from ulpwatch.comparison.named import judge_pair
+    from ulpwatch.file_comparison import judge_pair
     from ulpwatch.tensors.dtypes import parse_dtype
-    from ulpwatch.tensors.entries import Stated
+    from ulpwatch.tensors.file_formats.base import Stated
     from ulpwatch.tensors.files import open_file
     from ulpwatch.tensors.layout import parse_shape
-    from ulpwatch.tensors.pairing import Files
-    from ulpwatch.tensors.unused import refuse_unused
+    from ulpwatch.tensors.pairing import Files, refuse_unused
 
     with within("--check"):
         checks = [parse_check(text) for text in check] if check else None
@@ -75,9 +72,9 @@ def compare(
 
 
 def _compare_many(files: "Files", checks: "Checks | None", as_json: bool, html: Path | None) -> NoReturn:
-    from ulpwatch.client.wording import describe_counts, details
-    from ulpwatch.comparison.named import compare_by_name
-    from ulpwatch.tensors.unused import refuse_unused_by_name
+    from ulpwatch.client.run_summary import describe_counts, details
+    from ulpwatch.file_comparison import compare_by_name
+    from ulpwatch.tensors.pairing import refuse_unused_by_name
 
     refuse_unused_by_name(files, "--")
     with showing_scans():
@@ -109,8 +106,8 @@ def _check_writable(page: Path, inputs: list[Path]) -> None:
 
 
 def _write_page(page: Path, files: "Files", checks: "Checks | None", found: "Assessed | Json") -> None:
-    """The dashboard's templates are the service's, which the library does not import."""
-    report_page = entry_points(group="ulpwatch.pages")["report"].load()
+    from ulpwatch.html.report_file import report_page
+
     page.write_text(report_page(files, checks, found), "utf-8", errors="backslashreplace")
 
 

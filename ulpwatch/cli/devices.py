@@ -9,7 +9,7 @@ from ulpwatch.cli.output import plain_text, print_json
 
 def devices(as_json: Annotated[bool, typer.Option("--json", help="Print the list as JSON.")] = False) -> None:
     """Run a small kernel on each backend, and list what works on this host."""
-    from ulpwatch.backends.devices import probe_devices
+    from ulpwatch.execution.kernels.devices import probe_devices
 
     found = probe_devices()
     if as_json:

@@ -30,13 +30,13 @@ def import_results(
 ) -> None:
     """Post results that were judged elsewhere. The same file twice gives the same run."""
     from ulpwatch.cases.schema import RunLabels
-    from ulpwatch.cli.finishing import finish
+    from ulpwatch.cli.run import finish
     from ulpwatch.cli.running import wait_for_run
     from ulpwatch.client.ci import detect
+    from ulpwatch.client.data_folder import default_data_folder
     from ulpwatch.client.http import KEY, Client
-    from ulpwatch.client.imported import read_runs
+    from ulpwatch.client.importing import read_runs
     from ulpwatch.client.junit import start_junit
-    from ulpwatch.client.local import default_data_folder
 
     if junit:
         start_junit(junit)
@@ -58,8 +58,8 @@ def import_results(
 
 def _as_one(runs: list[Json]) -> Json:
     """It has the address and the baseline of the run that fared worst."""
-    from ulpwatch.cases.outcome import run_status, status_of_results
-    from ulpwatch.client.wording import CHANGE_TITLES
+    from ulpwatch.client.run_summary import CHANGE_TITLES
+    from ulpwatch.execution.result import run_status, status_of_results
 
     results = [result for run in runs for result in run["results"]]
     status = status_of_results(results)

@@ -3,26 +3,36 @@
 import io
 import sys
 import traceback
-from importlib.metadata import entry_points, version
+from importlib.metadata import entry_points
 from typing import Annotated
 
 import typer
 
-from ulpwatch.cli.acknowledge import acknowledge
+from ulpwatch import __version__
 from ulpwatch.cli.compare import compare
-from ulpwatch.cli.compare_runs import compare_runs
 from ulpwatch.cli.devices import devices
-from ulpwatch.cli.history import history
+from ulpwatch.cli.history import acknowledge, compare_runs, history
 from ulpwatch.cli.importing import import_results
 from ulpwatch.cli.output import NO_VERDICT, complain
 from ulpwatch.cli.repro import repro
 from ulpwatch.cli.run import run
 from ulpwatch.errors import InputError, ServerError
 
+# The full distribution supplies these through entry points. `ulpwatch-client` has none of them.
+_SERVICE_COMMANDS = ("serve", "worker", "migrate", "token", "backup", "restore", "prune")
+
+
+def _needs_service(context: typer.Context) -> None:
+    """Needs the full ulpwatch, not ulpwatch-client."""
+    raise InputError(
+        f"`ulpwatch {context.info_name}` is part of the service, which ulpwatch-client does not have. "
+        "To install the full ulpwatch, run `pip uninstall ulpwatch-client`, then `pip install .` in a clone."
+    )
+
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"ulpwatch {version('ulpwatch')}")
+        print(f"ulpwatch {__version__}")
         raise typer.Exit
 
 
@@ -46,7 +56,12 @@ def build() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for entry in entry_points(group="ulpwatch.commands"):
+    installed = entry_points(group="ulpwatch.commands")
+    for name in _SERVICE_COMMANDS:
+        if name not in installed.names:
+            any_arguments = {"allow_extra_args": True, "ignore_unknown_options": True}
+            cli.command(name, context_settings=any_arguments, add_help_option=False)(_needs_service)
+    for entry in installed:
         if isinstance(command := entry.load(), typer.Typer):
             cli.add_typer(command, name=entry.name)
         else:

@@ -3,7 +3,9 @@
 import json
 import re
 import sys
-from typing import NoReturn
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, NoReturn
 
 import typer
 
@@ -27,3 +29,62 @@ def print_json(document: object) -> None:
 
 def exit_with(status: str) -> NoReturn:
     raise typer.Exit(_EXIT_CODES.get(status, NO_VERDICT))
+
+
+# MERGED: Tables as plain text, which reads the same in a terminal, a pipe and a CI log.
+
+
+def one_line(value: object) -> str:
+    return " ".join(plain_text(str(value)).split())
+
+
+def format_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Nothing is cut or wrapped, so that a name can be copied."""
+    cells = [[one_line("-" if cell is None else cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+# MERGED: Progress bars, which show only on a terminal.
+
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+# A smaller scan is over before a bar could be read.
+_SHOWN_FROM_ELEMENTS = 2**24
+
+
+def progress_bar() -> "Progress":
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+
+@contextmanager
+def showing_scans() -> Iterator[None]:
+    """One bar for each large scan, for as long as it lasts."""
+    from ulpwatch.scan import scanner
+
+    bars: list[Progress] = []
+
+    def show(done: int, total: int) -> None:
+        if total < _SHOWN_FROM_ELEMENTS:
+            return
+        if not bars:
+            bars.append(open_bars.enter_context(progress_bar()))
+            bars[0].add_task("", total=total)
+        bars[0].update(bars[0].task_ids[0], completed=done)
+        if done == total:
+            bars.clear()
+            open_bars.close()
+
+    with ExitStack() as open_bars:
+        token = scanner.progress.set(show if sys.stderr.isatty() else None)
+        try:
+            yield
+        finally:
+            scanner.progress.reset(token)

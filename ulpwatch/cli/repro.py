@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from ulpwatch.cli.addresses import LOCAL_SERVER, RESULT_HELP, DataOption, ServerOption, locate_result
-from ulpwatch.client.local import default_data_folder
+from ulpwatch.cli.options import LOCAL_SERVER, RESULT_HELP, DataOption, ServerOption, locate_result
+from ulpwatch.client.data_folder import default_data_folder
 from ulpwatch.errors import InputError
 
 
@@ -24,7 +24,7 @@ def repro(
     """Write a folder that reproduces a result with no server."""
     from ulpwatch.cases.repro import write_repro
     from ulpwatch.client.http import Client
-    from ulpwatch.comparison.summary import headline
+    from ulpwatch.report.summary import headline
 
     server, result_id = locate_result(result, server)
     with closing(Client(server, data or default_data_folder(), writes=False)) as client:

@@ -1,12 +1,96 @@
-"""`ulpwatch run`."""
+"""What a command does with a finished run: it prints it, writes the reports, and exits by the gate."""
 
+import os
+import sys
+import textwrap
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NoReturn
 
 import typer
 
-from ulpwatch.errors import InputError
+from ulpwatch.cli.output import exit_with, plain_text, print_json
+from ulpwatch.client.junit import write_junit
+from ulpwatch.client.run_summary import (
+    CHANGE_TITLES,
+    append_step_summary,
+    describe_change,
+    describe_commit,
+    describe_counts,
+    describe_gate,
+    details,
+    gate_status,
+    kinds_of_change,
+)
+from ulpwatch.errors import InputError, ServerError
+from ulpwatch.jsonable import Json
+
+_CHANGES_SHOWN = 5
+
+
+def finish(finished: Json, gate: str = "any", junit: Path | None = None, as_json: bool = False) -> NoReturn:
+    if as_json:
+        print_json(finished)
+    else:
+        print(plain_text(_describe_run(finished)))
+    if junit:
+        write_junit(junit, finished)
+    _write_step_summary(finished, gate if finished["changes"] else "any")
+    if gate == "new" and not finished["changes"]:
+        raise ServerError("--gate new needs the run's changes, and this server did not give them")
+    if explained := describe_gate(finished, gate):
+        print(explained, file=sys.stderr if as_json else sys.stdout)
+    exit_with(gate_status(finished, gate))
+
+
+def _write_step_summary(finished: Json, gate: str) -> None:
+    """Nobody asked for it, so it must not cost the verdict."""
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        try:
+            append_step_summary(Path(path), finished, gate)
+        except OSError as error:
+            print(f"warning: no step summary: {error}", file=sys.stderr)
+
+
+def _describe_run(finished: Json) -> str:
+    """Passes first, so that the failures are what stays on the screen."""
+    results = sorted(finished["results"], key=lambda result: result["status"] != "passed")
+    changes = _describe_changes(finished["changes"]) if finished["changes"] else []
+    total = f"\n{finished['status'].upper()}: {describe_counts(finished)}"
+    return "\n".join([*map(_describe_result, results), *changes, total])
+
+
+def _describe_result(result: Json) -> str:
+    report = result["report"]
+    if result["status"] == "passed" and report and not report["listing"]:
+        text = "\n".join(f"warning: {warning['message']}" for warning in report["warnings"])
+    else:
+        text = details(result)
+    if result["status"] != "passed" and result["log"]:
+        text += f"\nlog:\n{result['log'].rstrip()}"
+    if result["status"] != "passed" and "url" in result:
+        text += f"\n{result['url']}"
+    return f"{result['status']:11} {result['name']}\n{textwrap.indent(text.lstrip(), ' ' * 12)}".rstrip()
+
+
+def _describe_changes(changes: Json) -> Iterator[str]:
+    baseline, kinds = changes["baseline"], kinds_of_change(changes)
+    if baseline:
+        ending = ":" if kinds else ": no change."
+        yield f"\nAgainst the baseline, {describe_commit(baseline)} (run {baseline['id']}){ending}"
+    else:
+        yield "\nThere is no baseline to compare with."
+    for kind in kinds:
+        yield f"  {CHANGE_TITLES[kind]} ({len(changes[kind]):,})"
+        for change in changes[kind][:_CHANGES_SHOWN]:
+            yield f"    {change['name']}  {describe_change(change)}".rstrip()
+        if len(changes[kind]) > _CHANGES_SHOWN:
+            yield f"    and {len(changes[kind]) - _CHANGES_SHOWN:,} more"
+
+
+# MERGED: `ulpwatch run`.
+
 
 Gate = Annotated[
     Literal["any", "new"],
@@ -37,7 +121,8 @@ def run(
 ) -> None:
     """Run a suite, here or on a server."""
     from ulpwatch.cases.suite import read_suite
-    from ulpwatch.cli.finishing import finish
+
+    pass
     from ulpwatch.cli.running import label_run, run_here, run_on_server
     from ulpwatch.client.junit import start_junit
 

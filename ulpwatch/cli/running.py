@@ -8,23 +8,22 @@ from pathlib import Path
 
 import numpy as np
 
-from ulpwatch.backends.runner import KernelRunner
-from ulpwatch.cases.case_process import CaseKilledError, CaseProcess, Save
 from ulpwatch.cases.labels import device_label, kernel_digest
-from ulpwatch.cases.outcome import Outcome, status_of_results
-from ulpwatch.cases.plan import Planned, plan_point, plan_run
+from ulpwatch.cases.run_plan import Planned, plan_point, plan_run
 from ulpwatch.cases.schema import RunLabels
 from ulpwatch.cases.suite import Suite
 from ulpwatch.cases.sweep import Point
-from ulpwatch.cases.trip import run_case
-from ulpwatch.cli.output import plain_text
-from ulpwatch.cli.progress import progress_bar
+from ulpwatch.cli.output import plain_text, progress_bar
 from ulpwatch.client.ci import detect
+from ulpwatch.client.data_folder import default_data_folder
 from ulpwatch.client.git import Checkout
 from ulpwatch.client.http import Client
-from ulpwatch.client.local import default_data_folder
-from ulpwatch.client.wording import describe_commit
+from ulpwatch.client.run_summary import describe_commit
 from ulpwatch.errors import InputError, NoVerdictError, ServerError
+from ulpwatch.execution.case_process import CaseKilledError, CaseProcess, Save
+from ulpwatch.execution.execute import run_case
+from ulpwatch.execution.kernels.runner import KernelRunner
+from ulpwatch.execution.result import Outcome, status_of_results
 from ulpwatch.jsonable import Json, jsonable
 from ulpwatch.tensors.dtypes import Array
 from ulpwatch.tensors.layout import TensorType

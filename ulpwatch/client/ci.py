@@ -1,14 +1,160 @@
-"""Which commit a run is about, from git and the CI service."""
+"""What each CI service says about the job that is running."""
 
+import json
+import os
 import re
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from ulpwatch.client.ci_services import Job, current_job, in_some_ci
 from ulpwatch.client.git import Checkout, Commit
 from ulpwatch.jsonable import Json
 from ulpwatch.limits import MAX_NAME_LENGTH
+
+_JENKINS_COMMITTER = "nobody@nowhere"
+
+
+@dataclass(frozen=True)
+class Job:
+    commit: str | None = None
+    # A pull request merged into its target for this job alone. No history will ever hold it.
+    trial_merge: str | None = None
+    branch: str | None = None
+    # Where the branch was before a push that may have been forced.
+    former_tip: str | None = None
+    pull_request: str | None = None
+    target_branch: str | None = None
+    default_branch: str | None = None
+    url: str | None = None
+    workspace: str | None = None
+
+
+def current_job(checkout: Checkout) -> Job | None:
+    if _variable("GITHUB_ACTIONS"):
+        return _github(checkout)
+    if _variable("GITLAB_CI"):
+        return _gitlab()
+    if _variable("BUILDKITE"):
+        return _buildkite()
+    if _variable("JENKINS_URL") and (_variable("BUILD_NUMBER") or _variable("GIT_COMMIT")):
+        return _jenkins(checkout)
+    return None
+
+
+def in_some_ci() -> bool:
+    return (_variable("CI") or "0").lower() not in ("0", "false")
+
+
+def _variable(name: str) -> str | None:
+    """Services write what does not apply as empty text, or as "false"."""
+    value = os.environ.get(name, "").strip()
+    return None if value in ("", "false") else value
+
+
+def _sha(text: str | None) -> str | None:
+    """Zeros stand for no commit."""
+    return text if text and text.strip("0") and re.fullmatch(r"[0-9a-fA-F]{4,64}", text) else None
+
+
+def _github(checkout: Checkout) -> Job:
+    event, reference = _github_event(), _variable("GITHUB_REF") or ""
+    server, repository, run = map(_variable, ("GITHUB_SERVER_URL", "GITHUB_REPOSITORY", "GITHUB_RUN_ID"))
+    numbered = re.match(r"refs/(?:pull/(\d+)/|heads/gh-readonly-queue/.+/pr-(\d+)-)", reference)
+    job = Job(
+        commit=_sha(_variable("GITHUB_SHA")),
+        branch=reference.removeprefix("refs/heads/") if reference.startswith("refs/heads/") else None,
+        former_tip=_sha(_at(event, "before")) if _at(event, "forced") == "True" else None,
+        pull_request=(numbered[1] or numbered[2]) if numbered else None,
+        default_branch=_at(event, "repository", "default_branch"),
+        url=server and repository and run and f"{server}/{repository}/actions/runs/{run}",
+        workspace=_variable("GITHUB_WORKSPACE"),
+    )
+    head = _sha(_at(event, "pull_request", "head", "sha"))
+    on_base = _variable("GITHUB_EVENT_NAME") == "pull_request_target"
+    landed = job.branch and not on_base and _at(event, "pull_request", "merged") == "True"
+    if landed or not (head or reference.startswith("refs/pull/")):
+        return job
+    merge = None if on_base else job.commit
+    if not head and (found := checkout.commit(merge)) and found.parents[1:]:
+        head = found.parents[1]
+    return replace(
+        job,
+        commit=head,
+        trial_merge=merge,
+        branch=_at(event, "pull_request", "head", "ref") or _variable("GITHUB_HEAD_REF"),
+        pull_request=_at(event, "pull_request", "number") or _at(event, "number") or job.pull_request,
+        target_branch=_variable("GITHUB_BASE_REF") or _at(event, "pull_request", "base", "ref"),
+    )
+
+
+def _github_event() -> Any:
+    """A container may be handed the variable and not the file."""
+    path = _variable("GITHUB_EVENT_PATH")
+    try:
+        return path and json.loads(Path(path).read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        print(f"warning: cannot read GitHub's event file {path}: {error}", file=sys.stderr)
+        return None
+
+
+def _at(document: Any, *keys: str) -> str | None:
+    for key in keys:
+        document = document.get(key) if isinstance(document, dict) else None
+    return str(document) if isinstance(document, str | int) else None
+
+
+def _gitlab() -> Job:
+    # Set only in merged-results pipelines and merge trains, where CI_COMMIT_SHA is the trial merge.
+    source, built = _sha(_variable("CI_MERGE_REQUEST_SOURCE_BRANCH_SHA")), _sha(_variable("CI_COMMIT_SHA"))
+    reference = None if _variable("CI_COMMIT_TAG") else _variable("CI_COMMIT_REF_NAME")
+    return Job(
+        commit=source or built,
+        trial_merge=built if source else None,
+        branch=_variable("CI_MERGE_REQUEST_SOURCE_BRANCH_NAME") or _variable("CI_COMMIT_BRANCH") or reference,
+        former_tip=_sha(_variable("CI_COMMIT_BEFORE_SHA")),
+        pull_request=_variable("CI_MERGE_REQUEST_IID") or _variable("CI_EXTERNAL_PULL_REQUEST_IID"),
+        target_branch=_variable("CI_MERGE_REQUEST_TARGET_BRANCH_NAME"),
+        default_branch=_variable("CI_DEFAULT_BRANCH"),
+        url=_variable("CI_JOB_URL") or _variable("CI_PIPELINE_URL"),
+        workspace=_variable("CI_PROJECT_DIR"),
+    )
+
+
+def _buildkite() -> Job:
+    branch = _variable("BUILDKITE_BRANCH")
+    return Job(
+        commit=_sha(_variable("BUILDKITE_COMMIT")),
+        branch=None if branch == _variable("BUILDKITE_TAG") else branch,
+        pull_request=_variable("BUILDKITE_PULL_REQUEST"),
+        target_branch=_variable("BUILDKITE_PULL_REQUEST_BASE_BRANCH"),
+        default_branch=_variable("BUILDKITE_PIPELINE_DEFAULT_BRANCH"),
+        url=_variable("BUILDKITE_BUILD_URL"),
+        workspace=_variable("BUILDKITE_BUILD_CHECKOUT_PATH"),
+    )
+
+
+def _jenkins(checkout: Checkout) -> Job:
+    tracked = re.sub(r"^(refs/heads/|(refs/)?remotes/[^/]+/|origin/)", "", _variable("GIT_BRANCH") or "")
+    branch = _variable("CHANGE_BRANCH") or _variable("BRANCH_NAME") or tracked
+    is_tag = _variable("TAG_NAME") or branch.startswith(("refs/tags/", "tags/"))
+    job = Job(
+        commit=_sha(_variable("GIT_COMMIT")),
+        branch=None if is_tag else branch,
+        pull_request=_variable("CHANGE_ID"),
+        target_branch=_variable("CHANGE_TARGET"),
+        default_branch=branch if _variable("BRANCH_IS_PRIMARY") else None,
+        url=_variable("BUILD_URL"),
+        workspace=_variable("WORKSPACE"),
+    )
+    # Jenkins merges the target into the pull request, and no variable names the head from before that.
+    head = checkout.commit("HEAD") if job.pull_request else None
+    if head and head.parents[1:] and head.committer == _JENKINS_COMMITTER:
+        return replace(job, commit=head.parents[0], trial_merge=head.sha)
+    return job
+
+
+# MERGED: Which commit a run is about, from git and the CI service.
 
 
 def detect(

@@ -14,7 +14,7 @@ from typing import Any
 
 import httpx
 
-from ulpwatch.client.local import TOKEN_FILE, is_loopback, local_listeners
+from ulpwatch.client.data_folder import TOKEN_FILE, is_loopback, local_listeners
 from ulpwatch.errors import InputError, ServerError
 from ulpwatch.jsonable import Json
 from ulpwatch.tensors.dtypes import Array

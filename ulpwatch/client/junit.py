@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
-from ulpwatch.cases.outcome import has_no_verdict
-from ulpwatch.client.wording import details, reason
+from ulpwatch.client.run_summary import details, reason
+from ulpwatch.execution.result import has_no_verdict
 from ulpwatch.jsonable import Json
 
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")

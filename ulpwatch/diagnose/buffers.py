@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ulpwatch.backends.guards import Leftovers
-from ulpwatch.comparison.report import Finding, Report, Zone
 from ulpwatch.diagnose.wording import counted
+from ulpwatch.guards import Leftovers
+from ulpwatch.report.model import Finding, Report, Zone
 
 _PLACES = {
     "before": "before the output",

@@ -8,21 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulpwatch.diagnose.failure import Failure
-from ulpwatch.diagnose.points import Points, distinct, spread
+from ulpwatch.diagnose.failure import Failure, Points, distinct, spread
+from ulpwatch.ops.activations import Glu
 from ulpwatch.ops.attention import Attention
-from ulpwatch.ops.base import Index, Op, Tensors, Types, padded
+from ulpwatch.ops.base import Op, Types, padded
 from ulpwatch.ops.convolution import Conv2d
-from ulpwatch.ops.elementwise import Binary
-from ulpwatch.ops.functions import Unary
-from ulpwatch.ops.glu import Glu
+from ulpwatch.ops.elementwise import Binary, Unary
 from ulpwatch.ops.movement import PadReflect1d
-from ulpwatch.ops.mul_mat import MulMatId
-from ulpwatch.ops.normalisation import Norm, Softmax
-from ulpwatch.ops.reductions import Matmul, Mean, Reduction, SumRows
+from ulpwatch.ops.normalisation import Norm, SoftMax, Softmax
+from ulpwatch.ops.reductions import Matmul, Mean, MulMatId, Reduction, SumRows
 from ulpwatch.ops.rope import Rope
-from ulpwatch.ops.soft_max import SoftMax
-from ulpwatch.tensors.dtypes import Array, Shape, dtype_of, widen
+from ulpwatch.tensors.dtypes import Array, Index, Shape, Tensors, dtype_of, widen
 from ulpwatch.tensors.layout import TensorType
 
 # The most values that one of a crop's inputs holds, and the most elements in its output.

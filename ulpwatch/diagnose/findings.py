@@ -6,31 +6,36 @@ from itertools import chain
 
 import numpy as np
 
-from ulpwatch.comparison.report import Finding
-from ulpwatch.comparison.solving import Posed
-from ulpwatch.diagnose import bands, clusters, contents
+from ulpwatch.diagnose import positions, values
 from ulpwatch.diagnose.crop import Call, Crop, crop_of
-from ulpwatch.diagnose.failure import Failure
+from ulpwatch.diagnose.failure import Failure, Points
 from ulpwatch.diagnose.formulas import family_of, of_op, other_function
 from ulpwatch.diagnose.hypothesis import Hypothesis, explains, gives_way, length, likeliest
-from ulpwatch.diagnose.marks import Marks
-from ulpwatch.diagnose.moves import mirrored, moved
-from ulpwatch.diagnose.narrow import Narrowing
-from ulpwatch.diagnose.overruns import low_rank_errors, unknown_terms
-from ulpwatch.diagnose.points import Points
-from ulpwatch.diagnose.stages import find_overflow, narrowed
+from ulpwatch.diagnose.intermediates import find_overflow, narrowed
+from ulpwatch.diagnose.misplaced import mirrored, moved
+from ulpwatch.diagnose.ops.overruns import low_rank_errors, unknown_terms
+from ulpwatch.diagnose.positions import Marks
+from ulpwatch.diagnose.precision import Narrowing
 from ulpwatch.diagnose.values import of_values
 from ulpwatch.diagnose.wording import counted, finding, number
 from ulpwatch.ops.attention import Attention
 from ulpwatch.ops.base import Op
 from ulpwatch.ops.normalisation import Softmax
 from ulpwatch.ops.rope import Rope
+from ulpwatch.reference import Posed
+from ulpwatch.report.model import Finding
 from ulpwatch.tensors.dtypes import is_complex
 
 Pattern = Callable[[Marks], Finding | None]
 
 _POINTS_FITTED = 2**14
-_PATTERNS: tuple[Pattern, ...] = (bands.tail, bands.edge, bands.periodic, clusters.tile, clusters.sparse)
+_PATTERNS: tuple[Pattern, ...] = (
+    positions.tail,
+    positions.edge,
+    positions.periodic,
+    positions.tile,
+    positions.sparse,
+)
 
 
 def diagnose(failure: Failure, posed: Posed | None) -> list[Finding]:
@@ -48,9 +53,9 @@ def diagnose(failure: Failure, posed: Posed | None) -> list[Finding]:
 def _ranked(failure: Failure, narrowing: Narrowing | None) -> list[Finding | None]:
     points = failure.points
     overflow = narrowing and find_overflow(narrowing.crop, narrowing.stages)
-    nonfinite = contents.nonfinite(failure, overflow.reason if overflow else "")
+    nonfinite = values.nonfinite(failure, overflow.reason if overflow else "")
     if overflow and overflow.alone:
-        zeros = contents.zeros(failure, overflow.reason) if overflow.everywhere else None
+        zeros = values.zeros(failure, overflow.reason) if overflow.everywhere else None
         return [nonfinite or zeros or overflow.finding]
     if computed := _computed(failure, narrowing) or (narrowing and _other_axis(narrowing.crop)):
         # The place of the errors then only reflects the data.
@@ -146,15 +151,15 @@ def _observed(failure: Failure, nonfinite: Finding | None, op: Op | None) -> lis
     first = (
         None
         if place
-        else clusters.all_but_first(failure, thin=op is not None and not isinstance(op, Rope | Attention))
+        else positions.all_but_first(failure, thin=op is not None and not isinstance(op, Rope | Attention))
     )
-    if zeros := contents.zeros(failure):
+    if zeros := values.zeros(failure):
         points = failure.points
         if not points.actual.any() or np.mean(points.reference == 0) > 0.5:
             # The errors then only show where the reference is not zero.
             return [nonfinite, zeros, first]
         # A block is only where the zeros are, but a partial tile, a period or a race says why.
-        telling = pattern in (bands.tail, bands.periodic, clusters.sparse)
+        telling = pattern in (positions.tail, positions.periodic, positions.sparse)
         return [nonfinite, place, zeros] if telling else [nonfinite, zeros, place or first]
     if reflected := mirrored(failure):
         return [nonfinite, reflected]

@@ -5,23 +5,22 @@ from functools import partial
 
 import numpy as np
 
-from ulpwatch.comparison.report import Finding
-from ulpwatch.diagnose.attention import Heads
 from ulpwatch.diagnose.crop import Crop
-from ulpwatch.diagnose.dots import Dots
 from ulpwatch.diagnose.hypothesis import Hypothesis
-from ulpwatch.diagnose.rope import Turns
-from ulpwatch.diagnose.rows import NormRows, SoftmaxRows
-from ulpwatch.diagnose.stages import Stage
-from ulpwatch.diagnose.variants import numbers_of, variants, with_parameter
+from ulpwatch.diagnose.intermediates import Stage
+from ulpwatch.diagnose.ops.attention import Heads
+from ulpwatch.diagnose.ops.dots import Dots
+from ulpwatch.diagnose.ops.norms import NormRows, SoftmaxRows
+from ulpwatch.diagnose.ops.rope import Turns
+from ulpwatch.diagnose.ops.variants import numbers_of, variants, with_parameter
 from ulpwatch.diagnose.wording import finding, number
+from ulpwatch.ops.activations import Glu
 from ulpwatch.ops.attention import Attention
-from ulpwatch.ops.functions import Unary
-from ulpwatch.ops.glu import Glu
+from ulpwatch.ops.elementwise import Unary
 from ulpwatch.ops.movement import PadReflect1d
-from ulpwatch.ops.normalisation import LayerNorm, RmsNorm, Softmax
+from ulpwatch.ops.normalisation import LayerNorm, RmsNorm, SoftMax, Softmax
 from ulpwatch.ops.rope import Rope
-from ulpwatch.ops.soft_max import SoftMax
+from ulpwatch.report.model import Finding
 from ulpwatch.tensors.dtypes import Array, dtype_of
 from ulpwatch.tensors.rounding import flush_to_zero
 

@@ -2,7 +2,7 @@
 
 import re
 
-from ulpwatch.comparison.report import Finding
+from ulpwatch.report.model import Finding
 
 
 def number(value: float, digits: int = 3) -> str:

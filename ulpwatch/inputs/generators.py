@@ -2,12 +2,24 @@
 
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import count
 
 import numpy as np
 
 from ulpwatch.errors import InputError
-from ulpwatch.tensors.dtypes import Array, is_complex, is_integer, part_dtype
+from ulpwatch.limits import MAX_RANK
+from ulpwatch.tensors.dtypes import (
+    Array,
+    DType,
+    Shape,
+    format_of,
+    integer_range,
+    is_complex,
+    is_integer,
+    part_dtype,
+    widen,
+)
 from ulpwatch.tensors.layout import TensorType, folded_shape
 from ulpwatch.tensors.rounding import round_to
 
@@ -53,3 +65,92 @@ def generate_indices(tensor: TensorType, stream: Stream, limit: int, distinct: b
     else:
         values = stream.randint(0, max(limit, 1), tensor.size, np.int64)
     return values.astype(tensor.dtype).reshape(tensor.shape)
+
+
+# MERGED: Shapes and values at which kernels break, yet at which a correct one still passes.
+
+
+HARD_KINDS = ("plain", "large", "tiny", "cancelling", "nonfinite")
+_SMALL_PRIME = 7
+
+
+def prime_from(least: int) -> int:
+    return next(n for n in count(max(least, 2)) if all(n % factor for factor in range(2, math.isqrt(n) + 1)))
+
+
+def edge_sizes(tiles: Iterable[int]) -> set[int]:
+    """1, a small prime, each tile size with its two neighbours, and a prime that spans several tiles."""
+    around = {size for tile in tiles for size in (tile - 1, tile, tile + 1, prime_from(2 * tile + 1))}
+    return {1, _SMALL_PRIME, *around} - {0}
+
+
+def harden(kind: str, tensor: Array, stream: Stream, is_first: bool) -> Array:
+    """Changes a generated float tensor. Scaling every input would overflow or underflow a correct product."""
+    form, values = format_of(tensor.dtype), widen(tensor).reshape(folded_shape(tensor.shape))
+    if kind == "large" and is_first:
+        # Past where exp overflows, and where a float16 square does.
+        values = values * min(2.0**12, 2.0 ** (math.frexp(form.largest)[1] // 2))
+    elif kind == "tiny" and is_first:
+        values = values * form.smallest_normal
+    elif kind == "cancelling":
+        values = _cancelling(values, 2.0 ** (form.fraction_bits // 2), is_first)
+    elif kind == "nonfinite" and is_first and values.size:
+        values = values.copy()
+        specials = [np.nan, np.inf, -np.inf] if form.has_infinity else [np.nan]
+        # A row each, and never the last, so that some outputs stay finite.
+        for row, special in zip(stream.permutation(max(len(values) - 1, 1)), specials, strict=False):
+            values[row, stream.randint(values.shape[1])] = special
+    return round_to(values, tensor.dtype).reshape(tensor.shape)
+
+
+def _cancelling(values: Array, size: float, is_first: bool) -> Array:
+    """Even rows alternate in sign, so that their sums cancel. Odd rows have a mean far above their spread.
+
+    Other inputs are nearly constant, so that a dot product with such a row cancels too.
+    """
+    if not is_first:
+        return 1 + values / size
+    rows, columns = np.arange(values.shape[0])[:, None], np.arange(values.shape[1])
+    return np.asarray(values + np.where((rows % 2 == 0) & (columns % 2 == 1), -size, size))
+
+
+# MERGED: Inputs whose values are written in the case.
+
+
+def literal(values: object, dtype: DType, shape: Shape | None) -> Array:
+    """Reads nested lists. A number may be text, such as "NaN", "-Infinity" or "1+2j"."""
+    nested = np.array(values, dtype=object)
+    if nested.ndim > MAX_RANK:
+        raise InputError(f"a tensor has at most {MAX_RANK} dimensions")
+    numbers = [_number(value, dtype) for value in nested.flat]
+    if is_integer(dtype):
+        return filling(np.array(numbers, dtype).reshape(nested.shape), shape)
+    exact = np.array(numbers)
+    rounded = round_to(exact, dtype)
+    if (overflowed := np.isfinite(exact) & np.isinf(widen(rounded))).any():
+        raise InputError(f"{exact[overflowed][0]} is beyond the range of {dtype.name}")
+    return filling(rounded.reshape(nested.shape), shape)
+
+
+def filling(values: Array, shape: Shape | None) -> Array:
+    """The values have that shape, or are flat."""
+    if shape is None:
+        return values
+    if values.shape not in (shape, (math.prod(shape),)):
+        raise InputError(f"values of shape {list(values.shape)} do not fill shape {list(shape)}")
+    return values.reshape(shape)
+
+
+def _number(value: object, dtype: DType) -> complex:
+    if isinstance(value, list):
+        raise InputError("the rows have different lengths")
+    try:
+        if isinstance(value, int | float | str):
+            if not is_integer(dtype):
+                return complex(value) if is_complex(dtype) else float(value)
+            low, high = integer_range(dtype)
+            if (isinstance(value, str) or value == int(value)) and low <= int(value) <= high:
+                return int(value)
+    except (ValueError, OverflowError):
+        pass
+    raise InputError(f"{value!r:.40} is not a value of {dtype.name}")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulpwatch.errors import InputError, unknown
-from ulpwatch.ops.problem import Problem
+from ulpwatch.ops.base import Problem
 from ulpwatch.tensors.dtypes import Array, DType
 from ulpwatch.tensors.rounding import round_to
 

@@ -1,23 +1,17 @@
 """The ops, by name. docs/ops.md defines each."""
 
+from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError, look_up, unknown, within
-from ulpwatch.ops.activations import ACTIVATIONS
+from ulpwatch.ops.activations import ACTIVATIONS, Glu
 from ulpwatch.ops.attention import Attention
-from ulpwatch.ops.base import Op, Types
+from ulpwatch.ops.base import Op, Problem, Types
 from ulpwatch.ops.convolution import Conv2d
-from ulpwatch.ops.elementwise import Add, Mul
-from ulpwatch.ops.functions import FUNCTIONS
+from ulpwatch.ops.elementwise import FUNCTIONS, PIECEWISE, Add, Mul
 from ulpwatch.ops.gemm import Gemm
-from ulpwatch.ops.glu import Glu
 from ulpwatch.ops.movement import Cont, GetRows, PadReflect1d, SetRows
-from ulpwatch.ops.mul_mat import MulMat, MulMatId
-from ulpwatch.ops.normalisation import LayerNorm, RmsNorm, Softmax
-from ulpwatch.ops.piecewise import PIECEWISE
-from ulpwatch.ops.precision import Precision
-from ulpwatch.ops.problem import Problem
-from ulpwatch.ops.reductions import Matmul, Mean, Prod, Sum, SumRows
+from ulpwatch.ops.normalisation import LayerNorm, RmsNorm, SoftMax, Softmax
+from ulpwatch.ops.reductions import Matmul, Mean, MulMat, MulMatId, Prod, Sum, SumRows
 from ulpwatch.ops.rope import Rope
-from ulpwatch.ops.soft_max import SoftMax
 from ulpwatch.registry import Registry
 from ulpwatch.tensors.dtypes import is_complex, is_integer
 

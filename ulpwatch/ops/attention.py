@@ -7,15 +7,21 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
+from ulpwatch.error_model.budget import (
+    SIGNIFICAND_BINS,
+    Budget,
+    Emulation,
+    coherence,
+    repetition,
+    significand_counts,
+)
+from ulpwatch.error_model.precision import Arithmetic
+from ulpwatch.error_model.products import Profile, product_budget
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Budgeted, Tensors, Types
-from ulpwatch.ops.budget import SIGNIFICAND_BINS, Budget, Emulation, coherence, repetition, significand_counts
+from ulpwatch.ops.base import Budgeted, Types
 from ulpwatch.ops.normalisation import below_maximum, denominator_budget, softmax, weight_errors
-from ulpwatch.ops.pieces import Cut
-from ulpwatch.ops.precision import Arithmetic
-from ulpwatch.ops.products import product_budget
-from ulpwatch.ops.profiles import Profile
-from ulpwatch.tensors.dtypes import Array, FloatFormat, Shape
+from ulpwatch.tensors.dtypes import Array, FloatFormat, Shape, Tensors
+from ulpwatch.tensors.parallel import Cut
 from ulpwatch.validation import AnyCase, Finite
 
 # The score matrix is never held whole: at long sequences it dwarfs the inputs.

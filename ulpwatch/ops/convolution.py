@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
+from ulpwatch.error_model.budget import Budget
+from ulpwatch.error_model.precision import Arithmetic
+from ulpwatch.error_model.products import product_budget
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Budgeted, Tensors, Types
-from ulpwatch.ops.budget import Budget
-from ulpwatch.ops.precision import Arithmetic
-from ulpwatch.ops.products import product_budget
-from ulpwatch.tensors.dtypes import Array, Shape
+from ulpwatch.ops.base import Budgeted, Types
+from ulpwatch.tensors.dtypes import Array, Shape, Tensors
 from ulpwatch.tensors.layout import row_major_pieces
 
 _TERMS_AT_ONCE = 2**21

@@ -1,12 +1,19 @@
 """Arithmetic on pairs of elements."""
 
-from typing import ClassVar
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from typing import ClassVar, Self
 
 import numpy as np
+from pydantic import model_validator
 
-from ulpwatch.ops.base import Op, Tensors, Types, broadcast
-from ulpwatch.ops.precision import Arithmetic
-from ulpwatch.tensors.dtypes import Array, Shape, is_complex
+from ulpwatch.error_model.budget import Budget, Emulation
+from ulpwatch.error_model.precision import Arithmetic
+from ulpwatch.errors import InputError
+from ulpwatch.ops.base import Op, Types, broadcast
+from ulpwatch.tensors.dtypes import Array, Shape, Tensors, is_complex
+from ulpwatch.tensors.parallel import Cut
 
 
 class Binary(Op):
@@ -44,3 +51,263 @@ class Mul(Binary):
             return 0.0
         exact = real and arithmetic.holds(x["a"], x["b"], reference)
         return np.where(exact, 0.0, 2 * arithmetic.u * np.abs(reference) + arithmetic.underflow)
+
+
+# MERGED: The functions of a maths library.
+
+
+class Unary(Op):
+    """By default a function is good to a few ULPs of its result."""
+
+    inputs: ClassVar[tuple[str, ...]] = ("x",)
+
+    @abstractmethod
+    def function(self, x: Array) -> Array: ...
+
+    def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array | float:
+        return arithmetic.function_error * np.abs(result) + arithmetic.underflow
+
+    def output_shape(self, types: Types) -> Shape:
+        return types["x"].shape
+
+    def reference(self, x: Tensors) -> Array:
+        return np.asarray(self.function(x["x"]))
+
+    def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array | float:
+        return self.error(x["x"], reference, arithmetic)
+
+
+class Cancelling(Unary):
+    """A function whose fast forms subtract numbers near 1, so that their error is absolute."""
+
+    def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array | float:
+        absolute = arithmetic.function_error if arithmetic.fast_math else 0.0
+        return super().error(x, result, arithmetic) + absolute
+
+
+class Periodic(Unary):
+    def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array | float:
+        # Fast forms reduce the argument in working precision.
+        reduction = arithmetic.function_error + 2 * arithmetic.u * np.abs(x) if arithmetic.fast_math else 0.0
+        return super().error(x, result, arithmetic) + reduction
+
+
+def exp_error(x: Array, arithmetic: Arithmetic) -> Array | float:
+    """The relative error of exp(x)."""
+    # A fast exp is exp2(x log2(e)), and the rounding of that product grows with x.
+    return arithmetic.function_error + (2 * arithmetic.u * np.abs(x) if arithmetic.fast_math else 0.0)
+
+
+def each(function: Callable[[float], float], values: Array) -> Array:
+    # A generator, since a bare map() would hold the GIL throughout and starve a worker's heartbeat.
+    results = (function(value) for value in np.ravel(values).data)
+    return np.fromiter(results, np.float64, np.size(values)).reshape(np.shape(values))
+
+
+class Exp(Unary):
+    name = "exp"
+
+    def function(self, x: Array) -> Array:
+        return np.exp(x)
+
+    def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array:
+        return exp_error(x, arithmetic) * result + arithmetic.underflow
+
+
+class Expm1(Unary):
+    name = "expm1"
+
+    def function(self, x: Array) -> Array:
+        return np.expm1(x)
+
+    def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array | float:
+        # The fast form is exp(x) - 1.
+        cancelled = exp_error(x, arithmetic) * (result + 1) if arithmetic.fast_math else 0.0
+        return super().error(x, result, arithmetic) + cancelled
+
+
+class Log(Cancelling):
+    name = "log"
+
+    def function(self, x: Array) -> Array:
+        return np.log(x)
+
+
+class Tanh(Cancelling):
+    name = "tanh"
+
+    def function(self, x: Array) -> Array:
+        return np.tanh(x)
+
+
+class Erf(Unary):
+    name = "erf"
+
+    def function(self, x: Array) -> Array:
+        return each(math.erf, x)
+
+    def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array | float:
+        # Fast kernels, and PyTorch's 16-bit ones, compute 1 - p(t) exp(-x^2), whose error is absolute.
+        cancels = arithmetic.fast_math or arithmetic.intermediate is not None
+        return super().error(x, result, arithmetic) + (arithmetic.function_error if cancels else 0.0)
+
+
+class Sin(Periodic):
+    name = "sin"
+
+    def function(self, x: Array) -> Array:
+        return np.sin(x)
+
+
+class Cos(Periodic):
+    name = "cos"
+
+    def function(self, x: Array) -> Array:
+        return np.cos(x)
+
+
+class Reciprocal(Unary):
+    name = "reciprocal"
+
+    def function(self, x: Array) -> Array:
+        return 1 / x
+
+
+class Sqrt(Unary):
+    name = "sqrt"
+
+    def function(self, x: Array) -> Array:
+        return np.sqrt(x)
+
+
+class Rsqrt(Unary):
+    name = "rsqrt"
+
+    def function(self, x: Array) -> Array:
+        return 1 / np.sqrt(x)
+
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
+        # The root may be rounded to 16 bits before the division.
+        narrowed = arithmetic.narrowed(1 / reference).times(reference * reference)
+        return super().budget(x, reference, arithmetic) + narrowed
+
+    def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Cut) -> Iterator[Emulation]:
+        yield Emulation(1 / arithmetic.stored(np.sqrt(at(x["x"]))))
+
+
+class Sqr(Unary):
+    name = "sqr"
+
+    def function(self, x: Array) -> Array:
+        return x * x
+
+    def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array | float:
+        return 0.0 if arithmetic.rounds_once else 2 * arithmetic.u * result + arithmetic.underflow
+
+
+FUNCTIONS: list[type[Op]] = [Exp, Expm1, Log, Tanh, Erf, Sin, Cos, Reciprocal, Sqrt, Rsqrt, Sqr]
+
+
+# MERGED: Functions that only compare and select, and so must be exact.
+
+
+class Exact(Unary):
+    def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array | float:
+        return 0.0
+
+
+class Abs(Exact):
+    name = "abs"
+
+    def function(self, x: Array) -> Array:
+        return np.abs(x)
+
+
+class Neg(Exact):
+    name = "neg"
+
+    def function(self, x: Array) -> Array:
+        return -x
+
+
+class Sgn(Exact):
+    """NaN gives 0."""
+
+    name = "sgn"
+
+    def function(self, x: Array) -> Array:
+        return np.where(x > 0, 1.0, np.where(x < 0, -1.0, 0.0))
+
+
+class Step(Exact):
+    """Zero and NaN give 0."""
+
+    name = "step"
+
+    def function(self, x: Array) -> Array:
+        return np.where(x > 0, 1.0, 0.0)
+
+
+class Relu(Exact):
+    """NaN gives 0, as in ggml and Tensile."""
+
+    name = "relu"
+
+    def function(self, x: Array) -> Array:
+        return np.where(x > 0, x, 0.0)
+
+
+class Floor(Exact):
+    name = "floor"
+
+    def function(self, x: Array) -> Array:
+        return np.floor(x)
+
+
+class Ceil(Exact):
+    name = "ceil"
+
+    def function(self, x: Array) -> Array:
+        return np.ceil(x)
+
+
+class Trunc(Exact):
+    name = "trunc"
+
+    def function(self, x: Array) -> Array:
+        return np.trunc(x)
+
+
+class Round(Exact):
+    """Ties go away from zero, as in C and ggml."""
+
+    name = "round"
+
+    def function(self, x: Array) -> Array:
+        whole = np.trunc(x)
+        return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
+
+
+class Clamp(Exact):
+    """NaN stays NaN."""
+
+    name = "clamp"
+
+    min: float = -np.inf
+    max: float = np.inf
+
+    @model_validator(mode="after")
+    def _check_limits(self) -> Self:
+        if not self.min <= self.max:
+            raise InputError(f"min = {self.min} must be at most max = {self.max}")
+        return self
+
+    def function(self, x: Array) -> Array:
+        return np.clip(x, self.min, self.max)
+
+    def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array:
+        # A kernel receives the limits rounded to its own precision.
+        return np.where(result == x, 0.0, arithmetic.constant_error(result) / 2)
+
+
+PIECEWISE: list[type[Op]] = [Abs, Neg, Sgn, Step, Relu, Floor, Ceil, Trunc, Round, Clamp]

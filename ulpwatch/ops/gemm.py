@@ -1,4 +1,4 @@
-"""Tensile's GEMM with its epilogue. docs/gemm.md gives the steps."""
+"""The two ways to a GEMM's sums in its compute type, and the choice between them."""
 
 import math
 from collections.abc import Callable
@@ -6,17 +6,91 @@ from typing import ClassVar
 
 import numpy as np
 
+from ulpwatch.error_model.budget import Budget
+from ulpwatch.error_model.precision import Arithmetic, Precision
+from ulpwatch.error_model.products import product_budget
 from ulpwatch.errors import InputError
-from ulpwatch.ops import gemm_paths as paths
-from ulpwatch.ops.base import Budgeted, Index, Op, Request, Tensors, Types
-from ulpwatch.ops.budget import Budget
-from ulpwatch.ops.gemm_activations import GEMM_ACTIVATIONS
-from ulpwatch.ops.gemm_problem import GemmProblem
-from ulpwatch.ops.precision import Arithmetic, Precision
-from ulpwatch.ops.products import product_budget
-from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Shape, is_complex, widen
+from ulpwatch.ops.base import Budgeted, Op, Request, Types
+from ulpwatch.ops.gemm_problem import GEMM_ACTIVATIONS, GemmProblem
+from ulpwatch.tensors.dtypes import (
+    DTYPES,
+    Array,
+    DType,
+    Index,
+    Shape,
+    Tensors,
+    dtype_of,
+    is_complex,
+    is_integer,
+    widen,
+)
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tensors.rounding import round_to
+
+_FAST_DTYPES = ("float32", "float16", "bfloat16")
+_GENERAL_ONLY = {"scale_c", "scale_d", "e", "amax"}
+# Sums are built up in strips that stay in the cache.
+_SUMS_AT_ONCE = 2**16
+
+
+def is_eligible(inputs: Tensors, shape: Shape, request: Request) -> bool:
+    """Whether the fast path can take this problem. `request.strides` names any further outputs."""
+    dtypes = [request.dtype, *(inputs[name].dtype for name in "abc" if name in inputs)]
+    shapes = {"a": inputs["a"].shape, "b": inputs["b"].shape, "out": shape}
+    a, b, out = (_unit_strides(shapes[name], request.strides.get(name, ())) for name in shapes)
+    return (
+        all(dtype.name in _FAST_DTYPES for dtype in dtypes)
+        and request.precision.inputs is None
+        and inputs["a"].ndim == 3
+        and _GENERAL_ONLY.isdisjoint([*inputs, *request.strides])
+        and any(a)
+        and any(b)
+        and any(out[:1])
+    )
+
+
+def _unit_strides(shape: Shape, strides: tuple[int, ...]) -> list[bool]:
+    """For the rows and the columns. An axis of size 1 counts, since libraries give it any stride."""
+    return [1 in pair for pair in zip(shape[-2:], strides[-2:], strict=False)]
+
+
+def is_worthwhile(elements_to_validate: int, size: int) -> bool:
+    """Whether so many elements are checked that computing all of them at once is quicker."""
+    return elements_to_validate == -1 or 5 * elements_to_validate >= size
+
+
+def converted(values: Array, compute: DType) -> Array:
+    return values.astype(compute, copy=False) if is_integer(compute) else round_to(values, compute)
+
+
+def narrowed(operand: Array, precision: Precision) -> Array:
+    """A float32 or complex64 operand as a tf32 or bfloat16 matrix unit sees it."""
+    if precision.inputs is None or operand.dtype.name not in ("float32", "complex64"):
+        return operand
+    parts = np.ascontiguousarray(operand, dtype_of(operand)).view(np.float32)
+    if precision.inputs == "tf32":
+        parts = (parts.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+    else:
+        parts = round_to(parts, DTYPES["bfloat16"]).astype(np.float32)
+    return parts.view(dtype_of(operand))
+
+
+def ascending_product(a: Array, b: Array) -> Array:
+    """a @ b with k ascending, and every product and partial sum rounded to their dtype."""
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    sums = np.zeros((*batch, a.shape[-2], b.shape[-1]), a.dtype)
+    columns = np.ascontiguousarray(np.moveaxis(a, -1, 0))[..., None]
+    rows = np.ascontiguousarray(np.moveaxis(b, -2, 0))[..., None, :]
+    height = max(1, _SUMS_AT_ONCE // max(1, sums[..., :1, :].size))
+    for first in range(0, a.shape[-2], height):
+        strip = sums[..., first : first + height, :]
+        for column, row in zip(columns[..., first : first + height, :], rows, strict=True):
+            strip += column * row
+    return sums
+
+
+# MERGED: Tensile's GEMM with its epilogue. docs/gemm.md gives the steps.
+
 
 Multiply = Callable[[Array, Array], Array]
 
@@ -41,7 +115,7 @@ class Gemm(GemmProblem, Budgeted):
             return round_to(whole if request.index is None else whole[request.index], request.dtype)
         compute = self.compute_type({name: TensorType.of(x) for name, x in inputs.items()}, request.precision)
         if request.index is None:
-            result = self._solve(inputs, compute, paths.ascending_product, request.precision)
+            result = self._solve(inputs, compute, ascending_product, request.precision)
         else:
             result = self._solve_at(inputs, request.index, compute, request.precision)
         return round_to(result, request.dtype)
@@ -51,8 +125,8 @@ class Gemm(GemmProblem, Budgeted):
         return (
             self.has_fast_path
             and self.fast_path
-            and paths.is_eligible(inputs, shape, request)
-            and paths.is_worthwhile(request.elements_to_validate, math.prod(shape))
+            and is_eligible(inputs, shape, request)
+            and is_worthwhile(request.elements_to_validate, math.prod(shape))
         )
 
     def at(self, inputs: Tensors, index: Index) -> tuple[Op, Tensors] | None:
@@ -82,13 +156,13 @@ class Gemm(GemmProblem, Budgeted):
         for first in range(0, len(result), step):
             part = slice(first, first + step)
             op, operands = self._gathered(inputs, tuple(axis[part] for axis in index))
-            result[part] = op._solve(operands, compute, paths.ascending_product, precision).ravel()
+            result[part] = op._solve(operands, compute, ascending_product, precision).ravel()
         return result
 
     def _solve(
         self, x: Tensors, compute: DType, multiply: Multiply, precision: Precision = _UNNARROWED
     ) -> Array:
-        terms = {name: paths.converted(values, compute) for name, values in self.aligned(x).items()}
+        terms = {name: converted(values, compute) for name, values in self.aligned(x).items()}
         product = self._factor(terms, compute) * self._sums(x, compute, multiply, precision)
         if "alpha_vec" in terms:
             product = product * terms["alpha_vec"]
@@ -97,7 +171,7 @@ class Gemm(GemmProblem, Budgeted):
     def _sums(self, x: Tensors, compute: DType, multiply: Multiply, precision: Precision) -> Array:
         if not self.alpha:
             return np.zeros(self.product_shape(x["a"].shape, x["b"].shape), compute)
-        a, b = (paths.converted(paths.narrowed(matrix, precision), compute) for matrix in self.matrices(x))
+        a, b = (converted(narrowed(matrix, precision), compute) for matrix in self.matrices(x))
         if is_complex(compute):
             a, b = a.conj() if self.conj_a else a, b.conj() if self.conj_b else b
         return multiply(a, b)
@@ -187,7 +261,7 @@ class _Amax(Gemm):
         return Budget(arithmetic=likely, reserve=worst - likely)
 
     def _solve_at(self, inputs: Tensors, index: Index, compute: DType, precision: Precision) -> Array:
-        return self._solve(inputs, compute, paths.ascending_product, precision)[index]
+        return self._solve(inputs, compute, ascending_product, precision)[index]
 
     def _finish(self, before: Array, terms: Tensors) -> Array:
         return _largest(np.abs(widen(self._activate(before))))

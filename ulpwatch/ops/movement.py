@@ -5,10 +5,10 @@ from typing import ClassVar
 import numpy as np
 from pydantic import NonNegativeInt
 
+from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Op, Tensors, Types, checked_indices, repeats_into, tiled
-from ulpwatch.ops.precision import Arithmetic
-from ulpwatch.tensors.dtypes import Array, Shape
+from ulpwatch.ops.base import Op, Types, checked_indices, repeats_into, tiled
+from ulpwatch.tensors.dtypes import Array, Shape, Tensors
 
 
 class Copy(Op):

@@ -7,12 +7,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
+from ulpwatch.error_model.budget import Budget, Emulation
+from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Budgeted, Tensors, Types
-from ulpwatch.ops.budget import Budget, Emulation
-from ulpwatch.ops.pieces import Cut
-from ulpwatch.ops.precision import Arithmetic
-from ulpwatch.tensors.dtypes import Array, Shape
+from ulpwatch.ops.base import Budgeted, Types
+from ulpwatch.tensors.dtypes import Array, Shape, Tensors
+from ulpwatch.tensors.parallel import Cut
 from ulpwatch.validation import AnyCase, Finite
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]

@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from ulpwatch.errors import InputError, look_up, within
 from ulpwatch.limits import MAX_CHECKS
 from ulpwatch.registry import Registry
-from ulpwatch.rules import tosa
 from ulpwatch.rules.auto import Auto
 from ulpwatch.rules.base import Rule, Subject
 from ulpwatch.rules.closeness import AllClose, Exact, NoCheck, Ulp
 from ulpwatch.rules.ggml import GgmlNmse, GgmlRelative
 from ulpwatch.rules.similarity import Cosine, Pcc
 from ulpwatch.rules.tensile import AlmostEqual, Rms
+from ulpwatch.rules.tosa import TosaAbsError, TosaFpSpecial, TosaReduceProduct, TosaUlp
+from ulpwatch.rules.tosa_dot import TosaDot2023, TosaDotV1
 
 _BUILT_IN: list[type[Rule]] = [
     Auto,
@@ -25,7 +26,12 @@ _BUILT_IN: list[type[Rule]] = [
     Rms,
     GgmlRelative,
     GgmlNmse,
-    *tosa.RULES,
+    TosaDot2023,
+    TosaDotV1,
+    TosaUlp,
+    TosaAbsError,
+    TosaReduceProduct,
+    TosaFpSpecial,
 ]
 RULES = Registry("ulpwatch.rules", {rule.name: rule for rule in _BUILT_IN})
 

@@ -9,14 +9,12 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 from pydantic import PrivateAttr
 
-from ulpwatch.comparison.block import Block
-from ulpwatch.comparison.compared import Compared
-from ulpwatch.comparison.report import Caveat, Verdict
-from ulpwatch.comparison.stats import Stats
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Tensors
-from ulpwatch.ops.problem import Problem
-from ulpwatch.tensors.dtypes import Array, DType, dtype_of, format_of, is_complex
+from ulpwatch.ops.base import Problem
+from ulpwatch.report.model import Caveat, Verdict
+from ulpwatch.report.stats import Stats
+from ulpwatch.tensors.blocks import Block, Compared
+from ulpwatch.tensors.dtypes import Array, DType, Tensors, dtype_of, format_of, is_complex
 from ulpwatch.tensors.rounding import spacing
 from ulpwatch.validation import AnyCase, Model
 

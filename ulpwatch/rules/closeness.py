@@ -1,19 +1,127 @@
-"""The everyday rules: none, exact, ulp and allclose."""
+"""What `allclose` allows when it is given no tolerance. docs/rules.md explains the figures."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from pydantic import PrivateAttr
 
-from ulpwatch.comparison.block import Block
-from ulpwatch.comparison.compared import Compared
-from ulpwatch.comparison.report import Verdict
-from ulpwatch.rules import default_tolerances
+from ulpwatch.report.model import Verdict
+from ulpwatch.report.stats import dot, normalised
 from ulpwatch.rules.base import CompiledForm, ElementRule, Evidence, Rule, Subject, first_beyond
-from ulpwatch.tensors.dtypes import Array, format_of
+from ulpwatch.tensors.blocks import SAMPLE_ELEMENTS, Block, Compared
+from ulpwatch.tensors.dtypes import Array, DType, dtype_of, format_of, is_integer, part_dtype
 from ulpwatch.tensors.rounding import spacing
 from ulpwatch.validation import NonNegative
+
+
+class _Defaults(NamedTuple):
+    # PyTorch's. It has none for float8: there rtol is one step, as it is for float16.
+    rtol: float
+    atol: float
+    # The largest atol, as a share of the reference's RMS.
+    share: float
+
+
+_DEFAULTS = {
+    "float64": _Defaults(1e-7, 1e-7, 1e-6),
+    "float32": _Defaults(1.3e-6, 1e-5, 5e-5),
+    "float16": _Defaults(1e-3, 1e-5, 2e-3),
+    "bfloat16": _Defaults(1.6e-2, 1e-5, 1.6e-2),
+    "float8_e4m3fn": _Defaults(0.125, 1e-5, 0.125),
+    "float8_e4m3fnuz": _Defaults(0.125, 1e-5, 0.125),
+    "float8_e5m2": _Defaults(0.25, 1e-5, 0.25),
+    "float8_e5m2fnuz": _Defaults(0.25, 1e-5, 0.25),
+}
+# With fewer values of a sign, nothing shows that they come from terms that cancel.
+_FEWEST_OF_A_SIGN = 8
+# Up to this RMS, PyTorch's atol has room for such terms.
+_LARGE = 2.0
+# The worst of millions of rounding errors, over their upper quartile, with a margin.
+_NOISE_PEAK = 16
+# A few hundred roundings of float64 values near 1.
+_RESIDUE, _RESIDUE_BITS = 2.0**-44, 8
+
+
+def rtol(dtype: DType) -> float:
+    return 0.0 if is_integer(dtype) else _DEFAULTS[part_dtype(dtype).name].rtol
+
+
+def atol(compared: Compared) -> float:
+    """PyTorch's for data of size 1, less for small data, and more for large sums that cancel."""
+    dtype = dtype_of(compared.actual)
+    if is_integer(dtype):
+        return 0.0
+    _, usual, share = _DEFAULTS[part_dtype(dtype).name]
+    sample = compared.sample
+    values = _informative(sample.wide_expected)
+    size, ceiling = _rms([values]), usual
+    if size > _LARGE:
+        ceiling = max(usual, min(usual * _spread_around_zero(values), _NOISE_PEAK * _noise_near_zero(sample)))
+    if share * size < ceiling and compared.actual.size > SAMPLE_ELEMENTS:
+        # The sample may have missed the few large values.
+        size = _rms(_informative(block.wide_expected) for block in compared.blocks())
+    if not size or _is_residue(sample, values, size):
+        return usual
+    return min(ceiling, max(share * size, min(format_of(dtype).smallest_subnormal, size / 4)))
+
+
+def _noise_near_zero(sample: Block) -> float:
+    """How widely the errors of the smaller references scatter. An offset or a few faults do not count."""
+    sample = sample.subset(sample.finite & (sample.wide_expected != 0))
+    if not sample.actual.size:
+        return 0.0
+    sizes = np.abs(sample.wide_expected)
+    errors = sample.difference[sizes <= np.median(sizes)]
+    return float(np.quantile(np.abs(errors - np.median(errors.real)), 0.75))
+
+
+def _is_residue(sample: Block, values: Array, size: float) -> bool:
+    """Whether the reference is a zero that float64 missed, and not small data."""
+    if size > _RESIDUE or not values.size or part_dtype(sample.expected.dtype) != np.float64:
+        return False
+    # A narrower computation misses zero by far more.
+    if _rms([_informative(sample.wide_actual)]) > 2.0**16 * size:
+        return True
+    # What is left of a difference has few bits.
+    return bool(size > _RESIDUE**1.5 and not (np.frexp(np.abs(values))[0] * 2**_RESIDUE_BITS % 1).any())
+
+
+def _informative(values: Array) -> Array:
+    """Masks and padding say nothing of the data's size."""
+    kept = np.isfinite(values) & (values != 0)
+    return values if kept.all() else np.asarray(values[kept])
+
+
+def _rms(pieces: Iterable[Array]) -> float:
+    norm, count = 0.0, 0
+    for piece in pieces:
+        if piece.size:
+            values, scale = normalised(piece)
+            norm, count = math.hypot(norm, math.sqrt(dot(values, values)) * scale), count + piece.size
+    return norm / math.sqrt(count) if count else 0.0
+
+
+def _spread_around_zero(values: Array) -> float:
+    """The deviation of a normal distribution that is as dense near zero, on the denser side.
+
+    Sums that cancel are spread like that, and err in proportion to their spread. Outliers, or rows of
+    large values beside rows of small ones, do not raise it.
+    """
+    values = np.concatenate([values.real, values.imag]) if np.iscomplexobj(values) else values
+    spreads = []
+    for side in (np.sort(values[values > 0]), np.sort(-values[values < 0])):
+        first = math.ceil(math.sqrt(values.size) / 4)
+        if side.size < max(_FEWEST_OF_A_SIGN, first):
+            return 0.0
+        widths = side[first - 1 :] / np.arange(first, side.size + 1)
+        spreads.append(float(widths.min()) * values.size / math.sqrt(2 * math.pi))
+    return min(spreads)
+
+
+# MERGED: The everyday rules: none, exact, ulp and allclose.
 
 
 class NoCheck(Rule):
@@ -77,13 +185,13 @@ class AllClose(ElementRule):
 
     def resolve(self, subject: Subject) -> Self:
         if self.rtol is None and self.atol is None:
-            return self.model_copy(update={"rtol": default_tolerances.rtol(subject.dtype)})
+            return self.model_copy(update={"rtol": rtol(subject.dtype)})
         return self.model_copy(update={"rtol": self.rtol or 0.0, "atol": self.atol or 0.0}).unrounded(True)
 
     def fit(self, compared: Compared) -> Self:
         if self.atol is not None:
             return super().fit(compared)
-        fitted = self.model_copy(update={"atol": default_tolerances.atol(compared)})
+        fitted = self.model_copy(update={"atol": atol(compared)})
         fitted._atol_derived = True
         return fitted
 

@@ -5,12 +5,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ulpwatch.comparison.block import Block
-from ulpwatch.comparison.compared import Compared
-from ulpwatch.comparison.report import Caveat, Verdict
-from ulpwatch.comparison.stats import Stats
 from ulpwatch.errors import InputError
+from ulpwatch.report.model import Caveat, Verdict
+from ulpwatch.report.stats import Stats
 from ulpwatch.rules.base import ElementRule, Evidence, Mode, Rule, Subject
+from ulpwatch.tensors.blocks import Block, Compared
 from ulpwatch.tensors.dtypes import Array, DType, is_integer, widen
 from ulpwatch.validation import NonNegative
 

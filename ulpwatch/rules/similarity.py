@@ -7,10 +7,10 @@ from typing import Annotated, NamedTuple, Self
 import numpy as np
 from pydantic import Field
 
-from ulpwatch.comparison.block import Block
-from ulpwatch.comparison.report import Verdict
-from ulpwatch.comparison.stats import dot, normalised
+from ulpwatch.report.model import Verdict
+from ulpwatch.report.stats import dot, normalised
 from ulpwatch.rules.base import Evidence, Rule, Subject
+from ulpwatch.tensors.blocks import Block
 
 
 class Similarity(Rule):

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from pydantic import PrivateAttr
 
-from ulpwatch.comparison.block import Block, ComplexBlock, IntegerBlock
-from ulpwatch.comparison.report import Caveat, Verdict
-from ulpwatch.comparison.stats import Stats
+from ulpwatch.report.model import Caveat, Verdict
+from ulpwatch.report.stats import Stats
 from ulpwatch.rules.base import CompiledForm, ElementRule, Evidence, Mode, Rule, Subject
+from ulpwatch.tensors.blocks import Block, ComplexBlock, IntegerBlock
 from ulpwatch.tensors.dtypes import Array, DType, is_integer, part_dtype, widen
 from ulpwatch.validation import Finite, NonNegative
 

@@ -1,7 +1,304 @@
-"""The checks of Arm's TOSA. docs/tosa.md defines each."""
+"""What the TOSA rules share."""
 
-from ulpwatch.rules.base import Rule
-from ulpwatch.rules.tosa_dot import TosaDot2023, TosaDotV1
-from ulpwatch.rules.tosa_elements import TosaAbsError, TosaFpSpecial, TosaReduceProduct, TosaUlp
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, ClassVar, Self
 
-RULES: list[type[Rule]] = [TosaDot2023, TosaDotV1, TosaUlp, TosaAbsError, TosaReduceProduct, TosaFpSpecial]
+import numpy as np
+from pydantic import Field
+
+from ulpwatch.errors import InputError
+from ulpwatch.ops.base import Problem
+from ulpwatch.report.model import Caveat, Verdict
+from ulpwatch.report.stats import Stats
+from ulpwatch.rules.base import ElementRule, Evidence, Mode, Solved, Subject, first_beyond
+from ulpwatch.tensors.blocks import Block
+from ulpwatch.tensors.dtypes import Array, DType, FloatFormat, Tensors, format_of, widen
+from ulpwatch.tensors.rounding import spacing
+from ulpwatch.validation import NonNegative
+
+
+class TosaRule(ElementRule):
+    mode: Mode = "strict"
+
+    @property
+    def aid(self) -> str:
+        """The name of the bound that this check derives. Checks that share it derive the same tensor."""
+        return self.name
+
+    def bound(self, block: Block) -> Array:
+        return widen(block.aids[self.aid if self.aid in block.aids else "bound"])
+
+    def require_bound(self, subject: Subject) -> None:
+        if not subject.has_bound:
+            raise InputError(f"without an op, {self.name} needs a `bound` tensor")
+
+    def filled(self, **derived: Any) -> Self:
+        """With these values for the parameters that the check does not state."""
+        stated = {name for name in self.model_fields_set if getattr(self, name) is not None}
+        return self.model_copy(update={name: value for name, value in derived.items() if name not in stated})
+
+    def caveats(self, dtype: DType, verdict: Verdict, stats: Stats) -> list[Caveat]:
+        if not (exempt := verdict.details.get("exempt")):
+            return []
+        message = (
+            f"{self.name} accepts any value at {exempt:,} of {stats.count:,} elements, "
+            "where its bound is NaN or overflows."
+        )
+        return [Caveat("exempt", message)]
+
+
+# MERGED: What TOSA's dot-product rules derive from an op: the bound tensor and the limits.
+
+
+DOT_OPS = ("matmul", "conv2d", "sum")
+FLOATS = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+
+
+def require_dtype(rule: str, dtype: DType, names: Sequence[str] = FLOATS) -> None:
+    if dtype.name not in names:
+        raise InputError(f"{rule} is defined for {', '.join(names[:-1])} and {names[-1]}, not {dtype.name}")
+
+
+def require_dot_product(rule: str, problem: Problem) -> None:
+    if problem.op.name not in DOT_OPS:
+        raise InputError(
+            f"{rule} judges dot products ({', '.join(DOT_OPS)}), and {problem.op.name} is not one of them"
+        )
+
+
+def require_float_inputs(rule: str, problem: Problem) -> None:
+    for name, tensor in problem.types.items():
+        if tensor.dtype.name not in FLOATS:
+            raise InputError(f"{rule} takes inputs of {', '.join(FLOATS)}, but {name} is {tensor.dtype.name}")
+
+
+def plain_bound(problem: Problem, wide: Tensors) -> Array:
+    """The bound of the 2023 rule: the op on its inputs' magnitudes."""
+    return problem.op.reference({name: np.abs(values) for name, values in wide.items()})
+
+
+def floored_bound(problem: Problem, wide: Tensors, local: bool) -> Array:
+    """The bound of the 1.x rules, in which no magnitude is below its dtype's smallest normal number."""
+    magnitudes = {
+        name: np.maximum(np.abs(values), format_of(problem.types[name].dtype).smallest_normal)
+        for name, values in wide.items()
+    }
+    if problem.op.name == "conv2d" and not local:
+        # fmax, because one NaN in the input must not exempt every output.
+        largest = np.fmax.reduce(magnitudes["x"], axis=None, initial=0.0)
+        magnitudes["x"] = np.full_like(magnitudes["x"], largest)
+    return problem.op.reference(magnitudes)
+
+
+def require_accumulator(accumulator: DType, output: DType) -> None:
+    if accumulator.kind in "iubc" or format_of(accumulator).fraction_bits < format_of(output).fraction_bits:
+        raise InputError(
+            f"TOSA needs a float accumulator at least as precise as the output, {output.name}, "
+            f"but `accumulate` is {accumulator.name}"
+        )
+
+
+def scaled_length(length: int, accumulator: DType, output: DType, nonzero_bias: bool) -> int:
+    """TOSA's `ksb`. A wider accumulator rounds less, which counts as a shorter sum."""
+    spare_bits = format_of(accumulator).fraction_bits - format_of(output).fraction_bits
+    return math.ceil(length / 2 ** (spare_bits / 2)) + nonzero_bias
+
+
+def error_limits(ksb: int, operands: Sequence[DType], accumulator: DType) -> dict[str, float]:
+    if accumulator == np.float32 and all(dtype.itemsize == 1 for dtype in operands):
+        run = min(ksb, 64)
+        return {"abs_bound": 2.0 * max(ksb, 2**10 * run), "variance_bound": 1.6 * max(ksb, 2**20 * run)}
+    factor = 6.0 if all(dtype == np.float32 for dtype in operands) else 2.0
+    return {"abs_bound": factor * ksb, "variance_bound": 1.6 * ksb}
+
+
+# MERGED: TOSA's rules that judge each element on its own.
+
+
+_ULPS = {"add": 0.5, "mul": 0.5, "reciprocal": 1.0, "rsqrt": 2.0, "erf": 5.0}
+# Each function's bound tensor, from the magnitude of its input.
+_FUNCTION_BOUNDS: dict[str, Callable[[Array], Array]] = {
+    "exp": lambda size: 2 * size,
+    "tanh": lambda size: 8 * size,
+    "sigmoid": lambda size: 2 * size,
+    "log": np.zeros_like,
+    "sin": lambda size: size,
+    "cos": lambda size: 1 + size,
+}
+
+
+class IntervalRule(TosaRule):
+    """Accepts what lies within an allowance of the reference, or has overflowed or been flushed there."""
+
+    @abstractmethod
+    def allowance(self, block: Block, form: FloatFormat) -> Array: ...
+
+    def judge(self, block: Block) -> tuple[Array, Array]:
+        form = format_of(block.actual.dtype)
+        allowance = self.allowance(block, form)
+        inside = np.isinf(allowance) | _in_interval(block, allowance, form)
+        accepted = np.where(np.isnan(block.wide_expected), np.isnan(block.wide_actual), inside)
+        return block.error / allowance, accepted
+
+    def first_rejected(self, sample: Block) -> float:
+        return first_beyond(sample, self.allowance(sample, format_of(sample.actual.dtype)))
+
+    def summarise(self, block: Block) -> int:
+        allowance = self.allowance(block, format_of(block.actual.dtype))
+        return int(np.count_nonzero(np.isinf(allowance) & ~np.isnan(block.wide_expected)))
+
+    def conclude(self, evidence: Evidence) -> Verdict:
+        failures, worst = evidence.elements
+        reason = "element" if failures else None
+        return self.verdict(reason, worst, self.limit, failures, exempt=sum(evidence.summaries))
+
+
+def _in_interval(block: Block, allowance: Array, form: FloatFormat) -> Array:
+    actual = np.where(block.wide_expected < 0, -block.wide_actual, block.wide_actual)
+    size = np.abs(block.wide_expected)
+    low, high = (
+        np.where(np.abs(end) > form.largest, np.copysign(np.inf, end), end)
+        for end in (size - allowance, size + allowance)
+    )
+    flushed = (actual == 0) & (low < form.smallest_normal) & (form.bits > 8)
+    # A format with no infinity overflows to NaN.
+    overflowed = np.isnan(actual) & (high == np.inf) & (not form.has_infinity)
+    return np.asarray(flushed | overflowed | ((low <= actual) & (actual <= high)))
+
+
+class TosaUlp(IntervalRule):
+    """Unlike `ulp`, it measures from the unrounded reference, so half a ULP means correctly rounded."""
+
+    name = "tosa_ulp"
+
+    ulp: NonNegative | None = None
+
+    def resolve(self, subject: Subject) -> Self:
+        require_dtype(self.name, subject.dtype)
+        if self.ulp is not None:
+            return self
+        if not subject.problem or subject.problem.op.name not in _ULPS:
+            raise InputError(f"{self.name} needs `ulp`, which it derives only for the ops {', '.join(_ULPS)}")
+        ulps = _ULPS[subject.problem.op.name]
+        return self.filled(ulp=max(ulps, 1.0) if subject.dtype.name == "bfloat16" else ulps)
+
+    @property
+    def limit(self) -> float:
+        return self.ulp or 0
+
+    def allowance(self, block: Block, form: FloatFormat) -> Array:
+        reference = block.wide_expected
+        return np.where(np.isfinite(reference) & (reference != 0), self.limit * spacing(reference, form), 0.0)
+
+    def judge(self, block: Block) -> tuple[Array, Array]:
+        _, accepted = super().judge(block)
+        return block.error / spacing(block.wide_expected, format_of(block.actual.dtype)), accepted
+
+
+class TosaAbsError(IntervalRule):
+    name = "tosa_abs_error"
+    takes_bound: ClassVar[bool] = True
+
+    base_bound: NonNegative = 0.0
+    lower_bound: NonNegative = 0.0
+    normal_divisor: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1.0
+    bound_as_magnitude: bool = False
+    max_compare: NonNegative = 0.0
+
+    def resolve(self, subject: Subject) -> Self:
+        require_dtype(self.name, subject.dtype)
+        if not subject.problem:
+            self.require_bound(subject)
+            return self
+        op = subject.problem.op.name
+        if op not in _FUNCTION_BOUNDS:
+            raise InputError(f"{self.name} derives a bound for {', '.join(_FUNCTION_BOUNDS)}, and not {op}")
+        return self.filled(**_function_parameters(op, subject.dtype))
+
+    def bind(self, solved: Solved) -> tuple[Self, dict[str, Array]]:
+        return self, {self.aid: _FUNCTION_BOUNDS[solved.problem.op.name](np.abs(solved.inputs["x"]))}
+
+    def allowance(self, block: Block, form: FloatFormat) -> Array:
+        bound = self.bound(block)
+        magnitude = bound if self.bound_as_magnitude else block.wide_expected
+        factor = self.base_bound + (np.zeros_like(bound) if self.bound_as_magnitude else bound)
+        size = np.maximum(np.abs(magnitude), form.smallest_normal)
+        if self.lower_bound > 0:
+            size = np.maximum(size, self.lower_bound / factor)
+        allowance = 2.0 ** (-form.fraction_bits / self.normal_divisor) * size * factor
+        allowance = np.where(~np.isfinite(factor) & (magnitude == 0), 0.0, allowance)
+        return np.asarray(np.fmax(allowance, self.max_compare))
+
+
+def _function_parameters(op: str, dtype: DType) -> dict[str, Any]:
+    exp_base = 3.0 if dtype == np.float32 else 1.0
+    periodic = {"bound_as_magnitude": True, "normal_divisor": 2.0}
+    parameters: dict[str, dict[str, Any]] = {
+        "exp": {"base_bound": exp_base},
+        "tanh": {"base_bound": 4 * exp_base, "lower_bound": 0.5},
+        "sigmoid": {"base_bound": 2.0},
+        "log": {"base_bound": 5.0, "lower_bound": 0.5},
+        "sin": {**periodic, "base_bound": 2.0, "max_compare": math.pi * format_of(dtype).smallest_normal},
+        "cos": {**periodic, "base_bound": 1.0},
+    }
+    return parameters[op]
+
+
+class TosaReduceProduct(IntervalRule):
+    name = "tosa_reduce_product"
+
+    n: Annotated[int, Field(ge=0, le=2**53)] | None = None
+
+    def resolve(self, subject: Subject) -> Self:
+        require_dtype(self.name, subject.dtype)
+        problem = subject.problem
+        if problem and problem.op.name == "prod":
+            return self.filled(n=problem.types["x"].shape[problem.op.scalars(problem.types)["axis"]])
+        if self.n is None:
+            raise InputError(f"{self.name} needs `n`, the number of factors, unless the op is prod")
+        return self
+
+    def allowance(self, block: Block, form: FloatFormat) -> Array:
+        growth = np.power(1 + form.unit_roundoff, self.n or 0) - 1
+        return np.asarray(np.maximum(np.abs(block.wide_expected), form.smallest_normal) * growth)
+
+
+class TosaFpSpecial(TosaRule):
+    """For dot products of special values. It compares the kind of each result, and never its size."""
+
+    name = "tosa_fp_special"
+    takes_bound: ClassVar[bool] = True
+
+    local_bound: bool = False
+
+    @property
+    def aid(self) -> str:
+        return f"{self.name}_local" if self.local_bound else self.name
+
+    def resolve(self, subject: Subject) -> Self:
+        require_dtype(self.name, subject.dtype)
+        if subject.problem:
+            require_dot_product(self.name, subject.problem)
+            require_float_inputs(self.name, subject.problem)
+        else:
+            self.require_bound(subject)
+        return self
+
+    def bind(self, solved: Solved) -> tuple[Self, dict[str, Array]]:
+        return self, {self.aid: floored_bound(solved.problem, solved.inputs, self.local_bound)}
+
+    @property
+    def limit(self) -> float:
+        return 0
+
+    def judge(self, block: Block) -> tuple[Array, Array]:
+        actual, expected = block.wide_actual, block.wide_expected
+        alike = (np.isfinite(actual) == np.isfinite(expected)) & (np.signbit(actual) == np.signbit(expected))
+        accepted = np.where(
+            np.isnan(actual),
+            np.isnan(expected) | np.isnan(self.bound(block)),
+            (alike & ~np.isnan(expected)) | ((actual == 0) & (expected == 0)),
+        )
+        return np.where(accepted, 0.0, 1.0), accepted

@@ -7,14 +7,14 @@ from typing import Annotated, ClassVar, Self
 import numpy as np
 from pydantic import Field
 
-from ulpwatch.comparison.block import Block
-from ulpwatch.comparison.report import Caveat, Verdict
-from ulpwatch.comparison.stats import Stats
 from ulpwatch.errors import InputError
-from ulpwatch.ops.problem import Problem
-from ulpwatch.rules import tosa_bounds
+from ulpwatch.ops.base import Problem
+from ulpwatch.report.model import Caveat, Verdict
+from ulpwatch.report.stats import Stats
+from ulpwatch.rules import tosa as tosa_bounds
 from ulpwatch.rules.base import Evidence, Outcome, Solved, Subject
-from ulpwatch.rules.tosa_base import TosaRule
+from ulpwatch.rules.tosa import TosaRule
+from ulpwatch.tensors.blocks import Block
 from ulpwatch.tensors.dtypes import DTYPES, Array, DType, format_of
 from ulpwatch.validation import NonNegative
 

@@ -1,5 +1,6 @@
 """The supported dtypes. A floating-point format is data; nothing else needs to know one by name."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -113,3 +114,9 @@ def widen(array: Array) -> Array:
 def python_values(array: Array) -> Any:
     """Nested lists of Python numbers, with every integer exact."""
     return (array if is_integer(array.dtype) else widen(array)).tolist()
+
+
+Tensors = Mapping[str, Array]
+
+# The coordinates of some elements: one array for each axis.
+Index = tuple[Array, ...]

@@ -1,11 +1,14 @@
 """Tensor files: tells their format, and reads tensors from them by name. Nothing is unpickled."""
 
+import io
+import json
 import os
 import re
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,16 +16,14 @@ import numpy as np
 
 from ulpwatch.errors import InputError, unknown
 from ulpwatch.limits import MAX_UNPACKED_BYTES
-from ulpwatch.tensors.dtypes import Array
-from ulpwatch.tensors.entries import Entry, Stated, check_unpacked, view_as
-from ulpwatch.tensors.gguf_file import GGUF_MAGIC, gguf_entries
-from ulpwatch.tensors.npy_file import NPY_MAGIC, read_npy
-from ulpwatch.tensors.npz_file import PICKLE_ADVICE, ZIP_MAGIC, npz_entries
-from ulpwatch.tensors.safetensors_file import is_safetensors, safetensors_entries
-from ulpwatch.tensors.text_file import text_shape, text_values
-from ulpwatch.tensors.text_size import check_text_size
-from ulpwatch.tensors.text_table import Table, read_table
-from ulpwatch.tensors.writing import OutgoingFile
+from ulpwatch.tensors.dtypes import FORMATS, Array
+from ulpwatch.tensors.file_formats.base import Entry, Stated, check_unpacked, view_as
+from ulpwatch.tensors.file_formats.gguf import GGUF_MAGIC, gguf_entries
+from ulpwatch.tensors.file_formats.npy import NPY_MAGIC, PICKLE_ADVICE, ZIP_MAGIC, npz_entries, read_npy
+from ulpwatch.tensors.file_formats.safetensors import SAFETENSORS_DTYPES, is_safetensors, safetensors_entries
+from ulpwatch.tensors.file_formats.text import Table, check_text_size, read_table, text_shape, text_values
+from ulpwatch.tensors.identity import canonical_bytes
+from ulpwatch.tensors.layout import TensorType
 
 Format = Literal["npy", "npz", "safetensors", "gguf", "text", "raw"]
 
@@ -189,3 +190,46 @@ def _why_unreadable(head: bytes) -> str:
         "this is not a .npy, .npz, .safetensors, .gguf or UTF-8 text file; "
         "if it is raw bytes, give both dtype and shape"
     )
+
+
+# MERGED: A tensor as a file, piece by piece, so that no full-size copy is made.
+
+
+@dataclass(frozen=True)
+class OutgoingFile:
+    name: str
+    header: bytes
+    tensor: Array
+
+    @classmethod
+    def of(cls, name: str, tensor: Array) -> "OutgoingFile":
+        """A .npy cannot say that it holds bfloat16 or float8."""
+        kind = TensorType.of(tensor)
+        if kind.dtype in FORMATS and not issubclass(kind.dtype.type, np.floating):
+            return cls(f"{name}.safetensors", _safetensors_header(name, kind), tensor)
+        return cls(f"{name}.npy", _npy_header(kind), tensor)
+
+    @property
+    def size(self) -> int:
+        return len(self.header) + self.tensor.nbytes
+
+    def pieces(self) -> Iterator[bytes]:
+        yield self.header
+        yield from map(bytes, islice(canonical_bytes(self.tensor), 1, None))
+
+
+def _npy_header(kind: TensorType) -> bytes:
+    buffer = io.BytesIO()
+    np.lib.format.write_array_header_1_0(
+        buffer, {"descr": kind.dtype.str, "fortran_order": False, "shape": kind.shape}
+    )
+    return buffer.getvalue()
+
+
+def _safetensors_header(name: str, kind: TensorType) -> bytes:
+    """Padded with spaces, so that the elements are aligned."""
+    code = next(code for code, dtype in SAFETENSORS_DTYPES.items() if dtype == kind.dtype.name)
+    described = {name: {"dtype": code, "shape": kind.shape, "data_offsets": [0, kind.nbytes]}}
+    text = json.dumps(described, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

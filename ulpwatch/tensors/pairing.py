@@ -1,12 +1,13 @@
 """Which tensor of one file is judged against which of another, and what text takes from its partner."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ulpwatch.errors import InputError
 from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Shape, dtype_of, is_integer
+from ulpwatch.tensors.file_formats.text import holds_large_integers, printed_from, text_shape, text_values
 from ulpwatch.tensors.files import TensorFile, blaming
-from ulpwatch.tensors.text_file import holds_large_integers, printed_from, text_shape, text_values
+from ulpwatch.tensors.layout import TensorType
 
 
 @dataclass(frozen=True)
@@ -90,3 +91,32 @@ def _read_actual(file: TensorFile, expected_dtype: DType | None, expected_shape:
             return text_values(file.table, expected_dtype).reshape(shape)
         except InputError as error:
             raise InputError(f"{error}, which the reference is; give this file's dtype") from None
+
+
+# MERGED: Refuses a stated dtype or shape that described no file.
+# MERGED: Ignoring one would leave the user believing in a tolerance that was not applied. `prefix` starts the name of
+# MERGED: the field, as `--` does on a command line.
+
+
+def refuse_unused(files: Files, tensors: Mapping[str, Array], prefix: str = "") -> None:
+    stated, found = files.actual.stated, [TensorType.of(tensor) for tensor in tensors.values()]
+    dtypes = [tensor.dtype for tensor in found]
+    if stated.dtype is not None and stated.dtype not in dtypes:
+        if files.expected.table:
+            message = f"actual is {found[0]}, and the reference has values that {stated.dtype} has not"
+            raise InputError(message, f"{prefix}dtype")
+        raise InputError(f"the files state their own dtypes: {found[0]} and {found[1]}", f"{prefix}dtype")
+    if files.expected.stated.dtype is not stated.dtype and files.expected.stated.dtype != found[1].dtype:
+        raise InputError(f"the reference is {found[1]}", f"{prefix}expected-dtype")
+    if stated.shape not in (None, *(tensor.shape for tensor in found)):
+        raise InputError(f"the files state their own shapes: {found[0]} and {found[1]}", f"{prefix}shape")
+
+
+def refuse_unused_by_name(files: Files, prefix: str = "") -> None:
+    stated = files.actual.stated
+    if stated.shape is not None:
+        raise InputError("the files state their own shapes", f"{prefix}shape")
+    if stated.dtype is not None and "npz" not in (files.actual.format, files.expected.format):
+        raise InputError("the files state their own dtypes", f"{prefix}dtype")
+    if files.expected.stated.dtype is not stated.dtype and files.expected.format != "npz":
+        raise InputError("the file states its own dtypes", f"{prefix}expected-dtype")

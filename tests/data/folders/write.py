@@ -19,7 +19,7 @@ import ulpwatch
 from tests.kernels import add_case
 from tests.server import ROOT, ULPWATCH, Server
 from tests.server import ulpwatch as command
-from ulpwatch.cases.packing import pack
+from ulpwatch.cases.reported import pack
 from ulpwatch.tensors.identity import tensor_id
 
 # Uniform inputs need no maths library, so every host makes them again.

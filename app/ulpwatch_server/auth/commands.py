@@ -1,0 +1,129 @@
+"""`ulpwatch token`. It works on the database, so it needs no running server and no token."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ulpwatch.errors import InputError, unknown
+from ulpwatch_server.auth.scopes import Scope
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from ulpwatch_server.auth.models import Token
+    from ulpwatch_server.projects.models import Project
+
+token = typer.Typer(help="Manage tokens, and who may read a project.", no_args_is_help=True)
+
+Data = Annotated[
+    Path | None, typer.Option(help="The server's data folder.", show_default="~/.local/share/ulpwatch")
+]
+Within = Annotated[str | None, typer.Option(help="Only among this project's tokens.")]
+Named = Annotated[str, typer.Argument(help="The project.")]
+
+
+@token.command()
+def create(
+    scope: Annotated[Scope, typer.Option(case_sensitive=False, help="Each includes those before it.")],
+    project: Annotated[str | None, typer.Option(help="The token's project. A new one is created.")] = None,
+    all_projects: Annotated[bool, typer.Option("--all-projects", help="In place of --project.")] = False,
+    name: Annotated[
+        str | None, typer.Option(help="Who or what holds it.", show_default="its scope and id")
+    ] = None,
+    data: Data = None,
+) -> None:
+    """Make a token, and print its secret, which cannot be shown again."""
+    from ulpwatch.cases.schema import RunLabels
+    from ulpwatch_server.auth.issued import issue
+    from ulpwatch_server.projects.queries import ensure_project
+
+    if all_projects == (project is not None):
+        raise InputError("give either --project or --all-projects")
+    if project is not None:
+        RunLabels.parse({"project": project})
+    with _writing(data, may_be_new=True) as session:
+        made, secret = issue(session, ensure_project(session, project) if project else None, scope, name)
+        where = session.get_bind().engine.url
+    print(f"Created {_describe(made)}, in {where}", file=sys.stderr)
+    print(secret)
+
+
+@token.command("list")
+def show(project: Within = None, data: Data = None) -> None:
+    """List the tokens, without their secrets."""
+    from ulpwatch.cli.output import format_table
+    from ulpwatch_server.auth.issued import list_tokens
+
+    with _writing(data) as session:
+        tokens = list_tokens(session, None if project is None else _project(session, project))
+    rows = [
+        [each.id, each.name, each.project.name if each.project else "(all)", each.scope]
+        + [moment and f"{moment:%Y-%m-%d %H:%M} UTC" for moment in (each.created_at, each.revoked_at)]
+        for each in tokens
+    ]
+    print(format_table(["id", "name", "project", "scope", "created", "revoked"], rows))
+
+
+@token.command()
+def revoke(
+    which: Annotated[str, typer.Argument(metavar="TOKEN", help="Its id, its name or its secret.")],
+    project: Within = None,
+    data: Data = None,
+) -> None:
+    """End a token, and the sign-ins made with it, at once."""
+    from ulpwatch_server.auth import issued
+
+    with _writing(data) as session:
+        ended = issued.revoke(session, None if project is None else _project(session, project), which.strip())
+    print(f"Revoked {_describe(ended)}.")
+
+
+@token.command()
+def public(project: Named, data: Data = None) -> None:
+    """Let anyone read a project, its kernels and tensors included."""
+    with _writing(data) as session:
+        _project(session, project).public = True
+    print(f"{project} is public: anyone who reaches the server can read it.")
+
+
+@token.command()
+def private(project: Named, data: Data = None) -> None:
+    """Take that back. A project is private at first."""
+    with _writing(data) as session:
+        _project(session, project).public = False
+    print(f"{project} is private.")
+
+
+@contextmanager
+def _writing(data: Path | None, may_be_new: bool = False) -> Iterator["Session"]:
+    from ulpwatch_server.service import Service
+    from ulpwatch_server.settings import Settings
+
+    settings = Settings.load(data)
+    service = Service(settings)
+    database = service.database
+    if not (settings.database_url or Path(database.engine.url.database or "").exists()):
+        if not may_be_new:
+            raise InputError(f"{settings.data} holds no database", "--data")
+        service.make_data_folder()
+    database.migrate()
+    with database.writing() as session:
+        yield session
+
+
+def _project(session: "Session", name: str) -> "Project":
+    from ulpwatch_server.auth.callers import ADMIN
+    from ulpwatch_server.projects.queries import all_projects, find_project
+
+    if found := find_project(session, name):
+        return found
+    raise InputError(unknown("project", name, [each.name for each in all_projects(session, ADMIN.visible)]))
+
+
+def _describe(token: "Token") -> str:
+    where = f"the project {token.project.name}" if token.project else "all projects"
+    return f"token {token.id}, {token.name!r}, with the scope {token.scope} in {where}"

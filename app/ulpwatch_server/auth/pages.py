@@ -1,0 +1,57 @@
+"""Signing in and out."""
+
+import re
+from http import HTTPStatus
+from typing import Annotated
+
+from fastapi import APIRouter, Form, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import HTMLResponse
+
+from ulpwatch_server.auth.cookies import LIFETIME_S, cookie_name, end_sign_in, start_sign_in
+from ulpwatch_server.auth.identity import holder_of
+from ulpwatch_server.auth.writes import action_router
+from ulpwatch_server.rendering import render
+from ulpwatch_server.screening import count_failure
+from ulpwatch_server.web import see_other
+
+router = APIRouter()
+forms = action_router()
+
+
+@router.get("/signin")
+def sign_in_page(back: str = "/") -> HTMLResponse:
+    return render("signin.html", back=_local(back), refused=None)
+
+
+@forms.post("/signin")
+async def sign_in(
+    request: Request, token: Annotated[str, Form()] = "", back: Annotated[str, Form()] = "/"
+) -> Response:
+    holder = await holder_of(request, token)
+    if holder.fault:
+        count_failure(request)
+        return render("signin.html", HTTPStatus.FORBIDDEN, back=_local(back), refused=holder.fault)
+    response = see_other(_local(back))
+    response.set_cookie(
+        cookie_name(request),
+        await run_in_threadpool(start_sign_in, request, holder.caller.digest),
+        LIFETIME_S,
+        httponly=True,
+        # Behind a proxy, only the browser may know that the page came over HTTPS.
+        secure=request.headers.get("origin", str(request.url)).startswith("https:"),
+    )
+    return response
+
+
+@forms.post("/signout")
+def sign_out(request: Request) -> Response:
+    end_sign_in(request)
+    response = see_other("/")
+    response.delete_cookie(cookie_name(request))
+    return response
+
+
+def _local(path: str) -> str:
+    """Browsers take `//host` and `/\\host` for another site."""
+    return path if re.fullmatch(r"/(?![/\\])[!-~]*", path) else "/"

@@ -1,0 +1,131 @@
+"""The Celery side of the service. A message only wakes a worker; the SQL row is the job."""
+
+import logging
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import sqlalchemy as sa
+from celery import Celery
+from kombu import Connection
+
+from ulpwatch.cases.labels import NO_BACKEND
+from ulpwatch.errors import InputError
+from ulpwatch_server.database import use_write_ahead_log
+from ulpwatch_server.embedded import ENGINE_OPTIONS, tune_transport
+
+logger = logging.getLogger(__name__)
+
+TASK_NAME = "ulpwatch.verify_batch"
+QUEUE_PREFIX = "ulpwatch."
+# A new run wakes this many slots at once, and the sweeper's next round wakes the rest.
+_FIRST_WAKE = 4
+_SEND_TIMEOUT_S = 2
+_REST_S = 5
+_REDIS_SENDING = {"socket_timeout": _SEND_TIMEOUT_S, "socket_connect_timeout": _SEND_TIMEOUT_S}
+# A worker must notice a connection that died without a word.
+_REDIS_LISTENING = {"socket_timeout": 10, "socket_connect_timeout": 10, "socket_keepalive": True}
+
+
+class Job(NamedTuple):
+    result_id: int
+    run_id: int
+    queue: str
+
+
+class Broker:
+    def __init__(self, url: str) -> None:
+        # Celery prefers these to its configuration, and they would belong to some other application.
+        for name in ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND", "CONFIG_MODULE"):
+            os.environ.pop(f"CELERY_{name}", None)
+        try:
+            Connection(url).get_transport_cls()
+        except (ImportError, KeyError, ValueError) as error:
+            raise InputError(str(error), "ULPWATCH_BROKER_URL") from None
+        embedded = url.startswith("sqla+sqlite")
+        self._file = sa.create_engine(url.removeprefix("sqla+"), **ENGINE_OPTIONS) if embedded else None
+        if embedded:
+            tune_transport()
+        on_redis = url.startswith(("redis", "sentinel"))
+        self._sending = _REDIS_SENDING if on_redis else {}
+        self._resting_until = 0.0
+        self.celery = Celery("ulpwatch", broker=url, set_as_current=False)
+        self.celery.conf.update(
+            broker_transport_options=dict(
+                ENGINE_OPTIONS if embedded else _REDIS_LISTENING if on_redis else {}
+            ),
+            broker_connection_max_retries=None,
+            broker_connection_retry_on_startup=True,
+            task_default_queue=QUEUE_PREFIX + NO_BACKEND,
+            task_ignore_result=True,
+            task_publish_retry=False,
+            worker_enable_prefetch_count_reduction=False,
+            worker_enable_remote_control=False,
+            worker_prefetch_multiplier=1,
+        )
+
+    def prepare(self) -> None:
+        """Creates the embedded broker's tables, which processes that start together would race to do."""
+        if self._file:
+            use_write_ahead_log(self._file)
+        self.declare([NO_BACKEND])
+
+    def declare(self, queues: Iterable[str]) -> None:
+        if self._file:
+            with self.celery.connection_for_write() as connection:
+                for queue in queues:
+                    connection.default_channel.queue_declare(QUEUE_PREFIX + queue)
+
+    def wake(self, jobs: Iterable[Job]) -> None:
+        """Left to the sweeper just after a failure, or a silent broker would tie up the API's threads."""
+        if time.monotonic() < self._resting_until:
+            return
+        counts = Counter(job.queue for job in jobs)
+        self.top_up({queue: min(count, _FIRST_WAKE) for queue, count in counts.items()})
+
+    def top_up(self, wanted: Mapping[str, int]) -> None:
+        """Sends until each queue holds so many messages. A failure loses nothing: the sweeper tries again."""
+        if not wanted:
+            return
+        try:
+            with self._connected() as connection:
+                for queue, count in wanted.items():
+                    for _ in range(count - _length(connection, queue)):
+                        self.celery.send_task(TASK_NAME, queue=QUEUE_PREFIX + queue, connection=connection)
+        except Exception as error:
+            self._resting_until = time.monotonic() + _REST_S
+            logger.warning("The broker took no message, so the sweeper will try again: %s", error)
+
+    def holds_messages(self, queues: Iterable[str]) -> bool:
+        """False too if it cannot be reached."""
+        try:
+            with self._connected() as connection:
+                return any(_length(connection, queue) for queue in queues)
+        except Exception:
+            return False
+
+    def check(self) -> None:
+        """Raises if it cannot be reached."""
+        with self._connected() as connection:
+            _length(connection, NO_BACKEND)
+
+    @contextmanager
+    def _connected(self) -> Iterator[Connection]:
+        """Tries once. Left to itself, kombu would wait for a dead broker."""
+        options = {"connect_timeout": _SEND_TIMEOUT_S, "transport_options": self._sending}
+        with self.celery.connection_for_write(**options) as connection:
+            yield connection.ensure_connection(max_retries=0)
+
+    def prune(self) -> None:
+        """The embedded broker keeps delivered messages, and polls ever more slowly for it."""
+        if self._file:
+            with self._file.begin() as connection:
+                connection.execute(sa.text("DELETE FROM kombu_message WHERE NOT visible"))
+
+
+def _length(connection: Connection, queue: str) -> int:
+    declared = connection.default_channel.queue_declare(QUEUE_PREFIX + queue, durable=True, auto_delete=False)
+    return int(declared.message_count)

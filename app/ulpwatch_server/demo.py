@@ -1,0 +1,81 @@
+"""What `serve --demo` queues: the example suite, and the commits of one kernel that led up to it.
+
+The commits and their times are made up. The results are not: workers run each version, like any other case.
+"""
+
+from collections.abc import Iterator
+from datetime import timedelta
+from importlib.resources import files
+from pathlib import Path
+
+from sqlalchemy import select
+
+from ulpwatch.cases.suite import Suite, read_suite
+from ulpwatch.jsonable import Json
+from ulpwatch_server.database import now
+from ulpwatch_server.projects.models import Project
+from ulpwatch_server.runs.models import Run
+from ulpwatch_server.runs.schemas import RunIn
+from ulpwatch_server.runs.submit import submit_run
+from ulpwatch_server.service import Service
+
+_EXAMPLES = Path(str(files("ulpwatch_server.examples")))
+_FLAGS = {"c": [], "c-debug": ["-O0"]}
+# Oldest first: the kernel's file, and the builds that were tested. The debug build lags behind the fix, so
+# that one series still fails, and has a first bad commit to show.
+_COMMITS = [
+    ("rms_norm_v1.c", ["c"]),
+    ("rms_norm_v1.c", ["c", "c-debug"]),
+    ("rms_norm_v2.c", ["c", "c-debug"]),  # the drift
+    ("rms_norm_v2.c", ["c", "c-debug"]),
+    ("rms_norm_v3.c", []),  # the break
+    ("rms_norm_v3.c", ["c", "c-debug"]),
+    ("rms_norm_v3.c", ["c"]),
+    ("rms_norm.c", ["c"]),  # the fix
+]
+_HEAD = len(_COMMITS) + 1
+
+
+def queue_demo(service: Service) -> int:
+    """Returns the run of the whole suite, which is queued last so that every list has it on top."""
+    suite = read_suite(_EXAMPLES / "demo.toml")
+    for body in _earlier_runs(suite):
+        _queue_once(service, body)
+    return _queue_once(service, {**_labels(suite, _HEAD), "cases": suite.cases})
+
+
+def _earlier_runs(suite: Suite) -> Iterator[Json]:
+    case = next(case for case in suite.cases if case.name == "rms-norm").model_dump(exclude_unset=True)
+    for number, (file, devices) in enumerate(_COMMITS, start=1):
+        for device in devices:
+            kernel = {**case["kernel"], "source": (_EXAMPLES / "kernels" / file).read_text("utf-8")}
+            kernel |= {"flags": _FLAGS[device]} if _FLAGS[device] else {}
+            long_rows = {**case, "dims": {**case["dims"], "columns": [4096]}, "kernel": kernel}
+            yield {**_labels(suite, number), "device": device, "cases": [long_rows]}
+
+
+def _labels(suite: Suite, number: int) -> Json:
+    commit, *ancestors = (f"demo-{earlier}" for earlier in range(number, 0, -1))
+    return {
+        "project": suite.project,
+        "commit": commit,
+        "ancestors": ancestors,
+        "committed_at": now().replace(microsecond=0) - timedelta(days=_HEAD - number),
+        "branch": "main",
+        "default_branch": "main",
+    }
+
+
+def _queue_once(service: Service, body: Json) -> int:
+    """A restart finds the run that it queued before."""
+    request = RunIn.parse(body)
+    key = f"{request.commit} on {request.device or 'every device'}"
+    queued = (
+        select(Run.id).join(Run.project).where(Project.name == request.project, Run.idempotency_key == key)
+    )
+    with service.database.reading() as session:
+        if earlier := session.scalar(queued):
+            return earlier
+    run, jobs = submit_run(service, request, key, by_admin=True)
+    service.broker.wake(jobs)
+    return run.id

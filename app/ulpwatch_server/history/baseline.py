@@ -1,0 +1,248 @@
+"""What a run is compared with: the commit of the default branch that it builds on."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from sqlalchemy import ColumnElement, Select, and_, case, func, select
+from sqlalchemy.orm import Session, aliased
+
+from ulpwatch_server.database import MAX_ID, among
+from ulpwatch_server.history.ancestry import Ancestry, Link
+from ulpwatch_server.history.lines import (
+    Line,
+    commit_line,
+    has_result,
+    is_on_default_branch,
+    on_default_branch,
+    trunk_line,
+)
+from ulpwatch_server.history.revisions import recent_on
+from ulpwatch_server.history.samples import (
+    JUDGED,
+    SETTLED,
+    Sample,
+    at_commits,
+    grouped,
+    read_samples,
+    spokesman,
+    what_changed,
+)
+from ulpwatch_server.history.state import State, states_of
+from ulpwatch_server.projects.models import Commit, Series
+from ulpwatch_server.results.models import Result
+from ulpwatch_server.runs.models import Run
+from ulpwatch_server.runs.queries import get_run
+
+# A result of the run that is being compared. An alias is slow to make.
+_OWN = aliased(Result)
+# Why a failure that the baseline has too does not count as inherited from it.
+Doubt = Literal["broke_again", "unknown_base"]
+
+
+@dataclass(frozen=True)
+class Base:
+    """What a run builds on."""
+
+    # The default branch up to the merge base.
+    line: Line
+    # `partial`: a merge may be missing from the graph. `guessed`: the graph leads to no merge base.
+    certainty: Literal["exact", "partial", "criss-cross", "guessed"] = "exact"
+    # The branch's commits that contain the merge base, without the run's own.
+    since: frozenset[int] = frozenset()
+    # None on the default branch itself, and where it is guessed.
+    merge_base: Link | None = None
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The nearest commit of a base that has results, for preference of the run's own series."""
+
+    base: Base
+    commit: Commit
+    run: Run
+    # Of a commit: it has some of the series of the run that is being compared.
+    shares_series: ColumnElement[bool]
+
+    def states(self, session: Session, series: Collection[int]) -> dict[int, State]:
+        recent = recent_on(session, self.base.line)
+        if self.commit not in (revision.commit for revision in recent.revisions):
+            # A job that seldom runs is still compared with its last run.
+            recent = recent_on(session, self.base.line.before(self.commit.position + 1))
+        return states_of(session, recent, series)
+
+    def cases_missing_from(self, session: Session, run: Run) -> list[Sample]:
+        """Only this job's cases. Its earlier runs are those that share a series with it, or else a device."""
+        runs = _counted_runs(self.commit, self.base.line)
+        shared = select(Result.run_id).where(Result.run_id == Run.id, Result.series_id.in_(series_of(run)))
+        siblings = select(Run.id).where(Run.commit_id == run.commit_id).correlate(None)
+        beside = _OWN.run_id.in_(siblings) if run.commit else _OWN.run_id == run.id
+        absent = (Result.series_id + 0).not_in(select(_OWN.series_id).where(beside))
+        if jobs := session.scalars(runs.where(shared.exists())).all():
+            gone = read_samples(session, among(Result.run_id, jobs), absent)
+        else:
+            same_device = Result.device.in_(select(_OWN.device).where(_OWN.run_id == run.id))
+            gone = read_samples(session, Result.run_id.in_(runs.correlate(None)), absent, same_device)
+        return [spokesman(reruns) for reruns in grouped(gone, "series_id").values()]
+
+
+def find_baseline(session: Session, run: Run) -> Baseline | None:
+    base = _base_of(session, run)
+    shares_series = sharing_series(session, run, base.line)
+    for wanted in (shares_series, has_result(SETTLED, of_run=base.line.runs)):
+        if commit := base.line.newest(session, wanted):
+            return Baseline(base, commit, _closest_run(session, run, commit, base.line), shares_series)
+    return None
+
+
+def baseline_run(session: Session, run: Run) -> Run | None:
+    baseline = find_baseline(session, run)
+    return baseline.run if baseline else None
+
+
+def _base_of(session: Session, run: Run) -> Base:
+    on_default = on_default_branch(run.project)
+    if run.commit and is_on_default_branch(run):
+        # Only its own runs count, or a fast-forward would bring a broken branch's results as an excuse.
+        return Base(replace(commit_line(session, run.commit).before(run.commit.position), runs=on_default))
+    tips = [commit_id for commit_id in (run.builds_on_id, run.commit_id) if commit_id]
+    ancestry = Ancestry(session, tips)
+    bases = ancestry.merge_bases(run.id)
+    if not (bases and ancestry.links[tips[0]].fork):
+        return Base(_as_first_posted(session, run), "guessed")
+    # Other runs count where the default branch had the commit by then, so that being merged excuses nothing.
+    had_landed, is_other = Commit.landed_run_id < run.id, Commit.id != (run.commit_id or 0)
+    runs = (on_default & (had_landed | is_other)) | (had_landed & is_other)
+    line = replace(commit_line(session, session.get_one(Commit, bases[0].id)), runs=runs)
+    since = frozenset(ancestry.containing(bases[0].id) - {run.commit_id})
+    if bases[1:]:
+        return Base(line, "criss-cross", since, bases[0])
+    # A trial merge has all of the default branch that its head has.
+    deciding = ancestry.contained_in(tips[:1])
+    is_whole = all(link.parents_known for link in ancestry.side if link.id in deciding)
+    return Base(line, "exact" if is_whole else "partial", since, bases[0])
+
+
+def _as_first_posted(session: Session, run: Run) -> Line:
+    """The default branch as it stood then, so that a rerun of old code is not held to later fixes."""
+    while run.rerun_of:
+        run = get_run(session, run.rerun_of)
+    line = replace(trunk_line(run.project_id), runs=on_default_branch(run.project))
+    tip = line.newest(session, Commit.landed_run_id < run.id)
+    return line.before(tip.position + 1) if tip else line
+
+
+def series_of(run: Run) -> Select[int]:
+    return select(_OWN.series_id).where(_OWN.run_id == run.id)
+
+
+def sharing_series(session: Session, run: Run, line: Line) -> ColumnElement[bool]:
+    """Of a commit. Runs from before any of these series began are skipped, or a new job would read all."""
+    first = select(func.min(Result.run_id)).where(Result.series_id == _OWN.series_id).scalar_subquery()
+    began = session.scalar(select(func.min(first)).select_from(_OWN).where(_OWN.run_id == run.id))
+    shared = select(_OWN.series_id).where(_OWN.run_id == run.id, _OWN.series_id == Result.series_id)
+    counted = and_(Run.id >= (began or 0), line.runs)
+    return has_result(SETTLED, shared.correlate_except(_OWN).exists(), of_run=counted)
+
+
+def _counted_runs(commit: Commit, line: Line) -> Select[int]:
+    return select(Run.id).join(Run.commit).where(Run.commit_id == commit.id, line.runs)
+
+
+def _closest_run(session: Session, run: Run, commit: Commit, line: Line) -> Run:
+    """Of the commit's runs, the latest of those that share the most series."""
+    shared = func.count(case((Result.series_id.in_(series_of(run)), 1)))
+    counted = Result.run_id.in_(_counted_runs(commit, line))
+    runs = select(Result.run_id).where(counted, SETTLED).group_by(Result.run_id)
+    return get_run(
+        session, session.scalars(runs.order_by(shared.desc(), Result.run_id.desc()).limit(1)).one()
+    )
+
+
+def doubts(
+    session: Session, run: Run, baseline: Baseline, pairs: Collection[tuple[Sample, Sample]]
+) -> dict[int, Doubt]:
+    """By series, for failures in the baseline and in the run: those that the run may have caused itself."""
+    broke_again = _passed_in_between(session, run, pairs) | _maybe_fixed_in_base(
+        session, run, baseline.base, pairs
+    )
+    return _by_ancestry(session, run, baseline, pairs) | dict.fromkeys(broke_again, "broke_again")
+
+
+def _passed_in_between(session: Session, run: Run, pairs: Collection[tuple[Sample, Sample]]) -> set[int]:
+    """On the default branch, the series that passed at a commit which a fast-forward has brought."""
+    if not (pairs and run.commit and is_on_default_branch(run)):
+        return set()
+    found = set()
+    for commit_id, olds in grouped((before for before, _ in pairs), "commit_id").items():
+        between = trunk_line(run.project_id).within(
+            session.get_one(Commit, commit_id).position + 1, run.commit.position - 1
+        )
+        commits = between.commits().with_only_columns(Commit.id).order_by(None)
+        runs = select(Run.id).where(Run.commit_id.in_(commits), Run.builds_on_id.is_(None))
+        found |= _passing(session, [old.series_id for old in olds], Result.run_id.in_(runs))
+    return found
+
+
+def _maybe_fixed_in_base(
+    session: Session, run: Run, base: Base, pairs: Collection[tuple[Sample, Sample]]
+) -> set[int]:
+    """The series with no result at the merge base, whose next result on the default branch is a pass."""
+    merge_base = base.merge_base
+    untested = [before.series_id for before, _ in pairs if merge_base and before.commit_id != merge_base.id]
+    # A run at the merge base itself shows that it holds no fix.
+    if not (merge_base and untested) or merge_base.id == run.commit_id:
+        return set()
+    # A merge base off the trunk is only in those commits of the trunk that came with it, or later.
+    has_it = [] if merge_base.on_trunk else [Commit.landed_run_id >= (merge_base.landed_run_id or 0)]
+    after_it = trunk_line(run.project_id).within(merge_base.position + 1, MAX_ID)
+    later = after_it.results(Result.series_id == Series.id, JUDGED, *has_it)
+    statuses = (
+        later.with_only_columns(Result.status).order_by(None).order_by(Commit.position + 0, Result.status)
+    )
+    is_pass = statuses.correlate(Series).limit(1).scalar_subquery() == "passed"
+    return set(session.scalars(select(Series.id).where(among(Series.id, untested), is_pass)))
+
+
+def _by_ancestry(
+    session: Session, run: Run, baseline: Baseline, pairs: Collection[tuple[Sample, Sample]]
+) -> dict[int, Doubt]:
+    base = baseline.base
+    series = [after.series_id for _, after in pairs]
+    on_branch = _passing(session, series, at_commits(base.since)) if base.since else set()
+    if not (on_branch if base.certainty == "exact" else pairs):
+        return {}
+    # A guessed base may be anywhere on the default branch, and any other can only be too old.
+    bottom = 0 if base.certainty == "guessed" else baseline.commit.position
+    trunk_runs = select(Run.id).join(Run.commit).where(Commit.on_trunk, Commit.position > bottom)
+    trunk_runs = trunk_runs.where(Commit.project_id == run.project_id)
+    on_default = _passing(session, series, Result.run_id.in_(trunk_runs))
+    # A client that states no ancestry at all has asked for the newest commit as its baseline.
+    is_cut_short = bool(run.builds_on_id or (run.commit and run.commit.parent_sha))
+    found: dict[int, Doubt] = {}
+    for before, after in pairs:
+        key, alike = after.series_id, _is_same_failure(before, after)
+        differs = alike is False
+        if key in on_branch and (key in on_default or differs):
+            found[key] = "broke_again"
+        elif key not in on_default:
+            continue
+        elif base.certainty == "criss-cross" or (base.certainty == "partial" and differs):
+            found[key] = "broke_again"
+        elif base.certainty == "guessed" and (differs or (is_cut_short and not alike)):
+            found[key] = "unknown_base"
+    return found
+
+
+def _passing(session: Session, series: Collection[int], runs: ColumnElement[bool]) -> set[int]:
+    passed = select(Result.run_id).where(Result.series_id == Series.id, Result.status == "passed", runs)
+    return set(session.scalars(select(Series.id).where(among(Series.id, series), passed.exists())))
+
+
+def _is_same_failure(before: Sample, after: Sample) -> bool | None:
+    """None if the digests cannot tell."""
+    if before.output_digest and after.output_digest and "inputs" not in what_changed(before, after):
+        return before.output_digest == after.output_digest
+    if before.kernel_digest and after.kernel_digest:
+        return before.kernel_digest == after.kernel_digest
+    return None

@@ -1,0 +1,183 @@
+"""What a run changed against its baseline, and whether CI should let it through."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from sqlalchemy import ColumnElement, select
+from sqlalchemy.orm import Session
+
+from ulpwatch.execution.result import run_status
+from ulpwatch_server.history import wording
+from ulpwatch_server.history.baseline import Baseline, Doubt, doubts, find_baseline, sharing_series
+from ulpwatch_server.history.coverage import acknowledged
+from ulpwatch_server.history.lines import Line, commit_line
+from ulpwatch_server.history.samples import (
+    Sample,
+    contradiction,
+    could_drift,
+    drift_of,
+    grouped,
+    read_samples,
+    what_changed,
+)
+from ulpwatch_server.history.state import State, earlier_states
+from ulpwatch_server.history.transitions import Change, lists_of, passed_by_chance, same_failure_in
+from ulpwatch_server.history.worsening import worsened
+from ulpwatch_server.results.models import Result
+from ulpwatch_server.runs.models import Run
+
+LISTS = (
+    *("new_failures", "fixed", "still_failing", "drifted", "flaky"),
+    *("added", "missing", "redefined", "not_run"),
+)
+
+
+@dataclass(frozen=True)
+class Changes:
+    baseline: Run | None
+    lists: dict[str, list[Change]]
+    gate: dict[str, str]
+
+
+@dataclass(frozen=True)
+class _Before:
+    """What a run's results are set against, by series."""
+
+    states: dict[int, State] = field(default_factory=dict)
+    # The settled samples that led to each state, oldest first, as far back as matters.
+    pasts: dict[int, list[Sample]] = field(default_factory=dict)
+    doubts: dict[int, Doubt] = field(default_factory=dict)
+
+
+def changes_of(session: Session, run: Run, against: Run | None = None) -> Changes:
+    """Against the run's baseline, or against any other run of its project."""
+    beside = samples_beside(session, run)
+    if against:
+        return changes_against(
+            session, run, beside, against, read_samples(session, Result.run_id == against.id)
+        )
+    own, baseline = _own(run, beside), find_baseline(session, run)
+    lists = _lists(session, own, beside, _at_baseline(session, run, own, baseline))
+    lists["missing"] += map(_gone, baseline.cases_missing_from(session, run) if baseline else [])
+    return Changes(baseline.run if baseline else None, lists, _gate(own, lists))
+
+
+def changes_against(
+    session: Session, run: Run, beside: Sequence[Sample], other: Run, theirs: Sequence[Sample]
+) -> Changes:
+    """For a caller that has read the samples. The other run's past serves only to find drift."""
+    own, commit = _own(run, beside), other.commit
+    states = {old.series_id: State.of([old], [old]) for old in theirs if old.series_id in own}
+    line = commit_line(session, commit).before(commit.position) if commit else Line(other.project_id)
+    wanted = [key for key, state in states.items() if state.sample and could_drift(state.sample, own[key])]
+    earlier = earlier_states(session, line, sharing_series(session, run, line), wanted) if wanted else {}
+    lists = _lists(session, own, beside, _Before(states, _pasts(states, earlier)))
+    lists["missing"] += [_gone(old) for old in theirs if old.series_id not in own]
+    return Changes(other, lists, _gate(own, lists))
+
+
+def changes_of_result(session: Session, run: Run, series_id: int) -> tuple[dict[str, Change], Sample | None]:
+    """By the list of its run's changes that it is in, and its series at the baseline. It reads no other."""
+    beside = samples_beside(session, run, Result.series_id == series_id)
+    own = _own(run, beside)
+    before = _at_baseline(session, run, own, find_baseline(session, run))
+    changes = {
+        name: change for name, listed in _lists(session, own, beside, before).items() for change in listed
+    }
+    return changes, before.states[series_id].sample if before.states else None
+
+
+def samples_beside(session: Session, run: Run, *only: ColumnElement[bool]) -> list[Sample]:
+    """The run's own, and those of the other runs of the same code."""
+    same_code = (
+        select(Run.id).filter_by(commit_id=run.commit_id, builds_on_id=run.builds_on_id).correlate(None)
+    )
+    return read_samples(
+        session, Result.run_id.in_(same_code) if run.commit else Result.run_id == run.id, *only
+    )
+
+
+def _own(run: Run, beside: Sequence[Sample]) -> dict[int, Sample]:
+    run_id = run.id
+    return {sample.series_id: sample for sample in beside if sample.run_id == run_id}
+
+
+def _at_baseline(session: Session, run: Run, own: Mapping[int, Sample], baseline: Baseline | None) -> _Before:
+    if baseline is None:
+        return _Before()
+    states = baseline.states(session, own)
+    wanted = [key for key, state in states.items() if state.sample and _needs_past(state.sample, own[key])]
+    pasts = _pasts(states, earlier_states(session, baseline.base.line, baseline.shares_series, wanted))
+    return _Before(states, pasts, doubts(session, run, baseline, _old_failures(own, pasts)))
+
+
+def _needs_past(before: Sample, after: Sample) -> bool:
+    """To judge a drift, or to find a failure that one of another kind had hidden."""
+    if after.status == "passed":
+        return before.status != "passed" or could_drift(before, after)
+    return after.broken and before.broken and not before.broke_like(after)
+
+
+def _pasts(states: Mapping[int, State], earlier: Mapping[int, list[Sample]]) -> dict[int, list[Sample]]:
+    return {
+        key: [*(old for old in earlier.get(key, ()) if old.commit_id != sample.commit_id), sample]
+        for key, state in states.items()
+        if (sample := state.sample)
+    }
+
+
+def _old_failures(
+    own: Mapping[int, Sample], pasts: Mapping[int, list[Sample]]
+) -> list[tuple[Sample, Sample]]:
+    """Each after its like in the baseline."""
+    failing = (sample for sample in own.values() if sample.broken)
+    return [(old, x) for x in failing if (old := same_failure_in(pasts.get(x.series_id, ()), x))]
+
+
+def _lists(
+    session: Session, own: Mapping[int, Sample], beside: Sequence[Sample], before: _Before
+) -> dict[str, list[Change]]:
+    reruns = grouped(beside, "series_id")
+    drifts = {key: drift for key, past in before.pasts.items() if (drift := drift_of(past, own[key]))}
+    worse = worsened(session, _old_failures(own, before.pasts))
+    objections = {own[key].id: wording.DOUBTS[doubt] for key, doubt in before.doubts.items()}
+    objections |= {result_id: wording.far_worse(how) for (_, result_id), how in worse.items()}
+    suspect = [sample for key, sample in own.items() if sample.broken or key in drifts]
+    records = acknowledged(session, suspect, past_the_fix=before.doubts)
+    lists: dict[str, list[Change]] = {name: [] for name in LISTS}
+    for key, sample in own.items():
+        past, drift = before.pasts.get(key, []), drifts.get(key)
+        # Most results pass as they did before, and so are in no list.
+        if past and past[-1].status == sample.status == "passed" and not drift and len(reruns[key]) == 1:
+            continue
+        old, record = past[-1] if past else None, records.get(sample.id)
+        change = Change(
+            sample.name, sample.device, sample, old, what_changed(old, sample), None, drift, record
+        )
+        if objection := objections.get(sample.id):
+            lists["new_failures"].append(replace(change, message=objection))
+        for name in () if objection else lists_of(past, sample, drift):
+            if name != "fixed" or not passed_by_chance(change, reruns[key], before.states[key].reruns):
+                message = wording.describe(name, old, sample, change.changed, drift)
+                lists[name].append(replace(change, message=message))
+        if key not in before.states:
+            lists["added"].append(change)
+        if rival := contradiction(sample, reruns[key]):
+            flaky = replace(change, changed=what_changed(rival, sample), message=wording.flaky(sample, rival))
+            lists["flaky"].append(flaky)
+    return lists
+
+
+def _gone(old: Sample) -> Change:
+    return Change(old.name, old.device, None, old, [], wording.GONE)
+
+
+def _gate(own: Mapping[int, Sample], lists: Mapping[str, list[Change]]) -> dict[str, str]:
+    old = [*lists["still_failing"], *(change for change in lists["new_failures"] if change.acknowledgement)]
+    excused = {change.after.id for change in old if change.after and change.after.broken}
+    counted = ("passed" if sample.id in excused else sample.status_in_run for sample in own.values())
+    return {
+        "any": run_status(Counter(sample.status_in_run for sample in own.values())),
+        "new": run_status(Counter(counted)),
+    }

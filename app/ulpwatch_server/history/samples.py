@@ -1,0 +1,182 @@
+"""The narrow part of a result that history compares, and what several of them say together."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, and_, or_, select
+from sqlalchemy.orm import Session
+
+from ulpwatch_server.database import among
+from ulpwatch_server.history.drift import WINDOW, Drift, Observation, find_drift, may_drift
+from ulpwatch_server.history.lines import has_result
+from ulpwatch_server.results.models import NO_VERDICT, Result
+from ulpwatch_server.runs.models import Run
+
+BROKEN = or_(Result.status == "failed", and_(Result.status == "error", Result.error_kind != "infrastructure"))
+JUDGED = or_(Result.status == "passed", BROKEN)
+SETTLED = or_(Result.status.in_(["passed", "unsupported", "unchecked"]), BROKEN)
+# Which of a commit's reruns speaks for it, weakest first. A pass hides no failure of the kernel.
+_WEIGHTS = "cancelled queued running infrastructure unsupported unchecked passed error failed".split()  # noqa: SIM905
+_DIGESTS = ("inputs", "checks", "kernel", "output")
+_digests_of = attrgetter(*(f"{name}_digest" for name in _DIGESTS))
+
+
+class Sample(NamedTuple):
+    id: int
+    run_id: int
+    series_id: int
+    name: str
+    device: str
+    op: str | None
+    base_name: str
+    dtype: str
+    status: str
+    error_kind: str | None
+    tolerance_used: float | None
+    max_abs: float | None
+    max_ulp: float | None
+    rmse: float | None
+    element_count: int | None
+    failures: int | None
+    nonfinite_mismatches: int | None
+    guard_errors: int | None
+    inputs_digest: str | None
+    checks_digest: str | None
+    kernel_digest: str | None
+    output_digest: str | None
+    commit_id: int | None
+
+    @property
+    def standing(self) -> str:
+        """Its status, with the errors that say nothing of the kernel set apart."""
+        lost = self.status == "error" and self.error_kind == "infrastructure"
+        return "infrastructure" if lost else self.status
+
+    @property
+    def status_in_run(self) -> str:
+        """What it counts as in the status of a run or a branch."""
+        return "error" if self.error_kind == NO_VERDICT else self.status
+
+    @property
+    def broken(self) -> bool:
+        return self.status == "failed" or (self.status == "error" and self.error_kind != "infrastructure")
+
+    @property
+    def judged(self) -> bool:
+        return self.status == "passed" or self.broken
+
+    @property
+    def settled(self) -> bool:
+        """Whether it says anything of the kernel."""
+        return self.judged or self.status in ("unsupported", "unchecked")
+
+    @property
+    def waiting(self) -> bool:
+        return self.status in ("queued", "running")
+
+    def broke_like(self, other: "Sample") -> bool:
+        """Wrong numbers excuse no crash, and a kernel that did not compile excuses no wrong numbers."""
+        return self.broken and (self.status, self.error_kind) == (other.status, other.error_kind)
+
+    @property
+    def observation(self) -> Observation:
+        return Observation(self.max_abs, self.rmse, self.element_count, self.inputs_digest)
+
+
+SAMPLE_COLUMNS = (*(getattr(Result, name) for name in Sample._fields[:-1]), Run.commit_id)
+
+
+def read_samples(session: Session, *conditions: ColumnElement[bool]) -> list[Sample]:
+    """Oldest first."""
+    query = select(*SAMPLE_COLUMNS).select_from(Result).join(Result.run).where(*conditions)
+    return sorted(map(Sample._make, session.connection().execute(query).all()))
+
+
+def at_commits(commit_ids: Iterable[int]) -> ColumnElement[bool]:
+    return Result.run_id.in_(select(Run.id).where(among(Run.commit_id, commit_ids)).correlate(None))
+
+
+def passes(*series: ColumnElement[bool]) -> ColumnElement[bool]:
+    """Of a commit: the series passed there, and no rerun disagrees."""
+    return and_(has_result(*series, Result.status == "passed"), ~has_result(*series, BROKEN))
+
+
+def ever_passed(series: ColumnElement[bool]) -> ColumnElement[bool]:
+    """Asked before a search for a commit that `passes`, which would otherwise try them all."""
+    return select(Result.run_id).where(series, Result.status == "passed").correlate_except(Result).exists()
+
+
+def grouped(samples: Iterable[Sample], field: str) -> defaultdict[int, list[Sample]]:
+    groups = defaultdict(list)
+    for sample in samples:
+        groups[getattr(sample, field)].append(sample)
+    return groups
+
+
+def spokesman(reruns: Sequence[Sample]) -> Sample:
+    """The worst of a series' results at one commit. A pass gives way to a later result with no verdict."""
+    if len(reruns) == 1:
+        return reruns[0]
+    worst = max(reruns, key=_badness)
+    last = max((each for each in reruns if each.settled), default=worst)
+    return last if worst.status == "passed" and not last.judged else worst
+
+
+def _badness(sample: Sample) -> tuple[float, ...]:
+    figures = sample.nonfinite_mismatches, sample.failures, sample.max_abs
+    return _WEIGHTS.index(sample.standing), *(figure or 0 for figure in figures), sample.id
+
+
+def what_changed(before: Sample | None, after: Sample | None) -> list[str]:
+    """An unknown digest is no evidence of a change."""
+    if before is None or after is None:
+        return []
+    olds, news = _digests_of(before), _digests_of(after)
+    if olds == news:
+        return []
+    changed = [
+        name for name, old, new in zip(_DIGESTS, olds, news, strict=True) if old and new and old != new
+    ]
+    # A test that broke before it compared anything has no checks to differ.
+    if any(sample.broken and sample.element_count is None for sample in (before, after)):
+        return [name for name in changed if name != "checks"]
+    return changed
+
+
+def contradiction(sample: Sample, reruns: Iterable[Sample]) -> Sample | None:
+    """A result of the same commit and inputs with another output, or another verdict by the same checks."""
+    for other in reruns:
+        if other is sample:
+            continue
+        changed = what_changed(other, sample)
+        if "inputs" in changed or not (sample.judged and other.judged):
+            continue
+        if "output" in changed and sample.inputs_digest and other.inputs_digest:
+            return other
+        if "checks" not in changed and other.status != sample.status:
+            return other
+    return None
+
+
+def could_drift(previous: Sample, current: Sample) -> bool:
+    """With the same output, a larger error comes from another reference and not from the kernel."""
+    if current.output_digest is not None and current.output_digest == previous.output_digest:
+        return False
+    return previous.status == current.status == "passed" and may_drift(
+        previous.observation, current.observation
+    )
+
+
+def last_pass(earlier: Sequence[Sample]) -> Sample | None:
+    return next((sample for sample in reversed(earlier) if sample.status == "passed"), None)
+
+
+def drift_of(earlier: Sequence[Sample], current: Sample) -> Drift | None:
+    """`earlier` has a settled sample for each commit, oldest first. Failures among them are passed over."""
+    previous = last_pass(earlier) if current.status == "passed" else None
+    if previous is None or not could_drift(previous, current):
+        return None
+    passing = [sample for sample in earlier[-WINDOW:] if sample.status == "passed"] or [previous]
+    return find_drift([sample.observation for sample in passing], current.observation)

@@ -1,0 +1,177 @@
+"""A series over commits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from sqlalchemy import ColumnElement, SQLColumnExpression, case, exists, func, select
+from sqlalchemy.orm import Session
+
+from ulpwatch.errors import InputError
+from ulpwatch.jsonable import Json
+from ulpwatch.report.summary import headline_report
+from ulpwatch_server.database import among
+from ulpwatch_server.history.coverage import acknowledged
+from ulpwatch_server.history.drift import WINDOW, Drift
+from ulpwatch_server.history.lines import Line, branch_line, has_result, span_of
+from ulpwatch_server.history.models import Acknowledgement
+from ulpwatch_server.history.samples import (
+    BROKEN,
+    SETTLED,
+    Sample,
+    at_commits,
+    contradiction,
+    drift_of,
+    ever_passed,
+    grouped,
+    passes,
+    read_samples,
+    spokesman,
+    what_changed,
+)
+from ulpwatch_server.projects.models import Commit, Project, Series
+from ulpwatch_server.results.models import Part, Result
+from ulpwatch_server.runs.models import Run
+from ulpwatch_server.web import Paging
+
+MAX_UNTESTED = 1000
+
+
+@dataclass(frozen=True)
+class Step:
+    """A series at one commit. `sample` is the one of `reruns` that speaks for it."""
+
+    commit: Commit
+    branch: str | None
+    sample: Sample
+    stats: Json | None
+    reruns: list[Sample]
+    changed: list[str]
+    drift: Drift | None
+    acknowledgement: Acknowledgement | None = None
+
+    @property
+    def flaky(self) -> bool:
+        return any(contradiction(sample, self.reruns) for sample in self.reruns)
+
+
+@dataclass(frozen=True)
+class Blame:
+    """Where a failure began: at `first_bad`, or at one of the `untested` commits. Empty if there was none."""
+
+    first_bad: str | None = None
+    last_good: str | None = None
+    untested: Sequence[str] = field(default_factory=list)
+    # The first commit since then at which it passed.
+    fixed_at: str | None = None
+
+
+@dataclass(frozen=True)
+class Timeline:
+    series: Series
+    branch: str | None
+    steps: list[Step]
+    next: str | None
+    blame: Blame
+
+    @property
+    def has_lapsed(self) -> bool:
+        """The newest of these steps that ran to its end has no verdict."""
+        return not next((step.sample.judged for step in self.steps if step.sample.settled), True)
+
+
+def timeline_of(
+    session: Session, project: Project, series: Series, branch: str | None, paging: Paging
+) -> Timeline:
+    """A page of commits, newest first."""
+    span = span_of(session, series.id)
+    branch = branch or _home_branch(session, project, series, span)
+    line = rest = branch_line(session, project, branch).within(*span)
+    if paging.cursor is not None:
+        last_seen = session.get(Commit, paging.cursor)
+        if last_seen is None or last_seen.project_id != project.id:
+            raise InputError("expected the `next` of the page before", "cursor")
+        rest = line.before(last_seen.position)
+    tested = rest.commits(has_result(Result.series_id == series.id)).limit(paging.limit + 1)
+    commits, cursor = paging.split(session.scalars(tested).all())
+    steps = _steps(session, series, line, commits) if commits else []
+    return Timeline(series, branch, steps, cursor, blame(session, line, series.id))
+
+
+def _home_branch(session: Session, project: Project, series: Series, span: tuple[int, int]) -> str | None:
+    """The default branch, unless the series has never run there."""
+    of_series = Result.series_id == series.id
+    if branch_line(session, project, project.trunk).within(*span).newest(session, has_result(of_series)):
+        return project.trunk
+    runs = select(Run).join(Result, Result.run_id == Run.id).where(of_series, Run.commit_id.is_not(None))
+    latest = session.scalar(runs.order_by(Result.id.desc()).limit(1))
+    return latest.branch if latest else project.trunk
+
+
+def _steps(session: Session, series: Series, line: Line, page: Sequence[Commit]) -> list[Step]:
+    of_series = Result.series_id == series.id
+    past = line.before(page[-1].position)
+    older = session.scalars(past.commits(has_result(of_series, SETTLED)).limit(WINDOW))
+    # A drift can span a break of any length.
+    last_good = session.scalars(past.commits(ever_passed(of_series), passes(of_series)).limit(1))
+    commits = list(dict.fromkeys([*page, *older, *last_good]))
+    reruns = grouped(
+        read_samples(session, of_series, at_commits(commit.id for commit in commits)), "commit_id"
+    )
+    samples = [spokesman(reruns[commit.id]) for commit in commits]
+    # Reports are large, so one is read whole only if a part may stand for it.
+    part_failed = exists().where(Part.result_id == Result.id, Part.status == "failed")
+    whole = case((part_failed, Result.report))
+    details = select(Result.id, Run.branch, Result.report["stats"], whole).join(Result.run)
+    shown = among(Result.id, (sample.id for sample in samples[: len(page)]))
+    detail = {
+        result_id: (name, headline_report(report)["stats"] if report else stats)
+        for result_id, name, stats, report in session.execute(details.where(shown))
+    }
+    oldest_first = list(zip(reversed(commits), reversed(samples), strict=True))
+    earlier = [sample for _, sample in oldest_first[: -len(page)]]
+    steps = []
+    for commit, sample in oldest_first[-len(page) :]:
+        branch, stats = detail[sample.id]
+        changed = what_changed(earlier[-1] if earlier else None, sample)
+        steps.append(
+            Step(commit, branch, sample, stats, reruns[commit.id], changed, drift_of(earlier, sample))
+        )
+        if sample.settled:
+            earlier.append(sample)
+    records = acknowledged(session, [step.sample for step in steps if step.sample.broken or step.drift])
+    return [replace(step, acknowledgement=records.get(step.sample.id)) for step in reversed(steps)]
+
+
+def blame(session: Session, line: Line, series_id: int) -> Blame:
+    """The series' newest break on the line, whether or not it has been fixed. A crash is a break too."""
+    of_series, position = Result.series_id == series_id, Commit.position
+
+    def first(order: SQLColumnExpression[int], *conditions: ColumnElement[bool]) -> ColumnElement[int]:
+        found = line.commits(*conditions).with_only_columns(position).correlate_except(Commit)
+        return found.order_by(None).order_by(order).limit(1).scalar_subquery()
+
+    # The limits keep a planner from repeating one search inside the next.
+    last_bad = line.results(of_series, BROKEN).with_only_columns(position).limit(1).subquery().c.position
+    passed = ever_passed(of_series), passes(of_series)
+    before = first(position.desc(), position < last_bad, *passed)
+    after = first(position, position > last_bad, *passed)
+    ends = select(func.coalesce(before, 0).label("good"), after.label("fixed")).select_from(last_bad.table)
+    good, fixed = ends.limit(1).subquery().c
+    first_bad = first(position, position > good, has_result(of_series, BROKEN))
+    good_at, bad_at, fixed_at = session.execute(select(good, first_bad, fixed)).first() or (0, 0, None)
+    between = line.within(good_at + 1 if good_at else bad_at, bad_at - 1).commits().limit(MAX_UNTESTED)
+    ids = between.with_only_columns(Commit.id).subquery().select()
+    own = select(Commit.id).where(
+        Commit.project_id == line.project_id, position.in_([good_at, bad_at, fixed_at])
+    )
+    shas = dict(session.execute(select(position, Commit.sha).where(Commit.id.in_(ids.union(own)))).all())
+    untested = [shas[each] for each in sorted(shas, reverse=True) if good_at < each < bad_at]
+    return Blame(shas.get(bad_at), shas.get(good_at), untested, shas.get(fixed_at or 0))
+
+
+def drifted_at(session: Session, run: Run, series: Series) -> bool:
+    """Whether the series' history shows a drift at the run's commit."""
+    if run.commit is None:
+        return False
+    line = branch_line(session, run.project, run.project.trunk if run.commit.on_trunk else run.branch)
+    return _steps(session, series, line, [run.commit])[0].drift is not None

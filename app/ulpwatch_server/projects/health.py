@@ -1,0 +1,136 @@
+"""Where a branch stands: the state of each case at its tip, summed up."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from sqlalchemy.orm import Session
+
+from ulpwatch.execution.result import run_status
+from ulpwatch_server.history.coverage import acknowledged
+from ulpwatch_server.history.models import Acknowledgement
+from ulpwatch_server.history.revisions import Recent, Revision
+from ulpwatch_server.history.samples import Sample, spokesman
+from ulpwatch_server.history.state import State, states_of
+from ulpwatch_server.results.models import NO_VERDICT
+
+
+class Behind(NamedTuple):
+    """The cases of a device that were last seen at an older revision."""
+
+    device: str
+    revision: Revision
+    cases: list[Sample]
+
+    @property
+    def failing(self) -> int:
+        return sum(sample.broken for sample in self.cases)
+
+
+@dataclass(frozen=True)
+class Health:
+    recent: Recent
+    states: list[State]
+    # By result.
+    records: Mapping[int, Acknowledgement] = field(default_factory=dict)
+
+    def age(self, sample: Sample) -> int:
+        return self.recent.age_of_run[sample.run_id]
+
+    @cached_property
+    def failing(self) -> list[tuple[Sample, Acknowledgement | None]]:
+        """Those that nobody has acknowledged come first, and then those of the newest revision."""
+        broken = [state.shown for state in self.states if state.broken]
+        broken.sort(
+            key=lambda each: (each.id in self.records, self.age(each), each.status != "failed", each.id)
+        )
+        return [(sample, self.records.get(sample.id)) for sample in broken]
+
+    @property
+    def known(self) -> int:
+        return sum(record is not None for _, record in self.failing)
+
+    @property
+    def stale(self) -> int:
+        """The failures that the newest revision has not confirmed."""
+        return sum(self.age(sample) > 0 for sample, _ in self.failing)
+
+    @cached_property
+    def lapsed(self) -> list[Sample]:
+        return [state.sample for state in self.states if state.sample and state.lapsed]
+
+    @property
+    def no_verdict(self) -> int:
+        return sum(state.shown.error_kind == NO_VERDICT for state in self.states)
+
+    @property
+    def passing_series(self) -> set[int]:
+        return {
+            each.sample.series_id for each in self.states if each.sample and each.sample.status == "passed"
+        }
+
+    @cached_property
+    def _newest(self) -> list[State]:
+        return [state for state in self.states if self.age(state.latest[0]) == 0]
+
+    @cached_property
+    def counts(self) -> Counter[str]:
+        """Of the newest revision, by `Sample.standing`."""
+        return Counter(spokesman(state.latest).standing for state in self._newest)
+
+    @cached_property
+    def waiting(self) -> list[Sample]:
+        """One for each case of the newest revision that is under way, if only in a rerun."""
+        under_way = (next((each for each in state.latest if each.waiting), None) for state in self._newest)
+        return [sample for sample in under_way if sample]
+
+    @cached_property
+    def behind(self) -> list[Behind]:
+        cases = defaultdict(list)
+        for state in self.states:
+            if self.age(state.latest[0]):
+                cases[self.age(state.shown), state.shown.device].append(state.shown)
+        groups = [
+            Behind(device, self.recent.revisions[age], cases[age, device]) for age, device in sorted(cases)
+        ]
+        return sorted(groups, key=lambda group: not group.failing)
+
+    @property
+    def status(self) -> str:
+        """Passed only if everything has reported at the newest revision."""
+        if self.failing:
+            return "failed" if any(sample.status == "failed" for sample, _ in self.failing) else "error"
+        if self.waiting:
+            return "running"
+        if self.counts["infrastructure"] or self.no_verdict:
+            return "error"
+        if self.counts["cancelled"]:
+            return "cancelled"
+        if not self.counts["passed"]:
+            return "error"
+        return "incomplete" if self.behind or self.lapsed else "passed"
+
+    @property
+    def finished_status(self) -> str:
+        """The same, without waiting for the jobs that are under way or have yet to report."""
+        if self.failing:
+            return self.status
+        shown = [each.sample if each.shown.waiting else each.shown for each in self.states]
+        finished = [sample for sample in shown if sample] or [each.shown for each in self.states]
+        status = run_status(Counter(sample.status_in_run for sample in finished))
+        return "incomplete" if status == "passed" and self.lapsed else status
+
+    @property
+    def run_id(self) -> int:
+        """The run that best explains the status."""
+        unfinished = (state.shown for state in self._newest if not state.shown.settled)
+        odd = [*(sample for sample, _ in self.failing), *unfinished, *self.lapsed]
+        return odd[0].run_id if odd else self.recent.revisions[0].run_ids[-1]
+
+
+def health_of(session: Session, recent: Recent) -> Health:
+    """There is at least one revision."""
+    states = list(states_of(session, recent).values())
+    return Health(recent, states, acknowledged(session, [state.shown for state in states if state.broken]))

@@ -1,0 +1,137 @@
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Annotated
+from urllib.parse import urlencode
+
+from fastapi import APIRouter, Depends, Path, Query
+from fastapi.responses import HTMLResponse
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from ulpwatch_server.auth.callers import TheCaller
+from ulpwatch_server.database import MAX_ID
+from ulpwatch_server.history.revisions import recent_on_branch
+from ulpwatch_server.hosts.queries import unserved_queues
+from ulpwatch_server.problems import NotFoundError
+from ulpwatch_server.projects.branches import home_branch, recent_branches
+from ulpwatch_server.projects.first_run import first_run_commands
+from ulpwatch_server.projects.health import Health, health_of
+from ulpwatch_server.projects.lately import lately_on
+from ulpwatch_server.projects.matrix import ROWS_PER_PAGE, matrix_of
+from ulpwatch_server.projects.models import Project
+from ulpwatch_server.projects.moved import LATELY, MAX_DRIFT_SUSPECTS
+from ulpwatch_server.projects.queries import all_projects, get_project
+from ulpwatch_server.projects.schemas import QueryText
+from ulpwatch_server.rendering import render
+from ulpwatch_server.results.models import Result
+from ulpwatch_server.runs.entries import read_entries
+from ulpwatch_server.runs.models import Run
+from ulpwatch_server.runs.queries import count_results, latest_runs
+from ulpwatch_server.web import BaseUrl, Paging, Reading
+
+_RUNS_PER_PAGE = 15
+_PROJECTS_PER_PAGE = 20
+_FAILURES_LISTED = 50
+
+router = APIRouter()
+
+PageNumber = Annotated[int, Query(ge=1, le=MAX_ID)]
+
+
+@dataclass(frozen=True)
+class View:
+    """What a project page's address holds."""
+
+    # Left out, it is the default branch. Empty, it is the runs that name none.
+    branch: QueryText | None = None
+    device: QueryText | None = None
+    ops: PageNumber = 1
+    cursor: Annotated[int | None, Query(ge=0, le=MAX_ID)] = None
+    limit: Annotated[int, Query(ge=1, le=500)] = _RUNS_PER_PAGE
+
+    def link(self, **changes: object) -> str:
+        defaults, wanted = asdict(View()), asdict(self) | changes
+        return "?" + urlencode({key: value for key, value in wanted.items() if value != defaults[key]})
+
+
+@router.get("/")
+def projects_page(
+    session: Reading, caller: TheCaller, base_url: BaseUrl, page: PageNumber = 1
+) -> HTMLResponse:
+    projects = all_projects(session, caller.visible)
+    shown = projects[(page - 1) * _PROJECTS_PER_PAGE : page * _PROJECTS_PER_PAGE]
+    if page > 1 and not shown:
+        raise NotFoundError(f"There is no page {page} of projects.")
+    ids = {project.id for project in shown}
+    runs = [run for run in latest_runs(session) if run.project_id in ids]
+    homes = [(project, home_branch(session, project)) for project in shown]
+    return render(
+        "projects.html",
+        healths=[(project, branch, _health(session, project, branch)) for project, branch in homes],
+        latest={run.project_id: run for run in runs},
+        tallies=count_results(session, runs),
+        page=page,
+        more=len(projects) > page * _PROJECTS_PER_PAGE,
+        commands=first_run_commands(base_url),
+    )
+
+
+@router.get("/projects/{project}")
+def project_page(
+    name: Annotated[str, Path(alias="project")],
+    session: Reading,
+    base_url: BaseUrl,
+    view: Annotated[View, Depends()],
+) -> HTMLResponse:
+    project = get_project(session, name)
+    branches = recent_branches(session, project)
+    if not branches:
+        return render(
+            "project/empty.html", project=project, commands=first_run_commands(base_url, project.name)
+        )
+    home = home_branch(session, project)
+    branch = home if view.branch is None else view.branch or None
+    health = _health(session, project, branch)
+    runs, older = _runs(session, project, view)
+    badge = f"{base_url}/api/v1/projects/{project.name}/badge.svg"
+    return render(
+        "project.html",
+        project=project,
+        view=view,
+        branch=branch,
+        branches=[*dict.fromkeys([home, *branches, branch])],
+        health=health,
+        unserved=unserved_queues(session, health.waiting[0].run_id) if health and health.waiting else {},
+        gists=_gists(session, health) if health else {},
+        lately=health and lately_on(session, health.recent),
+        matrix=health and matrix_of([state.shown for state in health.states], view.device, view.ops),
+        runs=runs,
+        older=older,
+        tallies=count_results(session, runs),
+        badge_query=f"?{urlencode({'branch': branch})}" if branch and branch != project.trunk else "",
+        badge=badge,
+        base_url=base_url,
+        limits={"lately": LATELY, "suspects": MAX_DRIFT_SUSPECTS, "rows": ROWS_PER_PAGE},
+        listed=_FAILURES_LISTED,
+    )
+
+
+def _health(session: Session, project: Project, name: str | None) -> Health | None:
+    recent = recent_on_branch(session, project, name)
+    return health_of(session, recent) if recent.revisions else None
+
+
+def _gists(session: Session, health: Health) -> dict[int, str]:
+    """The diagnoses of the listed failures that nobody has explained with a note."""
+    ids = [sample.id for sample, record in health.failing if not record][:_FAILURES_LISTED]
+    return {entry.id: entry.gist for entry in read_entries(session, Result.id.in_(ids))}
+
+
+def _runs(session: Session, project: Project, view: View) -> tuple[Sequence[Run], str | None]:
+    """Of every branch, until one is chosen."""
+    query = select(Run).where(Run.project_id == project.id).order_by(Run.id.desc()).limit(view.limit + 1)
+    if view.branch is not None:
+        query = query.where(Run.branch == (view.branch or None))
+    if view.cursor is not None:
+        query = query.where(Run.id < view.cursor)
+    return Paging(view.limit).split(session.scalars(query).all())

@@ -1,0 +1,191 @@
+"""The tensors behind a result: kept, uploaded, or made again from the case."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from sqlalchemy.orm import Session
+
+from ulpwatch.errors import InputError
+from ulpwatch.execution.execute import problems_of
+from ulpwatch.execution.inputs import make_tensor
+from ulpwatch.html.heatmap import worst_position
+from ulpwatch.jsonable import Json, jsonable
+from ulpwatch.report.summary import failed_further_output, main_output
+from ulpwatch.tensors.blocks import make_block
+from ulpwatch.tensors.dtypes import Array, python_values
+from ulpwatch.tensors.identity import tensor_id
+from ulpwatch.tensors.layout import folded_shape
+from ulpwatch_server.comparing import is_comparison
+from ulpwatch_server.problems import NotFoundError
+from ulpwatch_server.results.large_work import room_to_generate
+from ulpwatch_server.results.models import Figures, Part, Result
+from ulpwatch_server.results.queries import plan_result
+from ulpwatch_server.results.schemas import ElementsOut
+from ulpwatch_server.tensors.queries import describer, dropped_among, uploads_in
+from ulpwatch_server.tensors.store import TensorStore
+
+_NOT_KEPT = (
+    "Only a summary was kept: tensors are kept for failures, up to ULPWATCH_KEEP_TENSOR_BYTES, "
+    "unless the case was sampled or was stopped early."
+)
+DROPPED = (
+    "The tensors were dropped to keep storage within its budget. The statistics and the report are whole."
+)
+_NOT_KEPT_OF_FILES = (
+    "Only a summary was kept: files are kept up to ULPWATCH_KEEP_TENSOR_BYTES, and of many tensors only "
+    "those that fail."
+)
+_NOT_SENT = "This result was judged elsewhere, and its tensors were not sent."
+
+
+@dataclass(frozen=True)
+class View:
+    """A result's own report or one of its parts, with the row that holds its figures."""
+
+    result: Result
+    report: Json | None
+    figures: Figures
+    # None if the result has no parts, and "" for the main output of one that has.
+    part: str | None = None
+    # Those of its files that retention has deleted.
+    dropped: frozenset[str] = frozenset()
+
+    @property
+    def uploaded(self) -> bool:
+        """Whether it came from the Compare page."""
+        return self.result.judged_by == "client" and is_comparison(self.result.run)
+
+    @property
+    def heatmap_id(self) -> str | None:
+        return None if self.figures.heatmap_id in self.dropped else self.figures.heatmap_id
+
+    @property
+    def window(self) -> Json | None:
+        """The corner and the tensors' ids, where a client sent only the part around the worst element."""
+        window = self.sent_window
+        return window if window and self.dropped.isdisjoint(window["ids"].values()) else None
+
+    @property
+    def sent_window(self) -> Json | None:
+        windows: dict[str, Json] = self.result.case.spec.get("windows", {})
+        return windows.get(self.part or "")
+
+    @property
+    def why_not_kept(self) -> str:
+        if self.output_dropped:
+            return DROPPED
+        if self.window:
+            return "Only a window around the worst element was kept, which /elements gives."
+        if self.uploaded:
+            return _NOT_KEPT_OF_FILES
+        return _NOT_SENT if self.result.judged_by == "client" else _NOT_KEPT
+
+    @property
+    def stored_ids(self) -> dict[str, str]:
+        """Those of `actual` and `expected` that are in the store."""
+        return {role: key for role, key in self.recorded_ids.items() if key not in self.dropped}
+
+    @property
+    def output_dropped(self) -> bool:
+        return self.stored_ids != self.recorded_ids or self.window != self.sent_window
+
+    @property
+    def recorded_ids(self) -> dict[str, str]:
+        spec = self.result.case.spec
+        uploads = {} if spec.get("group") else spec
+        kept = {"actual": self.figures.actual_id, "expected": self.figures.expected_id}
+        ids = {role: key or (uploads.get(role) or {}).get("tensor") for role, key in kept.items()}
+        return {role: key for role, key in ids.items() if key}
+
+    @property
+    def tensor_names(self) -> list[str]:
+        inputs = [name for name, key in (self.result.input_ids or {}).items() if key not in self.dropped]
+        return list(dict.fromkeys([*self.stored_ids, *inputs]))
+
+
+def view_of(session: Session, result: Result, part: str | None) -> View:
+    """With no `part`, the output that the headline speaks of. An empty one asks for the main output."""
+    view = _as_recorded(session, result, part)
+    window = view.sent_window["ids"].values() if view.sent_window else ()
+    # A generated input is made again, even if a dropped tensor had the same content.
+    inputs = uploads_in(result.case.spec)
+    ids = {*filter(None, [view.figures.heatmap_id]), *view.recorded_ids.values(), *window, *inputs}
+    return replace(view, dropped=frozenset(dropped_among(session, result.run.project_id, ids)))
+
+
+def _as_recorded(session: Session, result: Result, part: str | None) -> View:
+    report = result.report
+    if report and report["parts"] and not part:
+        part = report["shows"] or (failed_further_output(report) if part is None else None)
+        if part is None:
+            return View(result, main_output(report), result, "")
+    if not part:
+        return View(result, report, result)
+    if report is None or part not in report["parts"]:
+        raise NotFoundError(f"This result has no part {part!r}.")
+    return View(result, report["parts"][part], session.get_one(Part, (result.id, part)), part)
+
+
+def get_tensor(session: Session, store: TensorStore, view: View, name: str) -> Array:
+    if name in view.stored_ids:
+        return store.get(view.stored_ids[name])
+    input_ids = view.result.input_ids or {}
+    if (view.recorded_ids.get(name) or input_ids.get(name)) in view.dropped:
+        raise NotFoundError(DROPPED)
+    if name not in input_ids:
+        raise NotFoundError(
+            view.why_not_kept if name in ("actual", "expected") else f"This result has no tensor {name!r}."
+        )
+    problem = next(p for p in problems_of(plan_result(session, view.result)) if name.endswith(p.point.scope))
+    role = name.removesuffix(problem.point.scope)
+    is_generated = role in problem.inputs and problem.case.inputs[role].generated
+    with room_to_generate(problem.inputs[role].type.size if is_generated else 0):
+        tensor = make_tensor(problem, role, store.get)
+    if tensor_id(tensor) != input_ids[name]:
+        raise NotFoundError(
+            "This host's maths library does not regenerate the very input that the worker made."
+        )
+    return tensor
+
+
+def read_elements(
+    session: Session,
+    store: TensorStore,
+    view: View,
+    corner: tuple[int | None, int | None],
+    size: tuple[int, int],
+) -> ElementsOut:
+    """With no corner, the window is placed around the worst element."""
+    ids = view.window["ids"] if view.window else view.stored_ids
+    describe = describer(session, view.result.run.project_id)
+    types = {role: found for role, key in ids.items() if (found := describe(key))}
+    if view.report is None or len(types) < 2:
+        raise NotFoundError(view.why_not_kept if view.report else "This result has no output.")
+    origin = (view.window["row"], view.window["col"]) if view.window else (0, 0)
+    kept = [
+        range(x, x + length) for x, length in zip(origin, folded_shape(types["actual"].shape), strict=True)
+    ]
+    note = _describe_window(*kept) if view.window else None
+    worst = worst_position(view.report) or (0, 0)
+    rows, columns = map(partial(_span, note), ("row", "col"), corner, size, kept, worst)
+    stored = [range(span.start - x, span.stop - x) for span, x in zip((rows, columns), origin, strict=True)]
+    actual, expected = (store.mapped(ids[role]).window(*stored) for role in ("actual", "expected"))
+    with np.errstate(all="ignore"):
+        block = make_block(actual, expected, {})
+        error, ulps = np.where(block.same & ~block.finite, 0.0, block.error), block.ulps
+    grids = {"actual": actual, "expected": expected, "error": error, "ulps": ulps}
+    values = {name: jsonable(python_values(grid)) for name, grid in grids.items()}
+    return ElementsOut(shape=view.report["shape"], row=rows.start, col=columns.start, note=note, **values)
+
+
+def _describe_window(rows: range, columns: range) -> str:
+    return f"Only rows {rows[0]} to {rows[-1]} and columns {columns[0]} to {columns[-1]} were kept."
+
+
+def _span(note: str | None, field: str, start: int | None, count: int, kept: range, centre: int) -> range:
+    if start is None:
+        start = max(kept.start, min(centre - count // 2, kept.stop - count))
+    elif not kept.start <= start < max(kept.stop, 1):
+        raise InputError(note or f"the last is {kept.stop - 1}", field)
+    return range(start, min(start + count, kept.stop))

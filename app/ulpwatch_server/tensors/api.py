@@ -1,0 +1,122 @@
+import tempfile
+from http import HTTPStatus
+from pathlib import Path
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, Field
+from sqlalchemy.orm import Session
+
+from ulpwatch.cases.fields import DTypeName, ProjectName
+from ulpwatch.errors import within
+from ulpwatch.tensors.dtypes import Array
+from ulpwatch.tensors.file_formats.base import Stated
+from ulpwatch.tensors.files import OutgoingFile, open_file
+from ulpwatch.tensors.layout import parse_shape
+from ulpwatch_server.auth.writes import write_router
+from ulpwatch_server.problems import NotFoundError
+from ulpwatch_server.projects.queries import get_project
+from ulpwatch_server.tensors.queries import describer, dropped_among
+from ulpwatch_server.tensors.uploads import store_upload
+from ulpwatch_server.tensors.uses import note_use
+from ulpwatch_server.web import Reading, TheService, answers_with
+
+reads = APIRouter()
+writes = write_router(lambda settings: settings.max_upload_bytes)
+
+InProject = Annotated[ProjectName, Query(description="The project that owns the tensor.", examples=["hello"])]
+_FILE_BODY = {
+    "required": True,
+    "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
+}
+
+
+class TensorOut(BaseModel):
+    id: str = Field(
+        description="The SHA-256 of a line such as `float32 3,4` and the little-endian, row-major bytes."
+    )
+    dtype: str
+    shape: list[int]
+
+
+class NamedTensorOut(TensorOut):
+    name: str
+
+
+class TensorsOut(BaseModel):
+    tensors: list[NamedTensorOut]
+
+
+@writes.post("/tensors", status_code=HTTPStatus.CREATED, openapi_extra={"requestBody": _FILE_BODY})
+async def upload_tensor(
+    request: Request,
+    service: TheService,
+    project: InProject,
+    dtype: Annotated[
+        DTypeName | None, Query(description="For raw bytes, text, or NumPy's files of bfloat16 or float8.")
+    ] = None,
+    shape: Annotated[str | None, Query(description="For raw bytes or text, such as `3,4`.")] = None,
+    name: Annotated[str | None, Query(description="Keep only the tensor of this name.")] = None,
+    known: Annotated[
+        Literal["text", "raw"] | None, Query(alias="format", description="By default the content decides.")
+    ] = None,
+) -> TensorOut | TensorsOut:
+    """The body is one file: .npy, .npz, .safetensors, .gguf, text or raw bytes."""
+    with within("shape"):
+        sizes = None if shape is None else parse_shape(shape)
+    stated = Stated.parse(dtype, sizes)
+    # The file has no name, so not even a killed process leaves it behind.
+    with tempfile.TemporaryFile(dir=service.settings.data) as spool:
+        async for chunk in request.stream():
+            await run_in_threadpool(spool.write, chunk)
+        spool.flush()
+        file = await run_in_threadpool(open_file, Path(f"/dev/fd/{spool.fileno()}"), stated, "", known)
+        stored = await run_in_threadpool(store_upload, service, project, file.pick(name))
+    listed = [
+        {"name": key, "id": identifier, "dtype": tensor.dtype.name, "shape": tensor.shape}
+        for key, (identifier, tensor) in stored.items()
+    ]
+    return (
+        TensorOut.model_validate(listed[0])
+        if len(listed) == 1
+        else TensorsOut.model_validate({"tensors": listed})
+    )
+
+
+@reads.head("/tensors/{tensor_id}", response_class=Response)
+def has_tensor(tensor_id: str, project: InProject, session: Reading, service: TheService) -> Response:
+    """200 if the project has this tensor intact, so that it need not be uploaded again; else 404."""
+    _require_tensor(session, project, tensor_id)
+    # A 200 promises that it stays for the run. Retention may have come between, so look again.
+    session.rollback()
+    note_use(service.database, tensor_id)
+    _require_tensor(session, project, tensor_id)
+    session.close()
+    if not service.store.is_intact(tensor_id):
+        raise NotFoundError("The store has lost this tensor, or its copy is damaged.")
+    return Response()
+
+
+@reads.get("/tensors/{tensor_id}", **answers_with("application/octet-stream"))
+def download_upload(tensor_id: str, project: InProject, session: Reading, service: TheService) -> Response:
+    """The tensor as .npy, or as .safetensors for bfloat16 and float8."""
+    _require_tensor(session, project, tensor_id)
+    return tensor_response(tensor_id, service.store.checked_map(tensor_id), session)
+
+
+def tensor_response(name: str, tensor: Array, session: Session) -> Response:
+    """A slow download holds neither the tensor in memory nor a connection to the database."""
+    session.close()
+    file = OutgoingFile.of(name, tensor)
+    headers = {"Content-Disposition": f'attachment; filename="{file.name}"', "Content-Length": str(file.size)}
+    return StreamingResponse(file.pieces(), media_type="application/octet-stream", headers=headers)
+
+
+def _require_tensor(session: Session, project: str, tensor_id: str) -> None:
+    owner = get_project(session, project).id
+    if not tensor_id.isalnum() or describer(session, owner)(tensor_id) is None:
+        raise NotFoundError("The project has no such tensor.")
+    if dropped_among(session, owner, [tensor_id]):
+        raise NotFoundError("The tensor was dropped to keep storage within its budget.")

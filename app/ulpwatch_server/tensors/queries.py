@@ -1,0 +1,92 @@
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cache
+from itertools import islice
+from typing import TypeVar
+
+from sqlalchemy import ColumnElement, case, func, select, update
+from sqlalchemy.orm import InstrumentedAttribute, Session
+
+from ulpwatch.cases.operands import Describe
+from ulpwatch.tensors.layout import TensorType
+from ulpwatch_server.database import insert_missing
+from ulpwatch_server.tensors.models import StoredTensor
+from ulpwatch_server.tensors.uses import note_uses
+
+T = TypeVar("T")
+
+
+def describer(session: Session, project_id: int | None) -> Describe:
+    """Sees one project's tensors only, dropped ones too. A project that does not exist yet has none."""
+
+    @cache
+    def describe(tensor_id: str) -> TensorType | None:
+        stored = None if project_id is None else session.get(StoredTensor, (project_id, tensor_id))
+        return stored.type if stored else None
+
+    return describe
+
+
+def record_tensors(session: Session, project_id: int, types: Mapping[str, TensorType]) -> None:
+    """The tensors must be in the store already."""
+    rows = [
+        {
+            "project_id": project_id,
+            "id": key,
+            "dtype": t.dtype.name,
+            "shape": list(t.shape),
+            "size_bytes": t.nbytes,
+        }
+        for key, t in sorted(types.items())
+    ]
+    note_uses(session, types)
+    insert_missing(session, StoredTensor, rows)
+    for batch in batches(sorted(types)):
+        session.execute(update(StoredTensor).where(*_dropped(project_id, batch)).values(dropped_at=None))
+
+
+def dropped_among(session: Session, project_id: int, ids: Collection[str]) -> set[str]:
+    queries = (select(StoredTensor.id).where(*_dropped(project_id, batch)) for batch in batches(ids))
+    return {key for query in queries for key in session.scalars(query)}
+
+
+def reserve_uploads(session: Session, project_id: int, ids: Collection[str]) -> str | None:
+    """Keeps them for cases that this transaction queues, or else says why they cannot be queued."""
+    note_uses(session, ids)
+    if dropped := sorted(dropped_among(session, project_id, ids)):
+        more = f" and {len(dropped) - 1} more" if len(dropped) > 1 else ""
+        return f"Retention dropped the uploaded tensor {dropped[0]}{more}. Upload again what the cases need."
+    return None
+
+
+def unless_dropped(column: InstrumentedAttribute[str | None]) -> ColumnElement[str | None]:
+    """The id in a column, or NULL where its file is gone."""
+    all_dropped = select((func.count() > 0) & (func.count() == func.count(StoredTensor.dropped_at)))
+    return case((all_dropped.where(StoredTensor.id == column).scalar_subquery(), None), else_=column)
+
+
+def uploads_in(table: object) -> Iterator[str]:
+    """In a stored case. Not through `Case`, whose limits a case of an earlier release may be past."""
+    if isinstance(table, list):
+        for entry in table:
+            yield from uploads_in(entry)
+    elif isinstance(table, dict):
+        for key, value in table.items():
+            if key == "tensor" and isinstance(value, str):
+                yield value
+            elif isinstance(value, dict) or key == "group":
+                yield from uploads_in(value)
+
+
+def batches(items: Iterable[T], size: int = 500) -> Iterator[list[T]]:
+    """A statement takes only so many values."""
+    rest = iter(items)
+    while batch := list(islice(rest, size)):
+        yield batch
+
+
+def _dropped(project_id: int, ids: list[str]) -> tuple[ColumnElement[bool], ...]:
+    return (
+        StoredTensor.project_id == project_id,
+        StoredTensor.id.in_(ids),
+        StoredTensor.dropped_at.is_not(None),
+    )

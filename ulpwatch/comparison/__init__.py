@@ -1,1 +1,0 @@
-"""The one-pass scan and the report made from it."""

@@ -1,0 +1,177 @@
+"""Hypotheses for rope, read off the angle by which each pair was really turned."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ulpwatch.diagnose.crop import Crop
+from ulpwatch.diagnose.failure import spread
+from ulpwatch.diagnose.hypothesis import FITTED, Hypothesis
+from ulpwatch.diagnose.intermediates import Stage
+from ulpwatch.diagnose.ops.variants import fitted_parameter
+from ulpwatch.ops.rope import Rope
+from ulpwatch.tensors.dtypes import Array, widen
+
+# A position at which no angle wraps around.
+_TINY = 2.0**-40
+_ROWS_FITTED = 32
+
+
+@dataclass(frozen=True)
+class Turns:
+    """Each row of the crop is one head of one token. A pair is a complex number."""
+
+    crop: Crop
+    op: Rope
+
+    @cached_property
+    def places(self) -> Array:
+        """The columns of each pair's two elements."""
+        columns = np.arange(self.op.n_dims or self.crop.numbers.shape[1])
+        return columns.reshape(2, -1) if self.op.mode == "neox" else columns.reshape(-1, 2).T
+
+    @cached_property
+    def positions(self) -> Array:
+        return widen(self.crop.inputs["positions"])
+
+    @cached_property
+    def tokens(self) -> Array:
+        return np.asarray(np.unravel_index(self.crop.numbers[:, 0], self.crop.failure.shape)[-3])
+
+    @cached_property
+    def pairs(self) -> Array:
+        """Of the input, with the op's gain."""
+        return np.asarray(self._paired(self.crop.wide["x"][:, 0]) * self._turn(self.op, 0.0))
+
+    @cached_property
+    def turned(self) -> Array:
+        """Its angle is the one that the kernel turned by, and its size says how far to trust that."""
+        return np.asarray(
+            np.nan_to_num(self._paired(widen(self.crop.stored)) * self.pairs.conj(), posinf=0, neginf=0)
+        )
+
+    @cached_property
+    def frequencies(self) -> Array:
+        return self._frequencies(self.op)
+
+    def finish(self, turns: Array) -> Array:
+        output, pairs = self.crop.wide["x"][:, 0].copy(), self.pairs * turns
+        output[:, self.places[0]], output[:, self.places[1]] = pairs.real, pairs.imag
+        return self.crop.flat(output)
+
+    def hypotheses(self) -> Iterator[Hypothesis]:
+        yield from self._other_positions()
+        yield from self._other_n_dims()
+        for name in ("freq_base", "freq_scale"):
+            yield from fitted_parameter(self.crop, name, self._fit(name))
+
+    def _other_n_dims(self) -> Iterator[Hypothesis]:
+        dim, rotated, x = self.crop.numbers.shape[1], self.places.size, self.crop.wide
+        changed = np.flatnonzero((widen(self.crop.stored) != x["x"][:, 0]).any(0))
+        # The slowest pairs may turn too little to change, so the usual counts are tried too.
+        counts = {
+            int(changed.max(initial=0)) + 1,
+            2 * rotated,
+            rotated // 2,
+            *(dim * n // 4 for n in (1, 2, 3, 4)),
+        }
+        for count in sorted({count + count % 2 for count in counts} - {0, rotated}):
+            if count <= min(dim, 2 * len(x.get("freq_factors", range(dim)))):
+                prediction = self.crop.predict(self.op.model_copy(update={"n_dims": count}))
+                yield Hypothesis(
+                    "formula", f"the output matches n_dims = {count}, not {rotated}", prediction, 3
+                )
+        if rotated < dim:
+            spaced = self.op.model_copy(update={"freq_base": self.op.freq_base ** (rotated / dim)})
+            clause = f"the output matches frequencies spaced over all {dim:,} dims, not n_dims = {rotated:,}"
+            yield Hypothesis("formula", clause, self.crop.predict(spaced))
+
+    def stages(self) -> Iterator[Stage]:
+        angles = np.outer(self.positions, self.frequencies)
+        table = np.stack([np.cos(angles), np.sin(angles)])
+        yield Stage("the positions", self.positions, self._at)
+        yield Stage(
+            "the frequencies",
+            self.frequencies,
+            lambda x: self.finish(np.exp(1j * np.outer(self.positions, x))),
+        )
+        yield Stage("the angles", angles, lambda x: self.finish(np.exp(1j * x)))
+        yield Stage("the sines and cosines", table, lambda x: self.finish(x[0] + 1j * x[1]))
+
+    def _other_positions(self) -> Iterator[Hypothesis]:
+        given, found = self.positions, self._implied_positions()
+        offset = int(np.median(found - given))
+        choices = {
+            "each token's index in place of its position": (self.tokens, 2.0),
+            "negated positions: each pair turns the wrong way": (-given, 0),
+            f"positions that are {abs(offset):,} too {'high' if offset > 0 else 'low'}": (
+                given + offset,
+                FITTED * (abs(offset) > 1),
+            ),
+        }
+        for words, (positions, cost) in choices.items():
+            yield Hypothesis("formula", f"the output matches {words}", self._at(positions), cost)
+        other = np.flatnonzero(found != given)
+        # Rows that were only copied seem to be at position 0, and are better told by their place.
+        if found[other].any() and self.places.size >= 8:
+            row = other[0]
+            clause = (
+                f"the output matches other positions: token {self.tokens[row]:,} is turned "
+                f"as at {found[row]:,.0f}, not {given[row]:,.0f}"
+            )
+            yield Hypothesis("formula", clause, self._at(found), 3 * FITTED, yields_to=math.inf)
+
+    def _implied_positions(self) -> Array:
+        """The slowest pair gives a token's position roughly, and each faster one refines it."""
+        tokens, rows = np.unique(self.tokens, return_inverse=True)
+        turned = np.zeros((len(tokens), len(self.frequencies)), complex)
+        np.add.at(turned, rows, self.turned)
+        found, evidence = np.zeros(len(tokens)), np.zeros(len(tokens))
+        found[rows] = self.positions
+        for pair in spread(np.argsort(np.abs(self.frequencies)), 256):
+            frequency, turn = self.frequencies[pair], turned[:, pair]
+            evidence += np.abs(turn) * frequency**2
+            missed = np.angle(turn * np.exp(-1j * frequency * found))
+            found += np.nan_to_num(np.abs(turn) * frequency * missed / evidence, posinf=0, neginf=0)
+        return np.asarray(np.rint(found)[rows])
+
+    def _fit(self, name: str) -> float:
+        rows = spread(np.flatnonzero(self.positions), _ROWS_FITTED)
+
+        def angles(logarithm: float) -> Array:
+            op = self.op.model_copy(update={name: math.exp(logarithm)})
+            return np.outer(self.positions[rows], self._frequencies(op)).ravel()
+
+        return math.exp(_unwrapping_fit(angles, math.log(getattr(self.op, name)), self.turned[rows].ravel()))
+
+    def _at(self, positions: Array) -> Array:
+        return self.finish(np.exp(1j * np.outer(positions, self.frequencies)))
+
+    def _frequencies(self, op: Rope) -> Array:
+        return np.asarray(np.angle(self._turn(op, _TINY) / self._turn(op, 0.0)) / _TINY)
+
+    def _turn(self, op: Rope, position: float) -> Array:
+        """What `op` makes of the pair 1 + 0i."""
+        ones = np.isin(np.arange(self.crop.numbers.shape[1]), self.places[0]).astype(float)
+        inputs = {**self.crop.wide, "x": ones[None, None], "positions": np.array([position])}
+        return self._paired(op.reference(inputs)[0, 0])
+
+    def _paired(self, rows: Array) -> Array:
+        return np.asarray(rows[..., self.places[0]] + 1j * rows[..., self.places[1]])
+
+
+def _unwrapping_fit(angles: Callable[[float], Array], value: float, turned: Array) -> float:
+    """Gauss-Newton, first on the angles that move least with the value: those have not wrapped around."""
+    for share in np.repeat([1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1], [8, 2, 2, 2, 1, 2]):
+        now = angles(value)
+        slopes = (angles(value + 1e-6) - now) / 1e-6
+        moving = np.abs(slopes[np.isfinite(slopes) & (slopes != 0)])
+        if not moving.size:
+            break
+        weights = np.abs(turned) * slopes * (np.abs(slopes) <= np.quantile(moving, share))
+        step = np.sum(weights * np.angle(turned * np.exp(-1j * now))) / np.sum(weights * slopes)
+        value = float(np.clip(value + np.clip(np.nan_to_num(step), -1, 1), -100, 100))
+    return value

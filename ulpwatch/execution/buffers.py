@@ -1,0 +1,119 @@
+"""A plan's tensors in guarded buffers, and what the buffers show after a launch."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from ulpwatch.cases.plan import Plan
+from ulpwatch.diagnose.buffers import with_buffer_findings, with_first
+from ulpwatch.guards import WRITES_LISTED, Flush, GuardedBuffer, Leftovers, bit_patterns, fence, poison
+from ulpwatch.limits import MAX_LISTED_ELEMENTS
+from ulpwatch.report.model import Finding, Report
+from ulpwatch.tensors.dtypes import Array, widen
+
+Buffers = dict[str, GuardedBuffer]
+# A further launch swaps one poison for another value, to see what follows it: the outputs start as the
+# fence, or the inputs lie in zeros.
+Probe = Literal["outputs", "inputs"] | None
+
+
+def stage(plan: Plan, inputs: Mapping[str, Array], flush: Flush = None, probe: Probe = None) -> Buffers:
+    """The kernel gets copies, so the reference sees the inputs as they were even if it works in place."""
+    aliased = {target.alias for target in plan.outputs.values()}
+    buffers: Buffers = {}
+    for name, operand in plan.operands.items():
+        dtype, is_output = operand.type.dtype, name in plan.outputs
+        if is_output and (alias := plan.outputs[name].alias):
+            buffers[name] = buffers[alias]
+            continue
+        fenced = (is_output or name in aliased) and plan.case.guard_mode == "strict"
+        around = fence(dtype) if fenced else poison(dtype, is_output)
+        if probe == "inputs" and name in plan.inputs:
+            around = np.zeros_like(around)
+        buffers[name] = GuardedBuffer.surrounded(around, operand.layout, flush)
+        start = fence(dtype) if probe == "outputs" else poison(dtype, for_output=True)
+        buffers[name].tensor[...] = start[0, ...] if is_output else inputs[name]
+    return buffers
+
+
+def outputs_with_poison(plan: Plan, buffers: Buffers) -> list[str]:
+    """The outputs that started as the poison, and still hold some."""
+    return [
+        name
+        for name, target in plan.outputs.items()
+        if not target.alias and buffers[name].holds(poison(target.operand.type.dtype, for_output=True)).any()
+    ]
+
+
+def modified_inputs(plan: Plan, inputs: Mapping[str, Array], buffers: Buffers) -> list[str]:
+    aliased = {target.alias for target in plan.outputs.values()}
+    return [name for name in plan.inputs if name not in aliased and _changed(buffers[name], inputs[name])]
+
+
+def with_guards(
+    report: Report, plan: Plan, name: str, buffer: GuardedBuffer, kernel_wrote_it: bool, leftovers: Leftovers
+) -> Report:
+    """Adds the zones around the output `name`, and the findings that they prove."""
+    case, aliased = plan.case, plan.outputs[name].alias is not None
+    if (kernel_wrote_it or aliased) and case.bounds_check != "disable":
+        listed = {None: WRITES_LISTED, -1: MAX_LISTED_ELEMENTS}.get(case.print_max, case.print_max or 0)
+        zones = buffer.examine(
+            case.guard_mode == "compat", report.sampling is not None, min(listed, MAX_LISTED_ELEMENTS)
+        )
+        report = replace(report, guards=zones)
+    return with_buffer_findings(report, leftovers)
+
+
+def _changed(buffer: GuardedBuffer, original: Array) -> bool:
+    if any(zone.errors for zone in buffer.examine().values()):
+        return True
+    stored = original.astype(buffer.flat.dtype, copy=False)
+    return not np.array_equal(bit_patterns(buffer.tensor), bit_patterns(stored))
+
+
+# MERGED: What repeated launches on the same inputs show.
+
+
+# A stray write says more about a race than that there is one.
+_PROVED_BY_BUFFERS = ("out_of_bounds", "input_modified")
+# Launches that differ by less than this share of the largest error do not account for it.
+_NEGLIGIBLE = 1 / 64
+
+
+class Variation:
+    """One output over all its launches, against the first."""
+
+    def __init__(self) -> None:
+        self._first: Array | None = None
+        self._differing: Array = np.zeros((), bool)
+        self._largest = 0.0
+        self.launches = 0
+        self.differing_launches = 0
+
+    def add(self, output: Array) -> None:
+        self._first = output if self._first is None else self._first
+        differing = bit_patterns(output) != bit_patterns(self._first)
+        self.launches += 1
+        self.differing_launches += bool(differing.any())
+        self._differing = self._differing | differing
+        with np.errstate(invalid="ignore", over="ignore"):
+            changes = np.abs(widen(output[differing]) - widen(self._first[differing]))
+        self._largest = max(self._largest, float(np.nan_to_num(changes, nan=np.inf).max(initial=0)))
+
+    def noted_in(self, report: Report) -> Report:
+        """Differences such as atomic additions give are a warning only: they pass, or are not the error."""
+        elements = int(np.count_nonzero(self._differing))
+        report = replace(report, repeats={"launches": self.launches, "differing": self.differing_launches})
+        if not elements:
+            return report
+        message = (
+            f"{self.differing_launches:,} of {self.launches:,} launches on the same inputs differ from the "
+            f"first, in {elements:,} of {self._differing.size:,} elements."
+        )
+        if all(check.passed for check in report.checks) or self._largest < _NEGLIGIBLE * report.stats.max_abs:
+            return report.warned("nondeterministic", message)
+        proved = [finding for finding in report.findings if finding.cause in _PROVED_BY_BUFFERS]
+        others = [finding for finding in report.findings if finding not in proved]
+        return with_first(replace(report, findings=others), [*proved, Finding("nondeterministic", message)])

@@ -1,0 +1,300 @@
+"""Lets a case that ran short of memory beside a worker's other large cases run again without them."""
+
+import contextlib
+import fcntl
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import IO, Any, Literal, NoReturn
+
+from ulpwatch import host_memory
+from ulpwatch.errors import NoVerdictError
+from ulpwatch.execution.kernels.channel import LONGEST_LOOK_S, StoppedError
+from ulpwatch.jsonable import Json
+from ulpwatch.processes import TetheredProcess
+from ulpwatch.progress import Step, progress
+from ulpwatch.sandbox.untrusted_files import delete_folder
+
+Mode = Literal["shared", "alone"]
+
+_LOCK_POLL_S = 0.05
+
+
+class MemoryLock:
+    """Every large case holds it. Without a `path` there are no other cases, so it is always held alone."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._file: IO[bytes] | None = None
+        self.mode: Mode | None = None if path else "alone"
+
+    def take(self, mode: Mode) -> bool:
+        """Does not wait. A refusal keeps what was held, which `flock` would not."""
+        if self._path is None or self.mode in (mode, "alone"):
+            return True
+        self._file = self._file or self._path.open("a+b")
+        try:
+            fcntl.lockf(self._file, fcntl.LOCK_NB | (fcntl.LOCK_EX if mode == "alone" else fcntl.LOCK_SH))
+        except (BlockingIOError, PermissionError):
+            return False
+        self.mode = mode
+        return True
+
+    def wait_for(self, mode: Mode, stop: threading.Event) -> None:
+        # Or two cases that both want to be alone would wait for each other.
+        self.release()
+        while not self.take(mode):
+            if stop.wait(_LOCK_POLL_S):
+                raise StoppedError
+
+    def release(self) -> None:
+        if self._file:
+            self._file.close()
+            self._file = self.mode = None
+
+
+# MERGED: Runs cases in a child process, and kills it when one is cancelled or passes its time or memory limit.
+# MERGED: Only a kill stops a long NumPy call. The child is trusted code: it starts the kernels' sandboxes itself.
+
+
+# Takes the result that should stand if the case is killed from here on.
+Save = Callable[[Any], None]
+
+_POLL_S = 0.02
+_NEIGHBOURS_S = 3
+_MIB = 2**20
+# A process below this size is never blamed for a shortage of memory.
+_SMALL_BYTES = 256 * _MIB
+_LEAST_RESERVE_BYTES = 128 * _MIB
+
+
+class CaseKilledError(Exception):
+    """`saved` is the last result that the case saved. `retry` says whether another attempt might end well."""
+
+    def __init__(self, reason: NoVerdictError, saved: Any, retry: bool) -> None:
+        super().__init__(reason.message)
+        self.reason, self.saved, self.retry = reason, saved, retry
+
+    def warn(self, report: Json) -> None:
+        message = f"This failure stands, but its report may be incomplete: {self.reason.message}."
+        report["warnings"].append({"code": "stopped", "message": message})
+
+
+class _CrowdedError(Exception):
+    """The case starts again once it holds the memory lock in this mode."""
+
+    def __init__(self, mode: Mode) -> None:
+        self.mode = mode
+
+
+class CaseProcess:
+    """Holds one object in a child process and calls its methods. The child starts when it is first needed."""
+
+    def __init__(
+        self, build: Callable[[Save], object], memory_bytes: int | None = None, lock: Path | None = None
+    ) -> None:
+        """`build` makes the object in the child. It, the arguments and the results are pickled.
+
+        Processes that run cases side by side name the same `lock` file.
+        """
+        self._lock = MemoryLock(lock)
+        self._build = build
+        self._memory_bytes = memory_bytes
+        self._cleanup = contextlib.ExitStack()
+        self._child: _Child | None = None
+        # While another thread has this set, a call kills the process and raises StoppedError.
+        self.stop = threading.Event()
+
+    @property
+    def running(self) -> bool:
+        return self._child is not None and self._child.process.poll() is None
+
+    def call(self, method: str, *arguments: object) -> Any:
+        """Raises CaseKilledError if the process passes a limit or dies."""
+        try:
+            while True:
+                try:
+                    return self._call_once(method, arguments)
+                except _CrowdedError as crowded:
+                    self._lock.wait_for(crowded.mode, self.stop)
+        finally:
+            self._lock.release()
+
+    def _call_once(self, method: str, arguments: tuple[object, ...]) -> Any:
+        try:
+            if self._child is None or not self.running:
+                self.close()
+                self._child = _Child(self._cleanup)
+                self._child.send(self._build)
+            watch = _Watch(self._child, self._memory_bytes, self._lock, self.stop)
+            self._child.send((method, arguments))
+            result = watch.result()
+        except BaseException:
+            self.close()
+            raise
+        # The child has freed what it can. A new one is the only way to get the rest back.
+        if host_memory.used_bytes(self._child.process.pid) > _SMALL_BYTES:
+            self.close()
+        return result
+
+    def close(self) -> None:
+        self._child = None
+        self._cleanup.close()
+
+
+class _Child:
+    def __init__(self, cleanup: contextlib.ExitStack) -> None:
+        # Its temporary folder, so that a kill leaves no file behind.
+        scratch = Path(tempfile.mkdtemp(prefix="ulpwatch-"))
+        cleanup.callback(delete_folder, scratch)
+        self.messages, sink = Pipe(duplex=False)
+        source, self._requests = Pipe(duplex=False)
+        cleanup.callback(self.messages.close)
+        cleanup.callback(self._requests.close)
+        with source, sink:
+            theirs = source.fileno(), sink.fileno()
+            tethered = TetheredProcess(
+                "ulpwatch.execution.case_process",
+                [str(descriptor) for descriptor in theirs],
+                scratch,
+                env={**os.environ, "TMPDIR": str(scratch)},
+                pass_fds=theirs,
+            )
+        cleanup.callback(tethered.kill)
+        self.process: subprocess.Popen[bytes] = tethered.process
+
+    def send(self, request: object) -> None:
+        """Streamed, since `Connection.send` would copy the tensors. A dead child shows in its messages."""
+        with contextlib.suppress(BrokenPipeError), open(self._requests.fileno(), "wb", closefd=False) as pipe:
+            pickle.dump(request, pipe, protocol=5)
+
+
+class _Watch:
+    """Follows one call."""
+
+    def __init__(
+        self, child: _Child, memory_bytes: int | None, lock: MemoryLock, stop: threading.Event
+    ) -> None:
+        self._lock = lock
+        self._child = child
+        self._memory_bytes = memory_bytes
+        self._stop = stop
+        self._step = Step()
+        self._saved: Any = None
+        self._oom_kills = host_memory.oom_kills()
+        self._limit_s = self._spent_s = 0.0
+
+    def result(self) -> Any:
+        looked = measured = time.monotonic()
+        while not self._stop.is_set():
+            ready = self._child.messages.poll(_POLL_S)
+            before, looked = looked, time.monotonic()
+            self._spent_s += min(looked - before, LONGEST_LOOK_S) * self._step.timed
+            if ready:
+                match self._receive():
+                    case "result", result:
+                        return result
+                    case "saved", saved:
+                        self._saved = saved
+                    case "kernel killed", detail:
+                        # Kernels take no lock, so others may be to blame even if nobody holds it.
+                        if self._lock.mode != "alone" and self._saved is None:
+                            raise _CrowdedError("alone")
+                        self._out_of_memory(detail)
+                    case "memory", detail:
+                        self._out_of_memory(detail)
+                    case "step", step:
+                        self._step = step
+                        if step.limit_s is not None:
+                            self._limit_s, self._spent_s = step.limit_s, 0.0
+            if self._spent_s > self._limit_s:
+                message = f"the case was still {self._step.activity} after {self._limit_s:g} s (timeout_s)"
+                raise CaseKilledError(NoVerdictError("timeout", message), self._saved, retry=False)
+            if looked - measured >= _POLL_S:
+                measured = looked
+                self._check_memory()
+        raise StoppedError
+
+    def _receive(self) -> tuple[str, Any]:
+        try:
+            message: tuple[str, Any] = self._child.messages.recv()
+        except (EOFError, OSError):
+            status = self._child.process.wait()
+            if status == -signal.SIGKILL and host_memory.oom_kills() > self._oom_kills:
+                self._require_lock("alone")
+                self._out_of_memory("Linux killed it")
+            text = f"the case's process ended with status {status} while {self._step.activity}"
+            raise CaseKilledError(NoVerdictError("infrastructure", text), self._saved, retry=True) from None
+        return message
+
+    def _check_memory(self) -> None:
+        used = host_memory.used_bytes(self._child.process.pid)
+        if used <= _SMALL_BYTES:
+            return
+        if self._memory_bytes and used > self._memory_bytes:
+            self._out_of_memory(
+                f"the limit is {self._memory_bytes // _MIB:,} MiB (ULPWATCH_CASE_MEMORY_BYTES)"
+            )
+        self._require_lock("shared")
+        # The reserve grows with the case, so that of several cases the largest is killed first.
+        reserve = max(used // 8, _LEAST_RESERVE_BYTES)
+        if host_memory.available_bytes() >= reserve:
+            return
+        self._require_lock("alone")
+        if (left := self._left_after_neighbours(reserve)) < reserve:
+            total = host_memory.total_bytes()
+            self._out_of_memory(
+                f"it had taken {used // _MIB:,} MiB, and {left // _MIB:,} of {total // _MIB:,} MiB were left"
+            )
+
+    def _left_after_neighbours(self, wanted: int) -> int:
+        """Pauses the case, since a neighbour that has just grown needs a moment to see the lock and go."""
+        deadline = time.monotonic() + _NEIGHBOURS_S
+        self._child.process.send_signal(signal.SIGSTOP)
+        try:
+            while (left := host_memory.available_bytes()) < wanted and time.monotonic() < deadline:
+                time.sleep(_POLL_S)
+        finally:
+            self._child.process.send_signal(signal.SIGCONT)
+        return left
+
+    def _require_lock(self, mode: Mode) -> None:
+        """A case that has failed never starts again, since it might then pass."""
+        if not self._lock.take(mode) and self._saved is None:
+            raise _CrowdedError(mode)
+
+    def _out_of_memory(self, detail: str) -> NoReturn:
+        message = f"the case ran out of memory while {self._step.activity}: {detail}"
+        raise CaseKilledError(NoVerdictError("infrastructure", message), self._saved, retry=False)
+
+
+def _serve(request_fd: int, message_fd: int) -> None:
+    host_memory.be_first_oom_victim()
+    messages = Connection(message_fd, readable=False)
+    progress.listener = lambda step: messages.send(("step", step))
+    with open(request_fd, "rb") as requests:
+        try:
+            target = pickle.load(requests)(lambda saved: messages.send(("saved", saved)))
+            while requests.peek(1):
+                method, arguments = pickle.load(requests)
+                result = getattr(target, method)(*arguments)
+                del arguments
+                if host_memory.used_bytes(os.getpid()) > _SMALL_BYTES:
+                    host_memory.return_freed_memory()
+                messages.send(("result", result))
+        except host_memory.OomKillError as error:
+            messages.send(("kernel killed", str(error)))
+        except MemoryError as error:
+            messages.send(("memory", str(error) or "an allocation failed"))
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,67 @@
+"""Makes the tensors that a plan describes, with the same values every time."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ulpwatch.cases.plan import Plan
+from ulpwatch.inputs.generators import GENERATORS, generate, generate_indices, harden, seeded_stream
+from ulpwatch.inputs.tensile import fill
+from ulpwatch.inputs.tosa import tosa_input
+from ulpwatch.ops.base import Problem
+from ulpwatch.tensors.dtypes import FORMATS, Array, is_integer, widen
+from ulpwatch.tensors.rounding import round_to
+
+# An uploaded tensor, by its id.
+Fetch = Callable[[str], Array]
+
+
+def make_tensors(plan: Plan, fetch: Fetch) -> dict[str, Array]:
+    return {name: make_tensor(plan, name, fetch) for name in (*plan.inputs, *plan.given)}
+
+
+def make_tensor(plan: Plan, name: str, fetch: Fetch) -> Array:
+    """An input, or one of `actual`, `expected` and `bound`."""
+    case = plan.case
+    given, operand = {**case.inputs, **case.given_tensors}[name], {**plan.inputs, **plan.given}[name]
+    dtype, problem = operand.type.dtype, plan.main.problem if plan.outputs else None
+    if given.tensor:
+        return fetch(given.tensor)
+    if given.values is not None:
+        return given.literal(dtype, operand.type.shape)
+    stream = seeded_stream(case.name if case.seed is None else case.seed, name + plan.point.scope)
+    scale, offset = 1.0 if given.scale is None else given.scale, given.offset or 0.0
+    if given.init is None and is_integer(dtype) and (use := _use_as_indices(plan, name)):
+        user, role = use
+        limit = user.op.index_range(role, user.types)
+        return generate_indices(operand.type, stream, limit, distinct=user.op.destination is not None)
+    if given.init is None or given.init in GENERATORS:
+        tensor = generate(given.init or "normal", operand.type, stream, scale, offset)
+        if plan.point.hard_values is None or dtype not in FORMATS:
+            return tensor
+        return harden(plan.point.hard_values, tensor, stream, name == plan.first_input)
+    if problem and given.init == "tosa":
+        tensor = tosa_input(problem, name, plan.main.operand.type.dtype, plan.point.dims["data_set"])
+    else:
+        tensor = fill(given.init, dtype, operand.layout, stream)
+    with np.errstate(all="ignore"):
+        return (
+            tensor
+            if (scale, offset) == (1, 0)
+            else round_to(np.asarray(widen(tensor) * scale + offset), dtype)
+        )
+
+
+def _use_as_indices(plan: Plan, name: str) -> tuple[Problem, str] | None:
+    """The first problem that takes this input as indices, and what it calls it."""
+    uses = [(plan, name)] if plan.outputs else []
+    uses += [
+        (node, role)
+        for node in plan.members.values()
+        for role, x in node.case.inputs.items()
+        if x.tensor == name
+    ]
+    for user, role in uses:
+        if user.main.problem and role in user.main.problem.op.index_inputs:
+            return user.main.problem, role
+    return None

@@ -1,0 +1,136 @@
+"""The parent's end of a kernel's process: requests, deadlines, deaths and printed output."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import threading
+import time
+from pathlib import Path
+
+from ulpwatch.errors import NoVerdictError, require_room
+from ulpwatch.execution.kernels.replies import MAX_LOG_BYTES, MAX_REPLY_BYTES, Log, garbled, read_reply
+from ulpwatch.jsonable import Json
+from ulpwatch.sandbox.policy import Sandbox
+from ulpwatch.sandbox.process import KernelProcess
+from ulpwatch.sandbox.usage import past_limit
+
+_POLL_S = 0.2
+# A longer gap between two looks means that this process was paused, and the kernel with it.
+LONGEST_LOOK_S = 0.5
+
+
+class StoppedError(Exception):
+    """Nobody wants this case's verdict any more."""
+
+
+class Channel:
+    def __init__(self, folder: Path, stop: threading.Event, sandbox: Sandbox | None) -> None:
+        self._folder = folder
+        self._stop = stop
+        self._sandbox = sandbox
+        self._printed_bytes = 0
+        self._requests, request_source = socket.socketpair()
+        self._requests.setblocking(False)
+        self._replies, reply_sink = os.pipe()
+        self._output, output_sink = os.pipe()
+        theirs = (request_source.detach(), reply_sink)
+        try:
+            command = ["ulpwatch.execution.kernels.child", *map(str, theirs)]
+            self._child = KernelProcess(command, folder, sandbox, output_sink, theirs)
+        except BaseException:
+            self._close_ours()
+            raise
+        finally:
+            for descriptor in (*theirs, output_sink):
+                os.close(descriptor)
+
+    @property
+    def alive(self) -> bool:
+        return self._child.alive
+
+    def ask(self, request: Json, timeout_s: float, log: Log, tensors_fd: int | None = None) -> Json:
+        """Loads a kernel or, given its tensors, launches it. After a NoVerdictError, close the channel."""
+        launching = tensors_fd is not None
+        self._printed_bytes = 0
+        with contextlib.suppress(ConnectionError, BlockingIOError):  # the wait for the reply then says why
+            socket.send_fds(self._requests, [b" "], [] if tensors_fd is None else [tensors_fd])
+        try:
+            unsent = json.dumps(request).encode() + b"\n"
+            line = self._exchange(unsent, "running" if launching else "compiling", timeout_s, log)
+            self._child.check_limits()
+            return read_reply(line, launching)
+        except NoVerdictError as error:
+            require_room(self._folder, f"{error.message}\n{log}")
+            if self._sandbox is None:
+                raise
+            raise NoVerdictError(error.kind, self._sandbox.explained(error.message, str(log))) from None
+
+    def close(self) -> None:
+        self._child.kill()
+        self._close_ours()
+
+    def _close_ours(self) -> None:
+        self._requests.close()
+        os.close(self._replies)
+        os.close(self._output)
+
+    def _exchange(self, unsent: bytes, activity: str, timeout_s: float, log: Log) -> bytes:
+        """Nothing here blocks, so a process that stops reading still meets its deadline."""
+        waited_s, looked = 0.0, time.monotonic()
+        line = b""
+        pipes = select.poll()
+        for descriptor in (self._output, self._replies):
+            pipes.register(descriptor, select.POLLIN)
+        open_pipes = 2
+        while not line.endswith(b"\n"):
+            if self._stop.is_set():
+                raise StoppedError
+            died = not self.alive
+            unsent = unsent and self._send(unsent)
+            ready = pipes.poll(1000 * _POLL_S if open_pipes and not died and not unsent else 1)
+            for descriptor, _ in ready:
+                if not (data := os.read(descriptor, MAX_LOG_BYTES)):
+                    pipes.unregister(descriptor)
+                    open_pipes -= 1
+                elif descriptor == self._output:
+                    self._take_output(data, log)
+                elif len(line := line + data) > MAX_REPLY_BYTES:
+                    raise garbled()
+            if died and not ready:
+                raise self._death(self._child.wait(), activity)
+            before, looked = looked, time.monotonic()
+            waited_s += min(looked - before, LONGEST_LOOK_S)
+            if waited_s > timeout_s and not line.endswith(b"\n"):
+                raise NoVerdictError("timeout", f"the kernel was still {activity} after {timeout_s:g} s")
+        return line
+
+    def _send(self, data: bytes) -> bytes:
+        """Returns what is left to send."""
+        try:
+            return data[self._requests.send(data) :]
+        except BlockingIOError:
+            return data
+        except ConnectionError:
+            return b""
+
+    def _take_output(self, data: bytes, log: Log) -> None:
+        log.add(data)
+        self._printed_bytes += len(data)
+        if self._sandbox and self._printed_bytes > self._sandbox.limits.output_bytes:
+            raise past_limit(self._sandbox.limits, "output_bytes")
+
+    def _death(self, status: int, activity: str) -> NoVerdictError:
+        if status >= 0:
+            message = f"the kernel's process exited with status {status} while {activity}"
+            return NoVerdictError("crash", message)
+        if -status == signal.SIGKILL:
+            message = f"SIGKILL ended the kernel while {activity}; was memory short?"
+            return NoVerdictError("infrastructure", message)
+        if -status == signal.SIGXFSZ and self._sandbox:
+            return past_limit(self._sandbox.limits, "disk_bytes")
+        name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
+        message = f"the kernel died of {name} ({signal.strsignal(-status)}) while {activity}"
+        return NoVerdictError("crash", message)

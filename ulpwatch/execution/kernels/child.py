@@ -1,0 +1,76 @@
+"""The kernel's process. It loads one kernel, then launches it for each request, one JSON line each way."""
+
+import ctypes
+import json
+import mmap
+import os
+import resource
+import socket
+import sys
+import time
+from collections.abc import Iterator
+
+from ulpwatch.backends import BACKENDS
+from ulpwatch.backends.base import Buffer, Call, Loaded
+from ulpwatch.errors import NoVerdictError, UnsupportedError
+from ulpwatch.execution.kernels.replies import shortened
+from ulpwatch.jsonable import Json
+
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_PROT_NONE = 0
+
+
+def main(request_fd: int, reply_fd: int) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    loaded: Loaded | None = None
+    with os.fdopen(reply_fd, "w") as replies:
+        for request, files in _requests(request_fd):
+            try:
+                if loaded is None:
+                    loaded = BACKENDS[request["kernel"]["backend"]].load(request["kernel"], request["dtype"])
+                    found = {key: shortened(str(value)) for key, value in loaded.environment.items()}
+                    reply: Json = {"environment": found}
+                else:
+                    reply = _launch(loaded, request, files[0])
+            except NoVerdictError as error:
+                reply = {"error": error.kind, "message": shortened(error.message)}
+            except OSError as error:
+                reply = {"error": "infrastructure", "message": f"{type(error).__name__}: {error}"}
+            except UnsupportedError as error:
+                reply = {"unsupported": str(error)}
+            _LIBC.fflush(None)
+            print(json.dumps(reply), file=replies, flush=True)
+
+
+def _requests(descriptor: int) -> Iterator[tuple[Json, list[int]]]:
+    """A byte precedes each line. For a launch it carries the tensors' file, which has no name."""
+    with socket.socket(fileno=descriptor) as connection, connection.makefile("rb") as lines:
+        while (received := socket.recv_fds(connection, 1, 1))[0]:
+            yield json.loads(lines.readline()), received[1]
+
+
+def _launch(loaded: Loaded, request: Json, tensors_fd: int) -> Json:
+    buffers = {name: Buffer(*fields) for name, fields in request["buffers"].items()}
+    with os.fdopen(tensors_fd, "r+b") as file:
+        memory = mmap.mmap(file.fileno(), 0)
+    _forbid_gaps(memory, buffers)
+    call = Call(memory, buffers, **request["call"])
+    writes_output = loaded.writes_output(call) if callable(loaded.writes_output) else loaded.writes_output
+    started = time.perf_counter()
+    loaded.launch(call)
+    return {"seconds": time.perf_counter() - started, "writes_output": writes_output}
+
+
+def _forbid_gaps(memory: mmap.mmap, buffers: dict[str, Buffer]) -> None:
+    """Makes an access beyond the guard zones fault, where it would otherwise go unseen."""
+    base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    edges = sorted(
+        {0, len(memory), *(edge for buffer in buffers.values() for edge in (buffer.start, buffer.stop))}
+    )
+    for start, stop in zip(edges[::2], edges[1::2], strict=True):
+        if _LIBC.mprotect(ctypes.c_void_p(base + start), ctypes.c_size_t(stop - start), _PROT_NONE):
+            raise NoVerdictError("infrastructure", f"mprotect failed: {os.strerror(ctypes.get_errno())}")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]))

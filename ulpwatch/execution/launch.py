@@ -1,0 +1,241 @@
+"""Judges a plan's outputs against its op, its own reference, or the tensor that it brings."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ulpwatch.backends import BACKENDS
+from ulpwatch.cases.plan import Plan
+from ulpwatch.diagnose.buffers import with_stray_read
+from ulpwatch.errors import NoVerdictError, UnsupportedError
+from ulpwatch.execution.assess import Assessed, against_op, against_tensor, announce_failures
+from ulpwatch.execution.buffers import (
+    Buffers,
+    Probe,
+    Variation,
+    modified_inputs,
+    outputs_with_poison,
+    stage,
+    with_guards,
+)
+from ulpwatch.execution.kernels.runner import KernelHost, KernelRunner, Trace
+from ulpwatch.execution.own_reference import own_solutions
+from ulpwatch.guards import Flush, Leftovers, find_leftovers
+from ulpwatch.progress import progress
+from ulpwatch.reference import Solution
+from ulpwatch.report.model import Report
+from ulpwatch.scan.judge import judge
+from ulpwatch.scan.listing import element_log
+from ulpwatch.tensors.dtypes import Tensors
+
+# One plan's outputs, by name.
+Judged = dict[str, Assessed]
+
+
+def judge_outputs(
+    plan: Plan, tensors: Tensors, actuals: Tensors, runner: KernelRunner, trace: Trace
+) -> Judged:
+    case, judged = plan.case, {}
+    progress.begin("computing the reference")
+    inputs = {name: tensors[name] for name in plan.inputs}
+    if case.kernel and (operands := BACKENDS[case.kernel.backend].operands):
+        inputs = operands(case.kernel.given(), case.op, inputs)
+    own = own_solutions(plan, case.reference, inputs, runner, trace) if case.reference else {}
+    for name, target in plan.outputs.items():
+        layout = target.operand.layout
+        if target.problem:
+            layouts = {**{role: operand.layout for role, operand in plan.operands.items()}, "out": layout}
+            judged[name] = against_op(actuals[name], layouts, target.problem, inputs, target.rules, case)
+            continue
+        solution = own[name] if own else Solution(tensors["expected"], target.rules, {})
+        if "bound" in plan.given:
+            solution.aids["bound"] = tensors["bound"]
+        judged[name] = against_tensor(actuals[name], layout, solution, case)
+    return judged
+
+
+def log_elements(plan: Plan, title: str, tensors: Tensors, output: Assessed, trace: Trace) -> None:
+    if plan.case.log_differences and output.expected is not None:
+        inputs = {name: tensors[name] for name in plan.inputs}
+        text = element_log(output.report, output.actual, output.expected, inputs, plan.case.max_log_elements)
+        trace.log.add(f"{title}:\n{text}\n".encode())
+
+
+# MERGED: Launches a plan's kernel as often as its case asks, and reports the first launch that fails.
+
+
+# One launch serves them all. Only a group has several.
+Problems = Sequence[tuple[Plan, Tensors]]
+
+_FLUSHES: dict[str, list[Flush]] = {
+    "guard_page_front": ["front"],
+    "guard_page_back": ["back"],
+    "guard_page_all": ["front", "back"],
+}
+_SIDES = {"front": "start", "back": "end"}
+
+
+class _Launched(NamedTuple):
+    plan: Plan
+    tensors: Tensors
+    buffers: Buffers
+    wrote_outputs: bool
+
+
+def run_problems(plan: Plan, problems: Problems, runner: KernelRunner, trace: Trace) -> list[Judged]:
+    if plan.case.kernel is None:
+        return [judge_outputs(own, given, {"out": given["actual"]}, runner, trace) for own, given in problems]
+    host = runner.host(plan.case.kernel.given(), plan.dtype.name, is_reference=False)
+    judged: list[Judged] = []
+    variations: dict[tuple[int, str], Variation] = defaultdict(Variation)
+    try:
+        launches = _launches(plan, problems, host, trace)
+        for launched in _distinct(launches, variations) if plan.case.repeat > 1 else launches:
+            if not any(report.failed for report in _reports(judged)):
+                probes = _probe(plan, launched, host, trace)
+                judged = [_examine(*pair, runner, trace) for pair in zip(launched, probes, strict=True)]
+                _note_stray_reads(plan, launched, judged, host, trace)
+                if len(_flushes(plan)) > 1:
+                    announce_failures(output for outputs in judged for output in outputs.values())
+            if any(report.wrote_astray for report in _reports(judged)):
+                host.replace_process()
+                break
+    except NoVerdictError as error:
+        if error.kind == "infrastructure" or not any(report.failed for report in _reports(judged)):
+            raise
+        trace.log.add(f"A launch after the one that failed ended in an error: {error}\n".encode())
+    for (number, name), variation in variations.items():
+        output = judged[number][name]
+        judged[number][name] = output._replace(report=variation.noted_in(output.report))
+    return judged
+
+
+def _distinct(
+    launches: Iterator[list[_Launched]], variations: dict[tuple[int, str], Variation]
+) -> Iterator[list[_Launched]]:
+    """Notes each launch's outputs, and leaves out a launch that only repeats an earlier one."""
+    seen = set()
+    for launched in launches:
+        for number, problem in enumerate(launched):
+            for name in problem.plan.outputs:
+                variations[number, name].add(problem.buffers[name].tensor)
+        if (fingerprint := _fingerprint(launched)) not in seen:
+            seen.add(fingerprint)
+            yield launched
+
+
+def _flushes(plan: Plan) -> list[Flush]:
+    """One for each launch."""
+    return _FLUSHES.get(plan.case.bounds_check, [None]) * plan.case.repeat
+
+
+def _launches(plan: Plan, problems: Problems, host: KernelHost, trace: Trace) -> Iterator[list[_Launched]]:
+    for number, flush in enumerate(_flushes(plan)):
+        if number:
+            progress.begin("repeating its launch", plan.case.judging_time_s)
+        try:
+            launched = _launch(plan, problems, host, trace, flush)
+        except NoVerdictError as error:
+            if flush is None or error.kind != "crash":
+                raise
+            hint = f"A guard page lay at each tensor's {_SIDES[flush]}: look for an access beyond it."
+            raise NoVerdictError("crash", f"{error.message}\n{hint}") from None
+        yield launched
+
+
+def _launch(
+    plan: Plan, problems: Problems, host: KernelHost, trace: Trace, flush: Flush, probe: Probe = None
+) -> list[_Launched]:
+    staged = [(own, tensors, stage(own, tensors, flush, probe)) for own, tensors in problems]
+    named = {name + own.point.scope: x for own, _, buffers in staged for name, x in buffers.items()}
+    with progress.untimed("running its kernel"):
+        wrote_outputs = host.launch(named, plan.calls["kernel"], plan.case.timeout_s, trace)
+    return [_Launched(*problem, wrote_outputs) for problem in staged]
+
+
+def _probe(plan: Plan, launched: list[_Launched], host: KernelHost, trace: Trace) -> list[Buffers]:
+    """Launches again if poison is left, to tell whether the kernel computed it. Gives the suspect outputs."""
+    suspects = [outputs_with_poison(x.plan, x.buffers) if x.wrote_outputs else [] for x in launched]
+    again = _launch_again(plan, launched, host, trace, "outputs") if any(suspects) else None
+    if again is None:
+        return [{} for _ in launched]
+    return [{name: x.buffers[name] for name in names} for x, names in zip(again, suspects, strict=True)]
+
+
+def _launch_again(
+    plan: Plan, launched: list[_Launched], host: KernelHost, trace: Trace, probe: Probe
+) -> list[_Launched] | None:
+    """It only serves the diagnosis, so its failure changes no verdict."""
+    try:
+        return _launch(plan, [x[:2] for x in launched], host, Trace(), None, probe)
+    except (NoVerdictError, UnsupportedError) as error:
+        if isinstance(error, NoVerdictError) and error.kind == "infrastructure":
+            raise
+        trace.log.add(f"A launch that looks for the cause ended in an error: {error}\n".encode())
+        return None
+
+
+def _note_stray_reads(
+    plan: Plan, launched: list[_Launched], judged: list[Judged], host: KernelHost, trace: Trace
+) -> None:
+    """NaN that comes and goes with the poison around the inputs was read from there."""
+    suspects = [
+        (number, name)
+        for number, outputs in enumerate(judged)
+        for name, output in outputs.items()
+        if [x.cause for x in output.report.findings[:1]] == ["nonfinite"] and np.isnan(output.actual).any()
+    ]
+    if not suspects or not (in_zeros := _launch_again(plan, launched, host, trace, "inputs")):
+        return
+    # A kernel that races may lose its NaN in any launch.
+    if not (in_poison := _launch_again(plan, launched, host, trace, None)):
+        return
+    for number, name in suspects:
+        first, cleared, again = (
+            np.isnan(x[number].buffers[name].tensor) for x in (launched, in_zeros, in_poison)
+        )
+        output, problem = judged[number][name], launched[number].plan.outputs[name].problem
+        if np.array_equal(first, again) and (count := int(np.count_nonzero(first & ~cleared))):
+            solution, mended = output.solution, in_zeros[number].buffers[name].tensor
+            extra = bool(problem and problem.dot_length and solution and judge(mended, *solution).passed)
+            judged[number][name] = output._replace(report=with_stray_read(output.report, count, extra))
+
+
+def _examine(launched: _Launched, probed: Buffers, runner: KernelRunner, trace: Trace) -> Judged:
+    plan, tensors, buffers, wrote_outputs = launched
+    actuals = {name: buffers[name].tensor for name in plan.outputs}
+    judged = judge_outputs(plan, tensors, actuals, runner, trace)
+    leftovers = {name: find_leftovers(buffers[name], buffer) for name, buffer in probed.items()}
+    lucky = {
+        name: probed[name].tensor
+        for name, x in leftovers.items()
+        if any(x) and not judged[name].report.failed
+    }
+    if lucky and plan.case.guard_mode == "strict":
+        # The poison happened to be the right answer. The other launch had no such luck.
+        judged = judge_outputs(plan, tensors, {**actuals, **lucky}, runner, trace)
+    modified = modified_inputs(plan, tensors, buffers)
+    for name, output in judged.items():
+        report = replace(output.report, modified_inputs=modified if name == next(iter(judged)) else [])
+        report = with_guards(
+            report, plan, name, buffers[name], wrote_outputs, leftovers.get(name, Leftovers())
+        )
+        judged[name] = output._replace(report=report)
+    return judged
+
+
+def _fingerprint(launched: Sequence[_Launched]) -> bytes:
+    """Of everything that a launch can change."""
+    digest = hashlib.sha256()
+    for problem in launched:
+        for buffer in problem.buffers.values():
+            digest.update(buffer.flat.view(np.uint8).data)
+    return digest.digest()
+
+
+def _reports(judged: Sequence[Judged]) -> list[Report]:
+    return [output.report for outputs in judged for output in outputs.values()]

@@ -1,0 +1,62 @@
+"""What became of a case, and of a run."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from ulpwatch.errors import NoVerdictError
+from ulpwatch.execution.assess import Assessed
+from ulpwatch.execution.kernels.runner import Trace
+from ulpwatch.jsonable import Json
+from ulpwatch.report.model import Report
+
+
+@dataclass
+class Outcome:
+    """Filled in as the case travels, so an error keeps whatever came before it."""
+
+    report: Report | None = None
+    error: NoVerdictError | None = None
+    trace: Trace = field(default_factory=Trace)
+    input_ids: dict[str, str] = field(default_factory=dict)
+    # Why the backend declined the case.
+    declined: str | None = None
+    # Each output's tensors, by the name of its part. The report's own are under "".
+    outputs: dict[str, Assessed] = field(default_factory=dict)
+
+    @property
+    def status(self) -> str:
+        if self.report is not None:
+            return self.report.status
+        return "error" if self.declined is None else "unsupported"
+
+    def to_dict(self) -> Json:
+        return {
+            "status": self.status,
+            "report": None if self.report is None else self.report.to_dict(),
+            "error": self.error and {"kind": self.error.kind, "message": self.error.message},
+            "note": self.declined,
+            "environment": self.trace.environment,
+            "log": str(self.trace.log),
+        }
+
+
+def has_no_verdict(report: Json | None) -> bool:
+    """Unlike the other `unchecked` results, which nobody asked to judge, such a one must not pass its run."""
+    return report is not None and report["status"] == "unchecked" and not report["passed"]
+
+
+def status_of_results(results: Iterable[Json]) -> str:
+    return run_status(Counter("error" if has_no_verdict(x.get("report")) else x["status"] for x in results))
+
+
+def run_status(counts: Mapping[str, int]) -> str:
+    """From the number of results with each status."""
+    present = {status for status, count in counts.items() if count}
+    if present & {"queued", "running"}:
+        return "queued" if present == {"queued"} else "running"
+    if "cancelled" in present:
+        return "cancelled"
+    if "failed" in present:
+        return "failed"
+    return "error" if "error" in present or "passed" not in present else "passed"

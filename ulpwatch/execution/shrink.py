@@ -1,0 +1,115 @@
+"""Reruns a failed case at smaller dims."""
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache, partial
+
+from ulpwatch.cases.plan import Plan
+from ulpwatch.cases.run_plan import plan_point
+from ulpwatch.errors import InputError
+from ulpwatch.execution.assess import undiagnosed
+from ulpwatch.execution.inputs import Fetch
+from ulpwatch.execution.result import Outcome
+from ulpwatch.jsonable import Json
+from ulpwatch.limits import SHRINK_TIME_S
+from ulpwatch.report.model import Report
+from ulpwatch.report.summary import headline
+from ulpwatch.tensors.layout import TensorType
+
+
+class _OutOfTimeError(Exception):
+    pass
+
+
+def shrink_case(plan: Plan, failure: Report, fetch: Fetch, run: Callable[[Plan], Outcome]) -> Json:
+    """A smaller case counts only if it fails in the same way, since the kernel may not take every size."""
+    describe = cache(lambda identifier: TensorType.of(fetch(identifier)))
+    deadline = time.monotonic() + min(SHRINK_TIME_S, plan.case.judging_time_s)
+    attempts, smallest = 0, (plan, failure)
+
+    def resized(dims: Dims) -> Plan | None:
+        with contextlib.suppress(InputError):
+            return plan_point(replace(plan.point, dims={**plan.point.dims, **dims}), describe)
+        return None
+
+    def still_fails(dims: Dims) -> bool:
+        nonlocal attempts, smallest
+        if time.monotonic() > deadline:
+            raise _OutOfTimeError
+        candidate = resized(dims)
+        # A dim that sets no shape, such as a tile size, is a setting and not a size.
+        if candidate is None or _shapes(candidate) == _shapes(smallest[0]):
+            return False
+        attempts += 1
+        with undiagnosed():
+            report = run(candidate).report
+        if report is None or _symptoms(report) != _symptoms(failure):
+            return False
+        smallest = candidate, report
+        return True
+
+    complete = False
+    with contextlib.suppress(_OutOfTimeError):
+        shrink(plan.point.dims, still_fails)
+        complete = True
+    shown = smallest[1]
+    if shown is not failure:
+        # Only this one is diagnosed. A race need not show again, and then its check speaks for it.
+        again = run(smallest[0]).report
+        shown = again if again is not None and _symptoms(again) == _symptoms(failure) else shown
+    summary = headline(shown.to_dict())
+    return {"dims": smallest[0].point.dims, "attempts": attempts, "complete": complete, "headline": summary}
+
+
+def _shapes(plan: Plan) -> list[object]:
+    return [*(operand.type.shape for operand in plan.operands.values()), *map(_shapes, plan.members.values())]
+
+
+def _symptoms(report: Report) -> tuple[object, ...]:
+    wrong = [not check.passed for check in report.checks]
+    return report.failed, report.shows, report.wrote_astray, wrong, bool(report.stats.nonfinite_mismatches)
+
+
+# MERGED: Finds small dims at which a failure remains.
+
+
+Dims = dict[str, int]
+
+# Tile bugs come and go from one size to the next, so each size up to this is tried.
+_EVERY_SIZE_UP_TO = 33
+
+
+def shrink(dims: Mapping[str, int], still_fails: Callable[[Dims], bool]) -> Dims:
+    """Lowers one dim at a time, largest first, until none can be lowered. Each failure found is adopted."""
+    best, passed = dict(dims), set[tuple[int, ...]]()
+
+    def adopt(name: str, size: int) -> bool:
+        candidate = {**best, name: size}
+        if tuple(candidate.values()) in passed or not still_fails(candidate):
+            passed.add(tuple(candidate.values()))
+            return False
+        best[name] = size
+        return True
+
+    before = None
+    while before != best:
+        before = dict(best)
+        for name in sorted(best, key=best.__getitem__, reverse=True):
+            _lower(best[name], partial(adopt, name))
+    return best
+
+
+def _lower(current: int, adopt: Callable[[int], bool]) -> None:
+    """Takes the first of the likely sizes that fails, and then bisects below it."""
+    powers = {2**bits + step for bits in range(current.bit_length()) for step in (-1, 0, 1)}
+    passing = 0
+    for size in sorted(size for size in {*range(_EVERY_SIZE_UP_TO + 1), *powers} if 0 < size < current):
+        if adopt(size):
+            current = size
+            break
+        passing = size
+    while current - passing > 1:
+        middle = (current + passing) // 2
+        passing, current = (passing, middle) if adopt(middle) else (middle, current)

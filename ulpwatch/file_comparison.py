@@ -1,0 +1,36 @@
+"""Two files, judged as one pair of tensors or name by name."""
+
+from collections.abc import Iterator
+
+from ulpwatch.api import Checks, compare
+from ulpwatch.errors import InputError
+from ulpwatch.execution.assess import Assessed
+from ulpwatch.execution.result import status_of_results
+from ulpwatch.jsonable import Json
+from ulpwatch.tensors.dtypes import Tensors
+from ulpwatch.tensors.pairing import Files, describe_absence
+
+
+def compare_by_name(files: Files, checks: Checks | None) -> Json:
+    """`{"status", "results"}`, as for a run."""
+    results = [result for result, _ in judge_by_name(files, checks)]
+    return {"status": status_of_results(results), "results": results}
+
+
+def judge_by_name(files: Files, checks: Checks | None) -> Iterator[tuple[Json, Assessed | None]]:
+    """Each result, with its tensors if it has a report. They are unpacked a pair at a time."""
+    for name, lacking in files.names():
+        result: Json = {"name": name, "status": "error", "report": None, "error": None, "note": None}
+        try:
+            if lacking:
+                raise InputError(describe_absence(name, lacking))
+            judged = judge_pair(files.pick(name).read(), checks)
+        except InputError as error:
+            yield result | {"error": {"kind": "input", "message": str(error)}}, None
+        else:
+            yield result | {"status": judged.report.status, "report": judged.report.to_dict()}, judged
+
+
+def judge_pair(tensors: Tensors, checks: Checks | None) -> Assessed:
+    actual, expected = tensors["actual"], tensors["expected"]
+    return Assessed(compare(actual, expected, checks, tensors.get("bound")), actual, expected)

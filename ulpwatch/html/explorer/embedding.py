@@ -1,0 +1,193 @@
+"""What travels to the browser: sheets of cells, and the readouts of single elements."""
+
+import base64
+import json
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from ulpwatch.execution.assess import Assessed
+from ulpwatch.html.explorer.layers import (
+    REJECTED,
+    VIEWS,
+    Elements,
+    Layers,
+    elements_of,
+    layer_names,
+    overview,
+    worst_index,
+)
+from ulpwatch.html.explorer.planes import Plane, Region
+from ulpwatch.html.heatmap import figure_of, render_png
+from ulpwatch.jsonable import Json, jsonable
+from ulpwatch.report.model import Report
+from ulpwatch.report.summary import element_figures
+from ulpwatch.tensors.blocks import Block
+from ulpwatch.tensors.dtypes import Array, format_of, is_integer, parse_dtype, part_dtype, python_values
+from ulpwatch.tensors.layout import folded_shape
+
+
+def sheet(plane: Plane, region: Region, cell: tuple[int, int], layers: Layers) -> Json:
+    """Each layer is float32, and the marks are bytes."""
+    return {
+        "plane": plane,
+        "row": region[0].start,
+        "col": region[1].start,
+        "cell": cell,
+        "shape": layers["marks"].shape,
+        "layers": {name: _packed(layer.tobytes()) for name, layer in layers.items()},
+    }
+
+
+def packed_readouts(elements: Elements, numbers: Array) -> str:
+    return _packed(json.dumps(readouts(elements, numbers), separators=(",", ":")).encode(), level=6)
+
+
+def _packed(data: bytes, level: int = 1) -> str:
+    return base64.b64encode(zlib.compress(data, level)).decode()
+
+
+def readouts(elements: Elements, numbers: Array) -> Json:
+    """A list for each figure. They are text, since JavaScript's numbers cannot hold 64-bit integers."""
+    block = elements.block(numbers)
+    values = _values(block)
+    with np.errstate(all="ignore"):
+        steps = zip(block.steps.tolist(), block.ulps.tolist(), strict=True)
+        return {
+            "actual": [actual for actual, _ in values],
+            "expected": [expected for _, expected in values],
+            "error": _errors(block),
+            "ulps": [str(exact) if 0 < rough < np.inf else f"{rough:g}" for exact, rough in steps],
+            "actual_bits": _bits(block.actual),
+            "expected_bits": _bits(block.rounded),
+        }
+
+
+def _values(block: Block) -> list[tuple[str, str]]:
+    """With the digits of the report's tables, but a whole number as it would be typed."""
+    sides, dtype = [python_values(block.actual), python_values(block.expected)], block.actual.dtype
+    if is_integer(dtype) or is_integer(block.expected.dtype):
+        return [(str(a), str(b)) for a, b in zip(*sides, strict=True)]
+    pairs = zip(*jsonable(sides), strict=True)
+    return [element_figures({"actual": a, "expected": b}, dtype.name) for a, b in pairs]
+
+
+def _errors(block: Block) -> list[str]:
+    if is_integer(block.actual.dtype) and is_integer(block.expected.dtype):
+        pairs = zip(block.actual.tolist(), block.expected.tolist(), strict=True)
+        return [str(actual - expected) for actual, expected in pairs]
+    return [f"{error:.6g}" for error in np.where(block.same & ~block.finite, 0, block.difference).tolist()]
+
+
+def _bits(values: Array) -> list[str]:
+    """In hexadecimal. A complex number has two words."""
+    size = part_dtype(values.dtype).itemsize
+    words = values.view(f"u{size}").reshape(values.size, -1).tolist()
+    return [" ".join(f"{word:0{2 * size}x}" for word in element) for element in words]
+
+
+# MERGED: What a page hands to the explorer: where its data is, or for a file that opens offline, the data.
+# MERGED: An empty embedding has nothing to show. Otherwise `data` is for the script, and the rest for the template.
+
+
+_PICTURE_SIZE = 1024
+_ALL_UP_TO = 2**16
+_AROUND_WORST = 2**14
+
+
+def for_tensors(report: Report, actual: Array, expected: Array) -> Json:
+    if not report.stats.count:
+        return {}
+    described = report.to_dict()
+    elements = elements_of(Assessed(report, actual, expected), described)
+    views, (sheets, notes) = elements.views, _within_budget(elements)
+    if report.heatmap.metric not in views:
+        sheets.insert(0, _summary(described, report.heatmap.cells))
+    picture = base64.b64encode(render_png(report.heatmap.cells, described, _PICTURE_SIZE)).decode()
+    return _embedding(described, views, sheets, notes, f"data:image/png;base64,{picture}", None)
+
+
+def element_query(index: Sequence[int]) -> str:
+    """Opens the explorer on one element. It has no leading question mark."""
+    return "at=" + ",".join(map(str, index))
+
+
+def _embedding(
+    report: Json,
+    views: list[str],
+    sheets: list[Json],
+    notes: list[str],
+    picture: str | None,
+    remote: Json | None,
+) -> Json:
+    """`views` are those that single elements can be seen in."""
+    shape, dtype, metric = tuple(report["shape"]), parse_dtype(report["dtype"]), report["heatmap"]["metric"]
+    if views and picture and metric not in views:
+        reason = "only a sample was judged" if report["sampling"] else "the allowances were not kept"
+        notes = [*notes, f"Error over allowance is the verdict's summary, since {reason}."]
+    data = {
+        "shape": shape,
+        "dtype": dtype.name,
+        "fraction_bits": None if is_integer(dtype) else format_of(dtype).fraction_bits,
+        "whole": Plane.whole(shape),
+        "largest": {name: report["stats"][name] for name in ("max_abs", "max_rel", "max_ulp")},
+        "worst": [
+            entry | dict(zip(("actual", "expected"), element_figures(entry, dtype.name), strict=True))
+            for entry in report["mismatches"]
+        ],
+        "sampled": bool(report["sampling"]),
+        "remote": remote,
+        "sheets": sheets,
+    }
+    return {
+        "data": data,
+        "views": [view for view in VIEWS if view in views or (picture and view == metric)],
+        "notes": notes,
+        "report": report,
+        "picture": picture,
+        "figure": picture and figure_of(report, _PICTURE_SIZE),
+    }
+
+
+def _summary(report: Json, cells: Array) -> Json:
+    plane, metric = Plane.matrix(*folded_shape(tuple(report["shape"]))), report["heatmap"]["metric"]
+    marks = ((cells > 1) & (metric == "allowance")) * REJECTED
+    return sheet(plane, plane.everything, report["heatmap"]["cell_shape"], {metric: cells, "marks": marks})
+
+
+def _within_budget(elements: Elements) -> tuple[list[Json], list[str]]:
+    plane = Plane.whole(tuple(elements.report["shape"]))
+    if elements.actual.size <= _ALL_UP_TO:
+        return [_exact(elements, plane.numbers(plane.everything), plane, plane.everything)], []
+    layers = overview(elements, plane, plane.top_level, elements.views)
+    region = _around(plane, *_worst_in(plane, elements.report), _AROUND_WORST)
+    sheets = [
+        sheet(plane, plane.everything, plane.cell(plane.top_level), layers),
+        _exact(elements, plane.numbers(region), plane, region),
+    ]
+    return sheets, [f"This file holds an overview, and single elements only in {_describe(region)}."]
+
+
+def _exact(elements: Elements, numbers: Array, plane: Plane, region: Region) -> Json:
+    layers = elements.measure(numbers, layer_names(elements.views))
+    return {**sheet(plane, region, (1, 1), layers), "readouts": packed_readouts(elements, numbers)}
+
+
+def _worst_in(plane: Plane, report: Json) -> tuple[int, int]:
+    number = int(np.ravel_multi_index(worst_index(report), report["shape"])) if report["shape"] else 0
+    return divmod(number, plane.columns)
+
+
+def _around(plane: Plane, row: int, column: int, count: int) -> Region:
+    """At most `count` elements, as near a square as the plane allows."""
+    width = min(plane.columns, max(int(count**0.5), count // plane.rows))
+    height = min(plane.rows, count // width)
+    top = max(0, min(row - height // 2, plane.rows - height))
+    left = max(0, min(column - width // 2, plane.columns - width))
+    return range(top, top + height), range(left, left + width)
+
+
+def _describe(region: Region) -> str:
+    rows, columns = region
+    return f"rows {rows[0]} to {rows[-1]}, columns {columns[0]} to {columns[-1]}"

@@ -1,0 +1,110 @@
+"""A heatmap's cells as a picture, and what a page draws around it."""
+
+import io
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from ulpwatch.jsonable import Json
+from ulpwatch.report.heatmap import cell_extent, pool
+from ulpwatch.tensors.dtypes import Array
+from ulpwatch.tensors.layout import folded_shape
+
+# Pale blues against strong reds: apart in lightness as well as hue, so colour blindness keeps them apart.
+_EXACT = (250, 251, 253)
+_COOL = [(232, 239, 247), (198, 216, 236), (150, 184, 219)]
+_WARM = [(240, 130, 20), (214, 48, 31), (128, 0, 38)]
+_UNBOUNDED = (20, 12, 40)
+_NOT_SAMPLED = (200, 200, 200)
+_DECADES = 4
+_MIN_CELL_PIXELS = 2
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Logarithmic: cool for the decades up to `pivot`, and warm for those above it."""
+
+    pivot: float
+
+    @classmethod
+    def of(cls, report: Json) -> "Scale":
+        if report["heatmap"]["metric"] == "allowance":
+            return cls(1.0)
+        # No element has a limit of its own, so a failure's largest errors are the warm ones.
+        largest = np.fmax(np.fmin(float(report["stats"]["max_abs"] or 1), 1e38), 1e-33)
+        return cls(
+            10.0 ** math.ceil(math.log10(largest) + 1e-6) / (100 if report["status"] == "failed" else 1)
+        )
+
+    def colours(self, cells: Array) -> Array:
+        with np.errstate(divide="ignore"):
+            position = np.log10(cells.astype(np.float64) / self.pivot) / _DECADES
+        colours = np.where((position > 0)[..., None], _ramp(_WARM, position), _ramp(_COOL, position + 1))
+        colours[cells == 0] = _EXACT
+        colours[np.isinf(cells)] = _UNBOUNDED
+        colours[np.isnan(cells)] = _NOT_SAMPLED
+        return colours.round().astype(np.uint8)
+
+    def legend(self) -> list[tuple[str, str]]:
+        """Each swatch's colour, and the largest value that it stands for."""
+        bounds = self.pivot * 10.0 ** np.arange(1 - _DECADES, _DECADES + 1)
+        colours = self.colours(np.array([0, *bounds / math.sqrt(10), np.inf]))
+        labels = ["0", *(f"{bound:.0e}".replace("e-0", "e-").replace("e+0", "e") for bound in bounds), "∞"]
+        labels = [
+            f"{float(label):g}" if label[-3:] in ("e-2", "e-1", "1e0", "1e1", "1e2") else label
+            for label in labels
+        ]
+        return [
+            ("#" + bytes(colour).hex(), label) for colour, label in zip(colours.tolist(), labels, strict=True)
+        ]
+
+
+def _ramp(stops: list[tuple[int, int, int]], position: Array) -> Array:
+    places = np.linspace(0, 1, len(stops))
+    return np.stack([np.interp(position, places, channel) for channel in zip(*stops, strict=True)], axis=-1)
+
+
+def render_png(cells: Array, report: Json, size: int) -> bytes:
+    """At most `size` pixels a side. Cells are merged by their maximum, never by resampling."""
+    rows, columns = (cell_extent(length, size // _MIN_CELL_PIXELS) for length in cells.shape)
+    cells = pool(cells, (rows, columns), maximum=np.fmax)
+    width, height = picture_size(cells.shape, size)
+    picture = Image.fromarray(Scale.of(report).colours(cells)).resize(
+        (width, height), Image.Resampling.NEAREST
+    )
+    buffer = io.BytesIO()
+    picture.save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def picture_size(cells: tuple[int, ...], size: int) -> tuple[int, int]:
+    """Cells are square, unless that would leave a sliver."""
+    height, width = (length * max(size // max(cells), size // 4 // length, 1) for length in cells)
+    return width, height
+
+
+def worst_position(report: Json) -> tuple[int, int] | None:
+    """The row and column of the worst element, in the tensor folded to a matrix."""
+    if not report["mismatches"]:
+        return None
+    shape = tuple(report["shape"])
+    number = int(np.ravel_multi_index(report["mismatches"][0]["index"], shape)) if shape else 0
+    return divmod(number, folded_shape(shape)[1])
+
+
+def figure_of(report: Json, size: int) -> Json:
+    """What the result page needs to frame the picture. The marker is in percent of its width and height."""
+    heatmap, position = report["heatmap"], worst_position(report)
+    marker = position and [
+        100 * (place // extent + 0.5) / cells
+        for place, extent, cells in zip(position, heatmap["cell_shape"], heatmap["shape"], strict=True)
+    ]
+    return {
+        "size": size,
+        "pixels": picture_size(tuple(heatmap["shape"]), size),
+        "folded": folded_shape(tuple(report["shape"])),
+        "marker": marker,
+        "legend": Scale.of(report).legend(),
+    }

@@ -1,0 +1,115 @@
+"""Server-rendered pages. Everything that a template prints is escaped."""
+
+import re
+import zlib
+from contextvars import ContextVar
+from datetime import datetime
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+import jinja2
+from markupsafe import Markup
+
+from ulpwatch.jsonable import Json
+from ulpwatch.report import summary
+
+# Failures first: the order of results on a run's page, and of the counts beside a run.
+STATUS_ORDER = ("failed", "error", "running", "queued", "unsupported", "unchecked", "cancelled", "passed")
+
+_LINKED = {
+    "css": Markup('<link rel="stylesheet" href="{}">'),
+    "js": Markup('<script src="{}" defer></script>'),
+}
+# A module waits for the document, as `defer` does.
+_INLINE = {"css": Markup("<style>{}</style>"), "js": Markup('<script type="module">{}</script>')}
+
+
+class Visit(NamedTuple):
+    """The name of the token that signed in, the page's path and query, and what the page should offer."""
+
+    name: str | None = None
+    address: str = "/"
+    submits: bool = False
+    sees_all: bool = False
+    # The only one that the token may write to.
+    project: str | None = None
+
+    def submits_to(self, project: str) -> bool:
+        return self.submits and self.project in (None, project)
+
+
+_NOBODY = Visit()
+visit = ContextVar("visit", default=_NOBODY)
+
+
+@cache
+def _static(name: str) -> str:
+    return (files("ulpwatch.templates") / "static" / name).read_text("utf-8")
+
+
+@jinja2.pass_context
+def _assets(context: jinja2.runtime.Context, *names: str) -> Markup:
+    """Style sheets and scripts. A page with `offline` set holds them itself."""
+    tags = []
+    for name in names:
+        kind, text = name.rpartition(".")[2], _static(name)
+        address = f"/static/{name}?{zlib.crc32(text.encode()):x}"
+        tags.append(
+            _INLINE[kind].format(Markup(text)) if context["offline"] else _LINKED[kind].format(address)
+        )
+    return Markup("\n").join(tags)
+
+
+def _plain(figure: str) -> str:
+    """2.1e+05 reads 210,000, and 1.2e-06 reads 1.2e-6, as on the charts."""
+    if re.fullmatch(r"-?([\d.]+e\+0[1-5]|\d{4,6})", figure):
+        return f"{float(figure):,.0f}"
+    return re.sub(r"e\+?(-?)0*(?=\d)", r"e\1", figure).replace("Infinity", "∞")
+
+
+def _figure(value: Any, digits: int = 3) -> str:
+    return _plain(summary.figure(value, digits))
+
+
+def _value_and_limit(check: Json) -> list[str]:
+    return [_plain(figure) for figure in summary.value_and_limit(check)]
+
+
+def _figures_apart(pair: list[Any]) -> list[str]:
+    return [_plain(figure) for figure in summary.figures_apart(pair[0], pair[1], 3)]
+
+
+def _minute(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M} UTC"
+
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("ulpwatch.templates", ""),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.globals.update(
+    STATUS_ORDER=STATUS_ORDER,
+    ICON=f"data:image/svg+xml,{quote(_static('icon.svg'))}",
+    assets=_assets,
+    offline=False,
+    visit=visit.get,
+)
+_templates.filters.update(
+    figure=_figure,
+    element_figures=summary.element_figures,
+    figures_apart=_figures_apart,
+    value_and_limit=_value_and_limit,
+    headline=summary.headline,
+    main_output=summary.main_output,
+    describe_shrunk=summary.describe_shrunk,
+    minute=_minute,
+)
+
+
+def render_text(template: str, **context: Any) -> str:
+    return _templates.get_template(template).render(context)

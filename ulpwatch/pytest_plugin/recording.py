@@ -1,0 +1,155 @@
+"""The half of the plugin that runs beside the tests: it turns comparisons into cases, and names them."""
+
+import json
+import re
+import threading
+import unittest
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+
+from ulpwatch.client.reporting import Reporter, bare_case
+from ulpwatch.jsonable import Json
+from ulpwatch.observers import OBSERVERS, Comparison
+from ulpwatch.pytest_plugin import MARKER
+
+# The attribute of a test's report, and the key of a worker's output, that carry cases as JSON text.
+CARRIER = "ulpwatch_cases"
+DESELECTED = "ulpwatch_deselected"
+SESSION = "pytest session"
+_EVIDENCE_BYTES = 2**23
+_EXPECTED = "The comparison did not pass, as the test expects."
+
+
+@dataclass(eq=False)
+class _Owner:
+    """A test, fixture or module. Each xdist worker goes through a `shared` one again."""
+
+    name: str
+    shared: bool = False
+    ignored: bool = False
+    comparisons: int = 0
+
+
+def plain_id(node_id: str) -> str:
+    """Without the group that `--dist loadgroup` appends."""
+    return re.sub(r"(::.*)@[^\]@]*$", r"\1", node_id)
+
+
+class Recorder:
+    def __init__(self, config: pytest.Config) -> None:
+        workers = getattr(config, "workerinput", {}).get("workercount", 1)
+        self._reporter = Reporter(_EVIDENCE_BYTES // workers)
+        self._owners = [_Owner(SESSION, shared=True)]
+        self._runner = threading.current_thread()
+        self._lock = threading.Lock()
+        self.deselected = False
+        self._pending: list[tuple[str, _Owner, Json]] = []
+        OBSERVERS.append(self._observe)
+        config.add_cleanup(lambda: OBSERVERS.remove(self._observe))
+        # For each open `raises` block, the cases in it that did not pass.
+        self._raising: dict[int, list[Json]] = {}
+        patches = pytest.MonkeyPatch()
+        config.add_cleanup(patches.undo)
+        for block in (pytest.raises(AssertionError), unittest.TestCase().assertRaises(AssertionError)):  # noqa: PT027
+            self._watch(type(block), patches)
+
+    def _watch(self, kind: Any, patches: pytest.MonkeyPatch) -> None:
+        """pytest has no hook for `raises`, and only the block knows that a failure was wanted."""
+        enter, leave = kind.__enter__, kind.__exit__
+
+        def entered(block: object) -> object:
+            self._raising[id(block)] = []
+            return enter(block)
+
+        def left(block: object, raised: object, error: object, traceback: object) -> object:
+            __tracebackhide__ = True
+            cases = self._raising.pop(id(block), [])
+            caught = leave(block, raised, error, traceback)
+            for case in cases if caught and isinstance(error, AssertionError) else ():
+                digests = case["digests"]
+                case.clear()
+                case.update(bare_case("passed", _EXPECTED), digests=digests)
+            return caught
+
+        patches.setattr(kind, "__enter__", entered)
+        patches.setattr(kind, "__exit__", left)
+
+    def _observe(self, comparison: Comparison) -> None:
+        owner = self._owners[-1]
+        if owner.ignored:
+            return
+        case = self._reporter.case_of(comparison)
+        # Other threads race, so theirs are numbered by their inputs and not as they arrive.
+        order = "" if threading.current_thread() is self._runner else json.dumps(case["digests"])
+        with self._lock:
+            self._pending.append((order, owner, case))
+        for cases in () if comparison.report.passed else list(self._raising.values()):
+            cases.append(case)
+
+    def take(self) -> str:
+        """What was compared since the last call."""
+        with self._lock:
+            pending, self._pending = self._pending, []
+        entries = []
+        for _, owner, case in sorted(pending, key=lambda entry: entry[0]):
+            owner.comparisons += 1
+            name = owner.name if owner.comparisons == 1 else f"{owner.name} #{owner.comparisons}"
+            entries.append({"case": {"name": name, **case}, "shared": owner.shared})
+        return json.dumps(entries)
+
+    @contextmanager
+    def _owned_by(self, owner: _Owner) -> Iterator[None]:
+        self._owners.append(owner)
+        try:
+            yield
+        finally:
+            self._leave(owner)
+
+    def _leave(self, owner: _Owner) -> None:
+        self._owners = [other for other in self._owners if other is not owner]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, object, object]:
+        with self._owned_by(_Owner(collector.nodeid or SESSION, shared=True)):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, object, object]:
+        # Each attempt at a test begins here, and counts from one.
+        self._runner = threading.current_thread()
+        self._owners[1:] = [_Owner(plain_id(item.nodeid), ignored=bool(item.get_closest_marker(MARKER)))]
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
+        """A wide fixture is not named after the test that happens to need it first."""
+        shared = request.scope != "function"
+        place = plain_id(request.node.nodeid) or fixturedef.baseid or SESSION
+        param = f"[{request.param_index}]" if shared and hasattr(request, "param") else ""
+        ignored = bool(request.node.get_closest_marker(MARKER))
+        owner = _Owner(f"{place}::{fixturedef.argname}{param}", shared, ignored)
+        # Finalizers run last first, so these two enclose the fixture's own.
+        request.addfinalizer(lambda: self._leave(owner))
+        try:
+            with self._owned_by(owner):
+                return (yield)
+        finally:
+            request.addfinalizer(lambda: self._owners.append(owner))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        setattr(report, CARRIER, self.take())
+        return report
+
+    def pytest_deselected(self, items: list[pytest.Item]) -> None:
+        self.deselected |= bool(items)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if hasattr(session.config, "workeroutput"):
+            session.config.workeroutput |= {CARRIER: self.take(), DESELECTED: self.deselected}

@@ -1,0 +1,116 @@
+"""One block measured with NumPy: the definition that tests hold the compiled pass to."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ulpwatch.report.heatmap import HeatmapPainter
+from ulpwatch.report.stats import HISTOGRAM_BINS, Stats, WorstElements, dot, normalised
+from ulpwatch.rules.base import ElementRule, ElementTally
+from ulpwatch.tensors.blocks import Block, Compared
+from ulpwatch.tensors.dtypes import Array, is_complex
+from ulpwatch.tensors.layout import flat_piece
+
+# So many elements, and their temporaries, stay in the cache.
+BLOCK_ELEMENTS = 2**16
+# The least severity of a rejected element. It is still above 1 in a float32 heatmap.
+JUST_FAILING = 1 + 2.0**-23
+
+_BIN_STARTS = np.uint64(1) << np.arange(HISTOGRAM_BINS - 1, dtype=np.uint64)
+
+
+@dataclass(frozen=True)
+class Measured:
+    stats: Stats
+    tallies: list[ElementTally]
+    # For each rule, the numbers of some elements among which its first worst value lies.
+    places: list[range]
+
+
+class Measurer:
+    """Takes the pieces of one scan, from any thread. It paints the heatmap and keeps the worst elements."""
+
+    def __init__(
+        self, compared: Compared, rules: Sequence[ElementRule], painter: HeatmapPainter, floor: float
+    ) -> None:
+        self.compared, self.rules, self.painter = compared, rules, painter
+        self.worst_elements = WorstElements(floor)
+        # The aids that `measure` reads.
+        self.needs: Collection[str] = compared.aids.keys()
+
+    def flatten(self, role: str, piece: Array) -> Array:
+        return flat_piece(piece, ())
+
+    def measure(self, start: int, block: Block) -> Measured:
+        severity, tallies = apply_rules(self.rules, block)
+        self.painter.paint(start, severity)
+        self.worst_elements.offer(start, severity)
+        return Measured(block_stats(block), tallies, [range(start, start + severity.size)] * len(tallies))
+
+    def worst(self) -> list[tuple[float, int]]:
+        """Severity and element number, worst first."""
+        return self.worst_elements.ranked()
+
+
+def apply_rules(rules: Sequence[ElementRule], block: Block) -> tuple[Array, list[ElementTally]]:
+    """Each element's severity: its worst share of an allowance, above 1 exactly where a rule rejects it.
+
+    With no rule it is the absolute error. It is never NaN.
+    """
+    severity = np.zeros(block.actual.size) if rules else absolute_severity(block)
+    return severity, [apply_rule(rule, block, severity) for rule in rules]
+
+
+def absolute_severity(block: Block) -> Array:
+    return np.where(block.finite, block.error, np.where(block.same, 0.0, np.inf))
+
+
+def apply_rule(rule: ElementRule, block: Block, severity: Array) -> ElementTally:
+    """Counts what `rule` rejects, and raises `severity` in place."""
+    values, accepted = rule.judge(block)
+    limit = rule.limit
+    # The rule's own arithmetic decides each verdict; the figures only have to agree with it.
+    passing = np.where(np.isfinite(values), np.minimum(values, limit), 0.0)
+    failing = np.where(np.isnan(values), np.inf, np.maximum(values, limit))
+    values = np.where(accepted, passing, failing)
+    np.maximum(severity, shares(values, accepted, limit), out=severity)
+    return ElementTally(accepted.size - int(np.count_nonzero(accepted)), float(values.max()))
+
+
+def shares(values: Array, accepted: Array, limit: float) -> Array:
+    if limit:
+        return np.where(accepted, values / limit, np.maximum(values / limit, JUST_FAILING))
+    return np.where(accepted, 0.0, values + JUST_FAILING)
+
+
+def block_stats(block: Block) -> Stats:
+    count = block.actual.size
+    finite = int(np.count_nonzero(block.finite))
+    mismatches = 0 if finite == count else int(np.count_nonzero(~block.finite & ~block.same))
+    if not finite:
+        return Stats(count, mismatches)
+    keep = slice(None) if finite == count else block.finite
+    error, steps, magnitude = block.error[keep], block.steps[keep], np.abs(block.wide_expected[keep])
+    difference, error_scale = normalised(block.difference[keep])
+    actual, actual_scale = normalised(block.wide_actual[keep])
+    expected, expected_scale = normalised(block.wide_expected[keep])
+    norms = math.sqrt(dot(actual, actual) * dot(expected, expected))
+    return Stats(
+        count=count,
+        nonfinite_mismatches=mismatches,
+        finite=finite,
+        max_abs=float(error.max()),
+        max_rel=float(np.max(error / magnitude, where=magnitude > 0, initial=-1.0)),
+        max_ulp=int(steps.max()),
+        mean_abs=float(np.abs(difference).sum()) / finite * error_scale,
+        mean_signed=math.nan
+        if is_complex(difference.dtype)
+        else float(difference.sum()) / finite * error_scale,
+        rms_error=math.sqrt(dot(difference, difference) / finite) * error_scale,
+        rms_actual=math.sqrt(dot(actual, actual) / finite) * actual_scale,
+        rms_expected=math.sqrt(dot(expected, expected) / finite) * expected_scale,
+        cosine=dot(actual, expected) / norms if norms else 0.0,
+        histogram=np.bincount(np.searchsorted(_BIN_STARTS, steps, side="right"), minlength=HISTOGRAM_BINS),
+    )

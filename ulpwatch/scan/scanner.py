@@ -1,0 +1,124 @@
+"""One pass over both tensors, in cache-sized blocks, on threads, with no full-size temporary."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ulpwatch.report.heatmap import Heatmap, HeatmapPainter
+from ulpwatch.report.stats import Stats
+from ulpwatch.rules.base import ElementRule, ElementTally, Evidence, Rule
+from ulpwatch.scan import numpy_scan as plain
+from ulpwatch.tensors.blocks import Compared, make_block
+from ulpwatch.tensors.dtypes import FORMATS, Array, dtype_of
+from ulpwatch.tensors.layout import row_major_pieces
+from ulpwatch.tensors.parallel import THREADS
+
+T = TypeVar("T")
+Piece = tuple[int, tuple[int | slice, ...]]
+
+BLOCK_ELEMENTS = plain.BLOCK_ELEMENTS
+# Machine code has no temporaries, and in a smaller piece the interpreter would take a tenth of the time.
+COMPILED_PIECE_ELEMENTS = 2**21
+# Below this, NumPy has finished long before the machine code is made.
+COMPILED_FROM_ELEMENTS = 2**19
+_BLOCKS_IN_FLIGHT = 256
+# What all threads together may spend on copies and temporaries, and what NumPy needs for an element.
+_SCRATCH_BYTES = 48 * 2**20
+_NUMPY_BYTES = 128
+
+# Told the elements scanned so far, and how many there are.
+progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress", default=None)
+
+
+@dataclass(frozen=True)
+class Scan:
+    stats: Stats
+    evidence: list[Evidence]  # for each rule
+    worst: list[tuple[float, int]]
+    heatmap: Heatmap
+
+
+def scan(compared: Compared, rules: Sequence[Rule], painter: HeatmapPainter) -> Scan:
+    """Blocks are merged in order, so no figure depends on the number of threads."""
+    actual, expected = compared.actual, compared.expected
+    element_rules = [rule for rule in rules if isinstance(rule, ElementRule)]
+    # A test of the whole tensor can fail with every element accepted; the largest errors are then listed.
+    floor = 0.0 if any(rule.judges_whole for rule in rules) else 1.0
+    measurer = _choose_measurer(compared, element_rules)(compared, element_rules, painter, floor)
+    uses_numpy = type(measurer) is plain.Measurer or any(
+        type(r).summarise is not Rule.summarise for r in rules
+    )
+    aids = compared.aids if uses_numpy else {name: compared.aids[name] for name in measurer.needs}
+
+    def visit(piece: Piece) -> tuple[plain.Measured, list[Any]]:
+        start, index = piece
+
+        def cut(role: str, tensor: Array) -> Array:
+            return measurer.flatten(role, tensor[(*index, ...)])
+
+        with np.errstate(all="ignore"):
+            pieces = {name: cut(f"aids.{name}", aid) for name, aid in aids.items()}
+            block = make_block(cut("actual", actual), cut("expected", expected), pieces)
+            return measurer.measure(start, block), [rule.summarise(block) for rule in rules]
+
+    stats, tallies = Stats(), [ElementTally()] * len(element_rules)
+    worst_blocks = [range(0)] * len(element_rules)
+    summaries: list[list[Any]] = [[] for _ in rules]
+    size = BLOCK_ELEMENTS if uses_numpy else COMPILED_PIECE_ELEMENTS
+    scratch = size * (_NUMPY_BYTES if uses_numpy else _copied_bytes([actual, expected, *aids.values()]))
+    pieces, report = row_major_pieces(actual.shape, size), progress.get()
+    visits = map(visit, pieces) if actual.size <= size else _on_threads(visit, pieces, scratch)
+    for measured, block_summaries in visits:
+        for number, (total, tally) in enumerate(zip(tallies, measured.tallies, strict=True)):
+            if tally.worst > total.worst or not stats.count:
+                worst_blocks[number] = measured.places[number]
+        stats = stats.merged(measured.stats)
+        tallies = [total.merged(tally) for total, tally in zip(tallies, measured.tallies, strict=True)]
+        for collected, summary in zip(summaries, block_summaries, strict=True):
+            collected += [] if summary is None else [summary]
+        if report:
+            report(stats.count, actual.size)
+
+    remaining = zip(tallies, worst_blocks, strict=True)
+    evidence = []
+    for rule, collected in zip(rules, summaries, strict=True):
+        tally, numbers = next(remaining) if isinstance(rule, ElementRule) else (ElementTally(), range(0))
+        evidence.append(Evidence(stats, tally, collected, compared, numbers))
+    return Scan(
+        stats, evidence, measurer.worst(), painter.finish("allowance" if element_rules else "absolute")
+    )
+
+
+def _choose_measurer(compared: Compared, rules: Sequence[ElementRule]) -> type[plain.Measurer]:
+    actual = compared.actual
+    if actual.size < COMPILED_FROM_ELEMENTS or dtype_of(actual) not in FORMATS or compared.index is not None:
+        return plain.Measurer
+    # Machine code reads an integer as float64, and would round one beyond 2**53 twice on the way to float32.
+    rounds_twice = compared.expected.dtype.kind in "iu" and compared.expected.itemsize == 8
+    # ulpwatch-client comes without llvmlite.
+    if rounds_twice or not all(rule.compiled_form() for rule in rules) or not find_spec("llvmlite"):
+        return plain.Measurer
+    from ulpwatch.scan.compiled.measurer import CompiledMeasurer
+
+    return CompiledMeasurer
+
+
+def _copied_bytes(tensors: Sequence[Array]) -> int:
+    """For each element of a piece that machine code reads."""
+    return sum(
+        (0 if each.flags.c_contiguous and each.flags.aligned and each.dtype.isnative else each.itemsize)
+        + (0 if dtype_of(each) in FORMATS else 8)
+        for each in tensors
+    )
+
+
+def _on_threads(visit: Callable[[Piece], T], pieces: Iterator[Piece], scratch_bytes: int) -> Iterator[T]:
+    with ThreadPoolExecutor(max(1, min(THREADS, _SCRATCH_BYTES // max(scratch_bytes, 1)))) as threads:
+        while window := list(islice(pieces, _BLOCKS_IN_FLIGHT)):
+            yield from threads.map(visit, window)

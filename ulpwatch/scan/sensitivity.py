@@ -1,0 +1,229 @@
+"""What the checks could have caught: the smallest uniform relative error, and an all-zero output."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ulpwatch.reference import Posed, Solution, solve
+from ulpwatch.report.heatmap import HeatmapPainter
+from ulpwatch.report.model import Caveat, Report, Verdict
+from ulpwatch.rules.base import ElementRule, Evidence, Rule
+from ulpwatch.rules.closeness import NoCheck
+from ulpwatch.scan.scanner import BLOCK_ELEMENTS, scan
+from ulpwatch.tensors.blocks import Block, Compared, FloatBlock, zeroed
+from ulpwatch.tensors.dtypes import (
+    DTYPES,
+    Array,
+    DType,
+    Index,
+    dtype_of,
+    format_of,
+    integer_range,
+    is_integer,
+    widen,
+)
+from ulpwatch.tensors.layout import flat_piece, row_major_pieces
+from ulpwatch.tensors.rounding import round_to
+
+Check = tuple[Rule, Evidence, Verdict]
+
+_CANDIDATES = 4
+# Relative errors to try: steps of 4, and then steps of 2% below the first that is caught.
+_COARSE = 4.0 ** np.arange(-28, 100)
+_FINE = 16.0 ** np.linspace(-1, 0, 128)
+_HALVINGS = 14
+
+
+def sensitivity(checks: Sequence[Check]) -> float | None:
+    """None if no such error would be caught. Elements outside the sample could only lower it."""
+    checks = _judging(checks)
+    sample = _scalable(checks[0][1]) if checks else None
+    if sample is None:
+        return None
+    smallest = math.inf
+    for rule, evidence, verdict in checks:
+        whole = rule.sensitivity(evidence, verdict)
+        smallest = min(smallest, _search_whole(rule, sample) if whole is None else whole)
+        if isinstance(rule, ElementRule):
+            known = rule.first_rejected(sample) if _is_ordinary(sample) else None
+            smallest = min(smallest, _search_elements(rule, sample) if known is None else known)
+    return smallest if smallest < math.inf else None
+
+
+def vacuity(checks: Sequence[Check], smallest: float | None) -> list[Caveat]:
+    """The warning, if zeros pass. A sample can only show that they fail, so a claim takes a whole pass."""
+    checks = _judging(checks)
+    if not checks or any(_rejects_zeros(*check) for check in checks):
+        return []
+    compared = checks[0][1].compared
+    zeros = np.broadcast_to(np.zeros((), dtype_of(compared.actual)), compared.actual.shape)
+    if (stats := checks[0][1].stats).finite < stats.count:
+        if not stats.finite:
+            return []
+        # One infinity would reject zeros, however little is asked of the other elements.
+        zeros = np.concatenate([zeroed(block) for block in compared.blocks()]).reshape(zeros.shape)
+    if not _passes([rule for rule, _, _ in checks], replace(compared, actual=zeros)):
+        return []
+    apart = ", apart from its NaN and infinities," if stats.finite < stats.count else ""
+    message = f"An all-zero output{apart} would pass this check."
+    if smallest is not None:
+        message += f" The smallest uniform relative error that it would catch is {smallest:.3g}."
+    return [Caveat("vacuous", message)]
+
+
+def _judging(checks: Sequence[Check]) -> list[Check]:
+    return [check for check in checks if check[1].stats.count and not isinstance(check[0], NoCheck)]
+
+
+def _passes(rules: Sequence[Rule], compared: Compared) -> bool:
+    found = scan(compared, rules, HeatmapPainter(compared.actual.shape))
+    return all(rule.conclude(evidence).passed for rule, evidence in zip(rules, found.evidence, strict=True))
+
+
+def _block_passes(rule: Rule, block: Block) -> bool:
+    return _passes([rule], Compared(block.actual, block.expected, block.aids))
+
+
+def _rejects_zeros(rule: Rule, evidence: Evidence, verdict: Verdict) -> bool:
+    if (known := rule.rejects_zeros(evidence, verdict)) is not None:
+        return known
+    zeros = evidence.compared.zeroed_sample
+    return not (rule.judge(zeros)[1].all() if isinstance(rule, ElementRule) else _block_passes(rule, zeros))
+
+
+def _scalable(evidence: Evidence) -> Block | None:
+    """A sample of the elements whose reference a factor would change."""
+    compared, stats = evidence.compared, evidence.stats
+    sample = compared.zeroed_sample
+    usable = _is_scalable(sample.wide_expected)
+    if usable.any():
+        return sample if usable.all() else sample.subset(usable)
+    if stats.finite == stats.count and not stats.rms_expected:
+        return None
+    for start, index in row_major_pieces(compared.expected.shape, BLOCK_ELEMENTS):
+        offsets = np.flatnonzero(_is_scalable(widen(flat_piece(compared.expected, index))))
+        if offsets.size:
+            return compared.at(start + offsets[: sample.actual.size])
+    return None
+
+
+def _is_scalable(reference: Array) -> Array:
+    return np.asarray(np.isfinite(reference) & (reference != 0))
+
+
+def _is_ordinary(sample: Block) -> bool:
+    """Real floats, with no saturation or overflow to upset a closed form."""
+    wide = isinstance(sample, FloatBlock) and sample.actual.itemsize > 1
+    return wide and bool(np.isfinite(sample.wide_rounded).all())
+
+
+def _scaled(block: Block, errors: Array | float) -> Block:
+    """With the output of a kernel that is right but for these relative errors."""
+    actual = round_to(block.wide_expected + block.wide_expected * errors, block.actual.dtype)
+    return block.with_actual(actual)
+
+
+def _search_elements(rule: ElementRule, sample: Block) -> float:
+    """Finds the error roughly on the largest elements, and then closely on those that react most to it."""
+    largest = _highest(np.abs(sample.wide_expected))
+    # Too small is tried only if too large is never caught, as where the output saturates.
+    for sign in (1, -1):
+        rough = _first_caught(rule, sample, largest, sign * _COARSE)
+        if rough < math.inf:
+            values, accepted = rule.judge(_scaled(sample, sign * rough))
+            keenest = _highest(np.where(accepted, -1.0, values))
+            return min(rough, _first_caught(rule, sample, keenest, sign * rough * _FINE))
+    return math.inf
+
+
+def _highest(values: Array) -> Array:
+    count = min(values.size, _CANDIDATES)
+    return np.argpartition(values, -count)[-count:]
+
+
+def _first_caught(rule: ElementRule, sample: Block, candidates: Array, errors: Array) -> float:
+    """Tries every error on every candidate, all in one block."""
+    trials = sample.subset(candidates[np.arange(errors.size * candidates.size) % candidates.size])
+    accepted = rule.judge(_scaled(trials, errors.repeat(candidates.size)))[1]
+    return math.inf if accepted.all() else abs(float(errors[accepted.argmin() // candidates.size]))
+
+
+def _search_whole(rule: Rule, sample: Block) -> float:
+    """Bisects the exponent, short of where the output would overflow and fail for that reason."""
+    dtype = sample.actual.dtype
+    largest = integer_range(dtype)[1] if is_integer(dtype) else format_of(dtype).largest
+    room = float(np.clip(largest / 4 / np.abs(sample.wide_expected).max(), 0.25, 2.0**40))
+    caught_at = next(
+        (error for error in (room, -0.999) if not _block_passes(rule, _scaled(sample, error))), None
+    )
+    if caught_at is None:
+        return math.inf
+    low, high, sign = -56.0, math.log2(abs(caught_at)), math.copysign(1, caught_at)
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        caught = not _block_passes(rule, _scaled(sample, sign * 2**middle))
+        low, high = (low, middle) if caught else (middle, high)
+    return float(2**high)
+
+
+# MERGED: Withholds the pass where `auto` would also accept zeros for a reference that is clearly not zero.
+
+
+# A reference below this share of its usual size has cancelled, and zero is a fair answer.
+_CANCELLED = 2.0**-10
+_ADVICE = {
+    "rounding": "Shorten the sum, or use and declare a wider accumulator.",
+    "operands": "Shorten the sum, or use wider operands.",
+}
+
+
+def without_vacuous_verdict(
+    report: Report, solution: Solution, posed: Posed | None, index: Index | None
+) -> Report:
+    auto = next((check for check in report.checks if check.rule == "auto"), None)
+    if auto is None or not report.passed or all(warning.code != "vacuous" for warning in report.warnings):
+        return report
+    with np.errstate(all="ignore"):
+        size = _largest(solution.expected, solution.aids.get("noise.flush"))
+        if size <= _nearly_zero(DTYPES[report.dtype]) or size <= _CANCELLED * _usual(solution, posed, index):
+            return report
+    terms = auto.details["terms"]
+    source = max(terms, key=terms.get)
+    advice = _ADVICE.get("rounding" if source == "drift" else source, "Use other inputs, or more precision.")
+    reason = (
+        f"An all-zero output would pass too, though the reference reaches {size:.3g}: in this precision a "
+        f"correct kernel's error may be as large as the result. {advice}"
+    )
+    withheld = replace(auto, details={**auto.details, "unchecked": reason})
+    return replace(report, checks=[withheld if check is auto else check for check in report.checks])
+
+
+def _largest(reference: Array, flushed: Array | None = None) -> float:
+    """The largest finite magnitude, less what a declared flush to zero may take."""
+    largest = 0.0
+    for block in Compared(reference, reference, {} if flushed is None else {"flush": flushed}).blocks():
+        sizes = np.abs(block.wide_expected) - 2 * block.aids.get("flush", 0.0)
+        largest = float(np.max(sizes, where=np.isfinite(sizes), initial=largest))
+    return largest
+
+
+def _nearly_zero(dtype: DType) -> float:
+    if is_integer(dtype):
+        return 0.5
+    underflow = format_of(DTYPES["float64" if format_of(dtype).bits == 64 else "float32"]).smallest_normal
+    return max(underflow, 2 * format_of(dtype).smallest_subnormal)
+
+
+def _usual(solution: Solution, posed: Posed | None, index: Index | None) -> float:
+    """The output's size for inputs like these. Scaling each at random keeps them from cancelling exactly."""
+    if posed is None:
+        return _largest(solution.aids["response"])
+    stream = np.random.default_rng(0)
+    inputs = {
+        name: x if is_integer(x.dtype) else round_to(widen(x) * stream.random(x.shape), dtype_of(x))
+        for name, x in posed.inputs.items()
+    }
+    request = replace(posed.request, index=index and tuple(map(np.asarray, index)))
+    return _largest(solve(posed.problem, inputs, [NoCheck()], request).expected)

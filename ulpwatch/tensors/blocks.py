@@ -1,0 +1,303 @@
+"""A cache-sized run of both tensors, and the per-element quantities that rules and statistics share.
+
+Each quantity is plain NumPy, computed on first use. NaN and overflow are routine here, so the scan
+switches NumPy's floating-point warnings off.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self, cast
+
+import numpy as np
+
+from ulpwatch.tensors.dtypes import Array, Index, dtype_of, format_of, is_complex, is_integer, widen
+from ulpwatch.tensors.layout import flat_piece, row_major_pieces
+from ulpwatch.tensors.rounding import round_to
+
+_UINT64_MAX = np.uint64(2**64 - 1)
+# The quantities that are slow to compute and do not depend on the output's values.
+_OF_REFERENCE = ("wide_expected", "wide_rounded")
+
+
+class Block(ABC):
+    """`aids` holds the matching run of each further tensor that a rule needs, such as `bound`."""
+
+    def __init__(self, actual: Array, expected: Array, aids: Mapping[str, Array]) -> None:
+        self.actual = actual
+        self.expected = expected
+        self.aids = aids
+
+    def subset(self, which: Array | slice) -> Self:
+        aids = {name: aid[which] for name, aid in self.aids.items()}
+        block = type(self)(self.actual[which], self.expected[which], aids)
+        vars(block).update({name: vars(self)[name][which] for name in _OF_REFERENCE if name in vars(self)})
+        return block
+
+    def with_actual(self, actual: Array) -> Self:
+        """Another output of the same dtype, against the same reference."""
+        block = type(self)(actual, self.expected, self.aids)
+        vars(block).update({name: getattr(self, name) for name in _OF_REFERENCE})
+        return block
+
+    @cached_property
+    def wide_actual(self) -> Array:
+        return widen(self.actual)
+
+    @cached_property
+    def wide_expected(self) -> Array:
+        return widen(self.expected)
+
+    @cached_property
+    def rounded(self) -> Array:
+        """The reference in the dtype of `actual`."""
+        return round_to(self.expected, self.actual.dtype)
+
+    @cached_property
+    def wide_rounded(self) -> Array:
+        return widen(self.rounded)
+
+    @cached_property
+    def promoted(self) -> "Block":
+        """With actual in a dtype that holds the reference too, so that `rounded` loses nothing."""
+        if is_integer(self.actual.dtype) and is_integer(self.expected.dtype):
+            return self
+        return make_block(self.wide_actual, self.expected, self.aids)
+
+    @cached_property
+    def finite(self) -> Array:
+        """The pairs that the statistics cover."""
+        return np.isfinite(self.wide_actual) & np.isfinite(self.wide_expected)
+
+    @cached_property
+    def difference(self) -> Array:
+        """Actual minus the unrounded reference."""
+        return self.wide_actual - self.wide_expected
+
+    @cached_property
+    def error(self) -> Array:
+        return np.abs(self.difference)
+
+    @cached_property
+    def equal(self) -> Array:
+        """Where actual is the rounded reference. NaN equals nothing, and the two zeros are equal."""
+        return np.asarray(self.wide_actual == self.wide_rounded)
+
+    @cached_property
+    def same(self) -> Array:
+        """As `equal`, but any NaN is the same as any NaN."""
+        return self.equal | (np.isnan(self.wide_actual) & np.isnan(self.wide_expected))
+
+    @cached_property
+    def ulps(self) -> Array:
+        """`steps` as floats, but infinite wherever a NaN or an infinity has no match."""
+        measurable = np.isfinite(self.wide_actual) & np.isfinite(self.wide_rounded)
+        return np.where(self.same, 0.0, np.where(measurable, self.steps, np.inf))
+
+    @property
+    @abstractmethod
+    def steps(self) -> Array:
+        """Representable steps from actual to the rounded reference, as uint64. Meaningless at a NaN."""
+
+
+class FloatBlock(Block):
+    @cached_property
+    def steps(self) -> Array:
+        return _distance(_float_ordinals(self.actual), _float_ordinals(self.rounded))
+
+
+class IntegerBlock(Block):
+    """Exact for all 64 bits. A reference outside the dtype's range neither wraps nor saturates."""
+
+    @cached_property
+    def wide_rounded(self) -> Array:
+        return np.rint(self.wide_expected)
+
+    @cached_property
+    def _ordinals(self) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+        reference = self.expected if is_integer(self.expected.dtype) else self.wide_rounded
+        return _integer_ordinals(self.actual), _integer_ordinals(reference)
+
+    @cached_property
+    def steps(self) -> Array:
+        beyond_uint64 = (np.abs(self.wide_rounded) >= 2.0**64) & (not is_integer(self.expected.dtype))
+        return np.where(beyond_uint64, _UINT64_MAX, _distance(*self._ordinals))
+
+    @cached_property
+    def equal(self) -> Array:
+        return np.asarray((self.steps == 0) & self.finite)
+
+    @cached_property
+    def difference(self) -> Array:
+        rough = self.wide_actual - self.wide_expected
+        (negative, size), (reference_negative, reference_size) = self._ordinals
+        below = np.where(negative == reference_negative, (size < reference_size) != negative, negative)
+        exact = np.where(below, -1.0, 1.0) * self.steps + (self.wide_rounded - self.wide_expected)
+        return np.where(np.abs(rough) < 2.0**53, exact, rough)
+
+
+class ComplexBlock(Block):
+    """The error is a modulus; the ULP distance is that of the worse part."""
+
+    @cached_property
+    def parts(self) -> tuple[FloatBlock, FloatBlock]:
+        expected = self.wide_expected
+        return FloatBlock(self.actual.real, expected.real, {}), FloatBlock(
+            self.actual.imag, expected.imag, {}
+        )
+
+    @cached_property
+    def same(self) -> Array:
+        return self.parts[0].same & self.parts[1].same
+
+    @cached_property
+    def steps(self) -> Array:
+        return np.maximum(self.parts[0].steps, self.parts[1].steps)
+
+
+def make_block(actual: Array, expected: Array, aids: Mapping[str, Array]) -> Block:
+    if is_complex(actual.dtype):
+        return ComplexBlock(actual, expected, aids)
+    return (IntegerBlock if is_integer(actual.dtype) else FloatBlock)(actual, expected, aids)
+
+
+def _float_ordinals(values: Array) -> tuple[Array, Array]:
+    """Each value's sign and its count of steps from zero, which is its bit pattern without the sign."""
+    bits = values.view(f"u{values.itemsize}").astype(np.uint64)
+    sign = np.uint64(1 << (8 * values.itemsize - 1))
+    return bits >= sign, bits & ~sign
+
+
+def _integer_ordinals(values: Array) -> tuple[Array, Array]:
+    # abs() of the most negative int64 wraps to the very bit pattern that is wanted.
+    sizes = np.abs(values.astype(np.int64) if values.dtype.kind in "ib" else values)
+    return values < 0, sizes.astype(np.uint64)
+
+
+def _distance(first: tuple[Array, Array], second: tuple[Array, Array]) -> Array:
+    high, low = np.maximum(first[1], second[1]), np.minimum(first[1], second[1])
+    return np.where(first[0] == second[0], high - low, high + np.minimum(low, _UINT64_MAX - high))
+
+
+# MERGED: The tensors under judgement, for the questions that need only a few of their elements.
+
+
+SAMPLE_ELEMENTS = 2**12
+_BLOCK_ELEMENTS = 2**16
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+@dataclass(frozen=True)
+class Compared:
+    """With `index`, the tensors are flat and hold those elements of the output only."""
+
+    actual: Array
+    expected: Array
+    aids: Mapping[str, Array] = field(default_factory=dict)
+    index: Index | None = None
+
+    def at(self, numbers: Array | None) -> Block:
+        """The elements with these row-major numbers, or all."""
+        whole = numbers is None or not self.actual.ndim
+        where = () if numbers is None or whole else np.unravel_index(numbers, self.actual.shape)
+
+        def taken(tensor: Array) -> Array:
+            return flat_piece(tensor if whole else tensor[where], ())
+
+        aids = {name: taken(aid) for name, aid in self.aids.items()}
+        return make_block(taken(self.actual), taken(self.expected), aids)
+
+    def blocks(self) -> Iterator[Block]:
+        """Every element, in order, with no full-size copy."""
+        for _, index in row_major_pieces(self.actual.shape, _BLOCK_ELEMENTS):
+            aids = {name: flat_piece(aid, index) for name, aid in self.aids.items()}
+            yield make_block(flat_piece(self.actual, index), flat_piece(self.expected, index), aids)
+
+    def spread(self, count: int) -> Block:
+        return self.at(self.spread_numbers(count))
+
+    def spread_numbers(self, count: int) -> Array | None:
+        """One element from each of `count` runs, at offsets that follow no stride. None stands for all."""
+        size = self.actual.size
+        if size <= count:
+            return None
+        edges = np.arange(count + 1) * size // count
+        return np.asarray(edges[:-1] + (np.arange(count) * _GOLDEN % 1 * np.diff(edges)).astype(np.intp))
+
+    def coordinates(self, numbers: Array | None) -> Index:
+        """Where in the output the elements that `at` gives lie."""
+        numbers = np.arange(self.actual.size) if numbers is None else numbers
+        if self.index is not None:
+            return tuple(np.asarray(axis[numbers]) for axis in self.index)
+        return np.unravel_index(numbers, self.actual.shape)
+
+    def position(self, number: int) -> list[int]:
+        """An element's index in the output."""
+        if self.index is not None:
+            return [int(axis[number]) for axis in self.index]
+        return [int(position) for position in np.unravel_index(number, self.actual.shape)]
+
+    @cached_property
+    def sample(self) -> Block:
+        return self.spread(SAMPLE_ELEMENTS)
+
+    @cached_property
+    def zeroed_sample(self) -> Block:
+        return self.sample.with_actual(zeroed(self.sample))
+
+    @property
+    def resolution(self) -> float:
+        """The relative error below which the output would stay the same."""
+        dtype = dtype_of(self.actual)
+        if is_integer(dtype):
+            return 0.5 / max(1.0, float(np.fmax.reduce(np.abs(self.sample.wide_expected))))
+        return format_of(dtype).unit_roundoff if dtype == dtype_of(self.expected) else 2.0**-53
+
+
+def zeroed(block: Block) -> Array:
+    """An output that is right only where the reference is NaN or infinite, and zero elsewhere."""
+    kept = ~np.isfinite(block.wide_rounded)
+    zeros = np.zeros_like(block.actual)
+    return np.where(kept, block.rounded, zeros) if kept.any() else zeros
+
+
+# MERGED: A large sample is gathered piece by piece, so that it takes no memory of its size.
+
+
+HELD_ELEMENTS = 2**17
+
+
+class _Gathered:
+    """As much of a flat array as a comparison uses."""
+
+    ndim = 1
+
+    def __init__(self, size: int, at: Callable[[Array], Array]) -> None:
+        self.size, self.shape, self._at = size, (size,), at
+        self.dtype = at(np.arange(0)).dtype
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, key: Any) -> Array:
+        if isinstance(key, tuple):
+            key = next((part for part in key if part is not Ellipsis), slice(None))
+        return self._at(np.arange(*key.indices(self.size)) if isinstance(key, slice) else np.asarray(key))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self[:], dtype)
+
+    def transpose(self, order: object) -> Self:
+        return self
+
+
+def gathered(size: int, at: Callable[[Array], Array]) -> Array:
+    """The flat array whose elements `at` gives by their numbers."""
+    return at(np.arange(size)) if size <= HELD_ELEMENTS else cast(Array, _Gathered(size, at))
+
+
+def sampled(tensor: Array, index: Index) -> Array:
+    """`tensor[index]`, only to be read."""
+    return gathered(len(index[0]), lambda numbers: tensor[tuple(axis[numbers] for axis in index)])

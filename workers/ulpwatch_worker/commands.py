@@ -1,0 +1,62 @@
+"""`ulpwatch serve` and `ulpwatch worker`, which reach the CLI through an entry point."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Data = Annotated[
+    Path | None,
+    typer.Option(
+        help="The folder for the database, broker, tensors and token.", show_default="~/.local/share/ulpwatch"
+    ),
+]
+Backends = Annotated[
+    list[str] | None,
+    typer.Option("--backend", help="Offer only this backend. May be repeated.", show_default="all that work"),
+]
+Labels = Annotated[
+    list[str] | None,
+    typer.Option("--device", help="Claim this device label: its cases run only here. May be repeated."),
+]
+NoSandbox = Annotated[
+    bool, typer.Option("--no-sandbox", help="Run compilers and kernels without bubblewrap's isolation.")
+]
+
+
+def serve(
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
+    data: Data = None,
+    workers: Annotated[
+        int, typer.Option(min=0, max=1024, help="How many cases run at once. 0 starts no worker.")
+    ] = 2,
+    backends: Backends = None,
+    labels: Labels = None,
+    demo: Annotated[bool, typer.Option("--demo", help="Queue the example suite.")] = False,
+    no_sandbox: NoSandbox = False,
+) -> None:
+    """Start the API, the dashboard and a Celery worker."""
+    from ulpwatch_worker.serving import make_offer, run_server
+
+    run_server(host, port, data, make_offer(workers, backends, labels, no_sandbox), demo)
+
+
+def worker(
+    data: Data = None,
+    workers: Annotated[int, typer.Option(min=1, max=1024, help="How many cases run at once.")] = 2,
+    backends: Backends = None,
+    labels: Labels = None,
+    no_sandbox: NoSandbox = False,
+) -> None:
+    """Start a worker for the database and broker of a server."""
+    from ulpwatch_worker.serving import make_offer, run_worker
+
+    run_worker(data, make_offer(workers, backends, labels, no_sandbox))
+
+
+def migrate(data: Data = None) -> None:
+    """Create the database, or bring it up to this version. `serve` and `worker` do so too."""
+    from ulpwatch_worker.serving import run_migration
+
+    run_migration(data)

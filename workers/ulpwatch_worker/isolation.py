@@ -1,0 +1,120 @@
+"""Decides, when a command starts, what its worker's kernels run under."""
+
+import contextlib
+import logging
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from fsspec.core import split_protocol, strip_protocol
+from pydantic import TypeAdapter
+from sqlalchemy import make_url
+from sqlalchemy.exc import ArgumentError
+
+from ulpwatch.errors import InputError
+from ulpwatch.execution.kernels.devices import run_module
+from ulpwatch.host_memory import total_bytes
+from ulpwatch.sandbox.bubblewrap import NEWER_OPTIONS, needed_folders
+from ulpwatch.sandbox.policy import Bubblewrap, Limits, Sandbox
+from ulpwatch_server.auth.exposure import Exposure
+from ulpwatch_server.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+# For handing the decision to the Celery worker's process.
+SANDBOX_JSON = TypeAdapter(Sandbox)
+
+_RISK = "a submitted kernel can do whatever this user can, such as read the database and the admin token"
+_CREDENTIALS = ("~/.aws", "~/.ssh", "~/.pgpass", "~/.netrc")
+
+
+def is_shared(settings: Settings, host: str | None) -> bool:
+    """Only a `serve` that needs no sign-in, on its own database and broker, is taken for one person's."""
+    if host is None or settings.database_url or settings.broker_url:
+        return True
+    return not Exposure.of(settings, host).is_open
+
+
+def choose_isolation(settings: Settings, no_sandbox: bool, shared: bool) -> Sandbox:
+    """A worker that is `shared` is meant for other people's code, so it needs bubblewrap or the flag."""
+    variables = tuple(settings.sandbox_variables.replace(",", " ").split())
+    bare = Sandbox(_limits(settings), variables, None)
+    obstacle = "--no-sandbox was given"
+    if not no_sandbox:
+        if program := shutil.which("bwrap"):
+            sandbox = replace(bare, bubblewrap=_bubblewrap(program, settings))
+            # Any module proves that Python starts there and finds ulpwatch.
+            failure, last_words = run_module(["ulpwatch.errors"], sandbox)
+            if not failure:
+                return sandbox
+            obstacle = f"bubblewrap does not work here ({' '.join(last_words.split()) or failure})"
+        else:
+            obstacle = "bubblewrap is not installed"
+        if shared:
+            raise InputError(
+                f"{obstacle}, and without it {_RISK}. Install the package bubblewrap and allow user "
+                "namespaces (see docs/security.md). Or pass --no-sandbox, to run only the code that the "
+                "admin posts."
+            )
+    logger.warning("Kernels are not isolated, because %s. Only the admin's code runs here.", obstacle)
+    return bare
+
+
+def _limits(settings: Settings) -> Limits:
+    half_the_memory = total_bytes() // 2
+    return Limits(
+        memory_bytes=int(settings.sandbox_memory_bytes or half_the_memory),
+        processes=settings.sandbox_processes,
+        disk_bytes=int(settings.sandbox_disk_bytes),
+        output_bytes=int(settings.sandbox_output_bytes),
+    )
+
+
+def _bubblewrap(program: str, settings: Settings) -> Bubblewrap:
+    usage = subprocess.run([program, "--help"], capture_output=True, text=True, check=False).stdout.split()
+    hidden = tuple(path.resolve() for path in _private_paths(settings))
+    asked = [_shown(name.strip(), hidden) for name in settings.sandbox_folders.split(":") if name.strip()]
+    options = tuple(option for option in NEWER_OPTIONS if option in usage)
+    return Bubblewrap(str(Path(program).absolute()), options, (*needed_folders(), *asked), hidden)
+
+
+def _shown(name: str, hidden: tuple[Path, ...]) -> Path:
+    path = Path(name).absolute()
+    if not os.access(path, os.R_OK):
+        raise InputError(f"cannot read {path}; separate folders with ':'", "ULPWATCH_SANDBOX_FOLDERS")
+    if path.resolve() in hidden:
+        message = f"{path} holds what kernels must not see; name a folder inside it, or another"
+        raise InputError(message, "ULPWATCH_SANDBOX_FOLDERS")
+    return path
+
+
+def _private_paths(settings: Settings) -> Iterator[Path]:
+    # The temporary folder holds the other kernels' folders, and /run the host's sockets and secrets.
+    yield from (
+        settings.data,
+        settings.data / "tensors",
+        Path(tempfile.gettempdir()),
+        Path("/tmp"),
+        Path("/run"),
+    )
+    yield from (Path(path) for path in map(os.path.expanduser, _CREDENTIALS) if os.access(path, os.F_OK))
+    if settings.storage_url and split_protocol(settings.storage_url)[0] in (None, "file", "local"):
+        yield Path(strip_protocol(settings.storage_url))
+    for url in filter(None, (settings.database_url, settings.broker_url)):
+        if file := _sqlite_file(url):
+            real = Path(file).resolve()
+            yield from (Path(f"{real}{ending}") for ending in ("", "-wal", "-shm", "-journal"))
+
+
+def _sqlite_file(url: str) -> str | None:
+    # The service names a URL that does not parse.
+    with contextlib.suppress(ArgumentError, ValueError):
+        parsed = make_url(url.removeprefix("sqla+").removeprefix("sqlalchemy+"))
+        if parsed.get_backend_name() == "sqlite" and (name := parsed.database):
+            return unquote(urlsplit(name).path) if name.startswith("file:") else name
+    return None

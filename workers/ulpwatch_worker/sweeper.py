@@ -1,0 +1,97 @@
+"""Makes up for dead workers and lost messages. Any number of sweepers may run at once."""
+
+import time
+from datetime import datetime, timedelta
+
+from sqlalchemy import select, update
+
+from ulpwatch_server.database import now, shared_time
+from ulpwatch_server.hosts.queries import all_workers, describe_queue
+from ulpwatch_server.results.models import Result
+from ulpwatch_server.runs.models import Run
+from ulpwatch_server.service import Service
+from ulpwatch_worker.leases import ended_by_us, leasing, spend_attempt
+from ulpwatch_worker.result_log import LOGGED, log_when_committed
+from ulpwatch_worker.turns import waiting_queues
+
+# A look at the leases that takes this long met an outage, though it raised nothing.
+_STALL_S = 5
+
+
+class Sweeper:
+    """Holds nobody to a deadline that passed while the database was away."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._in_touch_since: datetime | None = None
+
+    def round(self) -> None:
+        # Left unset if the database fails.
+        since, self._in_touch_since = self._in_touch_since, None
+        started = time.monotonic()
+        expired = _expired_leases(self._service)
+        if since is None or time.monotonic() - started > _STALL_S:
+            since = now()
+        # A living worker renews twice in this time.
+        if now() - since >= timedelta(seconds=self._service.settings.lease_s / 2):
+            _take_back(self._service, expired)
+        end_unserved(self._service, since)
+        _wake_workers(self._service)
+        self._in_touch_since = since
+
+
+def sweep(service: Service) -> None:
+    """A round that allows for no outage."""
+    _take_back(service, _expired_leases(service))
+    _wake_workers(service)
+
+
+def _expired_leases(service: Service) -> list[int]:
+    with service.database.reading() as session:
+        expired = Result.status == "running", Result.due_at <= shared_time(session)
+        return list(session.scalars(select(Result.id).where(*expired)))
+
+
+def _take_back(service: Service, result_ids: list[int]) -> None:
+    if not result_ids:
+        return
+    with leasing(service) as session:
+        # It waits for no row, so it can neither deadlock nor hang on a paused worker's transaction.
+        still = select(Result.id).where(Result.id.in_(result_ids), Result.due_at <= shared_time(session))
+        locked = session.scalars(still.with_for_update(skip_locked=True)).all()
+        spend_attempt(session, Result.id.in_(locked), "the worker died or stopped answering.")
+
+
+def _wake_workers(service: Service) -> None:
+    """Wherever cases wait, the broker should hold a message for each slot that could take one."""
+    with service.database.reading() as session:
+        queues = list(waiting_queues(session))
+        online = [worker for worker in all_workers(session) if worker.online] if queues else []
+        slots = {queue: sum(worker.slots for worker in online if queue in worker.queues) for queue in queues}
+    service.broker.top_up({queue: max(count, 1) for queue, count in slots.items()})
+
+
+def end_unserved(service: Service, watching_since: datetime) -> None:
+    """Ends the cases that no worker could take for the stated time, so that CI neither hangs nor passes.
+
+    Time in which the service itself was down does not count.
+    """
+    wait_s = service.settings.worker_wait_s
+    cutoff = now() - timedelta(seconds=wait_s)
+    if cutoff < watching_since:
+        return
+    with service.database.reading() as session:
+        recent = {
+            queue for worker in all_workers(session) if worker.alive_until > cutoff for queue in worker.queues
+        }
+        abandoned = [queue for queue in waiting_queues(session) if queue not in recent]
+    for queue in abandoned:
+        overdue = (
+            Result.due_at.is_not(None),
+            Result.status == "queued",
+            Result.run.has(Run.created_at <= cutoff),
+        )
+        ended = ended_by_us(f"This case waited {wait_s:g} s for {describe_queue(queue)}, and none came.")
+        with service.database.writing() as session:
+            ending = update(Result).where(Result.queue == queue, *overdue).values(**ended)
+            log_when_committed(session, session.execute(ending.returning(*LOGGED)).all())

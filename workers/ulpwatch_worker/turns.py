@@ -1,0 +1,77 @@
+"""Shares a slot between runs. Each query here reads a bounded piece of the index of unfinished results."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from sqlalchemy import Select, func, literal, select, tuple_
+from sqlalchemy.orm import Session
+
+from ulpwatch_server.results.models import Result
+from ulpwatch_server.runs.models import Run
+from ulpwatch_server.service import Service
+
+# Changing runs restarts the kernel's process, so a turn must be long enough to pay for that.
+TURN_CASES = 128
+TURN_S = 5
+
+
+class Batch(NamedTuple):
+    run_id: int
+    kernel_digest: str | None
+    result_ids: list[int]
+
+
+class Turns:
+    def __init__(self, service: Service, queues: Sequence[str]) -> None:
+        self._database = service.database
+        self._queues = queues
+        self._loaded: str | None = None
+
+    def round(self) -> Iterator[Batch]:
+        """A batch of each waiting run. Those that come meanwhile wait, or it might never end."""
+        with self._database.reading() as session:
+            newest = session.scalar(select(func.max(Run.id))) or 0
+            waiting = set(waiting_queues(session))
+        for queue in filter(waiting.__contains__, self._queues):
+            first = 0
+            while (batch := self._next(queue, first)) and batch.run_id <= newest:
+                self._loaded, first = batch.kernel_digest, batch.run_id + 1
+                yield batch
+
+    def _next(self, queue: str, first_run: int) -> Batch | None:
+        with self._database.reading() as session:
+            rows = session.execute(_queued_from(queue, first_run).limit(TURN_CASES)).all()
+            if not rows or rows[0].queue != queue:
+                return None
+            run_id = rows[0].run_id
+            running = select(Result.kernel_digest).where(Result.run_id == run_id, Result.status == "running")
+            taken = set(session.scalars(running))
+        by_kernel: dict[str | None, list[int]] = defaultdict(list)
+        for row in rows:
+            if (row.queue, row.run_id) == (queue, run_id):
+                by_kernel[row.kernel_digest].append(row.id)
+        # Best the kernel that is loaded here; next, one that no other slot is compiling.
+        kernel = min(by_kernel, key=lambda digest: (digest != self._loaded, digest in taken))
+        return Batch(run_id, kernel, by_kernel[kernel])
+
+
+def waiting_queues(session: Session) -> Iterator[str]:
+    """Leaps from each to the next, where DISTINCT would read every waiting row."""
+    row = session.execute(_queued().limit(1)).first()
+    while row:
+        yield row.queue
+        row = session.execute(_queued().where(Result.queue > row.queue).limit(1)).first()
+
+
+def _queued_from(queue: str, run_id: int) -> Select[str, int, int, str | None]:
+    """It runs on into later queues: given `queue = ?`, a planner may walk through finished results."""
+    return _queued().where(tuple_(Result.queue, Result.run_id) >= tuple_(literal(queue), literal(run_id)))
+
+
+def _queued() -> Select[str, int, int, str | None]:
+    return (
+        select(Result.queue, Result.run_id, Result.id, Result.kernel_digest)
+        .where(Result.due_at.is_not(None), Result.status == "queued")
+        .order_by(Result.queue, Result.run_id, Result.id)
+    )

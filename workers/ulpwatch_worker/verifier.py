@@ -1,0 +1,152 @@
+"""Runs a claimed case and stores its tensors. In a worker, this is what a slot's case process does."""
+
+import contextlib
+import faulthandler
+import logging
+import time
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from sqlalchemy.exc import DBAPIError
+
+from ulpwatch.cases.plan import Plan
+from ulpwatch.execution.case_process import CaseKilledError, CaseProcess, Save
+from ulpwatch.execution.execute import run_case
+from ulpwatch.execution.kernels.channel import StoppedError
+from ulpwatch.execution.kernels.runner import KernelRunner
+from ulpwatch.execution.result import Outcome
+from ulpwatch.progress import progress
+from ulpwatch.sandbox.policy import Sandbox
+from ulpwatch_server.logs import start_logging
+from ulpwatch_server.outages import outage_of
+from ulpwatch_server.results.queries import get_result, plan_result
+from ulpwatch_server.results.recording import Record, record_outcome
+from ulpwatch_server.service import Service
+from ulpwatch_server.settings import Settings
+from ulpwatch_worker.patience import patiently
+
+logger = logging.getLogger(__name__)
+
+# Beyond the case's own limits, for what they do not time, such as the store.
+_HANG_AFTER_S = 1800
+# A quicker case would be slowed by storing its tensors twice, and is far from its limits.
+_SAVE_TENSORS_AFTER_S = 0.25
+_STDERR = 2
+
+
+class Fault(NamedTuple):
+    """An attempt that ended through no fault of the case."""
+
+    cause: str
+    is_outage: bool = False
+
+
+class Verifier:
+    """Its kernels' processes outlive a batch. A worker's slots share the folder `builds`."""
+
+    def __init__(
+        self,
+        service: Service,
+        builds: Path | None = None,
+        sandbox: Sandbox | None = None,
+        save: Save = lambda _: None,
+    ) -> None:
+        self._service = service
+        self._builds = builds
+        self._sandbox = sandbox
+        self._save = save
+        self._runner = KernelRunner(None, sandbox)
+        self._run_id: int | None = None
+        self.stop = self._runner.stop
+
+    def verify(self, run_id: int, result_id: int) -> Record | Fault:
+        # Nothing carries over between runs: a header or module on this host may be what changed.
+        if run_id != self._run_id:
+            self.release()
+            self._runner = KernelRunner(self._builds / str(run_id) if self._builds else None, self._sandbox)
+            self._runner.stop, self._run_id = self.stop, run_id
+        try:
+            return self._verify(result_id)
+        except (StoppedError, MemoryError):
+            raise
+        except Exception as error:
+            return _fault_of(result_id, error)
+
+    def release(self) -> None:
+        """Ends the kernels' processes, which may hold much of the host's or a device's memory."""
+        self._runner.close()
+
+    def _verify(self, result_id: int) -> Record | Fault:
+        plan, time_limit_s = patiently(partial(self._plan, result_id))
+        started, store = time.monotonic(), self._service.store
+        keep_bytes = self._service.settings.keep_tensor_bytes
+
+        def record(outcome: Outcome, keep: int) -> Record:
+            # Reusing a stored file needs the database, whose outage must not cost the verdict.
+            return patiently(partial(record_outcome, outcome, store, keep), DBAPIError)
+
+        def save(failure: Outcome) -> None:
+            is_slow = time.monotonic() - started > _SAVE_TENSORS_AFTER_S
+            self._save(record(failure, keep_bytes if is_slow else 0))
+
+        # It needs no GIL, and logs where this process was stuck.
+        hang_after_s = time_limit_s + plan.case.judging_time_s + _HANG_AFTER_S
+        faulthandler.dump_traceback_later(hang_after_s, file=_STDERR, exit=True)
+        try:
+            fetch = progress.untimed("reading a stored tensor")(store.get)
+            outcome = run_case(plan, fetch, self._runner, save)
+            if (error := outcome.error) and error.kind == "infrastructure":
+                if error.__cause__ and outage_of(error.__cause__):
+                    raise error.__cause__
+                return Fault(error.message)
+            return record(outcome, keep_bytes)
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+    def _plan(self, result_id: int) -> tuple[Plan, float]:
+        with self._service.database.reading() as session:
+            result = get_result(session, result_id)
+            return plan_result(session, result), result.case.time_limit_s
+
+
+class LimitedVerifier:
+    """A Verifier in a case process, which enforces the limits on time and memory."""
+
+    def __init__(self, service: Service, builds: Path | None = None, sandbox: Sandbox | None = None) -> None:
+        self._service = service
+        build = partial(_child_verifier, service.settings, builds, sandbox)
+        lock = builds.with_name("memory.lock") if builds else None
+        self._process = CaseProcess(build, service.settings.case_memory_bytes, lock)
+        self.stop = self._process.stop
+
+    def verify(self, run_id: int, result_id: int) -> Record | Fault:
+        try:
+            ending: Record | Fault = self._process.call("verify", run_id, result_id)
+        except CaseKilledError as killed:
+            if isinstance(killed.saved, Record):
+                killed.warn(killed.saved.columns["report"])
+                return killed.saved
+            if killed.retry:
+                return Fault(killed.reason.message)
+            return record_outcome(Outcome(error=killed.reason), self._service.store, 0)
+        except OSError as error:
+            return _fault_of(result_id, error)
+        return ending
+
+    def release(self) -> None:
+        if self._process.running:
+            # Either error leaves no process, which releases all the more.
+            with contextlib.suppress(CaseKilledError, StoppedError):
+                self._process.call("release")
+
+
+def _fault_of(result_id: int, error: Exception) -> Fault:
+    if not (outage := outage_of(error)):
+        logger.error("Result %d met a fault in ulpwatch", result_id, exc_info=error)
+    return Fault(f"{type(error).__name__}: {error}", outage is not None)
+
+
+def _child_verifier(settings: Settings, builds: Path | None, sandbox: Sandbox | None, save: Save) -> Verifier:
+    start_logging(settings)
+    return Verifier(Service(settings), builds, sandbox, save)
