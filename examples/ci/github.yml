@@ -24,7 +24,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - run: pip install "$ULPWATCH_SOURCE"
+      - run: pip install "$ULPWATCH_SOURCE#subdirectory=client"
         env:
           ULPWATCH_SOURCE: ${{ vars.ULPWATCH_SOURCE }}
       - run: ulpwatch run kernels.toml --gate new --junit ulpwatch.xml

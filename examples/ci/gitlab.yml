@@ -9,7 +9,7 @@ kernels:
     # Enough history to find where a merge request left the default branch.
     GIT_DEPTH: "200"
   script:
-    - pip install "$ULPWATCH_SOURCE"
+    - pip install "$ULPWATCH_SOURCE#subdirectory=client"
     - ulpwatch run kernels.toml --gate new --junit ulpwatch.xml
   artifacts:
     when: always
