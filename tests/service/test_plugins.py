@@ -3,12 +3,12 @@
 import tomllib
 
 from tests.server import Server
-from tests.test_docs import DOCS, blocks
+from tests.slow.test_manual import code_blocks
 
 
 def test_an_op_a_rule_and_a_backend_come_from_entry_points(tmp_path):
-    (tmp_path / "my_plugin.py").write_text(blocks(DOCS / "plugins.md", "python")[0])
-    groups = tomllib.loads(blocks(DOCS / "plugins.md", "toml")[0])["project"]["entry-points"]
+    (tmp_path / "my_plugin.py").write_text(code_blocks("guides/plugins.md", "python")[0])
+    groups = tomllib.loads(code_blocks("guides/plugins.md", "toml")[0])["project"]["entry-points"]
     (metadata := tmp_path / "my_plugin-1.dist-info").mkdir()
     (metadata / "METADATA").write_text("Name: my_plugin\nVersion: 1\n")
     sections = (
