@@ -1,4 +1,4 @@
-# docs/deployment.md says how to start this, and what of it has been tested.
+# docs/guides/deploy.md says how to start this, and what of it has been tested.
 name: ulpwatch
 
 x-settings: &settings
@@ -33,7 +33,7 @@ x-worker: &worker
   environment:
     <<: *settings
     ULPWATCH_HEALTH_FILE: /var/lib/ulpwatch/healthy
-  # Docker's defaults refuse the namespaces and mounts that bubblewrap makes: see docs/security.md.
+  # Docker's defaults refuse the namespaces and mounts that bubblewrap makes: see docs/explanation/security.md.
   security_opt: ["no-new-privileges:true", seccomp=unconfined, apparmor=unconfined, systempaths=unconfined]
   # Above what the sandboxes of all slots may start, or one kernel's forks would fail another's compiler.
   pids_limit: 16384

@@ -1,4 +1,4 @@
-"""The library's public functions. docs/library.md describes them."""
+"""The library's public functions. docs/reference/python.md describes them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -123,7 +123,7 @@ def assert_close(
     """As `compare`, but raises AssertionError unless it passes.
 
     If `rtol` or `atol` is given, nothing is added to it, and the other is 0. This is not PyTorch's
-    `assert_close`: docs/library.md lists the differences.
+    `assert_close`: docs/reference/python.md lists the differences.
     """
     __tracebackhide__ = True
     for path, member in members(actual, expected, None).items() if check_dtype else ():

@@ -1,4 +1,4 @@
-"""Input past these limits is refused before memory is spent on it. docs/limits.md lists them."""
+"""Input past these limits is refused before memory is spent on it. docs/reference/limits.md lists them."""
 
 MAX_RANK = 16
 MAX_CASE_ELEMENTS = 2**28

@@ -1,4 +1,4 @@
-"""What a package needs to add an op, a rule or a backend. docs/plugins.md shows how."""
+"""What a package needs to add an op, a rule or a backend. docs/guides/plugins.md shows how."""
 
 from ulpwatch.backends.base import Backend, Call, Device, Loaded
 from ulpwatch.errors import NoVerdictError, UnsupportedError

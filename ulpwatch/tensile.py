@@ -1,4 +1,4 @@
-"""Tensile's reference GEMM on its own. docs/gemm.md describes it."""
+"""Tensile's reference GEMM on its own. docs/reference/tensile.md describes it."""
 
 from collections.abc import Collection, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""The pieces of TOSA's dot-product check, for use in another harness. docs/tosa.md describes them."""
+"""The pieces of TOSA's dot-product check, for another harness. docs/reference/tosa.md describes them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The service's settings, each from the environment variable ULPWATCH_<NAME>. docs/service.md lists them."""
+"""The service's settings, each from the variable ULPWATCH_<NAME>. docs/reference/settings.md lists them."""
 
 import os
 import stat

@@ -1,4 +1,4 @@
-"""Measures speed and memory, each beside its peer, and prints the tables of docs/performance.md."""
+"""Measures speed and memory, each beside its peer, for the tables of docs/explanation/performance.md."""
 
 import argparse
 import importlib

@@ -24,7 +24,7 @@ from ulpwatch_server.service import Service
 from ulpwatch_worker.leases import claim_next, finish, release
 from ulpwatch_worker.sweeper import end_unserved, sweep
 
-_SQL_PAGE = Path(__file__).parents[2] / "docs" / "sql.md"
+_SQL_PAGE = Path(__file__).parents[2] / "docs/reference/sql.md"
 _IN_PROJECT = "/projects/{project}"
 _CELL = "?plane=33,64,64&view=absolute&level=0&row=0&col=0"
 # The newest run and its results, but for `first`, `pull` and `earlier`.

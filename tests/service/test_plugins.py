@@ -1,4 +1,4 @@
-"""The plugin of docs/plugins.md, as an installed package."""
+"""The plugin of docs/guides/plugins.md, as an installed package."""
 
 import tomllib
 

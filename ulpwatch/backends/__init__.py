@@ -1,4 +1,4 @@
-"""The backends, by name. docs/backends.md describes each."""
+"""The backends, by name. docs/reference/backends.md describes each."""
 
 from ulpwatch.backends import c, command, cuda, ggml, opencl, python
 from ulpwatch.registry import Registry

@@ -53,7 +53,7 @@ class Packed(Model):
         return np.frombuffer(content, wanted.dtype).reshape(wanted.shape)
 
 
-# MERGED: A case that was judged elsewhere, and so needs no worker. docs/importing.md describes each key.
+# MERGED: A case that was judged elsewhere, and so needs no worker. docs/reference/http.md describes each key.
 
 
 MAX_MESSAGE_LENGTH = 10_000

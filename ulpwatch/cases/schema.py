@@ -1,4 +1,4 @@
-"""A case's `kernel`. docs/backends.md describes each key."""
+"""A case's `kernel`. docs/reference/backends.md describes each key."""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -121,7 +121,7 @@ def _launch_size(expression: int | str, names: Mapping[str, int]) -> int:
     return size
 
 
-# MERGED: A case as users write it, in JSON for the API and in TOML for a suite. docs/cases.md describes each key.
+# MERGED: A case as users write it, in JSON for the API and in TOML for a suite. docs/reference/suites.md describes each key.
 
 
 BoundsCheck = Annotated[

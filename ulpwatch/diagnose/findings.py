@@ -1,4 +1,4 @@
-"""From a failed comparison to its findings, likeliest first. docs/diagnosis.md gives the order."""
+"""From a failed comparison to its findings, likeliest first. docs/explanation/diagnosis.md has the order."""
 
 from collections.abc import Callable
 from dataclasses import replace

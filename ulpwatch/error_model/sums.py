@@ -1,4 +1,4 @@
-"""The error of a sum whose order is unknown. docs/tolerance.md derives the constants."""
+"""The error of a sum whose order is unknown. docs/explanation/tolerance.md derives the constants."""
 
 import math
 from collections.abc import Callable, Sequence

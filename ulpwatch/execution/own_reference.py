@@ -102,7 +102,7 @@ def _as_the_reference_sees_it(plan: Plan, reference: Kernel, wide: str | None) -
     return replace(plan, inputs={name: retyped(x, False) for name, x in plan.inputs.items()}, outputs=outputs)
 
 
-# MERGED: The noise of a case's own reference, measured by running it again. docs/cases.md gives the method.
+# MERGED: The noise of a case's own reference. docs/guides/own-reference.md gives the method.
 
 
 # Runs the reference with its floats in the named dtype.

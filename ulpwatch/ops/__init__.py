@@ -1,4 +1,4 @@
-"""The ops, by name. docs/ops.md defines each."""
+"""The ops, by name. docs/reference/ops.md defines each."""
 
 from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError, look_up, unknown, within

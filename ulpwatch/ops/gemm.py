@@ -89,7 +89,7 @@ def ascending_product(a: Array, b: Array) -> Array:
     return sums
 
 
-# MERGED: Tensile's GEMM with its epilogue. docs/gemm.md gives the steps.
+# MERGED: Tensile's GEMM with its epilogue. docs/reference/tensile.md gives the steps.
 
 
 Multiply = Callable[[Array, Array], Array]

@@ -1,4 +1,4 @@
-"""What a comparison found. docs/reports.md describes each field."""
+"""What a comparison found. docs/reference/reports.md describes each field."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace

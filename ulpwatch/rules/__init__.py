@@ -1,4 +1,4 @@
-"""The rules, by name. docs/rules.md defines each."""
+"""The rules, by name. docs/reference/rules.md defines each."""
 
 from collections.abc import Mapping, Sequence
 

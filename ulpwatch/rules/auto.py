@@ -126,7 +126,7 @@ def _as_real(block: ComplexBlock) -> Block:
     )
 
 
-# MERGED: The derived tolerance. docs/tolerance.md explains it; each op supplies its own noise.
+# MERGED: The derived tolerance. docs/explanation/tolerance.md explains it; each op supplies its own noise.
 
 
 _OUT_OF_RANGE = (

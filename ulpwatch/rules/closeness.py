@@ -1,4 +1,4 @@
-"""What `allclose` allows when it is given no tolerance. docs/rules.md explains the figures."""
+"""What `allclose` allows when it is given no tolerance. docs/reference/rules.md explains the figures."""
 
 import math
 from collections.abc import Iterable

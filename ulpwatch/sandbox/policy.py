@@ -1,4 +1,4 @@
-"""What a worker allows the code that it is sent. docs/security.md describes it."""
+"""What a worker allows the code that it is sent. docs/explanation/security.md describes it."""
 
 import os
 import re

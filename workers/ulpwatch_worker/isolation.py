@@ -58,8 +58,8 @@ def choose_isolation(settings: Settings, no_sandbox: bool, shared: bool) -> Sand
         if shared:
             raise InputError(
                 f"{obstacle}, and without it {_RISK}. Install the package bubblewrap and allow user "
-                "namespaces (see docs/security.md). Or pass --no-sandbox, to run only the code that the "
-                "admin posts."
+                "namespaces (see docs/explanation/security.md). Or pass --no-sandbox, to run only the "
+                "code that the admin posts."
             )
     logger.warning("Kernels are not isolated, because %s. Only the admin's code runs here.", obstacle)
     return bare

@@ -1,1 +1,1 @@
-"""Who may read and write what. docs/access.md describes it."""
+"""Who may read and write what. docs/guides/access.md describes it."""

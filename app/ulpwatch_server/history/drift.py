@@ -1,4 +1,4 @@
-"""Whether a passing series' error has grown. docs/drift.md has the method and how well it does."""
+"""Whether a passing series' error has grown. docs/explanation/history.md has the method."""
 
 import math
 from collections.abc import Sequence

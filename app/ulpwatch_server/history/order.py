@@ -1,4 +1,4 @@
-"""Commit order, and which commits make up the default branch. docs/history.md has the rules."""
+"""Commit order, and which commits make up the default branch. docs/explanation/history.md has the rules."""
 
 import heapq
 from collections import Counter, defaultdict

@@ -35,7 +35,7 @@ FORMS = {
     "/results/{failed}/acknowledge": "kind=known_failure&note=x",
     "/runs/{first}/rerun": "",
 }
-# docs/limits.md has the command for a longer run.
+# docs/reference/limits.md has the command for a longer run.
 EXAMPLES = os.environ.get("FUZZ_EXAMPLES")
 
 

@@ -1,4 +1,4 @@
-"""docs/limits.md gives the limits that are in force."""
+"""docs/reference/limits.md gives the limits that are in force."""
 
 import re
 
@@ -56,7 +56,7 @@ UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 def test_each_figure_is_its_constant():
     wanted = ROWS | {start: getattr(limits, name) for start, name in NAMED_ROWS.items()}
     rows = re.findall(
-        r"^\| (.+) \| ([\d,]+) ?(\w*) \|$", (ROOT / "docs" / "limits.md").read_text(), re.MULTILINE
+        r"^\| (.+) \| ([\d,]+) ?(\w*) \|$", (ROOT / "docs/reference/limits.md").read_text(), re.MULTILINE
     )
     stated = [
         (next(filter(what.startswith, wanted), what), int(figure.replace(",", "")) * UNITS[unit])

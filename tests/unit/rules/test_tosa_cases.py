@@ -10,7 +10,7 @@ from tests.server import ROOT
 from ulpwatch import InputError, tosa
 
 EXAMPLES = ROOT / "examples"
-MANUAL = (ROOT / "docs" / "tosa.md").read_text()
+MANUAL = (ROOT / "docs/reference/tosa.md").read_text()
 
 
 def example(number, **changes):
