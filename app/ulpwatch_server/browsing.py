@@ -4,7 +4,7 @@ from fastapi import FastAPI
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ulpwatch.html.rendering import Visit, visit
+from ulpwatch.html.rendering import Viewer, current_viewer
 
 # Names, logs and sources come from users. Should one ever escape as markup, it still could not run.
 HEADERS = {
@@ -40,5 +40,5 @@ class _Browsing:
         if scope["type"] == "http":
             query = scope["query_string"].decode("latin-1")
             address = scope["raw_path"].decode("latin-1") + (f"?{query}" if query else "")
-            visit.set(Visit(address=address if scope["method"] == "GET" else "/"))
+            current_viewer.set(Viewer(address=address if scope["method"] == "GET" else "/"))
         await self._app(scope, receive, send_guarded)

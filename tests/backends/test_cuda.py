@@ -15,7 +15,7 @@ ADD = "int i = blockIdx.x * blockDim.x + threadIdx.x; out[i] = a[i] + b[i];"
 def compile_kernel():
     present = importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")
     need(present, "these tests need NVRTC: pip install '.[cuda]'")
-    return importlib.import_module("ulpwatch.backends.cuda_device").compile_kernel
+    return importlib.import_module("ulpwatch.backends.cuda_launch").compile_kernel
 
 
 @pytest.fixture(scope="module")

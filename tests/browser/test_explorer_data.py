@@ -23,7 +23,7 @@ from ulpwatch.html.explorer.layers import (
     VIEWS,
     Elements,
     layer_names,
-    rules_again,
+    rebuild_element_rules,
 )
 from ulpwatch.html.explorer.planes import Plane
 from ulpwatch.tensors.dtypes import DTYPES
@@ -35,7 +35,7 @@ PROJECT = "explorer-data"
 
 def elements(actual, expected, checks=None):
     report = ulpwatch.compare(actual, expected, checks=checks).to_dict()
-    return Elements(actual.ravel(), expected.ravel(), report, rules_again(report))
+    return Elements(actual.ravel(), expected.ravel(), report, rebuild_element_rules(report))
 
 
 def fetch(server, result, kind, plane, view="allowance", level=0, row=0, col=0, **more):
@@ -65,7 +65,7 @@ def test_a_cell_is_the_worst_of_its_elements(shape, down, across, seed):
     actual, expected = np.random.default_rng(seed).standard_normal((2, *shape), np.float32)
     actual, expected = np.asarray(actual), np.asarray(expected)
     plane, cell = Plane.whole(tuple(shape)), (2**down, 2**across)
-    pooled = elements(actual, expected).pooled(plane, plane.everything, cell, layer_names(VIEWS))
+    pooled = elements(actual, expected).pooled(plane, plane.full_region, cell, layer_names(VIEWS))
     error = np.zeros(plane.rows * plane.columns)
     error[: actual.size] = actual.ravel().astype(float) - expected.ravel()
     error = error.reshape(plane[:2])
@@ -165,7 +165,7 @@ def large(server):
     ("plane", "place", "value"),
     [
         (Plane.whole((2, 1030, 1100)), (2059, 1099), 7),
-        (Plane.opening((2, 1030, 1100), (1, 0, 0)), (1029, 1099), 7),
+        (Plane.slice_at((2, 1030, 1100), (1, 0, 0)), (1029, 1099), 7),
         (Plane(1100, 1030, 1, 1100), (3, 515), -1),
     ],
     ids=["folded", "stored slice", "transposed slice"],

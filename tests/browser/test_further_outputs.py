@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 import ulpwatch
 from tests.kernels import python_case
 from ulpwatch.client.reporting import Reporter
-from ulpwatch.client.run_summary import details, reason
+from ulpwatch.client.run_summary import result_details, result_reason
 from ulpwatch.observers import OBSERVERS
 
 PROJECT = "further-outputs"
@@ -47,8 +47,8 @@ def test_a_main_output_that_fails_too_stays_the_headline():
 @pytest.mark.parametrize("name", ["worker", "client"])
 def test_the_api_and_the_stored_figures_are_its_own(server, results, name):
     result = results[name]
-    assert (result["cause"], result["headline"], reason(result)) == ("scaled", HEADLINE, HEADLINE)
-    assert details(result).startswith(HEADLINE)
+    assert (result["cause"], result["headline"], result_reason(result)) == ("scaled", HEADLINE, HEADLINE)
+    assert result_details(result).startswith(HEADLINE)
     [(used, max_abs)] = server.sql("SELECT tolerance_used, max_abs FROM results WHERE id = ?", result["id"])
     assert (used > 1, max_abs) == (True, PRODUCT.max())
     path = f"/results/{result['id']}"

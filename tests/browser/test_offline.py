@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 from tests.pages import MARKUP, assert_usable
 from tests.server import ulpwatch
 from ulpwatch.file_comparison import compare_by_name
-from ulpwatch.html import report_file as offline
+from ulpwatch.html import report_page
 from ulpwatch.tensors.file_formats.base import Stated
 from ulpwatch.tensors.files import open_file
 from ulpwatch.tensors.pairing import Files
@@ -62,9 +62,9 @@ def test_many_tensors_get_a_table_and_a_report_for_each_failure(folder, page):
 
 
 def test_reports_stop_at_the_budget_and_the_page_says_so(folder, monkeypatch):
-    monkeypatch.setattr(offline, "REPORTS_BYTES", 1)
+    monkeypatch.setattr(report_page, "REPORTS_BYTES", 1)
     files = Files(*(open_file(folder / name, Stated(), name) for name in ("out.npz", "ref.npz")))
-    text = offline.report_page(files, None, compare_by_name(files, None))
+    text = report_page.render_offline_page(files, None, compare_by_name(files, None))
     assert (text.count("<article"), "the first 1 of 2 failures" in text) == (1, True)
 
 
@@ -92,5 +92,5 @@ def test_a_refused_comparison_leaves_the_path_as_it_was(folder):
 def test_a_tensor_with_no_verdict_does_not_read_as_a_pass(tmp_path):
     np.savez(tmp_path / "both.npz", full=EXPECTED, empty=EXPECTED[:0])
     files = Files(*[open_file(tmp_path / "both.npz", Stated(), "both.npz")] * 2)
-    text = offline.report_page(files, None, compare_by_name(files, None))
+    text = report_page.render_offline_page(files, None, compare_by_name(files, None))
     assert ("<p>No element was judged." in text, "allclose passes" in text) == (True, False)

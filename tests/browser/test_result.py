@@ -13,10 +13,9 @@ import ulpwatch
 from tests.kernels import add_case, python_case
 from tests.pages import MARKUP, assert_usable
 from ulpwatch.cases.reported import pack
-from ulpwatch.html.charts import buffer_of, histogram_of
-from ulpwatch.html.explorer.layers import Elements, rules_again
+from ulpwatch.html.charts import SAMPLE_ELEMENTS, guard_diagram_of, histogram_of, sample_indices, scatter_of
+from ulpwatch.html.explorer.layers import Elements, rebuild_element_rules
 from ulpwatch.html.rendering import _value_and_limit
-from ulpwatch.html.scatter import SAMPLE_ELEMENTS, sample_numbers, scatter_of
 from ulpwatch_server.results import what_if
 from ulpwatch_server.results.evidence import View
 from ulpwatch_server.results.models import Result
@@ -125,7 +124,7 @@ def test_a_stray_write_is_drawn_beyond_the_output(results, page):
     expect(page.locator(".buffer .stray")).to_have_count(1)
     zones = {"before": (100, []), "inside": (8, []), "after": (80, [60])}
     guards = {key: {"checked": n, "writes": [{"offset": x} for x in at]} for key, (n, at) in zones.items()}
-    drawn = buffer_of({"shape": [3, 4], "guards": guards})
+    drawn = guard_diagram_of({"shape": [3, 4], "guards": guards})
     assert (drawn.span, drawn.start, drawn.end, drawn.strays) == (20, 50, 60, [80.25])
 
 
@@ -300,7 +299,7 @@ def test_the_baseline_takes_the_colours_of_the_result(server):
 )
 def test_the_sample_is_bounded_and_takes_no_element_twice(shape):
     size = np.prod(shape, dtype=int)
-    sample = sample_numbers(size)
+    sample = sample_indices(size)
     assert min(size, SAMPLE_ELEMENTS // 4) <= len(set(sample)) == sample.size <= SAMPLE_ELEMENTS
     assert (sample < size).all()
 
@@ -311,7 +310,7 @@ def test_the_worst_element_is_drawn_above_the_allowance_and_the_rest_below(check
     actual = np.nextafter(expected, np.float32(0))
     actual[123_457] += 0.5
     report = ulpwatch.compare(actual, expected, [check]).to_dict()
-    chart = scatter_of(Elements(actual, expected, report, rules_again(report)))
+    chart = scatter_of(Elements(actual, expected, report, rebuild_element_rules(report)))
     assert chart.worst == [(chart.across.position(float(expected[123_457])), chart.up.position(0.5))]
     above = [y < np.interp(x, *zip(*chart.allowance, strict=True)) for x, y in chart.worst + chart.points]
     assert above == [True] + [False] * len(chart.points)
@@ -322,7 +321,7 @@ def test_rejected_elements_are_drawn_apart(server, results):
     actual = np.nextafter(expected, np.float32(0))
     actual[:15] += 1
     report = ulpwatch.compare(actual, expected).to_dict()
-    chart = scatter_of(Elements(actual, expected, report, rules_again(report)))
+    chart = scatter_of(Elements(actual, expected, report, rebuild_element_rules(report)))
     assert (len(chart.rejected), len(chart.points)) == (15, 25)
     dots = re.search('"dots rejected" d="(.*?)"', server.api.get(results["off"]["url"]).text)[1]
     assert dots.count("M") == results["off"]["report"]["checks"][0]["failures"]

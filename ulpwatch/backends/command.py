@@ -20,7 +20,7 @@ _PROBE = {"command": ["cp", "{x}", "{out}"], "format": "raw"}
 
 def load(kernel: Json, dtype: str) -> Loaded:
     # Imported here, so that a C kernel's process starts without NumPy.
-    from ulpwatch.backends.command_files import TensorFiles
+    from ulpwatch.backends.command_launch import TensorFiles
 
     fixed = {"python": sys.executable, "dtype": dtype}
     if "source" in kernel:

@@ -17,7 +17,7 @@ _PROBE = {
 
 def load(kernel: Json, dtype: str) -> Loaded:
     require("cuda.bindings.driver", "ulpwatch[cuda]")
-    from ulpwatch.backends.cuda_device import Function, compile_kernel, open_device
+    from ulpwatch.backends.cuda_launch import Function, compile_kernel, open_device
 
     architecture, environment = open_device(kernel.get("device", 0))
     product = Path(BUILD_FOLDER, f"sm_{architecture}.pickle")

@@ -13,7 +13,7 @@ _PROBE_ANSWER = (0.4404, 0.0596, 0.4404, 0.0596)
 
 def load(kernel: Json, dtype: str) -> Loaded:
     _require_packages()
-    from ulpwatch.backends.ggml_device import GgmlDevice
+    from ulpwatch.backends.ggml_launch import GgmlDevice
 
     device = GgmlDevice(_device(kernel), _quantize(kernel))
     # ggml allocates its own tensors, so there are no guard zones to examine.
@@ -22,7 +22,7 @@ def load(kernel: Json, dtype: str) -> Loaded:
 
 def probe() -> Iterator[Device]:
     _require_packages()
-    from ulpwatch.backends.ggml_device import list_devices
+    from ulpwatch.backends.ggml_launch import list_devices
 
     for kind in sorted(set(map(kind_of, list_devices())), key=lambda kind: (kind != "cpu", kind)):
         # BLAS is a helper that only multiplies large matrices.

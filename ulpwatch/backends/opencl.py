@@ -29,7 +29,7 @@ def load(kernel: Json, dtype: str) -> Loaded:
     # Projects share no compile cache. The probe starts PoCL before this, and so keeps its quick, usual one.
     os.environ["POCL_CACHE_DIR"] = str(Path(BUILD_FOLDER, "pocl").absolute())
     require("pyopencl", "ulpwatch[opencl]")
-    from ulpwatch.backends.opencl_device import Program, find_device
+    from ulpwatch.backends.opencl_launch import Program, find_device
 
     program = Program(find_device(_device(kernel)), kernel, dtype)
     return Loaded(program.launch, program.environment)
@@ -37,7 +37,7 @@ def load(kernel: Json, dtype: str) -> Loaded:
 
 def probe() -> Iterator[Device]:
     require("pyopencl", "ulpwatch[opencl]")
-    from ulpwatch.backends.opencl_device import find_device, kind_of, list_devices
+    from ulpwatch.backends.opencl_launch import find_device, kind_of, list_devices
 
     default_kind = kind_of(find_device(""))
     yield (default := try_route(BACKEND, _PROBE))

@@ -15,7 +15,7 @@ def load(kernel: Json, dtype: str) -> Loaded:
     # Imported here, so that a C kernel's process starts without them.
     import numpy as np
 
-    from ulpwatch.backends.python_calls import Function, TorchDevice
+    from ulpwatch.backends.python_launch import Function, TorchDevice
 
     device = TorchDevice(_device(kernel)) if _uses_torch(kernel) else None
     function = Function(kernel["source"], kernel.get("entry", "kernel"), device)
@@ -25,7 +25,7 @@ def load(kernel: Json, dtype: str) -> Loaded:
 
 
 def probe() -> Iterator[Device]:
-    from ulpwatch.backends.python_calls import accelerator
+    from ulpwatch.backends.python_launch import accelerator
 
     yield try_route(BACKEND, _PROBE)
     yield (on_cpu := try_route(BACKEND, {**_PROBE, "framework": "torch"}))

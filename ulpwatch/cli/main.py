@@ -9,13 +9,13 @@ from typing import Annotated
 import typer
 
 from ulpwatch import __version__
-from ulpwatch.cli.compare import compare
-from ulpwatch.cli.devices import devices
-from ulpwatch.cli.history import acknowledge, compare_runs, history
-from ulpwatch.cli.importing import import_results
+from ulpwatch.cli.commands.compare import compare
+from ulpwatch.cli.commands.devices import devices
+from ulpwatch.cli.commands.history import acknowledge, compare_runs, history
+from ulpwatch.cli.commands.importing import import_results
+from ulpwatch.cli.commands.repro import repro
+from ulpwatch.cli.commands.run import run
 from ulpwatch.cli.output import NO_VERDICT, complain
-from ulpwatch.cli.repro import repro
-from ulpwatch.cli.run import run
 from ulpwatch.errors import InputError, ServerError
 
 # The full distribution supplies these through entry points. `ulpwatch-client` has none of them.

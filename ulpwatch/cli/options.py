@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -45,3 +45,13 @@ def choose_project(client: "Client", wanted: str | None) -> str:
     if not wanted and len(names) > 1:
         raise InputError(f"the server has several projects. Choose from: {', '.join(names)}.", "--project")
     return wanted or str(names[0])
+
+
+Gate = Annotated[
+    Literal["any", "new"],
+    typer.Option(case_sensitive=False, help="Fail on any failure, or only on one that is new and not known."),
+]
+
+JunitFile = Annotated[Path | None, typer.Option(help="Write the results to this file as JUnit XML.")]
+
+NoDetect = Annotated[bool, typer.Option("--no-detect", help="Take nothing from git or the CI service.")]

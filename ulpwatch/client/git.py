@@ -11,7 +11,7 @@ from ulpwatch.limits import MAX_COMMITS_LISTED
 
 ANCESTORS_SENT = 1000
 _TIMEOUT_S = 60
-USUAL_DEFAULTS = ("main", "master", "trunk", "develop")
+COMMON_DEFAULT_BRANCHES = ("main", "master", "trunk", "develop")
 # Only read: take no lock, and let no partial clone go to the network for an unknown commit.
 _SETTINGS = {"LC_ALL": "C", "GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1"}
 _YEAR_9000 = 221_845_392_000
@@ -80,10 +80,14 @@ class Checkout:
         """Only a clone has origin's HEAD. Without one, a server would take a first feature branch for it."""
         if stated := self._target_of("refs/remotes/origin/HEAD", "refs/remotes/origin/"):
             return stated
-        wanted = [f"refs/{place}/{name}" for place in ("heads", "remotes/origin") for name in USUAL_DEFAULTS]
+        wanted = [
+            f"refs/{place}/{name}"
+            for place in ("heads", "remotes/origin")
+            for name in COMMON_DEFAULT_BRANCHES
+        ]
         listed = self.root and self._ask("for-each-ref", "--format=%(refname)", *wanted)
         names = {name.rpartition("/")[2] for name in (listed or "").split() if name in wanted}
-        return names.pop() if len(names) == 1 and self.branch() not in USUAL_DEFAULTS else None
+        return names.pop() if len(names) == 1 and self.branch() not in COMMON_DEFAULT_BRANCHES else None
 
     def is_clean(self) -> bool:
         return self._ask("status", "--porcelain", "--untracked-files=no") == ""

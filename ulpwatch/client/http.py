@@ -22,7 +22,7 @@ from ulpwatch.tensors.files import read_tensor
 from ulpwatch.tensors.identity import canonical_bytes
 from ulpwatch.tensors.layout import TensorType
 
-KEY = "idempotency_key"
+IDEMPOTENCY_KEY = "idempotency_key"
 _RETRY_DELAYS_S = (0.2, 0.5, 1.0, 2.0)
 _LARGEST_PAGE = 500
 _PASSING_FAULTS = (429, 502, 503, 504)
@@ -100,8 +100,11 @@ class Client:
 
     def submit(self, run: Json) -> Json:
         """A saved run brings its own idempotency key, under `KEY`."""
-        headers = {"Idempotency-Key": run.get(KEY) or str(uuid.uuid4()), "Content-Type": "application/json"}
-        body = json.dumps({key: value for key, value in run.items() if key != KEY})
+        headers = {
+            "Idempotency-Key": run.get(IDEMPOTENCY_KEY) or str(uuid.uuid4()),
+            "Content-Type": "application/json",
+        }
+        body = json.dumps({key: value for key, value in run.items() if key != IDEMPOTENCY_KEY})
         return self._call("POST", "/runs", content=body, headers=headers)
 
     def get(self, path: str, **query: object) -> Json:

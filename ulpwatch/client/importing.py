@@ -8,8 +8,8 @@ from pathlib import Path
 from ulpwatch.cases.labels import digest
 from ulpwatch.cases.reported import storable_text
 from ulpwatch.client.ggml_output import GgmlResult, read_ggml_results
-from ulpwatch.client.http import KEY
-from ulpwatch.client.reporting import bare_case, split_into_runs
+from ulpwatch.client.http import IDEMPOTENCY_KEY
+from ulpwatch.client.reporting import case_without_report, split_into_runs
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
 from ulpwatch.limits import MAX_TEXT_BYTES
@@ -43,9 +43,9 @@ def _saved_run(text: str) -> Json:
         raise InputError(f"it is not valid JSON: {error}") from None
     if not (isinstance(run, dict) and isinstance(run.get("cases"), list)):
         raise InputError("expected a saved run, which has a list of `cases`")
-    key = run.setdefault(KEY, digest(run))
+    key = run.setdefault(IDEMPOTENCY_KEY, digest(run))
     if not (isinstance(key, str) and key.isascii() and key.isprintable() and key and key == key.strip()):
-        raise InputError("expected one line of ASCII", KEY)
+        raise InputError("expected one line of ASCII", IDEMPOTENCY_KEY)
     return run
 
 
@@ -58,7 +58,7 @@ def _relabelled(run: Json, given: Json, detect: Detect) -> Json:
         kept = {key: value for key, value in run.items() if key not in _OF_THE_COMMIT}
         run = {**kept, **detect(run["commit"], given.get("branch"))}
     # Under other labels it is another run.
-    return {**run, KEY: digest(run)}
+    return {**run, IDEMPOTENCY_KEY: digest(run)}
 
 
 def _ggml_runs(text: str, given: Json, detect: Detect) -> list[Json]:
@@ -88,5 +88,5 @@ def _ggml_case(result: GgmlResult) -> Json:
         "name": result.name,
         "op": result.op,
         "params": params,
-        **bare_case(result.status, result.message),
+        **case_without_report(result.status, result.message),
     }

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
-from ulpwatch.client.run_summary import details, reason
+from ulpwatch.client.run_summary import result_details, result_reason
 from ulpwatch.execution.result import has_no_verdict
 from ulpwatch.jsonable import Json
 
@@ -49,10 +49,10 @@ def _test_case(result: Json, name: str, outcome: str | None) -> Element:
     case = Element("testcase", name=name, classname=_legal(result["device"]))
     case.set("time", f"{result.get('kernel_seconds') or 0:.6f}")
     log = result["log"] and f"log:\n{result['log'].rstrip()}"
-    text = _legal("\n".join(filter(None, [details(result), result.get("url"), outcome and log])))
+    text = _legal("\n".join(filter(None, [result_details(result), result.get("url"), outcome and log])))
     if outcome:
         kind = result["error"]["kind"] if result["error"] else result["status"]
-        SubElement(case, outcome, type=kind, message=_legal(reason(result))).text = text
+        SubElement(case, outcome, type=kind, message=_legal(result_reason(result))).text = text
     else:
         SubElement(case, "system-out").text = text
     return case

@@ -16,7 +16,7 @@ from ulpwatch.cases.reported import (
     pack,
     storable_text,
 )
-from ulpwatch.client.http import KEY
+from ulpwatch.client.http import IDEMPOTENCY_KEY
 from ulpwatch.errors import InputError
 from ulpwatch.execution.assess import Assessed
 from ulpwatch.jsonable import Json, jsonable
@@ -59,7 +59,7 @@ class Reporter:
         except InputError as error:
             # The server would refuse the whole run for it.
             message = f"{comparison.report.summary()}\nThe report could not be sent: {error}"
-            return {**bare_case(comparison.report.status, message), "digests": case["digests"]}
+            return {**case_without_report(comparison.report.status, message), "digests": case["digests"]}
         return case
 
     def _evidence(self, output: Assessed) -> tuple[Heatmap, Json]:
@@ -80,7 +80,7 @@ class Reporter:
         return heatmap, {**packed, **corner}
 
 
-def bare_case(status: str, message: str) -> Json:
+def case_without_report(status: str, message: str) -> Json:
     return {"status": status, "message": storable_text(message)[:MAX_MESSAGE_LENGTH]}
 
 
@@ -154,7 +154,10 @@ def split_into_runs(
         batches = list(_batches(urgent_first, room))[::-1]
     if listed and not batches:
         batches = [[]]
-    runs = [{KEY: f"{key}-{number}", **labels, "cases": batch} for number, batch in enumerate(batches, 1)]
+    runs = [
+        {IDEMPOTENCY_KEY: f"{key}-{number}", **labels, "cases": batch}
+        for number, batch in enumerate(batches, 1)
+    ]
     if listed:
         # A test whose result is in another run must not get a second one in this.
         elsewhere = {case["name"] for batch in batches[:-1] for case in batch}

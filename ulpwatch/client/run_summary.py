@@ -35,14 +35,14 @@ def describe_commit(run: Json) -> str:
     return f"{commit} on {run['branch']}" if run["branch"] else commit
 
 
-def reason(result: Json) -> str:
+def result_reason(result: Json) -> str:
     """Why a result has its status, in a line. One that was judged elsewhere may have no report."""
     if result["error"]:
         return _error(result).partition("\n")[0]
     return headline(result["report"]) if result["report"] else result["note"] or result["status"]
 
 
-def details(result: Json) -> str:
+def result_details(result: Json) -> str:
     """All the figures, or whatever there is in their place."""
     if result["error"]:
         return _error(result)
@@ -120,13 +120,15 @@ def _lists(finished: Json, changes: Json) -> Iterator[str]:
         entries = []
         for change in changes[kind]:
             key = change["name"], change["device"]
-            why, news = reason(unpassed[key]) if key in unpassed else "", describe_change(change)
+            why, news = result_reason(unpassed[key]) if key in unpassed else "", describe_change(change)
             entries.append((change, news if why in news else f"{why} {news}"))
             if kind != "added":
                 listed.add(key)
         yield from _section(CHANGE_TITLES[kind], entries)
     others = sorted((x for key, x in unpassed.items() if key not in listed), key=_failures_first)
-    yield from _section("Also not passed" if listed else "Not passed", [(x, reason(x)) for x in others])
+    yield from _section(
+        "Also not passed" if listed else "Not passed", [(x, result_reason(x)) for x in others]
+    )
 
 
 def _failures_first(result: Json) -> tuple[bool, bool]:

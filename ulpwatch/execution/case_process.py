@@ -17,7 +17,7 @@ from typing import IO, Any, Literal, NoReturn
 
 from ulpwatch import host_memory
 from ulpwatch.errors import NoVerdictError
-from ulpwatch.execution.kernels.channel import LONGEST_LOOK_S, StoppedError
+from ulpwatch.execution.kernels.channel import MAX_POLL_GAP_S, StoppedError
 from ulpwatch.jsonable import Json
 from ulpwatch.processes import TetheredProcess
 from ulpwatch.progress import Step, progress
@@ -197,7 +197,7 @@ class _Watch:
         while not self._stop.is_set():
             ready = self._child.messages.poll(_POLL_S)
             before, looked = looked, time.monotonic()
-            self._spent_s += min(looked - before, LONGEST_LOOK_S) * self._step.timed
+            self._spent_s += min(looked - before, MAX_POLL_GAP_S) * self._step.timed
             if ready:
                 match self._receive():
                     case "result", result:

@@ -23,13 +23,13 @@ _MIN_CELL_PIXELS = 2
 
 
 @dataclass(frozen=True)
-class Scale:
+class ColourScale:
     """Logarithmic: cool for the decades up to `pivot`, and warm for those above it."""
 
     pivot: float
 
     @classmethod
-    def of(cls, report: Json) -> "Scale":
+    def of(cls, report: Json) -> "ColourScale":
         if report["heatmap"]["metric"] == "allowance":
             return cls(1.0)
         # No element has a limit of its own, so a failure's largest errors are the warm ones.
@@ -71,7 +71,7 @@ def render_png(cells: Array, report: Json, size: int) -> bytes:
     rows, columns = (cell_extent(length, size // _MIN_CELL_PIXELS) for length in cells.shape)
     cells = pool(cells, (rows, columns), maximum=np.fmax)
     width, height = picture_size(cells.shape, size)
-    picture = Image.fromarray(Scale.of(report).colours(cells)).resize(
+    picture = Image.fromarray(ColourScale.of(report).colours(cells)).resize(
         (width, height), Image.Resampling.NEAREST
     )
     buffer = io.BytesIO()
@@ -94,7 +94,7 @@ def worst_position(report: Json) -> tuple[int, int] | None:
     return divmod(number, folded_shape(shape)[1])
 
 
-def figure_of(report: Json, size: int) -> Json:
+def heatmap_frame(report: Json, size: int) -> Json:
     """What the result page needs to frame the picture. The marker is in percent of its width and height."""
     heatmap, position = report["heatmap"], worst_position(report)
     marker = position and [
@@ -106,5 +106,5 @@ def figure_of(report: Json, size: int) -> Json:
         "pixels": picture_size(tuple(heatmap["shape"]), size),
         "folded": folded_shape(tuple(report["shape"])),
         "marker": marker,
-        "legend": Scale.of(report).legend(),
+        "legend": ColourScale.of(report).legend(),
     }

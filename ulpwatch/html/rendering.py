@@ -26,22 +26,24 @@ _LINKED = {
 _INLINE = {"css": Markup("<style>{}</style>"), "js": Markup('<script type="module">{}</script>')}
 
 
-class Visit(NamedTuple):
-    """The name of the token that signed in, the page's path and query, and what the page should offer."""
+class Viewer(NamedTuple):
+    """Who is looking at a page, which decides the links and buttons that it offers."""
 
-    name: str | None = None
+    # None unless the viewer has signed in.
+    token_name: str | None = None
+    # The page's path and query, to return to after signing in.
     address: str = "/"
-    submits: bool = False
-    sees_all: bool = False
-    # The only one that the token may write to.
+    may_submit: bool = False
+    sees_all_projects: bool = False
+    # Set if the token may write to only one project.
     project: str | None = None
 
-    def submits_to(self, project: str) -> bool:
-        return self.submits and self.project in (None, project)
+    def may_submit_to(self, project: str) -> bool:
+        return self.may_submit and self.project in (None, project)
 
 
-_NOBODY = Visit()
-visit = ContextVar("visit", default=_NOBODY)
+_ANONYMOUS = Viewer()
+current_viewer = ContextVar("current_viewer", default=_ANONYMOUS)
 
 
 @cache
@@ -97,7 +99,7 @@ _templates.globals.update(
     ICON=f"data:image/svg+xml,{quote(_static('icon.svg'))}",
     assets=_assets,
     offline=False,
-    visit=visit.get,
+    viewer=current_viewer.get,
 )
 _templates.filters.update(
     figure=_figure,

@@ -19,8 +19,8 @@ import pytest
 from ulpwatch.cases.schema import RunLabels
 from ulpwatch.client.ci import detect
 from ulpwatch.client.data_folder import default_data_folder
-from ulpwatch.client.http import KEY, Client
-from ulpwatch.client.reporting import bare_case, split_into_runs, status_of
+from ulpwatch.client.http import IDEMPOTENCY_KEY, Client
+from ulpwatch.client.reporting import case_without_report, split_into_runs, status_of
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
 from ulpwatch.limits import MAX_NAME_LENGTH
@@ -78,12 +78,12 @@ class Ledger:
         cases = [self._explained(entry) for entry in entries]
         last = {case["name"]: number for number, case in enumerate(cases)}
         errors = {
-            test: {**bare_case("error", message), "known": reason}
+            test: {**case_without_report("error", message), "known": reason}
             for test, (reason, message) in self._expected.items()
             if test in last
         }
         # Without these, a test that never reached its comparison would leave a run that passed.
-        errors |= {test: bare_case("error", message) for test, message in self._failures.items()}
+        errors |= {test: case_without_report("error", message) for test, message in self._failures.items()}
         for test in sorted(errors.keys() - self._with_mismatch):
             # It takes the place of the test's first comparison, so that the test has one history.
             number = last.get(test, len(cases))
@@ -289,6 +289,6 @@ def _describe_run(run: Json) -> str:
 
 def _write(folder: Path, run: Json) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"ulpwatch-run-{run[KEY][-12:]}.json"
+    path = folder / f"ulpwatch-run-{run[IDEMPOTENCY_KEY][-12:]}.json"
     path.write_text(json.dumps(run), encoding="utf-8")
     return path

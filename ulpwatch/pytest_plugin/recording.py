@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from ulpwatch.client.reporting import Reporter, bare_case
+from ulpwatch.client.reporting import Reporter, case_without_report
 from ulpwatch.jsonable import Json
 from ulpwatch.observers import OBSERVERS, Comparison
 from ulpwatch.pytest_plugin import MARKER
@@ -72,7 +72,7 @@ class Recorder:
             for case in cases if caught and isinstance(error, AssertionError) else ():
                 digests = case["digests"]
                 case.clear()
-                case.update(bare_case("passed", _EXPECTED), digests=digests)
+                case.update(case_without_report("passed", _EXPECTED), digests=digests)
             return caught
 
         patches.setattr(kind, "__enter__", entered)

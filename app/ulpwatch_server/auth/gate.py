@@ -13,7 +13,7 @@ from starlette import types as asgi
 from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.routing import Match
 
-from ulpwatch.html.rendering import Visit, visit
+from ulpwatch.html.rendering import Viewer, current_viewer
 from ulpwatch_server.auth.callers import Caller, ForbiddenError
 from ulpwatch_server.auth.identity import NOT_VALID, Identity, identify
 from ulpwatch_server.auth.owners import NOUNS, require_access
@@ -49,7 +49,7 @@ class _SignInFirstError(Exception):
 
 
 def _lead_to_sign_in(request: Request, error: Exception) -> Response:
-    return see_other(f"/signin?{urlencode({'back': visit.get().address})}")
+    return see_other(f"/signin?{urlencode({'back': current_viewer.get().address})}")
 
 
 async def recognise(request: Request) -> None:
@@ -60,7 +60,11 @@ async def recognise(request: Request) -> None:
     identity = request.state.identity = Identity(Caller()) if needless else await identify(request)
     caller = request.state.caller = identity.caller
     request.state.token_name = caller.name
-    visit.set(Visit(caller.name, visit.get().address, caller.may_submit, caller.everywhere, caller.project))
+    current_viewer.set(
+        Viewer(
+            caller.name, current_viewer.get().address, caller.may_submit, caller.everywhere, caller.project
+        )
+    )
 
 
 async def admit(request: Request) -> None:

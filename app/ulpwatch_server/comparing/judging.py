@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from sqlalchemy import select
 
 from ulpwatch.api import Checks
-from ulpwatch.client.reporting import Reporter, bare_case
+from ulpwatch.client.reporting import Reporter, case_without_report
 from ulpwatch.errors import InputError
 from ulpwatch.execution.assess import Assessed
 from ulpwatch.file_comparison import judge_by_name, judge_pair
@@ -88,4 +88,8 @@ def _many(files: Files, checks: Checks, cases: _Cases) -> Iterator[Json]:
         if judged:
             yield cases.case_of(name, judged)
         else:
-            yield {**bare_case("error", error["message"]), "name": name, "error_kind": error["kind"]}
+            yield {
+                **case_without_report("error", error["message"]),
+                "name": name,
+                "error_kind": error["kind"],
+            }

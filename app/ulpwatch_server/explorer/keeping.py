@@ -44,7 +44,7 @@ def keep_for_explorer(output: Assessed, keep: Callable[[Array], str]) -> str | N
     elements = elements_of(output, report)
     manifest = Manifest(severity=None if elements.severity is None else keep(elements.severity))
     shape = output.actual.shape
-    for plane in {Plane.whole(shape), Plane.opening(shape, worst_index(report))}:
+    for plane in {Plane.whole(shape), Plane.slice_at(shape, worst_index(report))}:
         if (level := plane.overview_level) is not None:
             layers = overview(elements, plane, level, elements.views)
             manifest.layers = list(layers)

@@ -10,16 +10,16 @@ import numpy as np
 from sqlalchemy.orm import Session
 
 from ulpwatch.errors import InputError
-from ulpwatch.html.explorer.embedding import readouts, sheet
+from ulpwatch.html.explorer.embedding import make_sheet, readouts
 from ulpwatch.html.explorer.layers import (
     REJECTED,
     VIEWS,
     Elements,
     Layers,
-    coarsened,
+    available_views,
     overview,
-    rules_again,
-    views_with,
+    pool_layers,
+    rebuild_element_rules,
 )
 from ulpwatch.html.explorer.planes import TILE_CELLS, Plane
 from ulpwatch.jsonable import Json
@@ -58,32 +58,35 @@ class Kept:
 
     @cached_property
     def views(self) -> list[str]:
-        return views_with(bool(self.manifest.severity or rules_again(self.report)))
+        return available_views(bool(self.manifest.severity or rebuild_element_rules(self.report)))
 
     @cached_property
     def elements(self) -> Elements:
         ids = self.actual_id, self.expected_id, self.manifest.severity
         tensors = [self.store.mapped(key) for key in ids if key]
         actual, expected, *severity = (tensor.array.reshape(-1) for tensor in tensors)
-        rules, fetchers = rules_again(self.report), [tensor.fetch for tensor in tensors if tensor.fetch]
+        rules, fetchers = (
+            rebuild_element_rules(self.report),
+            [tensor.fetch for tensor in tensors if tensor.fetch],
+        )
         return Elements(actual, expected, self.report, rules, severity[0] if severity else None, fetchers)
 
     def tile(self, plane: Plane, view: str, level: int, row: int, column: int) -> Json:
         region, cell = plane.region(level, row, column, TILE_CELLS), plane.cell(level)
         base = plane.overview_level
         if base is None or level < base:
-            return sheet(plane, region, cell, self.elements.pooled(plane, region, cell, VIEWS[view]))
+            return make_sheet(plane, region, cell, self.elements.pooled(plane, region, cell, VIEWS[view]))
         fine = plane.cell(base)
         part = tuple(slice(span.start // x, -(-span.stop // x)) for span, x in zip(region, fine, strict=True))
         layers = self._stored_overview(plane, view, part) or {
             name: self._overview(plane, base, view)[name][part] for name in (*VIEWS[view], "marks")
         }
         layers["marks"] = layers["marks"].astype(np.uint8)
-        return sheet(plane, region, cell, coarsened(layers, (cell[0] // fine[0], cell[1] // fine[1])))
+        return make_sheet(plane, region, cell, pool_layers(layers, (cell[0] // fine[0], cell[1] // fine[1])))
 
     def worst_in_cell(self, plane: Plane, view: str, level: int, row: int, column: int) -> Json:
         """A rejected element comes before any other."""
-        numbers = plane.numbers(plane.region(level, row, column, 1)).ravel()
+        numbers = plane.flat_indices(plane.region(level, row, column, 1)).ravel()
         numbers = numbers[numbers < self.elements.actual.size]
         if not numbers.size:
             raise InputError("it lies after the last element", "col")

@@ -4,19 +4,15 @@ from urllib.parse import urlencode
 from sqlalchemy.orm import Session
 
 from ulpwatch.html.explorer.embedding import (
-    _ALL_UP_TO,
-    _PICTURE_SIZE,
-    _around,
-    _describe,
-    _embedding,
-    _exact,
-    _summary,
-    _worst_in,
+    PICTURE_SIZE,
+    describe_region,
+    heatmap_sheet,
+    make_embedding,
+    window_sheet,
 )
-from ulpwatch.html.explorer.layers import Elements, rules_again
+from ulpwatch.html.explorer.layers import Elements, rebuild_element_rules
 from ulpwatch.html.explorer.planes import Plane, Region
 from ulpwatch.jsonable import Json
-from ulpwatch.tensors.layout import folded_shape
 from ulpwatch_server.explorer.kept import Kept
 from ulpwatch_server.results.evidence import View
 from ulpwatch_server.tensors.store import TensorStore
@@ -39,19 +35,19 @@ def _from_store(session: Session, store: TensorStore, view: View, report: Json) 
     kept, heatmap_id = Kept.of(session, store, view), view.heatmap_id
     views, sheets, notes = kept.views if kept else [], [], []
     if heatmap_id and report["heatmap"]["metric"] not in views:
-        sheets.append(_summary(report, store.get(heatmap_id)))
+        sheets.append(heatmap_sheet(report, store.get(heatmap_id)))
     if view.window and not kept:
         window, views, region = _client_window(store, report, view.window)
         sheets.append(window)
-        notes.append(f"Single elements were kept only around the worst: {_describe(region)}.")
+        notes.append(f"Single elements were kept only around the worst: {describe_region(region)}.")
     elif not kept:
         notes.append(_only_summary(view, report))
     if not (kept or sheets):
         return {}
     part = {} if view.part is None else {"part": view.part}
-    picture = f"/api/v1/results/{view.result.id}/heatmap.png?{urlencode({**part, 'size': _PICTURE_SIZE})}"
+    picture = f"/api/v1/results/{view.result.id}/heatmap.png?{urlencode({**part, 'size': PICTURE_SIZE})}"
     remote = {"url": f"/results/{view.result.id}/explorer", "query": part, "views": views} if kept else None
-    return _embedding(report, views, sheets, notes, heatmap_id and picture, remote)
+    return make_embedding(report, views, sheets, notes, heatmap_id and picture, remote)
 
 
 def kept_elements(session: Session, store: TensorStore, view: View) -> Elements | None:
@@ -79,17 +75,11 @@ def _only_summary(view: View, report: Json) -> str:
 
 def _window_elements(store: TensorStore, report: Json, window: Json) -> tuple[Elements, Plane]:
     actual, expected = (store.get(window["ids"][role]) for role in ("actual", "expected"))
-    elements = Elements(actual.reshape(-1), expected.reshape(-1), report, rules_again(report))
+    elements = Elements(actual.reshape(-1), expected.reshape(-1), report, rebuild_element_rules(report))
     return elements, Plane.matrix(*actual.shape)
 
 
 def _client_window(store: TensorStore, report: Json, window: Json) -> tuple[Json, list[str], Region]:
     elements, own = _window_elements(store, report, window)
-    folded = Plane.matrix(*folded_shape(tuple(report["shape"])))
-    row, column = _worst_in(folded, report)
-    rows, columns = _around(own, row - window["row"], column - window["col"], _ALL_UP_TO)
-    region = (
-        range(window["row"] + rows.start, window["row"] + rows.stop),
-        range(window["col"] + columns.start, window["col"] + columns.stop),
-    )
-    return _exact(elements, own.numbers((rows, columns)), folded, region), elements.views, region
+    found, region = window_sheet(elements, own, window["row"], window["col"])
+    return found, elements.views, region

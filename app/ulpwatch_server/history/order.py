@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from ulpwatch.client.git import USUAL_DEFAULTS
+from ulpwatch.client.git import COMMON_DEFAULT_BRANCHES
 
 _NEVER = float("inf")
 
@@ -35,7 +35,7 @@ class Arrangement(NamedTuple):
 def guess_default(branches: Sequence[str | None]) -> str | None:
     """From each tested commit's branch, oldest first. None stands for the runs that name no branch."""
     counts = Counter(branches)
-    usual = next((name for name in USUAL_DEFAULTS if name in counts), None)
+    usual = next((name for name in COMMON_DEFAULT_BRANCHES if name in counts), None)
     return usual or max(counts, key=counts.__getitem__, default=None)
 
 

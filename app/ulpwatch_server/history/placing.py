@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sqlalchemy import ColumnElement, func, select, update
 from sqlalchemy.orm import Session, aliased
 
-from ulpwatch.client.git import USUAL_DEFAULTS
+from ulpwatch.client.git import COMMON_DEFAULT_BRANCHES
 from ulpwatch_server.database import among
 from ulpwatch_server.history.ancestry import Ancestry
 from ulpwatch_server.history.lines import MOVES_ITS_BRANCH, is_on_default_branch, trunk_line
@@ -184,4 +184,4 @@ def _keeps_the_default(run: Run) -> bool:
     project = run.project
     if project.default_branch or run.pull_request or run.branch == project.guessed_branch:
         return True
-    return project.guessed_branch in USUAL_DEFAULTS and run.branch not in USUAL_DEFAULTS
+    return project.guessed_branch in COMMON_DEFAULT_BRANCHES and run.branch not in COMMON_DEFAULT_BRANCHES

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ulpwatch.cli.compare import parse_check
+from ulpwatch.cli.commands.compare import parse_check
 from ulpwatch.errors import InputError, look_up
 from ulpwatch.jsonable import Json
 from ulpwatch.rules import RULES

@@ -5,9 +5,9 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from ulpwatch.html.heatmap import Scale, render_png
-from ulpwatch.html.report_context import Shown
-from ulpwatch.html.scatter import scatter_of
+from ulpwatch.html.charts import scatter_of
+from ulpwatch.html.heatmap import ColourScale, render_png
+from ulpwatch.html.report_page import ReportContext
 from ulpwatch_server.auth.writes import TokenName, action_router
 from ulpwatch_server.explorer.stored import for_result, kept_elements
 from ulpwatch_server.history.api import create_acknowledgement, withdraw_acknowledgement
@@ -53,10 +53,10 @@ def result_page(
         waiting=waiting,
         uploaded=view.uploaded,
         base_url=base_url,
-        shown=_shown(session, service.store, view),
+        report_context=_shown(session, service.store, view),
         standing=standing,
         baseline=baseline,
-        legend=Scale.of(view.report).legend() if baseline and view.report else None,
+        legend=ColourScale.of(view.report).legend() if baseline and view.report else None,
         pictured=_parts_with_heatmaps(session, result),
         unserved=unserved_queues(session, result.run_id) if waiting else {},
         rules=rules_to_try(session, view),
@@ -65,7 +65,7 @@ def result_page(
     )
 
 
-def _shown(session: Session, store: TensorStore, view: View) -> Shown | None:
+def _shown(session: Session, store: TensorStore, view: View) -> ReportContext | None:
     if view.report is None:
         return None
     try:
@@ -73,7 +73,7 @@ def _shown(session: Session, store: TensorStore, view: View) -> Shown | None:
     except (OSError, ValueError):
         # A lost or damaged tensor costs one chart, and not the verdict.
         scatter = None
-    return Shown.of(view.report, for_result(session, store, view), scatter, view.part)
+    return ReportContext.of(view.report, for_result(session, store, view), scatter, view.part)
 
 
 def _parts_with_heatmaps(session: Session, result: Result) -> set[str]:

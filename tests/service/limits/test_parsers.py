@@ -21,7 +21,7 @@ from ulpwatch.cases.operands import bind_arguments
 from ulpwatch.cases.reported import Packed
 from ulpwatch.cases.run_plan import plan_run
 from ulpwatch.cases.suite import read_suite
-from ulpwatch.cli.compare import parse_check
+from ulpwatch.cli.commands.compare import parse_check
 from ulpwatch.client.ci import detect
 from ulpwatch.client.importing import read_runs
 from ulpwatch.errors import InputError

@@ -14,12 +14,11 @@ from ulpwatch.errors import NoVerdictError, require_room
 from ulpwatch.execution.kernels.replies import MAX_LOG_BYTES, MAX_REPLY_BYTES, Log, garbled, read_reply
 from ulpwatch.jsonable import Json
 from ulpwatch.sandbox.policy import Sandbox
-from ulpwatch.sandbox.process import KernelProcess
-from ulpwatch.sandbox.usage import past_limit
+from ulpwatch.sandbox.process import KernelProcess, past_limit
 
 _POLL_S = 0.2
 # A longer gap between two looks means that this process was paused, and the kernel with it.
-LONGEST_LOOK_S = 0.5
+MAX_POLL_GAP_S = 0.5
 
 
 class StoppedError(Exception):
@@ -102,7 +101,7 @@ class Channel:
             if died and not ready:
                 raise self._death(self._child.wait(), activity)
             before, looked = looked, time.monotonic()
-            waited_s += min(looked - before, LONGEST_LOOK_S)
+            waited_s += min(looked - before, MAX_POLL_GAP_S)
             if waited_s > timeout_s and not line.endswith(b"\n"):
                 raise NoVerdictError("timeout", f"the kernel was still {activity} after {timeout_s:g} s")
         return line

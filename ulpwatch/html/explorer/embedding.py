@@ -19,7 +19,7 @@ from ulpwatch.html.explorer.layers import (
     worst_index,
 )
 from ulpwatch.html.explorer.planes import Plane, Region
-from ulpwatch.html.heatmap import figure_of, render_png
+from ulpwatch.html.heatmap import heatmap_frame, render_png
 from ulpwatch.jsonable import Json, jsonable
 from ulpwatch.report.model import Report
 from ulpwatch.report.summary import element_figures
@@ -28,7 +28,7 @@ from ulpwatch.tensors.dtypes import Array, format_of, is_integer, parse_dtype, p
 from ulpwatch.tensors.layout import folded_shape
 
 
-def sheet(plane: Plane, region: Region, cell: tuple[int, int], layers: Layers) -> Json:
+def make_sheet(plane: Plane, region: Region, cell: tuple[int, int], layers: Layers) -> Json:
     """Each layer is float32, and the marks are bytes."""
     return {
         "plane": plane,
@@ -91,21 +91,21 @@ def _bits(values: Array) -> list[str]:
 # MERGED: An empty embedding has nothing to show. Otherwise `data` is for the script, and the rest for the template.
 
 
-_PICTURE_SIZE = 1024
+PICTURE_SIZE = 1024
 _ALL_UP_TO = 2**16
 _AROUND_WORST = 2**14
 
 
-def for_tensors(report: Report, actual: Array, expected: Array) -> Json:
+def offline_embedding(report: Report, actual: Array, expected: Array) -> Json:
     if not report.stats.count:
         return {}
     described = report.to_dict()
     elements = elements_of(Assessed(report, actual, expected), described)
     views, (sheets, notes) = elements.views, _within_budget(elements)
     if report.heatmap.metric not in views:
-        sheets.insert(0, _summary(described, report.heatmap.cells))
-    picture = base64.b64encode(render_png(report.heatmap.cells, described, _PICTURE_SIZE)).decode()
-    return _embedding(described, views, sheets, notes, f"data:image/png;base64,{picture}", None)
+        sheets.insert(0, heatmap_sheet(described, report.heatmap.cells))
+    picture = base64.b64encode(render_png(report.heatmap.cells, described, PICTURE_SIZE)).decode()
+    return make_embedding(described, views, sheets, notes, f"data:image/png;base64,{picture}", None)
 
 
 def element_query(index: Sequence[int]) -> str:
@@ -113,7 +113,7 @@ def element_query(index: Sequence[int]) -> str:
     return "at=" + ",".join(map(str, index))
 
 
-def _embedding(
+def make_embedding(
     report: Json,
     views: list[str],
     sheets: list[Json],
@@ -146,32 +146,46 @@ def _embedding(
         "notes": notes,
         "report": report,
         "picture": picture,
-        "figure": picture and figure_of(report, _PICTURE_SIZE),
+        "figure": picture and heatmap_frame(report, PICTURE_SIZE),
     }
 
 
-def _summary(report: Json, cells: Array) -> Json:
+def heatmap_sheet(report: Json, cells: Array) -> Json:
     plane, metric = Plane.matrix(*folded_shape(tuple(report["shape"]))), report["heatmap"]["metric"]
     marks = ((cells > 1) & (metric == "allowance")) * REJECTED
-    return sheet(plane, plane.everything, report["heatmap"]["cell_shape"], {metric: cells, "marks": marks})
+    return make_sheet(
+        plane, plane.full_region, report["heatmap"]["cell_shape"], {metric: cells, "marks": marks}
+    )
+
+
+def window_sheet(elements: Elements, window: Plane, top: int, left: int) -> tuple[Json, Region]:
+    """A sheet around the worst element of a client's window, and its region in the folded tensor.
+
+    `elements` holds only the window, whose corner is at row `top` and column `left`.
+    """
+    folded = Plane.matrix(*folded_shape(tuple(elements.report["shape"])))
+    row, column = _worst_in(folded, elements.report)
+    rows, columns = _around(window, row - top, column - left, _ALL_UP_TO)
+    region = range(top + rows.start, top + rows.stop), range(left + columns.start, left + columns.stop)
+    return _exact(elements, window.flat_indices((rows, columns)), folded, region), region
 
 
 def _within_budget(elements: Elements) -> tuple[list[Json], list[str]]:
     plane = Plane.whole(tuple(elements.report["shape"]))
     if elements.actual.size <= _ALL_UP_TO:
-        return [_exact(elements, plane.numbers(plane.everything), plane, plane.everything)], []
+        return [_exact(elements, plane.flat_indices(plane.full_region), plane, plane.full_region)], []
     layers = overview(elements, plane, plane.top_level, elements.views)
     region = _around(plane, *_worst_in(plane, elements.report), _AROUND_WORST)
     sheets = [
-        sheet(plane, plane.everything, plane.cell(plane.top_level), layers),
-        _exact(elements, plane.numbers(region), plane, region),
+        make_sheet(plane, plane.full_region, plane.cell(plane.top_level), layers),
+        _exact(elements, plane.flat_indices(region), plane, region),
     ]
-    return sheets, [f"This file holds an overview, and single elements only in {_describe(region)}."]
+    return sheets, [f"This file holds an overview, and single elements only in {describe_region(region)}."]
 
 
 def _exact(elements: Elements, numbers: Array, plane: Plane, region: Region) -> Json:
     layers = elements.measure(numbers, layer_names(elements.views))
-    return {**sheet(plane, region, (1, 1), layers), "readouts": packed_readouts(elements, numbers)}
+    return {**make_sheet(plane, region, (1, 1), layers), "readouts": packed_readouts(elements, numbers)}
 
 
 def _worst_in(plane: Plane, report: Json) -> tuple[int, int]:
@@ -188,6 +202,6 @@ def _around(plane: Plane, row: int, column: int, count: int) -> Region:
     return range(top, top + height), range(left, left + width)
 
 
-def _describe(region: Region) -> str:
+def describe_region(region: Region) -> str:
     rows, columns = region
     return f"rows {rows[0]} to {rows[-1]}, columns {columns[0]} to {columns[-1]}"

@@ -23,7 +23,7 @@ BLOCK_ELEMENTS = 2**14
 _SINGLE = np.finfo(np.float32)
 
 
-def rules_again(report: Json) -> list[ElementRule]:
+def rebuild_element_rules(report: Json) -> list[ElementRule]:
     """The report's element rules, if actual and expected are all that they need. Otherwise none."""
     if report["sampling"] or any(check["rule"] not in RULES for check in report["checks"]):
         return []
@@ -129,7 +129,7 @@ class Elements:
 
     @property
     def views(self) -> list[str]:
-        return views_with(bool(self.rules) or self.severity is not None)
+        return available_views(bool(self.rules) or self.severity is not None)
 
     def fetch(self, numbers: Array) -> None:
         for fetch in self.fetchers:
@@ -160,14 +160,14 @@ class Elements:
         height = max(1, BLOCK_ELEMENTS // width // cell[0]) * cell[0]
 
         def piece(top: int, left: int) -> Layers:
-            numbers = plane.numbers((rows[top : top + height], columns[left : left + width]))
-            return coarsened(self.measure(numbers, names), cell)
+            numbers = plane.flat_indices((rows[top : top + height], columns[left : left + width]))
+            return pool_layers(self.measure(numbers, names), cell)
 
         # Many pieces are fetched together, since each fetch waits for the network.
         ahead, pieces = max(1, RAW_ELEMENTS // len(columns) // height) * height, []
         for top in range(0, len(rows), height):
             if self.fetchers and top % ahead == 0 and ahead > height:
-                self.fetch(plane.numbers((rows[top : top + ahead], columns)))
+                self.fetch(plane.flat_indices((rows[top : top + ahead], columns)))
             pieces.append([piece(top, left) for left in range(0, len(columns), width)])
         return {name: np.block([[each[name] for each in band] for band in pieces]) for name in pieces[0][0]}
 
@@ -191,7 +191,7 @@ class Elements:
         return marks
 
 
-def views_with(allowance: bool) -> list[str]:
+def available_views(allowance: bool) -> list[str]:
     return [view for view in VIEWS if allowance or view != "allowance"]
 
 
@@ -204,7 +204,7 @@ def _taken(flat: Array, numbers: Array) -> Array:
     return np.asarray(flat.view(f"V{flat.itemsize}").take(numbers.ravel(), mode="clip")).view(flat.dtype)
 
 
-def coarsened(layers: Layers, cell: tuple[int, int]) -> Layers:
+def pool_layers(layers: Layers, cell: tuple[int, int]) -> Layers:
     for axis, extent in enumerate(cell):
         for _ in range(extent.bit_length() - 1):
             layers = _halved(layers, axis)
@@ -234,7 +234,7 @@ def _neighbours(layer: Array, axis: int) -> tuple[Array, Array]:
 
 
 def overview(elements: Elements, plane: Plane, level: int, views: list[str]) -> Layers:
-    return elements.pooled(plane, plane.everything, plane.cell(level), layer_names(views))
+    return elements.pooled(plane, plane.full_region, plane.cell(level), layer_names(views))
 
 
 def worst_index(report: Json) -> Shape:
@@ -243,7 +243,7 @@ def worst_index(report: Json) -> Shape:
 
 def elements_of(output: Assessed, report: Json) -> Elements:
     assert output.expected is not None
-    rules, severity = rules_again(report), None
+    rules, severity = rebuild_element_rules(report), None
     if not rules and output.solution and element_rules(output.solution.rules):
         severity = severities(output.actual, output.solution)
     return Elements(flat_piece(output.actual, ()), flat_piece(output.expected, ()), report, rules, severity)

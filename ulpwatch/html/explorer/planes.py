@@ -57,7 +57,7 @@ class Plane(NamedTuple):
         return cls.matrix(-(-size // width), width)
 
     @classmethod
-    def opening(cls, shape: Shape, index: Shape) -> Self:
+    def slice_at(cls, shape: Shape, index: Shape) -> Self:
         """The slice over the last two axes that holds `index`."""
         if len(axes := long_axes(shape)) < 3:
             return cls.whole(shape)
@@ -69,10 +69,10 @@ class Plane(NamedTuple):
         return ",".join(map(str, self))
 
     @property
-    def everything(self) -> Region:
+    def full_region(self) -> Region:
         return range(self.rows), range(self.columns)
 
-    def numbers(self, region: Region) -> Array:
+    def flat_indices(self, region: Region) -> Array:
         rows, columns = (np.arange(span.start, span.stop) for span in region)
         return np.asarray((self.first + rows * self.row_step)[:, None] + columns * self.column_step)
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ulpwatch.backends.arrays import input_names, store, view
 from ulpwatch.backends.base import Call
-from ulpwatch.backends.memory import input_names, store, view
 from ulpwatch.errors import InputError, NoVerdictError
 from ulpwatch.tensors.dtypes import Array
 from ulpwatch.tensors.files import read_tensor

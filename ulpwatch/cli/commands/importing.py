@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ulpwatch.cli.run import Gate, JunitFile, NoDetect
+from ulpwatch.cli.options import Gate, JunitFile, NoDetect
 from ulpwatch.jsonable import Json
 
 
@@ -30,11 +30,11 @@ def import_results(
 ) -> None:
     """Post results that were judged elsewhere. The same file twice gives the same run."""
     from ulpwatch.cases.schema import RunLabels
-    from ulpwatch.cli.run import finish
+    from ulpwatch.cli.run_output import finish
     from ulpwatch.cli.running import wait_for_run
     from ulpwatch.client.ci import detect
     from ulpwatch.client.data_folder import default_data_folder
-    from ulpwatch.client.http import KEY, Client
+    from ulpwatch.client.http import IDEMPOTENCY_KEY, Client
     from ulpwatch.client.importing import read_runs
     from ulpwatch.client.junit import start_junit
 
@@ -48,7 +48,7 @@ def import_results(
         return {} if no_detect else detect(Path(), commit, branch)
 
     # Every file is read before anything is posted.
-    runs = {run[KEY]: run for path in files for run in read_runs(path, given, detected)}
+    runs = {run[IDEMPOTENCY_KEY]: run for path in files for run in read_runs(path, given, detected)}
     with closing(Client(server, data or default_data_folder())) as client:
         client.ping()
         accepted = [client.submit(run) for run in runs.values()]

@@ -72,7 +72,7 @@ def compare(
 
 
 def _compare_many(files: "Files", checks: "Checks | None", as_json: bool, html: Path | None) -> NoReturn:
-    from ulpwatch.client.run_summary import describe_counts, details
+    from ulpwatch.client.run_summary import describe_counts, result_details
     from ulpwatch.file_comparison import compare_by_name
     from ulpwatch.tensors.pairing import refuse_unused_by_name
 
@@ -85,7 +85,7 @@ def _compare_many(files: "Files", checks: "Checks | None", as_json: bool, html: 
         for result in sorted(finished["results"], key=lambda result: result["status"] != "passed"):
             print(plain_text(f"{result['status']:11} {result['name']}"))
             if result["status"] != "passed" or result["report"]["warnings"]:
-                print(plain_text(textwrap.indent(details(result), " " * 12)))
+                print(plain_text(textwrap.indent(result_details(result), " " * 12)))
         print(f"\n{finished['status'].upper()}: {describe_counts(finished)}")
     if html:
         _write_page(html, files, checks, finished)
@@ -106,9 +106,9 @@ def _check_writable(page: Path, inputs: list[Path]) -> None:
 
 
 def _write_page(page: Path, files: "Files", checks: "Checks | None", found: "Assessed | Json") -> None:
-    from ulpwatch.html.report_file import report_page
+    from ulpwatch.html.report_page import render_offline_page
 
-    page.write_text(report_page(files, checks, found), "utf-8", errors="backslashreplace")
+    page.write_text(render_offline_page(files, checks, found), "utf-8", errors="backslashreplace")
 
 
 def parse_check(text: str) -> dict[str, str]:

@@ -9,8 +9,8 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
+from ulpwatch.backends.arrays import input_names, regions, store, view
 from ulpwatch.backends.base import Buffer, Call
-from ulpwatch.backends.memory import input_names, regions, store, view
 from ulpwatch.backends.probing import require
 from ulpwatch.errors import ErrorKind, InputError, NoVerdictError, UnsupportedError
 from ulpwatch.tensors.convert import as_array

@@ -10,10 +10,10 @@ from typing import Any
 import ggml
 import numpy as np
 
+from ulpwatch.backends.arrays import input_names, view
 from ulpwatch.backends.base import Call
 from ulpwatch.backends.ggml import kind_of
 from ulpwatch.backends.ggml_quants import quantized, split_operands
-from ulpwatch.backends.memory import input_names, view
 from ulpwatch.errors import NoVerdictError, UnsupportedError
 from ulpwatch.tensors.dtypes import Array, Shape
 

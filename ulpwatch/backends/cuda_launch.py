@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from cuda.bindings import driver, nvrtc
 from cuda.pathfinder import find_nvidia_header_directory
 
+from ulpwatch.backends.arrays import regions
 from ulpwatch.backends.base import Call, c_values, refuse_arrays
-from ulpwatch.backends.memory import regions
 from ulpwatch.errors import ErrorKind, NoVerdictError
 from ulpwatch.jsonable import Json
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from ulpwatch.backends.arrays import regions
 from ulpwatch.backends.base import Call, refuse_arrays
-from ulpwatch.backends.memory import regions
 from ulpwatch.errors import ErrorKind, NoVerdictError
 from ulpwatch.jsonable import Json
 

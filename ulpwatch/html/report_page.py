@@ -1,0 +1,109 @@
+"""What the sections of a report need, on the server's page and in a file alike."""
+
+import base64
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+from urllib.parse import urlencode
+
+from markupsafe import Markup
+
+from ulpwatch.api import Checks
+from ulpwatch.execution.assess import Assessed
+from ulpwatch.file_comparison import judge_pair
+from ulpwatch.html.charts import GuardDiagram, Histogram, Scatter, guard_diagram_of, histogram_of, scatter_of
+from ulpwatch.html.explorer.embedding import element_query, offline_embedding
+from ulpwatch.html.explorer.layers import elements_of
+from ulpwatch.html.heatmap import ColourScale, render_png
+from ulpwatch.html.rendering import STATUS_ORDER, render_text
+from ulpwatch.jsonable import Json
+from ulpwatch.report.summary import element_figures
+from ulpwatch.tensors.pairing import Files
+
+
+@dataclass(frozen=True)
+class ReportContext:
+    report: Json
+    # None where the page has no explorer for this report.
+    embedding: Json | None
+    part: str | None
+    histogram: Histogram | None
+    scatter: Scatter | None
+    guard_diagram: GuardDiagram | None
+
+    @classmethod
+    def of(
+        cls, report: Json, embedding: Json | None, scatter: Scatter | None, part: str | None = None
+    ) -> Self:
+        return cls(report, embedding, part, histogram_of(report["stats"]), scatter, guard_diagram_of(report))
+
+    def aligned_values(self, entries: list[Json], side: int) -> list[str]:
+        """Actual (0) or expected (1). Padded, so that set flush right in a fixed pitch the points line up."""
+        texts = [element_figures(entry, self.report["dtype"])[side] for entry in entries]
+        tails = [len(re.sub(r"^[^.\d]*[\d,]*", "", text)) for text in texts]
+        return [text + " " * (max(tails) - tail) for text, tail in zip(texts, tails, strict=True)]
+
+    def element_url(self, index: list[int]) -> str:
+        part = f"{urlencode({'part': self.part})}&" if self.part is not None else ""
+        return f"?{part}{element_query(index)}#explorer"
+
+
+# MERGED: The result page as one file, for `ulpwatch compare --html`.
+
+
+# For the reports of many tensors together. The table lists every tensor whatever it takes.
+MAX_REPORTS = 50
+REPORTS_BYTES = 2**23
+_THUMBNAIL_SIZE = 512
+
+
+class Picture(NamedTuple):
+    address: str
+    legend: list[tuple[str, str]]
+
+
+def render_offline_page(files: Files, checks: Checks | None, found: Assessed | Json) -> str:
+    """`found` is one comparison, or the results of many."""
+    if isinstance(found, Assessed):
+        return render_text("result/file.html", offline=True, files=files, report_context=_shown(found, True))
+    results = sorted(found["results"], key=lambda result: STATUS_ORDER.index(result["status"]))
+    failed = [result["name"] for result in results if result["status"] == "failed"]
+    counts = Counter(result["status"] for result in results)
+    return render_text(
+        "result/files.html",
+        offline=True,
+        files=files,
+        status=found["status"],
+        results=results,
+        tally={"counts": counts},
+        reports=dict(_reports(files, checks, failed)),
+    )
+
+
+def _reports(files: Files, checks: Checks | None, names: list[str]) -> Iterator[tuple[str, Markup]]:
+    """Each pair is judged again, so that only one is in memory. The first has the page's explorer."""
+    spent = 0
+    for number, name in enumerate(names[:MAX_REPORTS]):
+        if spent > REPORTS_BYTES:
+            return
+        judged = judge_pair(files.pick(name).read(), checks)
+        shown = _shown(judged, explored=number == 0)
+        picture = _picture(judged, shown.report) if number and judged.report.stats.count else None
+        text = render_text("result/tensor.html", offline=True, report_context=shown, picture=picture)
+        spent += len(text)
+        yield name, Markup(text)
+
+
+def _shown(judged: Assessed, explored: bool) -> ReportContext:
+    report, actual, expected = judged[:3]
+    assert expected is not None, "two files are never sampled"
+    embedding = offline_embedding(report, actual, expected) if explored else None
+    described = report.to_dict()
+    return ReportContext.of(described, embedding, scatter_of(elements_of(judged, described)))
+
+
+def _picture(judged: Assessed, report: Json) -> Picture:
+    png = render_png(judged.report.heatmap.cells, report, _THUMBNAIL_SIZE)
+    return Picture(f"data:image/png;base64,{base64.b64encode(png).decode()}", ColourScale.of(report).legend())
