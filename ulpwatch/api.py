@@ -9,12 +9,12 @@ from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError, unknown, within
 from ulpwatch.execution.assess import Assessed, against_op, against_tensor
 from ulpwatch.observers import Comparison, announce
-from ulpwatch.ops import parse_op, pose
+from ulpwatch.ops import bind_op, parse_op
 from ulpwatch.ops.base import Op
 from ulpwatch.reference import Solution
 from ulpwatch.report.model import Report
 from ulpwatch.rules import resolve_checks
-from ulpwatch.rules.base import Subject
+from ulpwatch.rules.base import CheckContext
 from ulpwatch.scan.judge import check_comparable
 from ulpwatch.scan.sampling import Selection
 from ulpwatch.tensors.convert import as_array
@@ -57,13 +57,13 @@ def compare(
 
 def _compare_member(member: Member, checks: Checks | None, selection: Selection) -> Comparison:
     output, reference = _tensor("actual", member.actual), _tensor("expected", member.expected)
-    aids = {} if member.bound is None else {"bound": _tensor("bound", member.bound)}
+    aux_tensors = {} if member.bound is None else {"bound": _tensor("bound", member.bound)}
     output_type = TensorType.of(output)
-    for role, tensor in {"expected": reference, **aids}.items():
+    for role, tensor in {"expected": reference, **aux_tensors}.items():
         check_comparable(output_type, TensorType.of(tensor), role)
-    rules = resolve_checks(checks, Subject(output_type.dtype, has_bound=bool(aids)))
-    judged = against_tensor(output, Layout.of(output), Solution(reference, rules, aids), selection)
-    return Comparison(judged.report, {"": judged}, {"expected": reference, **aids}, checks)
+    rules = resolve_checks(checks, CheckContext(output_type.dtype, has_bound=bool(aux_tensors)))
+    judged = against_tensor(output, Layout.of(output), Solution(reference, rules, aux_tensors), selection)
+    return Comparison(judged.report, {"": judged}, {"expected": reference, **aux_tensors}, checks)
 
 
 def verify(
@@ -168,16 +168,16 @@ def assess_op(
 ) -> Assessed:
     """`beside` has the further outputs that were asked for, which can change how a reference is computed."""
     output = _tensor("actual", actual)
-    problem = pose(op, {name: TensorType.of(tensor) for name, tensor in inputs.items()}, precision)
+    bound_op = bind_op(op, {name: TensorType.of(tensor) for name, tensor in inputs.items()}, precision)
     output_type = TensorType.of(output)
     with within("actual"):
-        problem.check_output(output_type)
-    rules = resolve_checks(checks, Subject(output_type.dtype, problem))
+        bound_op.check_output(output_type)
+    rules = resolve_checks(checks, CheckContext(output_type.dtype, bound_op))
     layouts = {
         name: Layout.of(tensor)
         for name, tensor in {**inputs, **named_tensors(beside or {}), "out": output}.items()
     }
-    return against_op(output, layouts, problem, inputs, rules, selection)
+    return against_op(output, layouts, bound_op, inputs, rules, selection)
 
 
 def named_tensors(inputs: object) -> dict[str, Array]:

@@ -8,16 +8,16 @@ from ulpwatch.execution.assess import Assessed
 from ulpwatch.execution.result import status_of_results
 from ulpwatch.jsonable import Json
 from ulpwatch.tensors.dtypes import Tensors
-from ulpwatch.tensors.pairing import Files, describe_absence
+from ulpwatch.tensors.pairing import FilePair, describe_absence
 
 
-def compare_by_name(files: Files, checks: Checks | None) -> Json:
+def compare_by_name(files: FilePair, checks: Checks | None) -> Json:
     """`{"status", "results"}`, as for a run."""
     results = [result for result, _ in judge_by_name(files, checks)]
     return {"status": status_of_results(results), "results": results}
 
 
-def judge_by_name(files: Files, checks: Checks | None) -> Iterator[tuple[Json, Assessed | None]]:
+def judge_by_name(files: FilePair, checks: Checks | None) -> Iterator[tuple[Json, Assessed | None]]:
     """Each result, with its tensors if it has a report. They are unpacked a pair at a time."""
     for name, lacking in files.names():
         result: Json = {"name": name, "status": "error", "report": None, "error": None, "note": None}

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from ulpwatch.report.model import StrayWrite, Zone
+from ulpwatch.report.model import GuardZone, StrayWrite
 from ulpwatch.tensors.dtypes import Array, DType, format_of, is_complex, is_integer, python_values, widen
 from ulpwatch.tensors.layout import Layout
 
@@ -15,7 +15,7 @@ _MIN_ZONE_BYTES = 2**16
 _MAX_ZONE_BYTES = 2**22
 WRITES_LISTED = 8
 
-Flush = Literal["front", "back"] | None
+FlushSide = Literal["front", "back"] | None
 
 
 def poison(dtype: DType, for_output: bool) -> Array:
@@ -55,7 +55,7 @@ class GuardedBuffer:
     poison: Array
 
     @classmethod
-    def surrounded(cls, element: Array, layout: Layout, flush: Flush = None) -> Self:
+    def surrounded(cls, element: Array, layout: Layout, flush: FlushSide = None) -> Self:
         """Whole pages, with the tensor at the start of one. `flush` leaves out the zone on that side."""
         dtype = element.dtype
         tensor_bytes = layout.span * dtype.itemsize
@@ -74,7 +74,7 @@ class GuardedBuffer:
 
     def examine(
         self, compat: bool = False, sampled: bool = False, listed: int = WRITES_LISTED
-    ) -> dict[str, Zone]:
+    ) -> dict[str, GuardZone]:
         """A slot is intact only if its bits are the poison's.
 
         With `compat`, as in Tensile, an infinity of either sign is intact, and a sample skips the padding.
@@ -88,25 +88,27 @@ class GuardedBuffer:
         padding = self._zone(damaged, self.offset, end, self.layout.span - self.tensor.size, listed)
         return {
             "before": self._zone(damaged, 0, self.offset, self.offset, listed),
-            "inside": Zone(0, 0, []) if compat and sampled else padding,
+            "inside": GuardZone(0, 0, []) if compat and sampled else padding,
             "after": self._zone(damaged, end, self.flat.size, self.flat.size - end, listed),
         }
 
-    def _zone(self, damaged: Array, start: int, stop: int, checked: int, most: int) -> Zone:
+    def _zone(self, damaged: Array, start: int, stop: int, checked: int, most: int) -> GuardZone:
         slots = np.flatnonzero(damaged[start:stop]) + start
         listed = slots[:most]
         found = zip(listed.tolist(), python_values(self.flat[listed]), strict=True)
-        return Zone(checked, slots.size, [StrayWrite(slot - self.offset, value) for slot, value in found])
+        return GuardZone(
+            checked, slots.size, [StrayWrite(slot - self.offset, value) for slot, value in found]
+        )
 
 
-class Leftovers(NamedTuple):
+class UnwrittenCounts(NamedTuple):
     """How many of an output's elements were never written, and how many were read before they were."""
 
     unwritten: int = 0
     read_first: int = 0
 
 
-def find_leftovers(poisoned: GuardedBuffer, fenced: GuardedBuffer) -> Leftovers:
+def count_unwritten(poisoned: GuardedBuffer, fenced: GuardedBuffer) -> UnwrittenCounts:
     """Compares one output after two launches: it started as the poison in one, and as the fence in the other.
 
     A kernel can compute any single value, as an overflow computes the poison. No result equals both.
@@ -123,7 +125,7 @@ def find_leftovers(poisoned: GuardedBuffer, fenced: GuardedBuffer) -> Leftovers:
         # Arithmetic keeps an infinity, and makes the fence an ordinary NaN.
         with np.errstate(invalid="ignore"):
             read = still_poison & (before != after) & (np.isnan(fenced.tensor) | (dtype.itemsize == 1))
-    return Leftovers(int(np.count_nonzero(unwritten)), int(np.count_nonzero(read & ~unwritten)))
+    return UnwrittenCounts(int(np.count_nonzero(unwritten)), int(np.count_nonzero(read & ~unwritten)))
 
 
 def _whole_pages(size: int) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ulpwatch.api import Checks, Inputs, assess_op, named_tensors, parse_precision
-from ulpwatch.diagnose.buffers import with_buffer_findings
+from ulpwatch.diagnose.causes.buffers import with_buffer_findings
 from ulpwatch.errors import InputError, within
 from ulpwatch.guards import bit_patterns
 from ulpwatch.jsonable import Json

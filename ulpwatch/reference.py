@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulpwatch.ops import pose
-from ulpwatch.ops.base import Problem, Request
-from ulpwatch.rules.base import Rule, Solved
-from ulpwatch.tensors.blocks import sampled
+from ulpwatch.ops import bind_op
+from ulpwatch.ops.base import BoundOp, ReferenceRequest
+from ulpwatch.rules.base import EvaluatedOp, Rule
+from ulpwatch.tensors.compared import lazy_take
 from ulpwatch.tensors.dtypes import Array, Index, Tensors
 from ulpwatch.tensors.layout import TensorType
 
@@ -22,57 +22,61 @@ class Solution(NamedTuple):
 
     expected: Array
     rules: list[Rule]
-    aids: dict[str, Array]
+    aux_tensors: dict[str, Array]
 
 
 class Posed(NamedTuple):
     """The op that an output is judged against. `rules` are not yet bound to it."""
 
-    problem: Problem
+    bound_op: BoundOp
     inputs: Tensors
     rules: Sequence[Rule]
-    request: Request
+    request: ReferenceRequest
 
 
-def solve(problem: Problem, inputs: Tensors, rules: Sequence[Rule], request: Request) -> Solution:
+def solve(bound_op: BoundOp, inputs: Tensors, rules: Sequence[Rule], request: ReferenceRequest) -> Solution:
     with np.errstate(all="ignore"):
         if all(rule.takes_working_reference for rule in rules):
-            working = problem.op.working_reference(inputs, request)
+            working = bound_op.op.working_reference(inputs, request)
             if working is not None:
                 return Solution(working, list(rules), {})
         if request.index is None:
-            return _solve_whole(problem, inputs, rules, request)
-        pieces = list(_solve_sampled(problem, inputs, rules, request, request.index))
-    aids = {name: np.concatenate([piece.aids[name] for piece in pieces]) for name in pieces[0].aids}
-    return Solution(np.concatenate([piece.expected for piece in pieces]), pieces[0].rules, aids)
+            return _solve_whole(bound_op, inputs, rules, request)
+        pieces = list(_solve_sampled(bound_op, inputs, rules, request, request.index))
+    aux_tensors = {
+        name: np.concatenate([piece.aux_tensors[name] for piece in pieces]) for name in pieces[0].aux_tensors
+    }
+    return Solution(np.concatenate([piece.expected for piece in pieces]), pieces[0].rules, aux_tensors)
 
 
-def _solve_whole(problem: Problem, inputs: Tensors, rules: Sequence[Rule], request: Request) -> Solution:
-    wide = problem.widened(inputs)
-    solved = Solved(problem, wide, problem.reference(wide, request.dtype), request.dtype)
+def _solve_whole(
+    bound_op: BoundOp, inputs: Tensors, rules: Sequence[Rule], request: ReferenceRequest
+) -> Solution:
+    wide = bound_op.widened(inputs)
+    solved = EvaluatedOp(bound_op, wide, bound_op.reference(wide, request.dtype), request.dtype)
     bound = [rule.bind(solved) for rule in rules]
     shape = solved.reference.shape
-    aids = {name: np.broadcast_to(aid, shape) for _, own in bound for name, aid in own.items()}
-    return Solution(solved.reference, [rule for rule, _ in bound], aids)
+    aux_tensors = {name: np.broadcast_to(aux, shape) for _, own in bound for name, aux in own.items()}
+    return Solution(solved.reference, [rule for rule, _ in bound], aux_tensors)
 
 
 def _solve_sampled(
-    problem: Problem, inputs: Tensors, rules: Sequence[Rule], request: Request, index: Index
+    bound_op: BoundOp, inputs: Tensors, rules: Sequence[Rule], request: ReferenceRequest, index: Index
 ) -> Iterator[Solution]:
-    step = max(1, _TERMS_AT_ONCE // (problem.dot_length or 1))
+    step = max(1, _TERMS_AT_ONCE // (bound_op.dot_length or 1))
     for first in range(0, len(index[0]), step):
-        smaller = problem.op.at(inputs, tuple(axis[first : first + step] for axis in index))
+        smaller = bound_op.op.at(inputs, tuple(axis[first : first + step] for axis in index))
         if smaller is None:
-            yield picked(_solve_whole(problem, inputs, rules, request), index)
+            yield picked(_solve_whole(bound_op, inputs, rules, request), index)
             return
         op, operands = smaller
-        part = pose(op, {name: TensorType.of(x) for name, x in operands.items()}, problem.precision)
+        part = bind_op(op, {name: TensorType.of(x) for name, x in operands.items()}, bound_op.precision)
         solved = _solve_whole(part, operands, rules, replace(request, index=None))
         yield Solution(
-            solved.expected.ravel(), solved.rules, {name: x.ravel() for name, x in solved.aids.items()}
+            solved.expected.ravel(), solved.rules, {name: x.ravel() for name, x in solved.aux_tensors.items()}
         )
 
 
 def picked(solution: Solution, index: Index) -> Solution:
-    aids = {name: sampled(aid, index) for name, aid in solution.aids.items()}
-    return Solution(sampled(solution.expected, index), solution.rules, aids)
+    aux_tensors = {name: lazy_take(aux, index) for name, aux in solution.aux_tensors.items()}
+    return Solution(lazy_take(solution.expected, index), solution.rules, aux_tensors)

@@ -7,8 +7,8 @@ import numpy as np
 
 from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError, look_up, within
-from ulpwatch.ops import parse_op, pose
-from ulpwatch.ops.base import Problem, Request
+from ulpwatch.ops import bind_op, parse_op
+from ulpwatch.ops.base import BoundOp, ReferenceRequest
 from ulpwatch.ops.gemm import is_eligible
 from ulpwatch.tensors.convert import as_array
 from ulpwatch.tensors.dtypes import Array, Tensors, parse_dtype
@@ -29,17 +29,19 @@ def reference_gemm(
 
     `output` is `out`, `e` or `amax`. The path is the one that a column-major D would take.
     """
-    tensors, problem = _posed(inputs, params, precision)
+    tensors, bound_op = _posed(inputs, params, precision)
     with within("output"):
-        op = look_up("output", output, {"out": problem.op, **problem.op.further_outputs()})
+        op = look_up("output", output, {"out": bound_op.op, **bound_op.op.further_outputs()})
     with within("dtype"):
         result_dtype = parse_dtype(tensors.get("c", tensors["a"]).dtype.name if dtype is None else dtype)
-        chosen = pose(op, problem.types, problem.precision)
+        chosen = bind_op(op, bound_op.types, bound_op.precision)
         chosen.check_output(TensorType(result_dtype, chosen.output_shape))
-    *batch, rows, columns = problem.output_shape
+    *batch, rows, columns = bound_op.output_shape
     strides = {**_strides(tensors), "out": (*(rows * columns for _ in batch), 1, rows)}
     with np.errstate(all="ignore"):
-        return np.asarray(op.working_reference(tensors, Request(result_dtype, strides, problem.precision)))
+        return np.asarray(
+            op.working_reference(tensors, ReferenceRequest(result_dtype, strides, bound_op.precision))
+        )
 
 
 def is_fast_path_eligible(
@@ -54,18 +56,18 @@ def is_fast_path_eligible(
 
     `out` stands for D, and `further_outputs` names those of `e` and `amax` that are wanted too.
     """
-    tensors, problem = _posed(inputs, params, precision)
+    tensors, bound_op = _posed(inputs, params, precision)
     with within("out"):
         result = as_array(out)
-        problem.check_output(TensorType.of(result))
+        bound_op.check_output(TensorType.of(result))
     with within("further_outputs"):
         for name in further_outputs:
-            look_up("output", name, problem.op.further_outputs())
-    request = Request(result.dtype, _strides({**tensors, "out": result}), problem.precision)
+            look_up("output", name, bound_op.op.further_outputs())
+    request = ReferenceRequest(result.dtype, _strides({**tensors, "out": result}), bound_op.precision)
     return not further_outputs and is_eligible(tensors, result.shape, request)
 
 
-def _posed(inputs: object, params: object, precision: object) -> tuple[Tensors, Problem]:
+def _posed(inputs: object, params: object, precision: object) -> tuple[Tensors, BoundOp]:
     if not isinstance(inputs, Mapping):
         raise InputError('expected tensors by name, as in {"a": a, "b": b}', "inputs")
     tensors = {}
@@ -75,7 +77,7 @@ def _posed(inputs: object, params: object, precision: object) -> tuple[Tensors, 
     with within("precision"):
         declared = Precision.parse({} if precision is None else precision)
     types = {name: TensorType.of(tensor) for name, tensor in tensors.items()}
-    return tensors, pose(parse_op("gemm", {} if params is None else params), types, declared)
+    return tensors, bind_op(parse_op("gemm", {} if params is None else params), types, declared)
 
 
 def _strides(tensors: Tensors) -> dict[str, tuple[int, ...]]:

@@ -11,10 +11,10 @@ from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError, look_up, within
 from ulpwatch.inputs.tosa import tosa_input
 from ulpwatch.limits import MAX_CASE_ELEMENTS, MAX_RANK
-from ulpwatch.ops import parse_op, pose
-from ulpwatch.ops.base import Problem, Types
+from ulpwatch.ops import bind_op, parse_op
+from ulpwatch.ops.base import BoundOp, Types
 from ulpwatch.rules import tosa as tosa_bounds
-from ulpwatch.rules.base import Subject, first_failure
+from ulpwatch.rules.base import CheckContext, first_failure
 from ulpwatch.rules.tosa_dot import DotRule, Length, TosaDot2023, TosaDotV1
 from ulpwatch.scan.judge import check_comparable
 from ulpwatch.tensors.blocks import make_block
@@ -68,7 +68,7 @@ def check_elements(actual: object, expected: object, bound: object, check: Mappi
     scale = _tensor("bound", bound)
     for role, tensor in {"expected": reference, "bound": scale}.items():
         check_comparable(TensorType.of(output), TensorType.of(tensor), role)
-    rule = _dot_rule(check).resolve(Subject(dtype_of(output), has_bound=True))
+    rule = _dot_rule(check).resolve(CheckContext(dtype_of(output), has_bound=True))
     with np.errstate(all="ignore"):
         block = make_block(output.astype(dtype_of(output), copy=False), reference, {"bound": scale})
         errors, valid = rule.scaled_errors(block)
@@ -116,13 +116,13 @@ def dot_bound(
     if not isinstance(inputs, Mapping):
         raise InputError('expected tensors by name, as in {"a": a, "b": b}', "inputs")
     tensors = {name: _tensor(f"inputs.{name}", tensor) for name, tensor in inputs.items()}
-    problem = _problem(op, params, {name: TensorType.of(tensor) for name, tensor in tensors.items()})
-    tosa_bounds.require_dot_product(given.rule, problem)
-    tosa_bounds.require_float_inputs(given.rule, problem)
+    bound_op = _problem(op, params, {name: TensorType.of(tensor) for name, tensor in tensors.items()})
+    tosa_bounds.require_dot_product(given.rule, bound_op)
+    tosa_bounds.require_float_inputs(given.rule, bound_op)
     with np.errstate(all="ignore"):
         if given.rule == TosaDot2023.name:
-            return np.asarray(tosa_bounds.plain_bound(problem, problem.widened(tensors)))
-        return np.asarray(tosa_bounds.floored_bound(problem, problem.widened(tensors), given.local_bound))
+            return np.asarray(tosa_bounds.plain_bound(bound_op, bound_op.widened(tensors)))
+        return np.asarray(tosa_bounds.floored_bound(bound_op, bound_op.widened(tensors), given.local_bound))
 
 
 def generate(
@@ -142,9 +142,9 @@ def generate(
     }
     if sum(tensor.size for tensor in types.values()) > MAX_CASE_ELEMENTS:
         raise InputError(f"at most {MAX_CASE_ELEMENTS:,} elements can be generated", "shapes")
-    problem = _problem(op, params, types)
+    bound_op = _problem(op, params, types)
     number = int(data_set) if isinstance(data_set, np.integer) else data_set
-    return {name: tosa_input(problem, name, output, number) for name in types}
+    return {name: tosa_input(bound_op, name, output, number) for name in types}
 
 
 def _dot_rule(check: object) -> DotRule:
@@ -157,8 +157,8 @@ def _dot_rule(check: object) -> DotRule:
     return rule
 
 
-def _problem(op: str, params: Mapping[str, Any] | None, types: Types) -> Problem:
-    return pose(parse_op(op, {} if params is None else params), types, Precision())
+def _problem(op: str, params: Mapping[str, Any] | None, types: Types) -> BoundOp:
+    return bind_op(parse_op(op, {} if params is None else params), types, Precision())
 
 
 def _dtypes(dtype: object, output_dtype: object) -> tuple[DType, DType]:

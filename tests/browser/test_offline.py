@@ -8,9 +8,9 @@ from tests.pages import MARKUP, assert_usable
 from tests.server import ulpwatch
 from ulpwatch.file_comparison import compare_by_name
 from ulpwatch.html import report_page
-from ulpwatch.tensors.file_formats.base import Stated
+from ulpwatch.tensors.file_formats.base import StatedType
 from ulpwatch.tensors.files import open_file
-from ulpwatch.tensors.pairing import Files
+from ulpwatch.tensors.pairing import FilePair
 
 EXPECTED = np.linspace(1, 2, 33 * 47, dtype=np.float32).reshape(33, 47)
 ACTUAL = EXPECTED.copy()
@@ -63,7 +63,7 @@ def test_many_tensors_get_a_table_and_a_report_for_each_failure(folder, page):
 
 def test_reports_stop_at_the_budget_and_the_page_says_so(folder, monkeypatch):
     monkeypatch.setattr(report_page, "REPORTS_BYTES", 1)
-    files = Files(*(open_file(folder / name, Stated(), name) for name in ("out.npz", "ref.npz")))
+    files = FilePair(*(open_file(folder / name, StatedType(), name) for name in ("out.npz", "ref.npz")))
     text = report_page.render_offline_page(files, None, compare_by_name(files, None))
     assert (text.count("<article"), "the first 1 of 2 failures" in text) == (1, True)
 
@@ -91,6 +91,6 @@ def test_a_refused_comparison_leaves_the_path_as_it_was(folder):
 
 def test_a_tensor_with_no_verdict_does_not_read_as_a_pass(tmp_path):
     np.savez(tmp_path / "both.npz", full=EXPECTED, empty=EXPECTED[:0])
-    files = Files(*[open_file(tmp_path / "both.npz", Stated(), "both.npz")] * 2)
+    files = FilePair(*[open_file(tmp_path / "both.npz", StatedType(), "both.npz")] * 2)
     text = report_page.render_offline_page(files, None, compare_by_name(files, None))
     assert ("<p>No element was judged." in text, "allclose passes" in text) == (True, False)

@@ -9,7 +9,7 @@ from ulpwatch.cases.schema import Input, Output
 from ulpwatch.errors import InputError, look_up, unknown, within
 from ulpwatch.jsonable import Json
 from ulpwatch.limits import MAX_CASE_ELEMENTS
-from ulpwatch.ops.base import Problem
+from ulpwatch.ops.base import BoundOp
 from ulpwatch.tensors.dtypes import DTYPES, DType, Shape, integer_range, is_integer
 from ulpwatch.tensors.layout import Layout, TensorType, check_shape
 
@@ -48,15 +48,15 @@ def plan_input(given: Input, default_dtype: DType, names: Mapping[str, int], des
 def plan_output(
     given: Output,
     default_dtype: DType,
-    problem: Problem | None,
+    bound_op: BoundOp | None,
     inputs: Mapping[str, Operand],
     names: Mapping[str, int],
 ) -> Operand:
     shape = _shape(given.shape, names)
     dtype = DTYPES[given.dtype] if given.dtype else default_dtype
-    if problem:
-        tensor = TensorType(dtype, problem.output_shape if shape is None else shape)
-        problem.check_output(tensor)
+    if bound_op:
+        tensor = TensorType(dtype, bound_op.output_shape if shape is None else shape)
+        bound_op.check_output(tensor)
     elif shape is None:
         raise InputError("with a `reference` in place of an op, the output's shape must be given", "shape")
     else:

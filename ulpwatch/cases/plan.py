@@ -21,10 +21,10 @@ from ulpwatch.inputs.generators import GENERATORS
 from ulpwatch.inputs.tensile import check_pattern
 from ulpwatch.inputs.tosa import check_tosa_input
 from ulpwatch.jsonable import Json
-from ulpwatch.ops import parse_op, pose
-from ulpwatch.ops.base import Op, Problem
+from ulpwatch.ops import bind_op, parse_op
+from ulpwatch.ops.base import BoundOp, Op
 from ulpwatch.rules import resolve_checks
-from ulpwatch.rules.base import Rule, Subject
+from ulpwatch.rules.base import CheckContext, Rule
 from ulpwatch.scan.judge import check_comparable
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, DType, is_complex, is_integer
 
@@ -37,7 +37,7 @@ class Target:
 
     operand: Operand
     alias: str | None
-    problem: Problem | None
+    bound_op: BoundOp | None
     rules: list[Rule]
 
 
@@ -66,8 +66,8 @@ class Plan:
 
     @property
     def first_input(self) -> str:
-        problem = self.main.problem if self.outputs else None
-        return problem.op.inputs[0] if problem else next(iter(self.inputs), "")
+        bound_op = self.main.bound_op if self.outputs else None
+        return bound_op.op.inputs[0] if bound_op else next(iter(self.inputs), "")
 
     @property
     def operands(self) -> dict[str, Operand]:
@@ -80,14 +80,16 @@ def plan_single(point: Point, describe: Describe) -> Plan:
     if op and (clashes := point.dims.keys() & type(op).model_fields.keys()):
         raise InputError(f"this is a param of {op.name}; put it in `params`", f"dims.{min(clashes)}")
     plan = plan_inputs(point, op, describe)
-    problem = pose(op, {name: x.type for name, x in plan.inputs.items()}, case.precision) if op else None
-    params = problem.op.scalars(problem.types) if problem else _own_params(point.params)
+    bound_op = bind_op(op, {name: x.type for name, x in plan.inputs.items()}, case.precision) if op else None
+    params = bound_op.op.scalars(bound_op.types) if bound_op else _own_params(point.params)
     plan = replace(plan, scalars={**params, **point.dims})
     uses_tosa = [name for name, given in case.inputs.items() if given.init == "tosa"]
     outputs = {}
-    for name, (operand, alias, own_problem) in _outputs(plan, problem):
+    for name, (operand, alias, own_problem) in _outputs(plan, bound_op):
         data_set = point.dims.get("data_set") if uses_tosa else None
-        subject = Subject(operand.type.dtype, own_problem, "bound" in plan.given, data_set, case.calibrates)
+        subject = CheckContext(
+            operand.type.dtype, own_problem, "bound" in plan.given, data_set, case.calibrates
+        )
         outputs[name] = Target(operand, alias, own_problem, resolve_checks(_checks(case), subject))
     plan = replace(plan, outputs=outputs)
     if not case.kernel and plan.dtype not in [operand.type.dtype for operand in plan.operands.values()]:
@@ -96,9 +98,9 @@ def plan_single(point: Point, describe: Describe) -> Plan:
         )
     for name in uses_tosa:
         with within(f"inputs.{name}.init"):
-            if problem is None or "data_set" not in point.dims:
+            if bound_op is None or "data_set" not in point.dims:
                 raise InputError("TOSA data needs an op, and the dim `data_set`, from 0 to 5")
-            check_tosa_input(problem, name, plan.main.operand.type.dtype, point.dims["data_set"])
+            check_tosa_input(bound_op, name, plan.main.operand.type.dtype, point.dims["data_set"])
     return plan
 
 
@@ -168,15 +170,15 @@ def _own_params(params: Json) -> Json:
 
 
 def _outputs(
-    plan: Plan, problem: Problem | None
-) -> Iterator[tuple[str, tuple[Operand, str | None, Problem | None]]]:
+    plan: Plan, bound_op: BoundOp | None
+) -> Iterator[tuple[str, tuple[Operand, str | None, BoundOp | None]]]:
     case = plan.case
     if not case.kernel:
-        _check_given(plan.given, problem)
-        yield "out", (plan.given["actual"], None, problem)
+        _check_given(plan.given, bound_op)
+        yield "out", (plan.given["actual"], None, bound_op)
         return
     declared = case.outputs or {"out": case.output}
-    problems = _problems_of_outputs(problem, declared)
+    problems = _problems_of_outputs(bound_op, declared)
     for name, own_problem in problems.items():
         output = _in_place_by_default(declared.get(name, Output()), own_problem)
         with within(f"outputs.{name}" if case.outputs else "output"):
@@ -187,34 +189,34 @@ def _outputs(
 
 
 def _problems_of_outputs(
-    problem: Problem | None, declared: Mapping[str, Output]
-) -> dict[str, Problem | None]:
-    if problem is None:
+    bound_op: BoundOp | None, declared: Mapping[str, Output]
+) -> dict[str, BoundOp | None]:
+    if bound_op is None:
         return dict.fromkeys(declared)
-    further = problem.op.further_outputs()
-    problems: dict[str, Problem | None] = {"out": problem}
+    further = bound_op.op.further_outputs()
+    problems: dict[str, BoundOp | None] = {"out": bound_op}
     for name in declared:
         if name != "out":
             if name not in further:
-                raise InputError(unknown(f"{problem.op.name} output", name, ["out", *further]), "outputs")
-            problems[name] = pose(further[name], problem.types, problem.precision)
+                raise InputError(unknown(f"{bound_op.op.name} output", name, ["out", *further]), "outputs")
+            problems[name] = bind_op(further[name], bound_op.types, bound_op.precision)
     return problems
 
 
-def _in_place_by_default(output: Output, problem: Problem | None) -> Output:
+def _in_place_by_default(output: Output, bound_op: BoundOp | None) -> Output:
     """An op that changes only part of its destination works in place, unless the case lays out a copy."""
-    if problem is None or output.alias or output.row_pad or output.strides is not None:
+    if bound_op is None or output.alias or output.row_pad or output.strides is not None:
         return output
-    return output.model_copy(update={"alias": problem.op.destination})
+    return output.model_copy(update={"alias": bound_op.op.destination})
 
 
-def _check_given(given: dict[str, Operand], problem: Problem | None) -> None:
+def _check_given(given: dict[str, Operand], bound_op: BoundOp | None) -> None:
     for role, operand in given.items():
         with within(role):
             if role != "actual":
                 check_comparable(given["actual"].type, operand.type, role)
-            elif problem:
-                problem.check_output(operand.type)
+            elif bound_op:
+                bound_op.check_output(operand.type)
 
 
 # MERGED: What a planned kernel is called with: the fields of `Call` that follow its buffers.

@@ -29,7 +29,7 @@ from ulpwatch.cases.fields import (
 )
 from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError, unknown, within
-from ulpwatch.inputs.generators import filling, literal
+from ulpwatch.inputs.generators import parse_literal, reshape_literal
 from ulpwatch.jsonable import Json
 from ulpwatch.limits import (
     DEFAULT_JUDGING_TIME_S,
@@ -145,8 +145,8 @@ class Input(FileFree):
     def literal(self, dtype: DType, shape: Shape | None) -> Array:
         """Read once, however many points of a sweep share the values."""
         if dtype not in self._literals:
-            self._literals[dtype] = literal(self.values, dtype, None)
-        return filling(self._literals[dtype], shape)
+            self._literals[dtype] = parse_literal(self.values, dtype, None)
+        return reshape_literal(self._literals[dtype], shape)
 
     @cached_property
     def _literals(self) -> dict[DType, Array]:

@@ -16,11 +16,11 @@ from ulpwatch.jsonable import Json
 from ulpwatch.limits import MAX_TEXT_BYTES, MAX_UNPACKED_BYTES
 from ulpwatch.scan.judge import check_comparable
 from ulpwatch.tensors.dtypes import Array
-from ulpwatch.tensors.file_formats.base import Stated, check_unpacked
-from ulpwatch.tensors.files import TensorFile, blaming, open_file
+from ulpwatch.tensors.file_formats.base import StatedType, check_unpacked
+from ulpwatch.tensors.files import TensorFile, label_errors, open_file
 from ulpwatch.tensors.identity import tensor_id
 from ulpwatch.tensors.layout import TensorType
-from ulpwatch.tensors.pairing import Files, describe_absence, read_reference
+from ulpwatch.tensors.pairing import FilePair, describe_absence, read_reference
 from ulpwatch.validation import Model
 
 _ROLES = ("actual", "expected", "bound")
@@ -51,7 +51,7 @@ def resolve_files(
         with within(f"{use.field}.file"):
             use.entry["tensor"] = _keep(_read_alone(file, use.field), tensors)
     if paired:
-        files = Files(*(_open(use, draft) for use in paired))
+        files = FilePair(*(_open(use, draft) for use in paired))
         if files.by_name and not any(use.name for use in paired):
             return list(_case_for_each_name(table, draft, files, tensors))
         for role, tensor in files.read().items():
@@ -70,7 +70,7 @@ def _open(use: FileUse, case: Case) -> TensorFile:
         shape = None if given.shape is None else [evaluate(extent, dims) for extent in given.shape]
     dtype = given.dtype or (case.dtype if isinstance(case.dtype, str) else None)
     with within(f"{use.field}.file"):
-        return open_file(use.path, Stated.parse(dtype, shape), str(use.path)).pick(use.name)
+        return open_file(use.path, StatedType.parse(dtype, shape), str(use.path)).pick(use.name)
 
 
 def _read_alone(file: TensorFile, field: str) -> Array:
@@ -82,10 +82,10 @@ def _read_alone(file: TensorFile, field: str) -> Array:
 
 
 def _case_for_each_name(
-    table: Json, draft: Case, files: Files, tensors: dict[str, Array]
+    table: Json, draft: Case, files: FilePair, tensors: dict[str, Array]
 ) -> Iterator[Case | ReportedCase]:
     for file in (files.actual, files.expected):
-        with blaming(file.label):
+        with label_errors(file.label):
             check_unpacked(file.entries.values(), MAX_UNPACKED_BYTES)
     for name, lacking in files.names():
         labels = {"name": f"{draft.name}[tensor={name}]", "device": draft.device}

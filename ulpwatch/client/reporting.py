@@ -22,7 +22,7 @@ from ulpwatch.execution.assess import Assessed
 from ulpwatch.jsonable import Json, jsonable
 from ulpwatch.limits import MAX_RESULTS_PER_RUN, MAX_TESTS_PER_RUN
 from ulpwatch.observers import Comparison
-from ulpwatch.report.heatmap import Heatmap, cell_extent, pool
+from ulpwatch.report.heatmap import Heatmap, cell_extent, max_pool
 from ulpwatch.report.model import Report
 from ulpwatch.tensors.dtypes import DTYPES, Array
 from ulpwatch.tensors.identity import tensor_id
@@ -94,7 +94,7 @@ def rounded_up(cells: Array) -> Array:
 def _coarse(heatmap: Heatmap) -> Heatmap:
     rows, columns = (cell_extent(length, _COARSE_CELLS) for length in heatmap.cells.shape)
     cell_shape = heatmap.cell_shape[0] * rows, heatmap.cell_shape[1] * columns
-    return Heatmap(heatmap.metric, cell_shape, pool(heatmap.cells, (rows, columns), maximum=np.fmax))
+    return Heatmap(heatmap.metric, cell_shape, max_pool(heatmap.cells, (rows, columns), maximum=np.fmax))
 
 
 def _with_heatmaps(report: Report, heatmaps: dict[str, Heatmap]) -> Report:

@@ -51,7 +51,7 @@ class Points:
     numbers: Array
     stored: Array
     expected: Array
-    aids: Mapping[str, Array]
+    aux_tensors: Mapping[str, Array]
     rules: Sequence[ElementRule]
     gross: float
 
@@ -59,13 +59,13 @@ class Points:
         return len(self.numbers)
 
     def take(self, chosen: Array) -> "Points":
-        aids = {name: aid[chosen] for name, aid in self.aids.items()}
+        aux_tensors = {name: aux[chosen] for name, aux in self.aux_tensors.items()}
         return replace(
             self,
             numbers=self.numbers[chosen],
             stored=self.stored[chosen],
             expected=self.expected[chosen],
-            aids=aids,
+            aux_tensors=aux_tensors,
         )
 
     def telling(self, most: int) -> Array:
@@ -89,7 +89,7 @@ class Points:
 
     @cached_property
     def block(self) -> Block:
-        return make_block(self.stored, self.expected, self.aids)
+        return make_block(self.stored, self.expected, self.aux_tensors)
 
     @cached_property
     def wrong(self) -> Array:
@@ -105,7 +105,7 @@ class Points:
     @cached_property
     def unit(self) -> Array:
         """With no error model, a small element is taken to have cancelled from ones of typical size."""
-        size, noise = np.abs(self.reference), self.aids.get("noise")
+        size, noise = np.abs(self.reference), self.aux_tensors.get("noise")
         half_step = step_at(size if noise is not None else np.maximum(size, median(size)), self.dtype) / 2
         unit = np.maximum(half_step, self.half_step) + (0 if noise is None else 2 * noise)
         return np.asarray(np.maximum(unit, np.finfo(np.float64).smallest_subnormal))
@@ -125,13 +125,13 @@ class Points:
 
     def close_to(self, prediction: Array) -> Array:
         """Where the output would be right, were `prediction` the reference."""
-        block = make_block(self.stored, prediction, self.aids)
+        block = make_block(self.stored, prediction, self.aux_tensors)
         error = np.where(self.block.finite, self.block.error, 0.0)
         # A fault that follows the rounding of the output rounds a second time, and no fit is exact.
         allowed = (
             self.unit + np.minimum(2 * self.unit, error / 2) + np.maximum(error, self.typical_error) / 512
         )
-        if "noise" in self.aids:
+        if "noise" in self.aux_tensors:
             # A kernel's noise grows with the values that it really computed.
             grown = np.fmin(self.unit * np.abs(prediction / self.reference), error / 32)
             return np.asarray(block.same | (block.error <= np.maximum(allowed, grown)))
@@ -221,9 +221,9 @@ class Failure:
         """These elements, all of which were judged."""
         index = np.unravel_index(numbers, self.shape)
         own = index if self.index is None else self._judged[1][np.searchsorted(self._judged[0], numbers)]
-        aids = {name: _gathered(aid, own) for name, aid in self.solution.aids.items()}
+        aux_tensors = {name: _gathered(aux, own) for name, aux in self.solution.aux_tensors.items()}
         stored, expected = _gathered(self.actual, index), _gathered(self.solution.expected, own)
-        return Points(numbers, stored, expected, aids, self.rules, self.report.stats.max_abs / _GROSS)
+        return Points(numbers, stored, expected, aux_tensors, self.rules, self.report.stats.max_abs / _GROSS)
 
     @cached_property
     def _judged(self) -> tuple[Array, Array]:

@@ -6,17 +6,17 @@ from itertools import chain
 
 import numpy as np
 
-from ulpwatch.diagnose import positions, values
-from ulpwatch.diagnose.crop import Call, Crop, crop_of
+from ulpwatch.diagnose.causes import positions, values
+from ulpwatch.diagnose.causes.misplaced import mirrored, moved
+from ulpwatch.diagnose.causes.positions import Marks
+from ulpwatch.diagnose.causes.values import of_values
 from ulpwatch.diagnose.failure import Failure, Points
-from ulpwatch.diagnose.formulas import family_of, of_op, other_function
 from ulpwatch.diagnose.hypothesis import Hypothesis, explains, gives_way, length, likeliest
-from ulpwatch.diagnose.intermediates import find_overflow, narrowed
-from ulpwatch.diagnose.misplaced import mirrored, moved
-from ulpwatch.diagnose.ops.overruns import low_rank_errors, unknown_terms
-from ulpwatch.diagnose.positions import Marks
-from ulpwatch.diagnose.precision import Narrowing
-from ulpwatch.diagnose.values import of_values
+from ulpwatch.diagnose.op_causes.families import family_of, of_op, other_function
+from ulpwatch.diagnose.op_causes.intermediates import find_overflow, narrowed
+from ulpwatch.diagnose.op_causes.overruns import low_rank_errors, unknown_terms
+from ulpwatch.diagnose.op_causes.precision import Narrowing
+from ulpwatch.diagnose.op_slice import Call, Crop, crop_of
 from ulpwatch.diagnose.wording import counted, finding, number
 from ulpwatch.ops.attention import Attention
 from ulpwatch.ops.base import Op
@@ -44,7 +44,7 @@ def diagnose(failure: Failure, posed: Posed | None) -> list[Finding]:
         return [Finding("unknown", "The tensors are empty, so there is no error to explain.")]
     with np.errstate(all="ignore"):
         found = _ranked(failure, _narrowing(failure, posed))
-        if not any(found) and failure.rules and "noise" not in failure.solution.aids:
+        if not any(found) and failure.rules and "noise" not in failure.solution.aux_tensors:
             # A rule that is too tight also rejects correct elements, which hide the fault's own.
             found = _ranked(replace(failure, coarse=True), None)
     return [entry for entry in found if entry] or [_unknown(failure)]
@@ -94,7 +94,7 @@ def _is_real(failure: Failure) -> bool:
 def _narrowing(failure: Failure, posed: Posed | None) -> Narrowing | None:
     if posed is None or not _is_real(failure) or any(is_complex(x.dtype) for x in posed.inputs.values()):
         return None
-    crop = crop_of(failure, Call(posed.problem.op, posed.inputs))
+    crop = crop_of(failure, Call(posed.bound_op.op, posed.inputs))
     # A slice that has none of the wrong elements cannot say what is wrong with them.
     if crop is None or not len(crop.points) or crop.points.wrong.any() < failure.points.wrong.any():
         return None

@@ -8,20 +8,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulpwatch.ops.base import Problem, Request
+from ulpwatch.ops.base import BoundOp, ReferenceRequest
 from ulpwatch.progress import progress
 from ulpwatch.reference import Posed, Solution, picked, solve
 from ulpwatch.report.model import Caveat, Report
 from ulpwatch.rules.base import Rule
 from ulpwatch.rules.closeness import NoCheck
 from ulpwatch.scan.judge import judge
-from ulpwatch.scan.listing import pointwise
+from ulpwatch.scan.listing import pointwise_listing
 from ulpwatch.scan.sampling import Sample, Selection
-from ulpwatch.scan.sensitivity import without_vacuous_verdict
-from ulpwatch.tensors.blocks import Compared, sampled
+from ulpwatch.scan.vacuous_pass import withhold_vacuous_pass
+from ulpwatch.tensors.compared import ComparedTensors, lazy_take
 from ulpwatch.tensors.dtypes import Array, Index, Tensors, dtype_of
 from ulpwatch.tensors.layout import Layout
-from ulpwatch.tensors.rounding import subnormals_kept
+from ulpwatch.tensors.rounding import keep_subnormals
 
 _diagnosing = ContextVar("diagnosing", default=True)
 _on_failure: ContextVar[Callable[["Assessed"], None] | None] = ContextVar("on_failure", default=None)
@@ -72,23 +72,23 @@ def against_tensor(actual: Array, layout: Layout, solution: Solution, selection:
 def against_op(
     actual: Array,
     layouts: Mapping[str, Layout],
-    problem: Problem,
+    bound_op: BoundOp,
     inputs: Tensors,
     rules: Sequence[Rule],
     selection: Selection,
 ) -> Assessed:
     """`layouts` has each input's, and the output's as `out`."""
     strides = {name: layout.strides for name, layout in layouts.items()}
-    request = Request(dtype_of(actual), strides, problem.precision, selection.elements_to_validate)
+    request = ReferenceRequest(dtype_of(actual), strides, bound_op.precision, selection.elements_to_validate)
 
     def at(index: Index | None) -> Solution:
         held = index and tuple(map(np.asarray, index))
-        return solve(problem, inputs, rules, replace(request, index=held))
+        return solve(bound_op, inputs, rules, replace(request, index=held))
 
-    return _assess(actual, layouts["out"], at, selection, Posed(problem, inputs, rules, request))
+    return _assess(actual, layouts["out"], at, selection, Posed(bound_op, inputs, rules, request))
 
 
-@subnormals_kept()
+@keep_subnormals()
 def _assess(
     actual: Array,
     layout: Layout,
@@ -103,24 +103,24 @@ def _assess(
         warning = Caveat("sampled", "elements_to_validate is 0, so no element was judged.")
         return Assessed(replace(report, warnings=[warning]), actual, None)
     solution = solution_at(sample.index)
-    judged = actual if sample.index is None else sampled(actual, sample.index)
+    judged = actual if sample.index is None else lazy_take(actual, sample.index)
     with np.errstate(all="ignore"):
-        fitted = [rule.fit(Compared(judged, solution.expected)) for rule in solution.rules]
+        fitted = [rule.fit(ComparedTensors(judged, solution.expected)) for rule in solution.rules]
     solution = solution._replace(rules=fitted)
     report = judge(actual, *solution, index=sample.index)
-    report = without_vacuous_verdict(report, solution, posed, sample.index)
+    report = withhold_vacuous_pass(report, solution, posed, sample.index)
     if sample.index is not None:
         message = (
             f"Only {report.stats.count:,} of {actual.size:,} elements were judged: one in {sample.step:,}."
         )
-        report = replace(report, sampling={"step": sample.step}).warned("sampled", message)
+        report = replace(report, sampling={"step": sample.step}).with_warning("sampled", message)
     if report.failed and _diagnosing.get():
         whole = (solution.expected, solution) if sample.index is None else (None, None)
         announce_failures([Assessed(report, actual, *whole)])
         progress.begin("diagnosing its failure")
         report = _diagnosed(report, actual, solution, sample.index, posed)
     if selection.wants_listing:
-        report = replace(report, listing=pointwise(judged, solution, sample, selection))
+        report = replace(report, listing=pointwise_listing(judged, solution, sample, selection))
     if sample.index is not None:
         return Assessed(report, actual, None)
     return Assessed(report, actual, solution.expected, solution if report.failed else None)

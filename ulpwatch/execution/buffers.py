@@ -7,8 +7,16 @@ from typing import Literal
 import numpy as np
 
 from ulpwatch.cases.plan import Plan
-from ulpwatch.diagnose.buffers import with_buffer_findings, with_first
-from ulpwatch.guards import WRITES_LISTED, Flush, GuardedBuffer, Leftovers, bit_patterns, fence, poison
+from ulpwatch.diagnose.causes.buffers import prepend_findings, with_buffer_findings
+from ulpwatch.guards import (
+    WRITES_LISTED,
+    FlushSide,
+    GuardedBuffer,
+    UnwrittenCounts,
+    bit_patterns,
+    fence,
+    poison,
+)
 from ulpwatch.limits import MAX_LISTED_ELEMENTS
 from ulpwatch.report.model import Finding, Report
 from ulpwatch.tensors.dtypes import Array, widen
@@ -19,7 +27,7 @@ Buffers = dict[str, GuardedBuffer]
 Probe = Literal["outputs", "inputs"] | None
 
 
-def stage(plan: Plan, inputs: Mapping[str, Array], flush: Flush = None, probe: Probe = None) -> Buffers:
+def stage(plan: Plan, inputs: Mapping[str, Array], flush: FlushSide = None, probe: Probe = None) -> Buffers:
     """The kernel gets copies, so the reference sees the inputs as they were even if it works in place."""
     aliased = {target.alias for target in plan.outputs.values()}
     buffers: Buffers = {}
@@ -53,7 +61,12 @@ def modified_inputs(plan: Plan, inputs: Mapping[str, Array], buffers: Buffers) -
 
 
 def with_guards(
-    report: Report, plan: Plan, name: str, buffer: GuardedBuffer, kernel_wrote_it: bool, leftovers: Leftovers
+    report: Report,
+    plan: Plan,
+    name: str,
+    buffer: GuardedBuffer,
+    kernel_wrote_it: bool,
+    leftovers: UnwrittenCounts,
 ) -> Report:
     """Adds the zones around the output `name`, and the findings that they prove."""
     case, aliased = plan.case, plan.outputs[name].alias is not None
@@ -113,7 +126,9 @@ class Variation:
             f"first, in {elements:,} of {self._differing.size:,} elements."
         )
         if all(check.passed for check in report.checks) or self._largest < _NEGLIGIBLE * report.stats.max_abs:
-            return report.warned("nondeterministic", message)
+            return report.with_warning("nondeterministic", message)
         proved = [finding for finding in report.findings if finding.cause in _PROVED_BY_BUFFERS]
         others = [finding for finding in report.findings if finding not in proved]
-        return with_first(replace(report, findings=others), [*proved, Finding("nondeterministic", message)])
+        return prepend_findings(
+            replace(report, findings=others), [*proved, Finding("nondeterministic", message)]
+        )

@@ -32,7 +32,7 @@ def run_graph(plan: Plan, inputs: Tensors, runner: KernelRunner, trace: Trace) -
         if failed is None or kind == "infrastructure":
             raise NoVerdictError(kind, stopped) from None
         # The wrong values may well be why it stopped, so they are the verdict.
-        nodes[failed] = nodes[failed]._replace(report=nodes[failed].report.warned("stopped", stopped))
+        nodes[failed] = nodes[failed]._replace(report=nodes[failed].report.with_warning("stopped", stopped))
     return nodes
 
 

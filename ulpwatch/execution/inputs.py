@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from ulpwatch.cases.plan import Plan
-from ulpwatch.inputs.generators import GENERATORS, generate, generate_indices, harden, seeded_stream
-from ulpwatch.inputs.tensile import fill
+from ulpwatch.inputs.generators import GENERATORS, apply_hard_kind, generate, generate_indices, seeded_stream
+from ulpwatch.inputs.tensile import fill_pattern
 from ulpwatch.inputs.tosa import tosa_input
-from ulpwatch.ops.base import Problem
+from ulpwatch.ops.base import BoundOp
 from ulpwatch.tensors.dtypes import FORMATS, Array, is_integer, widen
 from ulpwatch.tensors.rounding import round_to
 
@@ -24,7 +24,7 @@ def make_tensor(plan: Plan, name: str, fetch: Fetch) -> Array:
     """An input, or one of `actual`, `expected` and `bound`."""
     case = plan.case
     given, operand = {**case.inputs, **case.given_tensors}[name], {**plan.inputs, **plan.given}[name]
-    dtype, problem = operand.type.dtype, plan.main.problem if plan.outputs else None
+    dtype, bound_op = operand.type.dtype, plan.main.bound_op if plan.outputs else None
     if given.tensor:
         return fetch(given.tensor)
     if given.values is not None:
@@ -39,11 +39,11 @@ def make_tensor(plan: Plan, name: str, fetch: Fetch) -> Array:
         tensor = generate(given.init or "normal", operand.type, stream, scale, offset)
         if plan.point.hard_values is None or dtype not in FORMATS:
             return tensor
-        return harden(plan.point.hard_values, tensor, stream, name == plan.first_input)
-    if problem and given.init == "tosa":
-        tensor = tosa_input(problem, name, plan.main.operand.type.dtype, plan.point.dims["data_set"])
+        return apply_hard_kind(plan.point.hard_values, tensor, stream, name == plan.first_input)
+    if bound_op and given.init == "tosa":
+        tensor = tosa_input(bound_op, name, plan.main.operand.type.dtype, plan.point.dims["data_set"])
     else:
-        tensor = fill(given.init, dtype, operand.layout, stream)
+        tensor = fill_pattern(given.init, dtype, operand.layout, stream)
     with np.errstate(all="ignore"):
         return (
             tensor
@@ -52,7 +52,7 @@ def make_tensor(plan: Plan, name: str, fetch: Fetch) -> Array:
         )
 
 
-def _use_as_indices(plan: Plan, name: str) -> tuple[Problem, str] | None:
+def _use_as_indices(plan: Plan, name: str) -> tuple[BoundOp, str] | None:
     """The first problem that takes this input as indices, and what it calls it."""
     uses = [(plan, name)] if plan.outputs else []
     uses += [
@@ -62,6 +62,6 @@ def _use_as_indices(plan: Plan, name: str) -> tuple[Problem, str] | None:
         if x.tensor == name
     ]
     for user, role in uses:
-        if user.main.problem and role in user.main.problem.op.index_inputs:
-            return user.main.problem, role
+        if user.main.bound_op and role in user.main.bound_op.op.index_inputs:
+            return user.main.bound_op, role
     return None

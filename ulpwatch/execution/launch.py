@@ -10,7 +10,7 @@ import numpy as np
 
 from ulpwatch.backends import BACKENDS
 from ulpwatch.cases.plan import Plan
-from ulpwatch.diagnose.buffers import with_stray_read
+from ulpwatch.diagnose.causes.buffers import with_stray_read
 from ulpwatch.errors import NoVerdictError, UnsupportedError
 from ulpwatch.execution.assess import Assessed, against_op, against_tensor, announce_failures
 from ulpwatch.execution.buffers import (
@@ -24,7 +24,7 @@ from ulpwatch.execution.buffers import (
 )
 from ulpwatch.execution.kernels.runner import KernelHost, KernelRunner, Trace
 from ulpwatch.execution.own_reference import own_solutions
-from ulpwatch.guards import Flush, Leftovers, find_leftovers
+from ulpwatch.guards import FlushSide, UnwrittenCounts, count_unwritten
 from ulpwatch.progress import progress
 from ulpwatch.reference import Solution
 from ulpwatch.report.model import Report
@@ -47,13 +47,13 @@ def judge_outputs(
     own = own_solutions(plan, case.reference, inputs, runner, trace) if case.reference else {}
     for name, target in plan.outputs.items():
         layout = target.operand.layout
-        if target.problem:
+        if target.bound_op:
             layouts = {**{role: operand.layout for role, operand in plan.operands.items()}, "out": layout}
-            judged[name] = against_op(actuals[name], layouts, target.problem, inputs, target.rules, case)
+            judged[name] = against_op(actuals[name], layouts, target.bound_op, inputs, target.rules, case)
             continue
         solution = own[name] if own else Solution(tensors["expected"], target.rules, {})
         if "bound" in plan.given:
-            solution.aids["bound"] = tensors["bound"]
+            solution.aux_tensors["bound"] = tensors["bound"]
         judged[name] = against_tensor(actuals[name], layout, solution, case)
     return judged
 
@@ -71,7 +71,7 @@ def log_elements(plan: Plan, title: str, tensors: Tensors, output: Assessed, tra
 # One launch serves them all. Only a group has several.
 Problems = Sequence[tuple[Plan, Tensors]]
 
-_FLUSHES: dict[str, list[Flush]] = {
+_FLUSHES: dict[str, list[FlushSide]] = {
     "guard_page_front": ["front"],
     "guard_page_back": ["back"],
     "guard_page_all": ["front", "back"],
@@ -101,7 +101,7 @@ def run_problems(plan: Plan, problems: Problems, runner: KernelRunner, trace: Tr
                 _note_stray_reads(plan, launched, judged, host, trace)
                 if len(_flushes(plan)) > 1:
                     announce_failures(output for outputs in judged for output in outputs.values())
-            if any(report.wrote_astray for report in _reports(judged)):
+            if any(report.has_stray_write for report in _reports(judged)):
                 host.replace_process()
                 break
     except NoVerdictError as error:
@@ -120,15 +120,15 @@ def _distinct(
     """Notes each launch's outputs, and leaves out a launch that only repeats an earlier one."""
     seen = set()
     for launched in launches:
-        for number, problem in enumerate(launched):
-            for name in problem.plan.outputs:
-                variations[number, name].add(problem.buffers[name].tensor)
+        for number, bound_op in enumerate(launched):
+            for name in bound_op.plan.outputs:
+                variations[number, name].add(bound_op.buffers[name].tensor)
         if (fingerprint := _fingerprint(launched)) not in seen:
             seen.add(fingerprint)
             yield launched
 
 
-def _flushes(plan: Plan) -> list[Flush]:
+def _flushes(plan: Plan) -> list[FlushSide]:
     """One for each launch."""
     return _FLUSHES.get(plan.case.bounds_check, [None]) * plan.case.repeat
 
@@ -148,13 +148,13 @@ def _launches(plan: Plan, problems: Problems, host: KernelHost, trace: Trace) ->
 
 
 def _launch(
-    plan: Plan, problems: Problems, host: KernelHost, trace: Trace, flush: Flush, probe: Probe = None
+    plan: Plan, problems: Problems, host: KernelHost, trace: Trace, flush: FlushSide, probe: Probe = None
 ) -> list[_Launched]:
     staged = [(own, tensors, stage(own, tensors, flush, probe)) for own, tensors in problems]
     named = {name + own.point.scope: x for own, _, buffers in staged for name, x in buffers.items()}
     with progress.untimed("running its kernel"):
         wrote_outputs = host.launch(named, plan.calls["kernel"], plan.case.timeout_s, trace)
-    return [_Launched(*problem, wrote_outputs) for problem in staged]
+    return [_Launched(*bound_op, wrote_outputs) for bound_op in staged]
 
 
 def _probe(plan: Plan, launched: list[_Launched], host: KernelHost, trace: Trace) -> list[Buffers]:
@@ -198,10 +198,10 @@ def _note_stray_reads(
         first, cleared, again = (
             np.isnan(x[number].buffers[name].tensor) for x in (launched, in_zeros, in_poison)
         )
-        output, problem = judged[number][name], launched[number].plan.outputs[name].problem
+        output, bound_op = judged[number][name], launched[number].plan.outputs[name].bound_op
         if np.array_equal(first, again) and (count := int(np.count_nonzero(first & ~cleared))):
             solution, mended = output.solution, in_zeros[number].buffers[name].tensor
-            extra = bool(problem and problem.dot_length and solution and judge(mended, *solution).passed)
+            extra = bool(bound_op and bound_op.dot_length and solution and judge(mended, *solution).passed)
             judged[number][name] = output._replace(report=with_stray_read(output.report, count, extra))
 
 
@@ -209,7 +209,7 @@ def _examine(launched: _Launched, probed: Buffers, runner: KernelRunner, trace: 
     plan, tensors, buffers, wrote_outputs = launched
     actuals = {name: buffers[name].tensor for name in plan.outputs}
     judged = judge_outputs(plan, tensors, actuals, runner, trace)
-    leftovers = {name: find_leftovers(buffers[name], buffer) for name, buffer in probed.items()}
+    leftovers = {name: count_unwritten(buffers[name], buffer) for name, buffer in probed.items()}
     lucky = {
         name: probed[name].tensor
         for name, x in leftovers.items()
@@ -222,7 +222,7 @@ def _examine(launched: _Launched, probed: Buffers, runner: KernelRunner, trace: 
     for name, output in judged.items():
         report = replace(output.report, modified_inputs=modified if name == next(iter(judged)) else [])
         report = with_guards(
-            report, plan, name, buffers[name], wrote_outputs, leftovers.get(name, Leftovers())
+            report, plan, name, buffers[name], wrote_outputs, leftovers.get(name, UnwrittenCounts())
         )
         judged[name] = output._replace(report=report)
     return judged
@@ -231,8 +231,8 @@ def _examine(launched: _Launched, probed: Buffers, runner: KernelRunner, trace: 
 def _fingerprint(launched: Sequence[_Launched]) -> bytes:
     """Of everything that a launch can change."""
     digest = hashlib.sha256()
-    for problem in launched:
-        for buffer in problem.buffers.values():
+    for bound_op in launched:
+        for buffer in bound_op.buffers.values():
             digest.update(buffer.flat.view(np.uint8).data)
     return digest.digest()
 

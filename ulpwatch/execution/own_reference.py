@@ -30,7 +30,7 @@ def own_solutions(
     """Each output's expected values and, for `auto`, its measured noise."""
     wide = plan.case.reference_dtype or ("float64" if reference.backend == "python" else None)
     expected = _run(plan, reference, runner, trace.log, inputs, wide)
-    aids = {
+    aux_tensors = {
         name: dict.fromkeys(("noise", "response"), np.zeros(values.shape))
         for name, values in expected.items()
     }
@@ -41,8 +41,8 @@ def own_solutions(
         if any(rule.name == "auto" for rule in target.rules) and not is_integer(target.operand.type.dtype)
     }
     if arithmetic:
-        aids |= calibrate(partial(_run, plan, reference, runner, Log()), inputs, expected, arithmetic)
-    return {name: Solution(expected[name], x.rules, aids[name]) for name, x in plan.outputs.items()}
+        aux_tensors |= calibrate(partial(_run, plan, reference, runner, Log()), inputs, expected, arithmetic)
+    return {name: Solution(expected[name], x.rules, aux_tensors[name]) for name, x in plan.outputs.items()}
 
 
 def _run(

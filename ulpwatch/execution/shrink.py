@@ -69,7 +69,7 @@ def _shapes(plan: Plan) -> list[object]:
 
 def _symptoms(report: Report) -> tuple[object, ...]:
     wrong = [not check.passed for check in report.checks]
-    return report.failed, report.shows, report.wrote_astray, wrong, bool(report.stats.nonfinite_mismatches)
+    return report.failed, report.shows, report.has_stray_write, wrong, bool(report.stats.nonfinite_mismatches)
 
 
 # MERGED: Finds small dims at which a failure remains.

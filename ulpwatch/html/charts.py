@@ -14,7 +14,7 @@ from ulpwatch.errors import InputError
 from ulpwatch.html.explorer.layers import REJECTED, Elements
 from ulpwatch.jsonable import Json
 from ulpwatch.rules import resolve_checks
-from ulpwatch.rules.base import Subject
+from ulpwatch.rules.base import CheckContext
 from ulpwatch.rules.closeness import AllClose
 from ulpwatch.rules.tensile import AlmostEqual
 from ulpwatch.tensors.blocks import Block, make_block
@@ -252,7 +252,7 @@ def _allowance(report: Json, sizes: Array) -> tuple[str | None, Array]:
 def _allowed(check: Json, dtype: str, sizes: Array) -> Array:
     if not check["params"]:
         raise InputError("the report does not say what was allowed")
-    (rule,) = resolve_checks([{**check["params"], "rule": check["rule"]}], Subject(DTYPES[dtype]))
+    (rule,) = resolve_checks([{**check["params"], "rule": check["rule"]}], CheckContext(DTYPES[dtype]))
     if isinstance(rule, AllClose):
         return (rule.atol or 0.0) + (rule.rtol or 0.0) * sizes
     if isinstance(rule, AlmostEqual):

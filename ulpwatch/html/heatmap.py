@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from ulpwatch.jsonable import Json
-from ulpwatch.report.heatmap import cell_extent, pool
+from ulpwatch.report.heatmap import cell_extent, max_pool
 from ulpwatch.tensors.dtypes import Array
 from ulpwatch.tensors.layout import folded_shape
 
@@ -69,7 +69,7 @@ def _ramp(stops: list[tuple[int, int, int]], position: Array) -> Array:
 def render_png(cells: Array, report: Json, size: int) -> bytes:
     """At most `size` pixels a side. Cells are merged by their maximum, never by resampling."""
     rows, columns = (cell_extent(length, size // _MIN_CELL_PIXELS) for length in cells.shape)
-    cells = pool(cells, (rows, columns), maximum=np.fmax)
+    cells = max_pool(cells, (rows, columns), maximum=np.fmax)
     width, height = picture_size(cells.shape, size)
     picture = Image.fromarray(ColourScale.of(report).colours(cells)).resize(
         (width, height), Image.Resampling.NEAREST

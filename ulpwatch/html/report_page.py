@@ -20,7 +20,7 @@ from ulpwatch.html.heatmap import ColourScale, render_png
 from ulpwatch.html.rendering import STATUS_ORDER, render_text
 from ulpwatch.jsonable import Json
 from ulpwatch.report.summary import element_figures
-from ulpwatch.tensors.pairing import Files
+from ulpwatch.tensors.pairing import FilePair
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Picture(NamedTuple):
     legend: list[tuple[str, str]]
 
 
-def render_offline_page(files: Files, checks: Checks | None, found: Assessed | Json) -> str:
+def render_offline_page(files: FilePair, checks: Checks | None, found: Assessed | Json) -> str:
     """`found` is one comparison, or the results of many."""
     if isinstance(found, Assessed):
         return render_text("result/file.html", offline=True, files=files, report_context=_shown(found, True))
@@ -82,7 +82,7 @@ def render_offline_page(files: Files, checks: Checks | None, found: Assessed | J
     )
 
 
-def _reports(files: Files, checks: Checks | None, names: list[str]) -> Iterator[tuple[str, Markup]]:
+def _reports(files: FilePair, checks: Checks | None, names: list[str]) -> Iterator[tuple[str, Markup]]:
     """Each pair is judged again, so that only one is in memory. The first has the page's explorer."""
     spent = 0
     for number, name in enumerate(names[:MAX_REPORTS]):

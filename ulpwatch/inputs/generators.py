@@ -84,7 +84,7 @@ def edge_sizes(tiles: Iterable[int]) -> set[int]:
     return {1, _SMALL_PRIME, *around} - {0}
 
 
-def harden(kind: str, tensor: Array, stream: Stream, is_first: bool) -> Array:
+def apply_hard_kind(kind: str, tensor: Array, stream: Stream, is_first: bool) -> Array:
     """Changes a generated float tensor. Scaling every input would overflow or underflow a correct product."""
     form, values = format_of(tensor.dtype), widen(tensor).reshape(folded_shape(tensor.shape))
     if kind == "large" and is_first:
@@ -117,22 +117,22 @@ def _cancelling(values: Array, size: float, is_first: bool) -> Array:
 # MERGED: Inputs whose values are written in the case.
 
 
-def literal(values: object, dtype: DType, shape: Shape | None) -> Array:
+def parse_literal(values: object, dtype: DType, shape: Shape | None) -> Array:
     """Reads nested lists. A number may be text, such as "NaN", "-Infinity" or "1+2j"."""
     nested = np.array(values, dtype=object)
     if nested.ndim > MAX_RANK:
         raise InputError(f"a tensor has at most {MAX_RANK} dimensions")
     numbers = [_number(value, dtype) for value in nested.flat]
     if is_integer(dtype):
-        return filling(np.array(numbers, dtype).reshape(nested.shape), shape)
+        return reshape_literal(np.array(numbers, dtype).reshape(nested.shape), shape)
     exact = np.array(numbers)
     rounded = round_to(exact, dtype)
     if (overflowed := np.isfinite(exact) & np.isinf(widen(rounded))).any():
         raise InputError(f"{exact[overflowed][0]} is beyond the range of {dtype.name}")
-    return filling(rounded.reshape(nested.shape), shape)
+    return reshape_literal(rounded.reshape(nested.shape), shape)
 
 
-def filling(values: Array, shape: Shape | None) -> Array:
+def reshape_literal(values: Array, shape: Shape | None) -> Array:
     """The values have that shape, or are flat."""
     if shape is None:
         return values

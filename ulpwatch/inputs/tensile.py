@@ -88,7 +88,7 @@ def check_pattern(name: str, dtype: DType) -> None:
         raise InputError(f"{dtype.name} has no values for the pattern {name}")
 
 
-def fill(name: str, dtype: DType, layout: Layout, stream: Stream) -> Array:
+def fill_pattern(name: str, dtype: DType, layout: Layout, stream: Stream) -> Array:
     def part() -> Array:
         return round_to(np.asarray(PATTERNS[name](stream, part_dtype(dtype), layout)), part_dtype(dtype))
 

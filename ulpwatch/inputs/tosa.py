@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulpwatch.errors import InputError, unknown
-from ulpwatch.ops.base import Problem
+from ulpwatch.ops.base import BoundOp
 from ulpwatch.tensors.dtypes import Array, DType
 from ulpwatch.tensors.rounding import round_to
 
@@ -49,44 +49,44 @@ class _Operand:
         return np.asarray((self.draw(stream) < 0) == (self.number == _WEIGHT))
 
 
-def check_tosa_input(problem: Problem, name: str, output: DType, data_set: int) -> None:
+def check_tosa_input(bound_op: BoundOp, name: str, output: DType, data_set: int) -> None:
     """Refuses whatever TOSA has no data for."""
     if isinstance(data_set, bool) or not isinstance(data_set, int) or not 0 <= data_set < len(_DATA_SETS):
         raise InputError(f"TOSA's data sets are numbered 0 to 5, got {data_set!r:.60}")
-    if problem.op.name not in _OPERANDS:
-        raise InputError(f"TOSA has data sets for {', '.join(_OPERANDS)}, and none for {problem.op.name}")
-    if name not in problem.types:
-        raise InputError(unknown(f"{problem.op.name} input", name, problem.types))
-    dtype = problem.types[name].dtype
+    if bound_op.op.name not in _OPERANDS:
+        raise InputError(f"TOSA has data sets for {', '.join(_OPERANDS)}, and none for {bound_op.op.name}")
+    if name not in bound_op.types:
+        raise InputError(unknown(f"{bound_op.op.name} input", name, bound_op.types))
+    dtype = bound_op.types[name].dtype
     if name == "bias" and dtype != output:
         raise InputError(f"a TOSA bias has the output's dtype, {output.name}, not {dtype.name}")
     if (dtype.name, output.name) not in _LARGEST:
         pairs = ", ".join(" to ".join(pair) for pair in _LARGEST)
         raise InputError(f"TOSA has no data for {dtype.name} to {output.name}. Choose from: {pairs}.")
-    if not problem.dot_length:
+    if not bound_op.dot_length:
         raise InputError("TOSA's data sets need a dot product of at least one term")
 
 
-def tosa_input(problem: Problem, name: str, output: DType, data_set: int) -> Array:
-    """The input `name` of `problem`, whose output has the dtype `output`."""
-    check_tosa_input(problem, name, output, data_set)
-    tensor, number = problem.types[name], _OPERANDS[problem.op.name].index(name)
+def tosa_input(bound_op: BoundOp, name: str, output: DType, data_set: int) -> Array:
+    """The input `name` of `bound_op`, whose output has the dtype `output`."""
+    check_tosa_input(bound_op, name, output, data_set)
+    tensor, number = bound_op.types[name], _OPERANDS[bound_op.op.name].index(name)
     if tensor.size == 0 or (number == _BIAS and data_set != 1):
         return np.zeros(tensor.shape, tensor.dtype)
     largest = _LARGEST[tensor.dtype.name, output.name]
-    operand = _Operand(number, tensor.shape, problem.dot_length or 0, _positions(problem, name), largest)
+    operand = _Operand(number, tensor.shape, bound_op.dot_length or 0, _positions(bound_op, name), largest)
     return round_to(_DATA_SETS[data_set](operand).astype(np.float32), tensor.dtype)
 
 
-def _positions(problem: Problem, name: str) -> Array:
-    shape = problem.types[name].shape
-    if problem.op.name == "sum":
-        return _coordinates(shape, problem.op.scalars(problem.types)["axis"])
+def _positions(bound_op: BoundOp, name: str) -> Array:
+    shape = bound_op.types[name].shape
+    if bound_op.op.name == "sum":
+        return _coordinates(shape, bound_op.op.scalars(bound_op.types)["axis"])
     if name == "b" and len(shape) > 1:
         return _coordinates(shape, -2)
     if name in ("a", "b", "bias"):
         return _coordinates(shape, -1)
-    _, height, width, channels = problem.types["weight"].shape
+    _, height, width, channels = bound_op.types["weight"].shape
     row, column, channel = (_coordinates(shape, axis) for axis in (1, 2, 3))
     return np.asarray((row % height * width + column % width) * channels + channel)
 

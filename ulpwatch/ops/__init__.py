@@ -4,13 +4,14 @@ from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError, look_up, unknown, within
 from ulpwatch.ops.activations import ACTIVATIONS, Glu
 from ulpwatch.ops.attention import Attention
-from ulpwatch.ops.base import Op, Problem, Types
+from ulpwatch.ops.base import BoundOp, Op, Types
 from ulpwatch.ops.convolution import Conv2d
 from ulpwatch.ops.elementwise import FUNCTIONS, PIECEWISE, Add, Mul
 from ulpwatch.ops.gemm import Gemm
+from ulpwatch.ops.matmul import Matmul, MulMat, MulMatId
 from ulpwatch.ops.movement import Cont, GetRows, PadReflect1d, SetRows
 from ulpwatch.ops.normalisation import LayerNorm, RmsNorm, SoftMax, Softmax
-from ulpwatch.ops.reductions import Matmul, Mean, MulMat, MulMatId, Prod, Sum, SumRows
+from ulpwatch.ops.reductions import Mean, Prod, Sum, SumRows
 from ulpwatch.ops.rope import Rope
 from ulpwatch.registry import Registry
 from ulpwatch.tensors.dtypes import is_complex, is_integer
@@ -52,7 +53,7 @@ def parse_op(name: object, params: object) -> Op:
         return op.parse(params)
 
 
-def pose(op: Op, types: Types, precision: Precision) -> Problem:
+def bind_op(op: Op, types: Types, precision: Precision) -> BoundOp:
     """Checks that `op` can take these inputs."""
     known = op.inputs + op.optional_inputs
     with within("inputs"):
@@ -67,4 +68,4 @@ def pose(op: Op, types: Types, precision: Precision) -> Problem:
             raise InputError(f"{op.name} needs the input {missing[0]!r}")
         shape = op.output_shape(types)
     ordered = {name: types[name] for name in known if name in types}
-    return Problem(op, ordered, op.precision(types, precision), shape)
+    return BoundOp(op, ordered, op.precision(types, precision), shape)

@@ -30,7 +30,7 @@ Types = Mapping[str, TensorType]
 
 
 @dataclass(frozen=True)
-class Request:
+class ReferenceRequest:
     """How an output is to be checked. `strides` count elements, for each input and for `out`."""
 
     dtype: DType
@@ -109,7 +109,7 @@ class Op(Model):
         """A smaller problem whose flattened output is this one's at `index`, if that saves work."""
         return None
 
-    def working_reference(self, inputs: Tensors, request: Request) -> Array | None:
+    def working_reference(self, inputs: Tensors, request: ReferenceRequest) -> Array | None:
         """The result in the op's own compute type, if it defines one. Flat if `request.index` is given."""
         return None
 
@@ -170,7 +170,7 @@ def checked_indices(indices: Array, count: int, name: str) -> Array:
 
 
 @dataclass(frozen=True)
-class Problem:
+class BoundOp:
     op: Op
     types: Types
     precision: Precision

@@ -10,8 +10,8 @@ from ulpwatch.error_model.budget import Budget
 from ulpwatch.error_model.precision import Arithmetic, Precision
 from ulpwatch.error_model.products import product_budget
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Budgeted, Op, Request, Types
-from ulpwatch.ops.gemm_problem import GEMM_ACTIVATIONS, GemmProblem
+from ulpwatch.ops.base import Budgeted, Op, ReferenceRequest, Types
+from ulpwatch.ops.gemm_params import GEMM_ACTIVATIONS, GemmProblem
 from ulpwatch.tensors.dtypes import (
     DTYPES,
     Array,
@@ -33,7 +33,7 @@ _GENERAL_ONLY = {"scale_c", "scale_d", "e", "amax"}
 _SUMS_AT_ONCE = 2**16
 
 
-def is_eligible(inputs: Tensors, shape: Shape, request: Request) -> bool:
+def is_eligible(inputs: Tensors, shape: Shape, request: ReferenceRequest) -> bool:
     """Whether the fast path can take this problem. `request.strides` names any further outputs."""
     dtypes = [request.dtype, *(inputs[name].dtype for name in "abc" if name in inputs)]
     shapes = {"a": inputs["a"].shape, "b": inputs["b"].shape, "out": shape}
@@ -109,7 +109,7 @@ class Gemm(GemmProblem, Budgeted):
     def reference(self, x: Tensors) -> Array:
         return self._solve(x, np.result_type(*x.values()), np.matmul)
 
-    def working_reference(self, inputs: Tensors, request: Request) -> Array:
+    def working_reference(self, inputs: Tensors, request: ReferenceRequest) -> Array:
         if self.takes_fast_path(inputs, request):
             whole = self._solve(inputs, DTYPES["float32"], np.matmul)
             return round_to(whole if request.index is None else whole[request.index], request.dtype)
@@ -120,7 +120,7 @@ class Gemm(GemmProblem, Budgeted):
             result = self._solve_at(inputs, request.index, compute, request.precision)
         return round_to(result, request.dtype)
 
-    def takes_fast_path(self, inputs: Tensors, request: Request) -> bool:
+    def takes_fast_path(self, inputs: Tensors, request: ReferenceRequest) -> bool:
         shape = self.product_shape(inputs["a"].shape, inputs["b"].shape)
         return (
             self.has_fast_path

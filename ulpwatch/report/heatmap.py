@@ -48,7 +48,7 @@ class HeatmapPainter:
         """Takes the maxima of cells that divide the map's own. The first holds the element at `corner`."""
         (row, column), (height, width) = corner, self.cell_shape
         ratios = height // extents[0], width // extents[1]
-        patch = pool(maxima, ratios, (row // extents[0], column // extents[1]))
+        patch = max_pool(maxima, ratios, (row // extents[0], column // extents[1]))
         top, left = row // height, column // width
         with self._lock:
             cells = self._cells[top : top + patch.shape[0], left : left + patch.shape[1]]
@@ -83,7 +83,7 @@ def cell_extent(length: int, max_cells: int) -> int:
     return 1 << (max(length - 1, 0) // max_cells).bit_length()
 
 
-def pool(
+def max_pool(
     matrix: Array,
     cell_shape: tuple[int, int],
     origin: tuple[int, int] = (0, 0),

@@ -45,7 +45,7 @@ class StrayWrite:
 
 
 @dataclass(frozen=True)
-class Zone:
+class GuardZone:
     checked: int
     errors: int
     writes: list[StrayWrite]
@@ -77,7 +77,7 @@ class Report:
     mismatches: list[Mismatch]
     heatmap: Heatmap
     warnings: list[Caveat]
-    guards: dict[str, Zone] | None = None
+    guards: dict[str, GuardZone] | None = None
     modified_inputs: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     # The smallest uniform relative error that the checks would catch.
@@ -103,9 +103,11 @@ class Report:
         shown = next(iter(worst_first), list(members)[-1])
         whole = replace(parts[shown], parts=parts, shows=shown, warnings=[])
         unchecked = ", ".join(name for name, part in parts.items() if part and part.status == "unchecked")
-        return whole.warned("unchecked", f"No element was judged in: {unchecked}.") if unchecked else whole
+        return (
+            whole.with_warning("unchecked", f"No element was judged in: {unchecked}.") if unchecked else whole
+        )
 
-    def warned(self, code: str, message: str) -> "Report":
+    def with_warning(self, code: str, message: str) -> "Report":
         return replace(self, warnings=[*self.warnings, Caveat(code, message)])
 
     @property
@@ -117,10 +119,10 @@ class Report:
     @property
     def failed(self) -> bool:
         part_failed = any(part.failed for part in self.parts.values())
-        return not all(check.passed for check in self.checks) or part_failed or self.wrote_astray
+        return not all(check.passed for check in self.checks) or part_failed or self.has_stray_write
 
     @property
-    def wrote_astray(self) -> bool:
+    def has_stray_write(self) -> bool:
         return bool(self.modified_inputs) or any(zone.errors for zone in (self.guards or {}).values())
 
     @property

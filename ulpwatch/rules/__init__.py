@@ -6,7 +6,7 @@ from ulpwatch.errors import InputError, look_up, within
 from ulpwatch.limits import MAX_CHECKS
 from ulpwatch.registry import Registry
 from ulpwatch.rules.auto import Auto
-from ulpwatch.rules.base import Rule, Subject
+from ulpwatch.rules.base import CheckContext, Rule
 from ulpwatch.rules.closeness import AllClose, Exact, NoCheck, Ulp
 from ulpwatch.rules.ggml import GgmlNmse, GgmlRelative
 from ulpwatch.rules.similarity import Cosine, Pcc
@@ -36,10 +36,10 @@ _BUILT_IN: list[type[Rule]] = [
 RULES = Registry("ulpwatch.rules", {rule.name: rule for rule in _BUILT_IN})
 
 
-def resolve_checks(checks: object, subject: Subject) -> list[Rule]:
+def resolve_checks(checks: object, subject: CheckContext) -> list[Rule]:
     """Reads `[{"rule": name, ...parameters}]`. None stands for `auto` given an op, and else `allclose`."""
     if checks is None:
-        checks = [{"rule": "auto" if subject.problem else "allclose"}]
+        checks = [{"rule": "auto" if subject.bound_op else "allclose"}]
     if isinstance(checks, str) or not isinstance(checks, Sequence):
         raise InputError('expected a list such as [{"rule": "allclose"}]', "checks")
     if not checks:

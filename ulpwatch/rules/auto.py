@@ -14,16 +14,17 @@ from ulpwatch.jsonable import Json
 from ulpwatch.ops.base import usable
 from ulpwatch.report.model import Verdict
 from ulpwatch.rules.base import (
+    CheckContext,
     CompiledForm,
     ElementRule,
+    EvaluatedOp,
     Evidence,
     Outcome,
-    Solved,
-    Subject,
     first_beyond,
     first_failure,
 )
-from ulpwatch.tensors.blocks import Block, Compared, ComplexBlock, IntegerBlock, make_block
+from ulpwatch.tensors.blocks import Block, ComplexBlock, IntegerBlock, make_block
+from ulpwatch.tensors.compared import ComparedTensors
 from ulpwatch.tensors.dtypes import Array, Shape, format_of, widen
 from ulpwatch.tensors.parallel import Cut, in_pieces
 from ulpwatch.tensors.rounding import round_to, spacing
@@ -53,8 +54,12 @@ class Bias(NamedTuple):
 
 def measure_bias(block: Block, allowance: Array) -> Bias | None:
     """The mean error beyond what a correct kernel's elements may share, or None if too few differ."""
-    steady = block.aids.get("steady", block.aids["noise"])
-    repeated = float(block.aids["repetition"][0]) if "repetition" in block.aids and steady.size else 0.0
+    steady = block.aux_tensors.get("steady", block.aux_tensors["noise"])
+    repeated = (
+        float(block.aux_tensors["repetition"][0])
+        if "repetition" in block.aux_tensors and steady.size
+        else 0.0
+    )
     if isinstance(block, IntegerBlock):
         return None
     if isinstance(block, ComplexBlock):
@@ -75,7 +80,7 @@ def measure_bias(block: Block, allowance: Array) -> Bias | None:
 
 def predicts(block: Block) -> bool:
     """Whether nearly every output is the rounded reference, give or take `steady`."""
-    above, below = _leans(block, np.ones(()), block.aids["steady"])[:2]
+    above, below = _leans(block, np.ones(()), block.aux_tensors["steady"])[:2]
     return bool(np.mean((above > 0) | (below > 0)) <= _MISPREDICTED)
 
 
@@ -150,38 +155,42 @@ class Auto(ElementRule):
     _emulations: Callable[[Cut], Iterator[Emulation]] | None = PrivateAttr(None)
     _output_shape: Shape = PrivateAttr(())
 
-    def resolve(self, subject: Subject) -> Self:
-        if subject.problem is None and not subject.calibrated:
+    def resolve(self, subject: CheckContext) -> Self:
+        if subject.bound_op is None and not subject.calibrated:
             raise InputError(
                 "auto derives its tolerance from an op and its inputs; give those, or another rule"
             )
         return self
 
-    def bind(self, solved: Solved) -> tuple[Self, dict[str, Array]]:
-        budget = solved.problem.budget(solved.inputs, solved.reference, solved.dtype)
+    def bind(self, solved: EvaluatedOp) -> tuple[Self, dict[str, Array]]:
+        budget = solved.bound_op.budget(solved.inputs, solved.reference, solved.dtype)
         split = set(budget.parts) != {"arithmetic"}
 
         def totals(cut: Cut) -> dict[str, Array]:
             piece = budget.mapped(cut)
             return {"noise": usable(piece.noise)} | ({"steady": usable(piece.steady)} if split else {})
 
-        aids = in_pieces(np.broadcast_shapes(*map(np.shape, budget.parts.values())), totals)
-        aids["reserve"] = np.asarray(budget.parts.get("reserve", 0.0))
+        aux_tensors = in_pieces(np.broadcast_shapes(*map(np.shape, budget.parts.values())), totals)
+        aux_tensors["reserve"] = np.asarray(budget.parts.get("reserve", 0.0))
         if split:
-            aids |= {f"noise.{name}": np.asarray(size) for name, size in budget.terms.items()}
+            aux_tensors |= {f"noise.{name}": np.asarray(size) for name, size in budget.terms.items()}
         if budget.repetition:
-            aids["repetition"] = np.asarray(budget.repetition)
-        op, arithmetic, bound = solved.problem.op, solved.problem.arithmetic(solved.dtype), self.model_copy()
+            aux_tensors["repetition"] = np.asarray(budget.repetition)
+        op, arithmetic, bound = (
+            solved.bound_op.op,
+            solved.bound_op.arithmetic(solved.dtype),
+            self.model_copy(),
+        )
         if (out_of_range := op.out_of_range(solved.inputs, solved.reference, arithmetic)) is not None:
-            aids["out_of_range"] = out_of_range
+            aux_tensors["out_of_range"] = out_of_range
         if "intermediate" in budget.parts:
             bound._emulations = partial(op.emulations, solved.inputs, arithmetic)
             bound._output_shape = solved.reference.shape
-        return bound, aids
+        return bound, aux_tensors
 
     def judge(self, block: Block) -> tuple[Array, Array]:
         error, half_step = _error_and_half_step(block)
-        allowance = half_step + 2 * block.aids["noise"]
+        allowance = half_step + 2 * block.aux_tensors["noise"]
         finite = np.isfinite(block.wide_actual) & np.isfinite(block.wide_rounded)
         return np.where(finite, error / allowance, np.inf), block.same | (error < allowance)
 
@@ -208,7 +217,7 @@ class Auto(ElementRule):
         bias = _bias(evidence.compared.spread(ELEMENTS))
         return bias.sensitivity if bias else math.inf
 
-    def _least_bias(self, compared: Compared) -> Bias | None:
+    def _least_bias(self, compared: ComparedTensors) -> Bias | None:
         """Against the reference, or else against the first correct kernel that leans the same way."""
         numbers = compared.spread_numbers(ELEMENTS)
         block = compared.at(numbers)
@@ -220,17 +229,19 @@ class Auto(ElementRule):
         where = compared.coordinates(numbers)
         for values, slack in self._emulations(lambda x: np.broadcast_to(x, self._output_shape)[where]):
             emulated = make_block(
-                block.actual, values, {**block.aids, "steady": block.aids["steady"] + slack}
+                block.actual, values, {**block.aux_tensors, "steady": block.aux_tensors["steady"] + slack}
             )
             against = predicts(emulated) and measure_bias(emulated, _allowance(block))
             if against and against.value <= against.limit:
                 return against
         return bias
 
-    def _only_out_of_range(self, compared: Compared) -> bool:
-        if "out_of_range" not in compared.aids:
+    def _only_out_of_range(self, compared: ComparedTensors) -> bool:
+        if "out_of_range" not in compared.aux_tensors:
             return False
-        return all((self.judge(block)[1] | block.aids["out_of_range"]).all() for block in compared.blocks())
+        return all(
+            (self.judge(block)[1] | block.aux_tensors["out_of_range"]).all() for block in compared.blocks()
+        )
 
     def _worst_element(self, evidence: Evidence) -> tuple[Json, bool]:
         """Its details, and whether its error is beyond the worst case."""
@@ -243,7 +254,7 @@ class Auto(ElementRule):
         element = evidence.compared.at(np.array([number]))
         terms = _terms(element)
         # A noise that was measured, and not derived, gives no worst case.
-        reserve = element.aids["reserve"].item() if "reserve" in element.aids else math.inf
+        reserve = element.aux_tensors["reserve"].item() if "reserve" in element.aux_tensors else math.inf
         beyond = _error_and_half_step(element)[0].item() >= sum(terms.values()) + 2 * reserve
         certain = beyond or not (element.finite.item() or element.same.item())
         return {"terms": terms, "worst_index": evidence.compared.position(number)}, certain
@@ -254,14 +265,14 @@ def _bias(block: Block) -> Bias | None:
 
 
 def _allowance(block: Block) -> Array:
-    return np.asarray(_error_and_half_step(block)[1] + 2 * block.aids["noise"])
+    return np.asarray(_error_and_half_step(block)[1] + 2 * block.aux_tensors["noise"])
 
 
 def _terms(element: Block) -> dict[str, float]:
     """The parts of one element's allowance."""
-    noise = element.aids["noise"].item()
-    sources = [name for name in STEADY_SHARES if f"noise.{name}" in element.aids]
-    parts = {name: element.aids[f"noise.{name}"].item() for name in sources} or {"arithmetic": noise}
+    noise = element.aux_tensors["noise"].item()
+    sources = [name for name in STEADY_SHARES if f"noise.{name}" in element.aux_tensors]
+    parts = {name: element.aux_tensors[f"noise.{name}"].item() for name in sources} or {"arithmetic": noise}
     half_step = float(np.ravel(_error_and_half_step(element)[1])[0])
     return {
         "output_rounding": half_step,

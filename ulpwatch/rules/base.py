@@ -10,10 +10,11 @@ import numpy as np
 from pydantic import PrivateAttr
 
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Problem
+from ulpwatch.ops.base import BoundOp
 from ulpwatch.report.model import Caveat, Verdict
 from ulpwatch.report.stats import Stats
-from ulpwatch.tensors.blocks import Block, Compared
+from ulpwatch.tensors.blocks import Block
+from ulpwatch.tensors.compared import ComparedTensors
 from ulpwatch.tensors.dtypes import Array, DType, Tensors, dtype_of, format_of, is_complex
 from ulpwatch.tensors.rounding import spacing
 from ulpwatch.validation import AnyCase, Model
@@ -23,11 +24,11 @@ CompiledForm = tuple[str, *tuple[float, ...]]
 
 
 @dataclass(frozen=True)
-class Subject:
+class CheckContext:
     """What a check will be asked to judge, known before any value is."""
 
     dtype: DType
-    problem: Problem | None = None
+    bound_op: BoundOp | None = None
     has_bound: bool = False
     # The TOSA data set that the inputs were generated from.
     data_set: int | None = None
@@ -36,10 +37,10 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Solved:
+class EvaluatedOp:
     """An op with its widened inputs and its float64 reference. `dtype` is the output's."""
 
-    problem: Problem
+    bound_op: BoundOp
     inputs: Tensors
     reference: Array
     dtype: DType
@@ -73,7 +74,7 @@ class Evidence:
     stats: Stats
     elements: ElementTally
     summaries: list[Any]
-    compared: Compared
+    compared: ComparedTensors
     # The numbers of the elements in the first block that holds this rule's worst value.
     worst_block: range
 
@@ -89,18 +90,18 @@ class Rule(Model):
     # Rounding the reference to the output's dtype would add to a tolerance that the caller gave.
     _unrounded: bool = PrivateAttr(False)
 
-    def resolve(self, subject: Subject) -> Self:
+    def resolve(self, subject: CheckContext) -> Self:
         """Fills in what depends on the dtype or the op, and refuses a subject that the rule cannot judge."""
         return self
 
-    def bind(self, solved: Solved) -> tuple[Self, dict[str, Array]]:
-        """Given an op, derives what depends on the values: the rule's last parameters, and `Block.aids`.
+    def bind(self, solved: EvaluatedOp) -> tuple[Self, dict[str, Array]]:
+        """Given an op, derives what depends on the values: the rule's last parameters, and `Block.aux_tensors`.
 
         Each aid broadcasts to the reference's shape. The checks of a case share one set of names.
         """
         return self, {}
 
-    def fit(self, compared: Compared) -> Self:
+    def fit(self, compared: ComparedTensors) -> Self:
         """Derives what depends on the tensors' values."""
         return self.unrounded(self._unrounded and dtype_of(compared.expected) != dtype_of(compared.actual))
 
@@ -110,10 +111,10 @@ class Rule(Model):
         rule._unrounded = wanted
         return rule
 
-    def as_given(self, tolerance: str, subject: Subject) -> Self:
+    def as_given(self, tolerance: str, subject: CheckContext) -> Self:
         """For an upstream rule. Its CPU run has the output's dtype, which an op's reference stands in for."""
         given = tolerance in self.model_fields_set and getattr(self, "mode", None) == "strict"
-        return self.unrounded(given and subject.problem is None)
+        return self.unrounded(given and subject.bound_op is None)
 
     def seen(self, block: Block) -> Block:
         """The block whose `rounded` is the reference that this rule judges by."""
@@ -159,7 +160,7 @@ class Rule(Model):
         reason = failed.test if failed else None
         return self.verdict(reason, shown.value, shown.limit, failures, tests=listed, **details)
 
-    def require_real(self, subject: Subject) -> None:
+    def require_real(self, subject: CheckContext) -> None:
         if is_complex(subject.dtype):
             raise InputError(f"{self.name} is not defined for {subject.dtype.name}")
 

@@ -10,8 +10,9 @@ from pydantic import PrivateAttr
 
 from ulpwatch.report.model import Verdict
 from ulpwatch.report.stats import dot, normalised
-from ulpwatch.rules.base import CompiledForm, ElementRule, Evidence, Rule, Subject, first_beyond
-from ulpwatch.tensors.blocks import SAMPLE_ELEMENTS, Block, Compared
+from ulpwatch.rules.base import CheckContext, CompiledForm, ElementRule, Evidence, Rule, first_beyond
+from ulpwatch.tensors.blocks import Block
+from ulpwatch.tensors.compared import SAMPLE_ELEMENTS, ComparedTensors
 from ulpwatch.tensors.dtypes import Array, DType, dtype_of, format_of, is_integer, part_dtype
 from ulpwatch.tensors.rounding import spacing
 from ulpwatch.validation import NonNegative
@@ -49,7 +50,7 @@ def rtol(dtype: DType) -> float:
     return 0.0 if is_integer(dtype) else _DEFAULTS[part_dtype(dtype).name].rtol
 
 
-def atol(compared: Compared) -> float:
+def atol(compared: ComparedTensors) -> float:
     """PyTorch's for data of size 1, less for small data, and more for large sums that cancel."""
     dtype = dtype_of(compared.actual)
     if is_integer(dtype):
@@ -183,12 +184,12 @@ class AllClose(ElementRule):
     equal_nan: bool = False
     _atol_derived: bool = PrivateAttr(False)
 
-    def resolve(self, subject: Subject) -> Self:
+    def resolve(self, subject: CheckContext) -> Self:
         if self.rtol is None and self.atol is None:
             return self.model_copy(update={"rtol": rtol(subject.dtype)})
         return self.model_copy(update={"rtol": self.rtol or 0.0, "atol": self.atol or 0.0}).unrounded(True)
 
-    def fit(self, compared: Compared) -> Self:
+    def fit(self, compared: ComparedTensors) -> Self:
         if self.atol is not None:
             return super().fit(compared)
         fitted = self.model_copy(update={"atol": atol(compared)})

@@ -8,8 +8,9 @@ import numpy as np
 from ulpwatch.errors import InputError
 from ulpwatch.report.model import Caveat, Verdict
 from ulpwatch.report.stats import Stats
-from ulpwatch.rules.base import ElementRule, Evidence, Mode, Rule, Subject
-from ulpwatch.tensors.blocks import Block, Compared
+from ulpwatch.rules.base import CheckContext, ElementRule, Evidence, Mode, Rule
+from ulpwatch.tensors.blocks import Block
+from ulpwatch.tensors.compared import ComparedTensors
 from ulpwatch.tensors.dtypes import Array, DType, is_integer, widen
 from ulpwatch.validation import NonNegative
 
@@ -32,7 +33,7 @@ class GgmlRelative(ElementRule):
     tolerance: NonNegative = 1e-5
     mode: Mode = "strict"
 
-    def resolve(self, subject: Subject) -> Self:
+    def resolve(self, subject: CheckContext) -> Self:
         self.require_real(subject)
         if subject.dtype == np.float64 or is_integer(subject.dtype):
             raise InputError(f"ggml_relative works in float32, which cannot hold {subject.dtype.name} values")
@@ -69,11 +70,11 @@ class GgmlNmse(Rule):
     threshold: NonNegative = 1e-7
     mode: Mode = "strict"
 
-    def resolve(self, subject: Subject) -> Self:
+    def resolve(self, subject: CheckContext) -> Self:
         self.require_real(subject)
         return self.as_given("threshold", subject)
 
-    def fit(self, compared: Compared) -> Self:
+    def fit(self, compared: ComparedTensors) -> Self:
         # Reading wider values as float32 would add to a given threshold too.
         return self if compared.actual.itemsize > 4 else super().fit(compared)
 

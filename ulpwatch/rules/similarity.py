@@ -9,7 +9,7 @@ from pydantic import Field
 
 from ulpwatch.report.model import Verdict
 from ulpwatch.report.stats import dot, normalised
-from ulpwatch.rules.base import Evidence, Rule, Subject
+from ulpwatch.rules.base import CheckContext, Evidence, Rule
 from ulpwatch.tensors.blocks import Block
 
 
@@ -75,7 +75,7 @@ class Pcc(Similarity):
 
     name = "pcc"
 
-    def resolve(self, subject: Subject) -> Self:
+    def resolve(self, subject: CheckContext) -> Self:
         self.require_real(subject)
         return self
 

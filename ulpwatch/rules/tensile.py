@@ -8,7 +8,7 @@ from pydantic import PrivateAttr
 
 from ulpwatch.report.model import Caveat, Verdict
 from ulpwatch.report.stats import Stats
-from ulpwatch.rules.base import CompiledForm, ElementRule, Evidence, Mode, Rule, Subject
+from ulpwatch.rules.base import CheckContext, CompiledForm, ElementRule, Evidence, Mode, Rule
 from ulpwatch.tensors.blocks import Block, ComplexBlock, IntegerBlock
 from ulpwatch.tensors.dtypes import Array, DType, is_integer, part_dtype, widen
 from ulpwatch.validation import Finite, NonNegative
@@ -35,7 +35,7 @@ class AlmostEqual(ElementRule):
     mode: Mode = "strict"
     _threshold_in_force: float = PrivateAttr(0.0)
 
-    def resolve(self, subject: Subject) -> Self:
+    def resolve(self, subject: CheckContext) -> Self:
         resolved = self.model_copy()
         if subject.dtype == np.float32 and self.threshold is not None and self.threshold > 0:
             resolved = self.as_given("threshold", subject)
@@ -86,7 +86,7 @@ class Rms(Rule):
     threshold: NonNegative = 1e-7
     mode: Mode = "strict"
 
-    def resolve(self, subject: Subject) -> Self:
+    def resolve(self, subject: CheckContext) -> Self:
         return self.as_given("threshold", subject)
 
     def summarise(self, block: Block) -> tuple[float, float, float]:

@@ -9,10 +9,10 @@ import numpy as np
 from pydantic import Field
 
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Problem
+from ulpwatch.ops.base import BoundOp
 from ulpwatch.report.model import Caveat, Verdict
 from ulpwatch.report.stats import Stats
-from ulpwatch.rules.base import ElementRule, Evidence, Mode, Solved, Subject, first_beyond
+from ulpwatch.rules.base import CheckContext, ElementRule, EvaluatedOp, Evidence, Mode, first_beyond
 from ulpwatch.tensors.blocks import Block
 from ulpwatch.tensors.dtypes import Array, DType, FloatFormat, Tensors, format_of, widen
 from ulpwatch.tensors.rounding import spacing
@@ -23,14 +23,14 @@ class TosaRule(ElementRule):
     mode: Mode = "strict"
 
     @property
-    def aid(self) -> str:
+    def bound_name(self) -> str:
         """The name of the bound that this check derives. Checks that share it derive the same tensor."""
         return self.name
 
     def bound(self, block: Block) -> Array:
-        return widen(block.aids[self.aid if self.aid in block.aids else "bound"])
+        return widen(block.aux_tensors[self.bound_name if self.bound_name in block.aux_tensors else "bound"])
 
-    def require_bound(self, subject: Subject) -> None:
+    def require_bound(self, subject: CheckContext) -> None:
         if not subject.has_bound:
             raise InputError(f"without an op, {self.name} needs a `bound` tensor")
 
@@ -61,35 +61,35 @@ def require_dtype(rule: str, dtype: DType, names: Sequence[str] = FLOATS) -> Non
         raise InputError(f"{rule} is defined for {', '.join(names[:-1])} and {names[-1]}, not {dtype.name}")
 
 
-def require_dot_product(rule: str, problem: Problem) -> None:
-    if problem.op.name not in DOT_OPS:
+def require_dot_product(rule: str, bound_op: BoundOp) -> None:
+    if bound_op.op.name not in DOT_OPS:
         raise InputError(
-            f"{rule} judges dot products ({', '.join(DOT_OPS)}), and {problem.op.name} is not one of them"
+            f"{rule} judges dot products ({', '.join(DOT_OPS)}), and {bound_op.op.name} is not one of them"
         )
 
 
-def require_float_inputs(rule: str, problem: Problem) -> None:
-    for name, tensor in problem.types.items():
+def require_float_inputs(rule: str, bound_op: BoundOp) -> None:
+    for name, tensor in bound_op.types.items():
         if tensor.dtype.name not in FLOATS:
             raise InputError(f"{rule} takes inputs of {', '.join(FLOATS)}, but {name} is {tensor.dtype.name}")
 
 
-def plain_bound(problem: Problem, wide: Tensors) -> Array:
+def plain_bound(bound_op: BoundOp, wide: Tensors) -> Array:
     """The bound of the 2023 rule: the op on its inputs' magnitudes."""
-    return problem.op.reference({name: np.abs(values) for name, values in wide.items()})
+    return bound_op.op.reference({name: np.abs(values) for name, values in wide.items()})
 
 
-def floored_bound(problem: Problem, wide: Tensors, local: bool) -> Array:
+def floored_bound(bound_op: BoundOp, wide: Tensors, local: bool) -> Array:
     """The bound of the 1.x rules, in which no magnitude is below its dtype's smallest normal number."""
     magnitudes = {
-        name: np.maximum(np.abs(values), format_of(problem.types[name].dtype).smallest_normal)
+        name: np.maximum(np.abs(values), format_of(bound_op.types[name].dtype).smallest_normal)
         for name, values in wide.items()
     }
-    if problem.op.name == "conv2d" and not local:
+    if bound_op.op.name == "conv2d" and not local:
         # fmax, because one NaN in the input must not exempt every output.
         largest = np.fmax.reduce(magnitudes["x"], axis=None, initial=0.0)
         magnitudes["x"] = np.full_like(magnitudes["x"], largest)
-    return problem.op.reference(magnitudes)
+    return bound_op.op.reference(magnitudes)
 
 
 def require_accumulator(accumulator: DType, output: DType) -> None:
@@ -175,13 +175,13 @@ class TosaUlp(IntervalRule):
 
     ulp: NonNegative | None = None
 
-    def resolve(self, subject: Subject) -> Self:
+    def resolve(self, subject: CheckContext) -> Self:
         require_dtype(self.name, subject.dtype)
         if self.ulp is not None:
             return self
-        if not subject.problem or subject.problem.op.name not in _ULPS:
+        if not subject.bound_op or subject.bound_op.op.name not in _ULPS:
             raise InputError(f"{self.name} needs `ulp`, which it derives only for the ops {', '.join(_ULPS)}")
-        ulps = _ULPS[subject.problem.op.name]
+        ulps = _ULPS[subject.bound_op.op.name]
         return self.filled(ulp=max(ulps, 1.0) if subject.dtype.name == "bfloat16" else ulps)
 
     @property
@@ -207,18 +207,18 @@ class TosaAbsError(IntervalRule):
     bound_as_magnitude: bool = False
     max_compare: NonNegative = 0.0
 
-    def resolve(self, subject: Subject) -> Self:
+    def resolve(self, subject: CheckContext) -> Self:
         require_dtype(self.name, subject.dtype)
-        if not subject.problem:
+        if not subject.bound_op:
             self.require_bound(subject)
             return self
-        op = subject.problem.op.name
+        op = subject.bound_op.op.name
         if op not in _FUNCTION_BOUNDS:
             raise InputError(f"{self.name} derives a bound for {', '.join(_FUNCTION_BOUNDS)}, and not {op}")
         return self.filled(**_function_parameters(op, subject.dtype))
 
-    def bind(self, solved: Solved) -> tuple[Self, dict[str, Array]]:
-        return self, {self.aid: _FUNCTION_BOUNDS[solved.problem.op.name](np.abs(solved.inputs["x"]))}
+    def bind(self, solved: EvaluatedOp) -> tuple[Self, dict[str, Array]]:
+        return self, {self.bound_name: _FUNCTION_BOUNDS[solved.bound_op.op.name](np.abs(solved.inputs["x"]))}
 
     def allowance(self, block: Block, form: FloatFormat) -> Array:
         bound = self.bound(block)
@@ -251,11 +251,11 @@ class TosaReduceProduct(IntervalRule):
 
     n: Annotated[int, Field(ge=0, le=2**53)] | None = None
 
-    def resolve(self, subject: Subject) -> Self:
+    def resolve(self, subject: CheckContext) -> Self:
         require_dtype(self.name, subject.dtype)
-        problem = subject.problem
-        if problem and problem.op.name == "prod":
-            return self.filled(n=problem.types["x"].shape[problem.op.scalars(problem.types)["axis"]])
+        bound_op = subject.bound_op
+        if bound_op and bound_op.op.name == "prod":
+            return self.filled(n=bound_op.types["x"].shape[bound_op.op.scalars(bound_op.types)["axis"]])
         if self.n is None:
             raise InputError(f"{self.name} needs `n`, the number of factors, unless the op is prod")
         return self
@@ -274,20 +274,20 @@ class TosaFpSpecial(TosaRule):
     local_bound: bool = False
 
     @property
-    def aid(self) -> str:
+    def bound_name(self) -> str:
         return f"{self.name}_local" if self.local_bound else self.name
 
-    def resolve(self, subject: Subject) -> Self:
+    def resolve(self, subject: CheckContext) -> Self:
         require_dtype(self.name, subject.dtype)
-        if subject.problem:
-            require_dot_product(self.name, subject.problem)
-            require_float_inputs(self.name, subject.problem)
+        if subject.bound_op:
+            require_dot_product(self.name, subject.bound_op)
+            require_float_inputs(self.name, subject.bound_op)
         else:
             self.require_bound(subject)
         return self
 
-    def bind(self, solved: Solved) -> tuple[Self, dict[str, Array]]:
-        return self, {self.aid: floored_bound(solved.problem, solved.inputs, self.local_bound)}
+    def bind(self, solved: EvaluatedOp) -> tuple[Self, dict[str, Array]]:
+        return self, {self.bound_name: floored_bound(solved.bound_op, solved.inputs, self.local_bound)}
 
     @property
     def limit(self) -> float:

@@ -8,11 +8,11 @@ import numpy as np
 from pydantic import Field
 
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Problem
+from ulpwatch.ops.base import BoundOp
 from ulpwatch.report.model import Caveat, Verdict
 from ulpwatch.report.stats import Stats
 from ulpwatch.rules import tosa as tosa_bounds
-from ulpwatch.rules.base import Evidence, Outcome, Solved, Subject
+from ulpwatch.rules.base import CheckContext, EvaluatedOp, Evidence, Outcome
 from ulpwatch.rules.tosa import TosaRule
 from ulpwatch.tensors.blocks import Block
 from ulpwatch.tensors.dtypes import DTYPES, Array, DType, format_of
@@ -45,10 +45,10 @@ class DotRule(TosaRule):
         """Where any finite value would be accepted."""
         return np.isinf(self.bound(block)) & np.isfinite(block.wide_expected)
 
-    def resolve(self, subject: Subject) -> Self:
+    def resolve(self, subject: CheckContext) -> Self:
         tosa_bounds.require_dtype(self.name, subject.dtype, self.dtypes)
-        if subject.problem:
-            tosa_bounds.require_dot_product(self.name, subject.problem)
+        if subject.bound_op:
+            tosa_bounds.require_dot_product(self.name, subject.bound_op)
         else:
             self.require_bound(subject)
             self.require_limits()
@@ -125,12 +125,12 @@ class TosaDot2023(DotRule):
 
     ks: Length | None = None
 
-    def resolve(self, subject: Subject) -> Self:
+    def resolve(self, subject: CheckContext) -> Self:
         rule = super().resolve(subject)
-        return rule.filled(ks=subject.problem.dot_length) if subject.problem else rule
+        return rule.filled(ks=subject.bound_op.dot_length) if subject.bound_op else rule
 
-    def bind(self, solved: Solved) -> tuple[Self, dict[str, Array]]:
-        return self, {self.aid: tosa_bounds.plain_bound(solved.problem, solved.inputs)}
+    def bind(self, solved: EvaluatedOp) -> tuple[Self, dict[str, Array]]:
+        return self, {self.bound_name: tosa_bounds.plain_bound(solved.bound_op, solved.inputs)}
 
     @property
     def limit(self) -> float:
@@ -157,24 +157,24 @@ class TosaDotV1(DotRule):
     local_bound: bool = False
 
     @property
-    def aid(self) -> str:
+    def bound_name(self) -> str:
         return f"{self.name}_local" if self.local_bound else self.name
 
-    def resolve(self, subject: Subject) -> Self:
+    def resolve(self, subject: CheckContext) -> Self:
         rule = super().resolve(subject)
-        if subject.problem:
-            tosa_bounds.require_float_inputs(self.name, subject.problem)
-            tosa_bounds.require_accumulator(_accumulator(subject.problem), subject.dtype)
+        if subject.bound_op:
+            tosa_bounds.require_float_inputs(self.name, subject.bound_op)
+            tosa_bounds.require_accumulator(_accumulator(subject.bound_op), subject.dtype)
         return rule
 
-    def bind(self, solved: Solved) -> tuple[Self, dict[str, Array]]:
-        problem, accumulator = solved.problem, _accumulator(solved.problem)
+    def bind(self, solved: EvaluatedOp) -> tuple[Self, dict[str, Array]]:
+        bound_op, accumulator = solved.bound_op, _accumulator(solved.bound_op)
         biased = bool(np.any(solved.inputs.get("bias", 0)))
-        length = tosa_bounds.scaled_length(problem.dot_length or 0, accumulator, solved.dtype, biased)
+        length = tosa_bounds.scaled_length(bound_op.dot_length or 0, accumulator, solved.dtype, biased)
         ksb = length if self.ksb is None else self.ksb
-        operands = [tensor.dtype for name, tensor in problem.types.items() if name != "bias"]
+        operands = [tensor.dtype for name, tensor in bound_op.types.items() if name != "bias"]
         rule = self.filled(ksb=ksb, **tosa_bounds.error_limits(ksb, operands, accumulator))
-        return rule, {self.aid: tosa_bounds.floored_bound(problem, solved.inputs, self.local_bound)}
+        return rule, {self.bound_name: tosa_bounds.floored_bound(bound_op, solved.inputs, self.local_bound)}
 
     @property
     def limit(self) -> float:
@@ -202,8 +202,8 @@ class TosaDotV1(DotRule):
         return math.sqrt((10 * variance) * count) if self.s in (3, 4, 5) else None, variance * count
 
 
-def _accumulator(problem: Problem) -> DType:
-    return DTYPES[problem.precision.accumulate or "float32"]
+def _accumulator(bound_op: BoundOp) -> DType:
+    return DTYPES[bound_op.precision.accumulate or "float32"]
 
 
 def _errors_at_zero_bound(block: Block) -> Array:

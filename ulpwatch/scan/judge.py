@@ -11,7 +11,7 @@ from ulpwatch.report.model import Caveat, Mismatch, Report
 from ulpwatch.rules.base import Rule
 from ulpwatch.scan.scanner import scan
 from ulpwatch.scan.sensitivity import sensitivity, vacuity
-from ulpwatch.tensors.blocks import Compared, sampled
+from ulpwatch.tensors.compared import ComparedTensors, lazy_take
 from ulpwatch.tensors.dtypes import (
     Array,
     DType,
@@ -39,14 +39,14 @@ def judge(
     actual: Array,
     expected: Array,
     rules: Sequence[Rule],
-    aids: Mapping[str, Array],
+    aux_tensors: Mapping[str, Array],
     index: Index | None = None,
 ) -> Report:
     """The rules are already resolved. With `index`, the reference and the aids hold those elements only."""
     dtype, shape = dtype_of(actual), actual.shape
     painter = HeatmapPainter(shape) if index is None else SamplePainter(shape, index)
-    actual = actual if index is None else sampled(actual, index)
-    found = scan(Compared(actual, expected, aids, index), rules, painter)
+    actual = actual if index is None else lazy_take(actual, index)
+    found = scan(ComparedTensors(actual, expected, aux_tensors, index), rules, painter)
     with np.errstate(all="ignore"):
         verdicts = [rule.conclude(evidence) for rule, evidence in zip(rules, found.evidence, strict=True)]
         checks = list(zip(rules, found.evidence, verdicts, strict=True))

@@ -22,7 +22,7 @@ from ulpwatch.tensors.layout import flat_piece, row_major_pieces
 LogLength = Annotated[StrictInt, Field(ge=0, le=MAX_LISTED_ELEMENTS)]
 
 
-def pointwise(actual: Array, solution: Solution, sample: Sample, selection: Selection) -> Json:
+def pointwise_listing(actual: Array, solution: Solution, sample: Sample, selection: Selection) -> Json:
     """The rejected elements, or all, in memory order. The tensors are flat if they are a sample."""
     rules = [rule for rule in solution.rules if isinstance(rule, ElementRule)]
     cap = MAX_LISTED_ELEMENTS if selection.print_max in (None, -1) else selection.print_max or 0
@@ -31,8 +31,10 @@ def pointwise(actual: Array, solution: Solution, sample: Sample, selection: Sele
     entries: list[Json] = []
     eligible = 0
     for start, index in row_major_pieces(actual.shape, BLOCK_ELEMENTS) if rules else ():
-        aids = {name: flat_piece(aid.transpose(order), index) for name, aid in solution.aids.items()}
-        block = make_block(flat_piece(actual, index), flat_piece(expected, index), aids)
+        aux_tensors = {
+            name: flat_piece(aux.transpose(order), index) for name, aux in solution.aux_tensors.items()
+        }
+        block = make_block(flat_piece(actual, index), flat_piece(expected, index), aux_tensors)
         severity = np.zeros(block.actual.size)
         with np.errstate(all="ignore"):
             for rule in rules:

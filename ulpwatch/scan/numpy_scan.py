@@ -9,7 +9,8 @@ import numpy as np
 from ulpwatch.report.heatmap import HeatmapPainter
 from ulpwatch.report.stats import HISTOGRAM_BINS, Stats, WorstElements, dot, normalised
 from ulpwatch.rules.base import ElementRule, ElementTally
-from ulpwatch.tensors.blocks import Block, Compared
+from ulpwatch.tensors.blocks import Block
+from ulpwatch.tensors.compared import ComparedTensors
 from ulpwatch.tensors.dtypes import Array, is_complex
 from ulpwatch.tensors.layout import flat_piece
 
@@ -33,12 +34,12 @@ class Measurer:
     """Takes the pieces of one scan, from any thread. It paints the heatmap and keeps the worst elements."""
 
     def __init__(
-        self, compared: Compared, rules: Sequence[ElementRule], painter: HeatmapPainter, floor: float
+        self, compared: ComparedTensors, rules: Sequence[ElementRule], painter: HeatmapPainter, floor: float
     ) -> None:
         self.compared, self.rules, self.painter = compared, rules, painter
         self.worst_elements = WorstElements(floor)
         # The aids that `measure` reads.
-        self.needs: Collection[str] = compared.aids.keys()
+        self.needs: Collection[str] = compared.aux_tensors.keys()
 
     def flatten(self, role: str, piece: Array) -> Array:
         return flat_piece(piece, ())

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field, StrictInt
 
 from ulpwatch.inputs.generators import prime_from
-from ulpwatch.tensors.blocks import gathered
+from ulpwatch.tensors.compared import lazy_gather
 from ulpwatch.tensors.dtypes import Array, Index
 from ulpwatch.tensors.layout import Layout
 from ulpwatch.validation import Model
@@ -42,6 +42,6 @@ class Sample:
         step = prime_from(layout.allocated // wanted)
 
         def along(axis: int) -> Array:
-            return gathered(-(-size // step), lambda numbers: layout.coordinates(numbers * step)[axis])
+            return lazy_gather(-(-size // step), lambda numbers: layout.coordinates(numbers * step)[axis])
 
         return cls(layout, step, tuple(map(along, range(len(layout.shape)))))

@@ -14,7 +14,8 @@ from ulpwatch.report.heatmap import Heatmap, HeatmapPainter
 from ulpwatch.report.stats import Stats
 from ulpwatch.rules.base import ElementRule, ElementTally, Evidence, Rule
 from ulpwatch.scan import numpy_scan as plain
-from ulpwatch.tensors.blocks import Compared, make_block
+from ulpwatch.tensors.blocks import make_block
+from ulpwatch.tensors.compared import ComparedTensors
 from ulpwatch.tensors.dtypes import FORMATS, Array, dtype_of
 from ulpwatch.tensors.layout import row_major_pieces
 from ulpwatch.tensors.parallel import THREADS
@@ -44,7 +45,7 @@ class Scan:
     heatmap: Heatmap
 
 
-def scan(compared: Compared, rules: Sequence[Rule], painter: HeatmapPainter) -> Scan:
+def scan(compared: ComparedTensors, rules: Sequence[Rule], painter: HeatmapPainter) -> Scan:
     """Blocks are merged in order, so no figure depends on the number of threads."""
     actual, expected = compared.actual, compared.expected
     element_rules = [rule for rule in rules if isinstance(rule, ElementRule)]
@@ -54,7 +55,9 @@ def scan(compared: Compared, rules: Sequence[Rule], painter: HeatmapPainter) -> 
     uses_numpy = type(measurer) is plain.Measurer or any(
         type(r).summarise is not Rule.summarise for r in rules
     )
-    aids = compared.aids if uses_numpy else {name: compared.aids[name] for name in measurer.needs}
+    aux_tensors = (
+        compared.aux_tensors if uses_numpy else {name: compared.aux_tensors[name] for name in measurer.needs}
+    )
 
     def visit(piece: Piece) -> tuple[plain.Measured, list[Any]]:
         start, index = piece
@@ -63,7 +66,7 @@ def scan(compared: Compared, rules: Sequence[Rule], painter: HeatmapPainter) -> 
             return measurer.flatten(role, tensor[(*index, ...)])
 
         with np.errstate(all="ignore"):
-            pieces = {name: cut(f"aids.{name}", aid) for name, aid in aids.items()}
+            pieces = {name: cut(f"aux.{name}", aux) for name, aux in aux_tensors.items()}
             block = make_block(cut("actual", actual), cut("expected", expected), pieces)
             return measurer.measure(start, block), [rule.summarise(block) for rule in rules]
 
@@ -71,7 +74,9 @@ def scan(compared: Compared, rules: Sequence[Rule], painter: HeatmapPainter) -> 
     worst_blocks = [range(0)] * len(element_rules)
     summaries: list[list[Any]] = [[] for _ in rules]
     size = BLOCK_ELEMENTS if uses_numpy else COMPILED_PIECE_ELEMENTS
-    scratch = size * (_NUMPY_BYTES if uses_numpy else _copied_bytes([actual, expected, *aids.values()]))
+    scratch = size * (
+        _NUMPY_BYTES if uses_numpy else _copied_bytes([actual, expected, *aux_tensors.values()])
+    )
     pieces, report = row_major_pieces(actual.shape, size), progress.get()
     visits = map(visit, pieces) if actual.size <= size else _on_threads(visit, pieces, scratch)
     for measured, block_summaries in visits:
@@ -95,7 +100,7 @@ def scan(compared: Compared, rules: Sequence[Rule], painter: HeatmapPainter) -> 
     )
 
 
-def _choose_measurer(compared: Compared, rules: Sequence[ElementRule]) -> type[plain.Measurer]:
+def _choose_measurer(compared: ComparedTensors, rules: Sequence[ElementRule]) -> type[plain.Measurer]:
     actual = compared.actual
     if actual.size < COMPILED_FROM_ELEMENTS or dtype_of(actual) not in FORMATS or compared.index is not None:
         return plain.Measurer

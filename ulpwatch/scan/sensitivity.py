@@ -6,18 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from ulpwatch.reference import Posed, Solution, solve
 from ulpwatch.report.heatmap import HeatmapPainter
-from ulpwatch.report.model import Caveat, Report, Verdict
+from ulpwatch.report.model import Caveat, Verdict
 from ulpwatch.rules.base import ElementRule, Evidence, Rule
 from ulpwatch.rules.closeness import NoCheck
 from ulpwatch.scan.scanner import BLOCK_ELEMENTS, scan
-from ulpwatch.tensors.blocks import Block, Compared, FloatBlock, zeroed
+from ulpwatch.tensors.blocks import Block, FloatBlock
+from ulpwatch.tensors.compared import ComparedTensors, zeroed
 from ulpwatch.tensors.dtypes import (
-    DTYPES,
     Array,
-    DType,
-    Index,
     dtype_of,
     format_of,
     integer_range,
@@ -77,13 +74,13 @@ def _judging(checks: Sequence[Check]) -> list[Check]:
     return [check for check in checks if check[1].stats.count and not isinstance(check[0], NoCheck)]
 
 
-def _passes(rules: Sequence[Rule], compared: Compared) -> bool:
+def _passes(rules: Sequence[Rule], compared: ComparedTensors) -> bool:
     found = scan(compared, rules, HeatmapPainter(compared.actual.shape))
     return all(rule.conclude(evidence).passed for rule, evidence in zip(rules, found.evidence, strict=True))
 
 
 def _block_passes(rule: Rule, block: Block) -> bool:
-    return _passes([rule], Compared(block.actual, block.expected, block.aids))
+    return _passes([rule], ComparedTensors(block.actual, block.expected, block.aux_tensors))
 
 
 def _rejects_zeros(rule: Rule, evidence: Evidence, verdict: Verdict) -> bool:
@@ -169,61 +166,3 @@ def _search_whole(rule: Rule, sample: Block) -> float:
 
 
 # MERGED: Withholds the pass where `auto` would also accept zeros for a reference that is clearly not zero.
-
-
-# A reference below this share of its usual size has cancelled, and zero is a fair answer.
-_CANCELLED = 2.0**-10
-_ADVICE = {
-    "rounding": "Shorten the sum, or use and declare a wider accumulator.",
-    "operands": "Shorten the sum, or use wider operands.",
-}
-
-
-def without_vacuous_verdict(
-    report: Report, solution: Solution, posed: Posed | None, index: Index | None
-) -> Report:
-    auto = next((check for check in report.checks if check.rule == "auto"), None)
-    if auto is None or not report.passed or all(warning.code != "vacuous" for warning in report.warnings):
-        return report
-    with np.errstate(all="ignore"):
-        size = _largest(solution.expected, solution.aids.get("noise.flush"))
-        if size <= _nearly_zero(DTYPES[report.dtype]) or size <= _CANCELLED * _usual(solution, posed, index):
-            return report
-    terms = auto.details["terms"]
-    source = max(terms, key=terms.get)
-    advice = _ADVICE.get("rounding" if source == "drift" else source, "Use other inputs, or more precision.")
-    reason = (
-        f"An all-zero output would pass too, though the reference reaches {size:.3g}: in this precision a "
-        f"correct kernel's error may be as large as the result. {advice}"
-    )
-    withheld = replace(auto, details={**auto.details, "unchecked": reason})
-    return replace(report, checks=[withheld if check is auto else check for check in report.checks])
-
-
-def _largest(reference: Array, flushed: Array | None = None) -> float:
-    """The largest finite magnitude, less what a declared flush to zero may take."""
-    largest = 0.0
-    for block in Compared(reference, reference, {} if flushed is None else {"flush": flushed}).blocks():
-        sizes = np.abs(block.wide_expected) - 2 * block.aids.get("flush", 0.0)
-        largest = float(np.max(sizes, where=np.isfinite(sizes), initial=largest))
-    return largest
-
-
-def _nearly_zero(dtype: DType) -> float:
-    if is_integer(dtype):
-        return 0.5
-    underflow = format_of(DTYPES["float64" if format_of(dtype).bits == 64 else "float32"]).smallest_normal
-    return max(underflow, 2 * format_of(dtype).smallest_subnormal)
-
-
-def _usual(solution: Solution, posed: Posed | None, index: Index | None) -> float:
-    """The output's size for inputs like these. Scaling each at random keeps them from cancelling exactly."""
-    if posed is None:
-        return _largest(solution.aids["response"])
-    stream = np.random.default_rng(0)
-    inputs = {
-        name: x if is_integer(x.dtype) else round_to(widen(x) * stream.random(x.shape), dtype_of(x))
-        for name, x in posed.inputs.items()
-    }
-    request = replace(posed.request, index=index and tuple(map(np.asarray, index)))
-    return _largest(solve(posed.problem, inputs, [NoCheck()], request).expected)

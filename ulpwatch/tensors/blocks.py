@@ -4,17 +4,14 @@ Each quantity is plain NumPy, computed on first use. NaN and overflow are routin
 switches NumPy's floating-point warnings off.
 """
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, Self, cast
+from typing import Self
 
 import numpy as np
 
-from ulpwatch.tensors.dtypes import Array, Index, dtype_of, format_of, is_complex, is_integer, widen
-from ulpwatch.tensors.layout import flat_piece, row_major_pieces
+from ulpwatch.tensors.dtypes import Array, is_complex, is_integer, widen
 from ulpwatch.tensors.rounding import round_to
 
 _UINT64_MAX = np.uint64(2**64 - 1)
@@ -23,22 +20,22 @@ _OF_REFERENCE = ("wide_expected", "wide_rounded")
 
 
 class Block(ABC):
-    """`aids` holds the matching run of each further tensor that a rule needs, such as `bound`."""
+    """`aux_tensors` holds the matching run of each further tensor that a rule needs, such as `bound`."""
 
-    def __init__(self, actual: Array, expected: Array, aids: Mapping[str, Array]) -> None:
+    def __init__(self, actual: Array, expected: Array, aux_tensors: Mapping[str, Array]) -> None:
         self.actual = actual
         self.expected = expected
-        self.aids = aids
+        self.aux_tensors = aux_tensors
 
     def subset(self, which: Array | slice) -> Self:
-        aids = {name: aid[which] for name, aid in self.aids.items()}
-        block = type(self)(self.actual[which], self.expected[which], aids)
+        aux_tensors = {name: aux[which] for name, aux in self.aux_tensors.items()}
+        block = type(self)(self.actual[which], self.expected[which], aux_tensors)
         vars(block).update({name: vars(self)[name][which] for name in _OF_REFERENCE if name in vars(self)})
         return block
 
     def with_actual(self, actual: Array) -> Self:
         """Another output of the same dtype, against the same reference."""
-        block = type(self)(actual, self.expected, self.aids)
+        block = type(self)(actual, self.expected, self.aux_tensors)
         vars(block).update({name: getattr(self, name) for name in _OF_REFERENCE})
         return block
 
@@ -64,7 +61,7 @@ class Block(ABC):
         """With actual in a dtype that holds the reference too, so that `rounded` loses nothing."""
         if is_integer(self.actual.dtype) and is_integer(self.expected.dtype):
             return self
-        return make_block(self.wide_actual, self.expected, self.aids)
+        return make_block(self.wide_actual, self.expected, self.aux_tensors)
 
     @cached_property
     def finite(self) -> Array:
@@ -157,10 +154,10 @@ class ComplexBlock(Block):
         return np.maximum(self.parts[0].steps, self.parts[1].steps)
 
 
-def make_block(actual: Array, expected: Array, aids: Mapping[str, Array]) -> Block:
+def make_block(actual: Array, expected: Array, aux_tensors: Mapping[str, Array]) -> Block:
     if is_complex(actual.dtype):
-        return ComplexBlock(actual, expected, aids)
-    return (IntegerBlock if is_integer(actual.dtype) else FloatBlock)(actual, expected, aids)
+        return ComplexBlock(actual, expected, aux_tensors)
+    return (IntegerBlock if is_integer(actual.dtype) else FloatBlock)(actual, expected, aux_tensors)
 
 
 def _float_ordinals(values: Array) -> tuple[Array, Array]:
@@ -184,120 +181,4 @@ def _distance(first: tuple[Array, Array], second: tuple[Array, Array]) -> Array:
 # MERGED: The tensors under judgement, for the questions that need only a few of their elements.
 
 
-SAMPLE_ELEMENTS = 2**12
-_BLOCK_ELEMENTS = 2**16
-_GOLDEN = (math.sqrt(5) - 1) / 2
-
-
-@dataclass(frozen=True)
-class Compared:
-    """With `index`, the tensors are flat and hold those elements of the output only."""
-
-    actual: Array
-    expected: Array
-    aids: Mapping[str, Array] = field(default_factory=dict)
-    index: Index | None = None
-
-    def at(self, numbers: Array | None) -> Block:
-        """The elements with these row-major numbers, or all."""
-        whole = numbers is None or not self.actual.ndim
-        where = () if numbers is None or whole else np.unravel_index(numbers, self.actual.shape)
-
-        def taken(tensor: Array) -> Array:
-            return flat_piece(tensor if whole else tensor[where], ())
-
-        aids = {name: taken(aid) for name, aid in self.aids.items()}
-        return make_block(taken(self.actual), taken(self.expected), aids)
-
-    def blocks(self) -> Iterator[Block]:
-        """Every element, in order, with no full-size copy."""
-        for _, index in row_major_pieces(self.actual.shape, _BLOCK_ELEMENTS):
-            aids = {name: flat_piece(aid, index) for name, aid in self.aids.items()}
-            yield make_block(flat_piece(self.actual, index), flat_piece(self.expected, index), aids)
-
-    def spread(self, count: int) -> Block:
-        return self.at(self.spread_numbers(count))
-
-    def spread_numbers(self, count: int) -> Array | None:
-        """One element from each of `count` runs, at offsets that follow no stride. None stands for all."""
-        size = self.actual.size
-        if size <= count:
-            return None
-        edges = np.arange(count + 1) * size // count
-        return np.asarray(edges[:-1] + (np.arange(count) * _GOLDEN % 1 * np.diff(edges)).astype(np.intp))
-
-    def coordinates(self, numbers: Array | None) -> Index:
-        """Where in the output the elements that `at` gives lie."""
-        numbers = np.arange(self.actual.size) if numbers is None else numbers
-        if self.index is not None:
-            return tuple(np.asarray(axis[numbers]) for axis in self.index)
-        return np.unravel_index(numbers, self.actual.shape)
-
-    def position(self, number: int) -> list[int]:
-        """An element's index in the output."""
-        if self.index is not None:
-            return [int(axis[number]) for axis in self.index]
-        return [int(position) for position in np.unravel_index(number, self.actual.shape)]
-
-    @cached_property
-    def sample(self) -> Block:
-        return self.spread(SAMPLE_ELEMENTS)
-
-    @cached_property
-    def zeroed_sample(self) -> Block:
-        return self.sample.with_actual(zeroed(self.sample))
-
-    @property
-    def resolution(self) -> float:
-        """The relative error below which the output would stay the same."""
-        dtype = dtype_of(self.actual)
-        if is_integer(dtype):
-            return 0.5 / max(1.0, float(np.fmax.reduce(np.abs(self.sample.wide_expected))))
-        return format_of(dtype).unit_roundoff if dtype == dtype_of(self.expected) else 2.0**-53
-
-
-def zeroed(block: Block) -> Array:
-    """An output that is right only where the reference is NaN or infinite, and zero elsewhere."""
-    kept = ~np.isfinite(block.wide_rounded)
-    zeros = np.zeros_like(block.actual)
-    return np.where(kept, block.rounded, zeros) if kept.any() else zeros
-
-
 # MERGED: A large sample is gathered piece by piece, so that it takes no memory of its size.
-
-
-HELD_ELEMENTS = 2**17
-
-
-class _Gathered:
-    """As much of a flat array as a comparison uses."""
-
-    ndim = 1
-
-    def __init__(self, size: int, at: Callable[[Array], Array]) -> None:
-        self.size, self.shape, self._at = size, (size,), at
-        self.dtype = at(np.arange(0)).dtype
-
-    def __len__(self) -> int:
-        return self.size
-
-    def __getitem__(self, key: Any) -> Array:
-        if isinstance(key, tuple):
-            key = next((part for part in key if part is not Ellipsis), slice(None))
-        return self._at(np.arange(*key.indices(self.size)) if isinstance(key, slice) else np.asarray(key))
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(self[:], dtype)
-
-    def transpose(self, order: object) -> Self:
-        return self
-
-
-def gathered(size: int, at: Callable[[Array], Array]) -> Array:
-    """The flat array whose elements `at` gives by their numbers."""
-    return at(np.arange(size)) if size <= HELD_ELEMENTS else cast(Array, _Gathered(size, at))
-
-
-def sampled(tensor: Array, index: Index) -> Array:
-    """`tensor[index]`, only to be read."""
-    return gathered(len(index[0]), lambda numbers: tensor[tuple(axis[numbers] for axis in index)])

@@ -17,7 +17,7 @@ import numpy as np
 from ulpwatch.errors import InputError, unknown
 from ulpwatch.limits import MAX_UNPACKED_BYTES
 from ulpwatch.tensors.dtypes import FORMATS, Array
-from ulpwatch.tensors.file_formats.base import Entry, Stated, check_unpacked, view_as
+from ulpwatch.tensors.file_formats.base import Entry, StatedType, check_unpacked, view_as
 from ulpwatch.tensors.file_formats.gguf import GGUF_MAGIC, gguf_entries
 from ulpwatch.tensors.file_formats.npy import NPY_MAGIC, PICKLE_ADVICE, ZIP_MAGIC, npz_entries, read_npy
 from ulpwatch.tensors.file_formats.safetensors import SAFETENSORS_DTYPES, is_safetensors, safetensors_entries
@@ -37,7 +37,7 @@ class TensorFile:
     # What messages call the file. It is empty where the path would mean nothing to the user.
     label: str
     format: Format
-    stated: Stated
+    stated: StatedType
     # A format without names has one entry, under "".
     entries: dict[str, Entry]
     table: Table | None = None
@@ -50,7 +50,7 @@ class TensorFile:
         """The file as if it held only that tensor."""
         if name is None:
             return self
-        with blaming(self.label):
+        with label_errors(self.label):
             if not self.has_names:
                 raise InputError(f"a {self.format} file has no names, so there is no {name!r:.100} to pick")
             if name not in self.entries:
@@ -60,17 +60,17 @@ class TensorFile:
     def read(self) -> Array:
         """Its only tensor."""
         if len(self.entries) > 1:
-            with blaming(self.label):
+            with label_errors(self.label):
                 names = f"{', '.join(self.entries):.200}"
                 raise InputError(f"the file holds {len(self.entries)} tensors; pick one by name: {names}")
         return next(iter(self.read_all().values()))
 
     def read_all(self, limit: int = MAX_UNPACKED_BYTES) -> dict[str, Array]:
         tensors = {}
-        with blaming(self.label):
+        with label_errors(self.label):
             check_unpacked(self.entries.values(), limit)
             for name, entry in self.entries.items():
-                with blaming(f"tensor {name!r:.100}" if self.has_names else ""):
+                with label_errors(f"tensor {name!r:.100}" if self.has_names else ""):
                     tensors[name] = entry.read()
                 tensors[name].flags.writeable = False
         return tensors
@@ -87,18 +87,18 @@ def load(
 
     `dtype` and `shape` describe a file that lacks them; a file's own description wins. `name` picks a tensor.
     """
-    file = open_file(Path(path), Stated.parse(dtype, shape), label=str(path)).pick(name)
+    file = open_file(Path(path), StatedType.parse(dtype, shape), label=str(path)).pick(name)
     return file.read() if len(file.entries) == 1 else file.read_all()
 
 
 def read_tensor(path: Path, dtype_name: str | None, shape: Sequence[int] | None) -> Array:
     """The one tensor of a file whose path would mean nothing to the user."""
-    return open_file(path, Stated.parse(dtype_name, shape), label="").read()
+    return open_file(path, StatedType.parse(dtype_name, shape), label="").read()
 
 
-def open_file(path: Path, stated: Stated, label: str, known: Format | None = None) -> TensorFile:
+def open_file(path: Path, stated: StatedType, label: str, known: Format | None = None) -> TensorFile:
     """Lists the tensors. The file is mapped once, however many it holds."""
-    with blaming(label):
+    with label_errors(label):
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise InputError("this is not a regular file")
@@ -121,7 +121,7 @@ def as_file(name: str, tensor: Array) -> tuple[str, bytes]:
 
 
 @contextmanager
-def blaming(label: str) -> Iterator[None]:
+def label_errors(label: str) -> Iterator[None]:
     """Names the file or tensor in any error raised in the block."""
     try:
         yield
@@ -133,7 +133,7 @@ def blaming(label: str) -> Iterator[None]:
         raise InputError(f"{label}: {error}") from error
 
 
-def _format_of(path: Path, content: Array, stated: Stated) -> Format:
+def _format_of(path: Path, content: Array, stated: StatedType) -> Format:
     head, suffix = content[:4096].tobytes(), path.suffix.lower()
     if head.startswith(NPY_MAGIC):
         return "npy"
@@ -167,7 +167,7 @@ def _holds_numbers(path: Path, count: int) -> bool:
         return False
 
 
-def _entries(kind: Format, path: Path, content: Array, stated: Stated) -> dict[str, Entry]:
+def _entries(kind: Format, path: Path, content: Array, stated: StatedType) -> dict[str, Entry]:
     if kind == "npz":
         return npz_entries(path, content, stated.dtype)
     if kind == "safetensors":

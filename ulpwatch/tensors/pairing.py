@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from ulpwatch.errors import InputError
 from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Shape, dtype_of, is_integer
 from ulpwatch.tensors.file_formats.text import holds_large_integers, printed_from, text_shape, text_values
-from ulpwatch.tensors.files import TensorFile, blaming
+from ulpwatch.tensors.files import TensorFile, label_errors
 from ulpwatch.tensors.layout import TensorType
 
 
 @dataclass(frozen=True)
-class Files:
+class FilePair:
     actual: TensorFile
     expected: TensorFile
     bound: TensorFile | None = None
@@ -34,10 +34,10 @@ class Files:
             yield name, None if name in self.actual.entries else "actual"
         yield from ((name, "expected") for name in self.actual.entries if name not in self.expected.entries)
 
-    def pick(self, name: str | None, expected_name: str | None = None) -> "Files":
+    def pick(self, name: str | None, expected_name: str | None = None) -> "FilePair":
         """`name` applies to each file that has names. `expected_name` overrides it for the reference."""
         expected_name = expected_name or (name if self.expected.has_names else None)
-        return Files(
+        return FilePair(
             self.actual.pick(name if self.actual.has_names or not self.expected.has_names else None),
             self.expected.pick(expected_name),
             self.bound and self.bound.pick(name if self.bound.has_names else None),
@@ -70,7 +70,7 @@ def read_reference(file: TensorFile, actual_dtype: DType | None, actual_shape: S
         return file.read()
     stated = file.stated.dtype
     dtype = actual_dtype if stated is None else stated
-    with blaming(file.label):
+    with label_errors(file.label):
         shape = text_shape(file.table, file.stated.shape, actual_shape)
         values = None if dtype is None else printed_from(file.table, dtype, needs_proof=stated is None)
         return (text_values(file.table, None) if values is None else values).reshape(shape)
@@ -80,7 +80,7 @@ def _read_actual(file: TensorFile, expected_dtype: DType | None, expected_shape:
     """Text takes the reference's dtype, and so its tolerance, only if that rounds no error away."""
     if file.table is None:
         return file.read()
-    with blaming(file.label):
+    with label_errors(file.label):
         shape = text_shape(file.table, file.stated.shape, expected_shape)
         if file.stated.dtype is not None or expected_dtype is None:
             return text_values(file.table, file.stated.dtype).reshape(shape)
@@ -98,7 +98,7 @@ def _read_actual(file: TensorFile, expected_dtype: DType | None, expected_shape:
 # MERGED: the field, as `--` does on a command line.
 
 
-def refuse_unused(files: Files, tensors: Mapping[str, Array], prefix: str = "") -> None:
+def refuse_unused(files: FilePair, tensors: Mapping[str, Array], prefix: str = "") -> None:
     stated, found = files.actual.stated, [TensorType.of(tensor) for tensor in tensors.values()]
     dtypes = [tensor.dtype for tensor in found]
     if stated.dtype is not None and stated.dtype not in dtypes:
@@ -112,7 +112,7 @@ def refuse_unused(files: Files, tensors: Mapping[str, Array], prefix: str = "") 
         raise InputError(f"the files state their own shapes: {found[0]} and {found[1]}", f"{prefix}shape")
 
 
-def refuse_unused_by_name(files: Files, prefix: str = "") -> None:
+def refuse_unused_by_name(files: FilePair, prefix: str = "") -> None:
     stated = files.actual.stated
     if stated.shape is not None:
         raise InputError("the files state their own shapes", f"{prefix}shape")

@@ -71,7 +71,7 @@ _ENVIRONMENT_BYTES = 256
 
 
 @contextmanager
-def subnormals_kept() -> Iterator[None]:
+def keep_subnormals() -> Iterator[None]:
     """Undoes `torch.set_flush_denormal` or a library built with -ffast-math. New threads inherit the mode."""
     if sys.float_info.min / 2 > 0 or sys.platform != "linux":
         yield

@@ -13,9 +13,9 @@ from ulpwatch.jsonable import Json
 from ulpwatch.limits import MAX_NAME_LENGTH
 from ulpwatch.observers import Comparison
 from ulpwatch.scan.judge import check_comparable
-from ulpwatch.tensors.files import blaming
+from ulpwatch.tensors.files import label_errors
 from ulpwatch.tensors.layout import TensorType
-from ulpwatch.tensors.pairing import Files, refuse_unused, refuse_unused_by_name
+from ulpwatch.tensors.pairing import FilePair, refuse_unused, refuse_unused_by_name
 from ulpwatch_server.comparing import COMPARE
 from ulpwatch_server.results.models import Result
 from ulpwatch_server.results.recording import Record
@@ -27,7 +27,7 @@ from ulpwatch_server.tensors.queries import record_tensors
 _EVIDENCE_BYTES = 2**22
 
 
-def compare_files(service: Service, project: str, files: Files, checks: Checks) -> str:
+def compare_files(service: Service, project: str, files: FilePair, checks: Checks) -> str:
     """Returns the path of the result's page, or for many tensors the run's."""
     cases = _Cases(service, checks, many=files.by_name)
     judged = _many(files, checks, cases) if files.by_name else _one(files, checks, cases)
@@ -73,15 +73,15 @@ class _Cases:
         return {**case, "name": name}
 
 
-def _one(files: Files, checks: Checks, cases: _Cases) -> Iterator[Json]:
+def _one(files: FilePair, checks: Checks, cases: _Cases) -> Iterator[Json]:
     tensors, labels = files.read(), (files.actual.label, files.expected.label)
     refuse_unused(files, tensors)
-    with blaming(" and ".join(labels)):
+    with label_errors(" and ".join(labels)):
         check_comparable(TensorType.of(tensors["actual"]), TensorType.of(tensors["expected"]))
     yield cases.case_of(as_label(" against ".join(labels)), judge_pair(tensors, checks))
 
 
-def _many(files: Files, checks: Checks, cases: _Cases) -> Iterator[Json]:
+def _many(files: FilePair, checks: Checks, cases: _Cases) -> Iterator[Json]:
     refuse_unused_by_name(files)
     for result, judged in judge_by_name(files, checks):
         name, error = as_label(result["name"]), result["error"]

@@ -11,10 +11,10 @@ from fastapi.responses import HTMLResponse
 from ulpwatch.errors import InputError, within
 from ulpwatch.rules import RULES
 from ulpwatch.tensors.dtypes import DTYPES, parse_dtype
-from ulpwatch.tensors.file_formats.base import Stated
+from ulpwatch.tensors.file_formats.base import StatedType
 from ulpwatch.tensors.files import TensorFile, open_file
 from ulpwatch.tensors.layout import parse_shape
-from ulpwatch.tensors.pairing import Files
+from ulpwatch.tensors.pairing import FilePair
 from ulpwatch_server.auth.callers import Caller, TheCaller
 from ulpwatch_server.auth.writes import action_router
 from ulpwatch_server.comparing import COMPARE
@@ -40,14 +40,14 @@ class Asked:
     shape: Typed = ""
     name: Typed = ""
 
-    def stated(self) -> tuple[Stated, Stated]:
+    def stated(self) -> tuple[StatedType, StatedType]:
         """Of the actual file, and of the reference and its bound."""
         with within("shape"):
             sizes = parse_shape(self.shape) if self.shape.strip() else None
-        actual = Stated.parse(self.dtype or None, sizes)
+        actual = StatedType.parse(self.dtype or None, sizes)
         with within("expected-dtype"):
             wide = parse_dtype(self.expected_dtype) if self.expected_dtype else actual.dtype
-        return actual, Stated(wide, actual.shape)
+        return actual, StatedType(wide, actual.shape)
 
 
 @router.get("/compare")
@@ -73,7 +73,7 @@ def compare_uploads(
                 uploads.append(("bound", bound, wide))
             elif bound and bound.filename:
                 raise InputError(f"{check['rule']} takes no bound")
-            files = Files(*(_open(upload, Path(folder, role), stated) for role, upload, stated in uploads))
+            files = FilePair(*(_open(upload, Path(folder, role), stated) for role, upload, stated in uploads))
             return see_other(compare_files(service, project, files.pick(asked.name.strip() or None), [check]))
     except InputError as error:
         return _form(service, caller, asked, _without_options(str(error)))
@@ -84,7 +84,7 @@ def _without_options(message: str) -> str:
     return message.replace("give it with --dtype", "choose its dtype").replace("shape: --shape", "shape")
 
 
-def _open(upload: UploadFile | None, path: Path, stated: Stated) -> TensorFile:
+def _open(upload: UploadFile | None, path: Path, stated: StatedType) -> TensorFile:
     """Of the sender's name, only a plain suffix reaches the disk: it helps to tell the format."""
     if upload is None or not upload.filename:
         raise InputError(f"choose a file as {path.name}")

@@ -15,11 +15,11 @@ from ulpwatch.errors import InputError
 from ulpwatch.execution.assess import Assessed, against_op, undiagnosed
 from ulpwatch.execution.case_process import CaseKilledError
 from ulpwatch.jsonable import Json
-from ulpwatch.ops.base import Problem
+from ulpwatch.ops.base import BoundOp
 from ulpwatch.report.model import Report
 from ulpwatch.report.summary import has_stray_write, main_output
 from ulpwatch.rules import resolve_checks
-from ulpwatch.rules.base import Rule, Subject
+from ulpwatch.rules.base import CheckContext, Rule
 from ulpwatch.tensors.dtypes import Array
 from ulpwatch_server.problems import NotFoundError
 from ulpwatch_server.results.choosing import as_in_a_suite, one_check, read_check, rule_choices
@@ -154,11 +154,11 @@ def _against_kept(session: Session, store: TensorStore, view: View, check: Json)
     return compare(actual, expected, [check], bound)
 
 
-def _op_of(session: Session, view: View) -> tuple[Plan, Target, Problem]:
+def _op_of(session: Session, view: View) -> tuple[Plan, Target, BoundOp]:
     if view.result.judged_by == "client":
         raise _NoOpError("this result has its output and a reference, but no inputs")
     plan, target = _output_of(plan_result(session, view.result), view.part)
-    if target.problem is None:
+    if target.bound_op is None:
         own_code = "this case's reference is submitted code, which only a worker runs"
         raise _NoOpError(own_code if plan.case.reference else "this case is two tensors, with no op")
     case = plan.case
@@ -167,20 +167,20 @@ def _op_of(session: Session, view: View) -> tuple[Plan, Target, Problem]:
     sources = _sources(view, plan).values() if view.result.case.spec.get("nodes") else ()
     if earlier := [name for name in sources if name not in (view.result.input_ids or {})]:
         raise _NoOpError(f"this node reads the output of {earlier[0]}, which only a worker can make")
-    return plan, target, target.problem
+    return plan, target, target.bound_op
 
 
 def _against_op(session: Session, store: TensorStore, view: View, check: Json) -> Report:
-    plan, target, problem = _op_of(session, view)
+    plan, target, bound_op = _op_of(session, view)
     case, sources = plan.case, _sources(view, plan)
     inputs = {role: _tensor(session, store, view, name, _NoOpError) for role, name in sources.items()}
-    subject = Subject(target.operand.type.dtype, problem, "bound" in plan.given)
+    subject = CheckContext(target.operand.type.dtype, bound_op, "bound" in plan.given)
     if any(given.init == "tosa" for given in case.inputs.values()):
         subject = replace(subject, data_set=plan.point.dims["data_set"])
     rules = resolve_checks([check], subject)
     layouts = {name: x.layout for name, x in {**plan.operands, "out": target.operand}.items()}
     actual = store.get(view.stored_ids["actual"])
-    work = partial(_report_of, partial(against_op, actual, layouts, problem, inputs, rules, case))
+    work = partial(_report_of, partial(against_op, actual, layouts, bound_op, inputs, rules, case))
     elements = sum(tensor.size for tensor in (actual, *inputs.values()))
     return run_limited(work, elements, min(case.judging_time_s, _TIME_LIMIT_S))
 

@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 from ulpwatch.cases.fields import DTypeName, ProjectName
 from ulpwatch.errors import within
 from ulpwatch.tensors.dtypes import Array
-from ulpwatch.tensors.file_formats.base import Stated
+from ulpwatch.tensors.file_formats.base import StatedType
 from ulpwatch.tensors.files import OutgoingFile, open_file
 from ulpwatch.tensors.layout import parse_shape
 from ulpwatch_server.auth.writes import write_router
@@ -66,7 +66,7 @@ async def upload_tensor(
     """The body is one file: .npy, .npz, .safetensors, .gguf, text or raw bytes."""
     with within("shape"):
         sizes = None if shape is None else parse_shape(shape)
-    stated = Stated.parse(dtype, sizes)
+    stated = StatedType.parse(dtype, sizes)
     # The file has no name, so not even a killed process leaves it behind.
     with tempfile.TemporaryFile(dir=service.settings.data) as spool:
         async for chunk in request.stream():

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from ulpwatch.errors import InputError
 from ulpwatch.limits import MAX_UNPACKED_BYTES
 from ulpwatch.tensors.dtypes import Array
-from ulpwatch.tensors.file_formats.base import Stated, check_unpacked
+from ulpwatch.tensors.file_formats.base import StatedType, check_unpacked
 from ulpwatch.tensors.files import TensorFile
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch_server.projects.queries import ensure_project
@@ -46,7 +46,7 @@ def store_upload(service: Service, project: str, file: TensorFile) -> dict[str, 
     return stored
 
 
-def _check_stated(stated: Stated, found: Collection[TensorType]) -> None:
+def _check_stated(stated: StatedType, found: Collection[TensorType]) -> None:
     message = f"the file says that it is {' and '.join(map(str, found)):.200}"
     if stated.dtype is not None and all(tensor.dtype != stated.dtype for tensor in found):
         raise InputError(message, "dtype")

@@ -7,7 +7,7 @@ import pytest
 import ulpwatch
 from tests.kernels import add_case, python_case, run_all, run_one
 from tests.unit.diagnose.samples import causes, findings, normal
-from ulpwatch.diagnose.buffers import with_buffer_findings
+from ulpwatch.diagnose.causes.buffers import with_buffer_findings
 
 INFINITE = {name: {"shape": ["M", "N"], "init": "inf"} for name in "ab"}
 SKIPS_A_ROW = "def kernel(a, b, out): out[:-1] = (a + b)[:-1]"

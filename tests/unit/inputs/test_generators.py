@@ -3,7 +3,7 @@ import pytest
 
 from tests.kernels import add_case, plans
 from ulpwatch.execution.inputs import make_tensor, make_tensors
-from ulpwatch.inputs.generators import GENERATORS, generate, literal, seeded_stream
+from ulpwatch.inputs.generators import GENERATORS, generate, parse_literal, seeded_stream
 from ulpwatch.tensors.dtypes import DTYPES, widen
 from ulpwatch.tensors.identity import tensor_id
 from ulpwatch.tensors.layout import TensorType
@@ -51,10 +51,10 @@ def test_inputs_follow_the_seed_or_else_the_name():
 
 
 def test_literals_keep_large_integers_and_read_special_values_from_text():
-    assert literal([2**63 - 1], DTYPES["int64"], None).tolist() == [2**63 - 1]
-    values = literal(["NaN", "-Infinity", 1, 0.5], DTYPES["bfloat16"], (2, 2))
+    assert parse_literal([2**63 - 1], DTYPES["int64"], None).tolist() == [2**63 - 1]
+    values = parse_literal(["NaN", "-Infinity", 1, 0.5], DTYPES["bfloat16"], (2, 2))
     np.testing.assert_array_equal(widen(values), [[np.nan, -np.inf], [1, 0.5]])
-    assert literal(["1+2j", 3], DTYPES["complex64"], None).tolist() == [1 + 2j, 3]
+    assert parse_literal(["1+2j", 3], DTYPES["complex64"], None).tolist() == [1 + 2j, 3]
 
 
 def test_hard_values_and_indices_are_pinned():

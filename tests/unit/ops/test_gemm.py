@@ -13,9 +13,9 @@ from tests.server import ROOT
 from tests.vectors import each_case
 from ulpwatch.cases.suite import read_suite
 from ulpwatch.error_model.precision import Precision
-from ulpwatch.ops import parse_op, pose
-from ulpwatch.ops.base import Request
-from ulpwatch.ops.gemm_problem import GEMM_ACTIVATIONS
+from ulpwatch.ops import bind_op, parse_op
+from ulpwatch.ops.base import ReferenceRequest
+from ulpwatch.ops.gemm_params import GEMM_ACTIVATIONS
 from ulpwatch.tensile import is_fast_path_eligible, reference_gemm
 from ulpwatch.tensors.dtypes import DTYPES, is_integer, part_dtype, widen
 from ulpwatch.tensors.layout import Layout, TensorType
@@ -82,10 +82,10 @@ def test_sampled_elements_equal_those_of_the_whole(case, output):
     index = np.unravel_index(np.arange(d.size)[::-3], d.shape)
     smaller, operands = op.at(inputs, index)
     types = {name: TensorType.of(x) for name, x in operands.items()}
-    assert pose(smaller, types, Precision()).output_shape == (len(index[0]), 1, 1)
+    assert bind_op(smaller, types, Precision()).output_shape == (len(index[0]), 1, 1)
     with np.errstate(all="ignore"):
-        whole = op.working_reference(inputs, Request(d.dtype, {}, Precision()))
-        sampled = op.working_reference(inputs, Request(d.dtype, {}, Precision(), 3, index))
+        whole = op.working_reference(inputs, ReferenceRequest(d.dtype, {}, Precision()))
+        sampled = op.working_reference(inputs, ReferenceRequest(d.dtype, {}, Precision(), 3, index))
         wide = op.reference({name: widen(x) for name, x in inputs.items()})
         gathered = smaller.reference({name: widen(x) for name, x in operands.items()})
     np.testing.assert_allclose(widen(sampled), widen(whole[index]), rtol=1e-6 * (d.dtype.kind == "c") + 1e-14)
@@ -181,7 +181,9 @@ def test_the_fast_path_is_taken_from_a_fifth_of_the_elements(count, params, othe
     # The fast path sums in float32 whatever the compute type, and a float16 sum of ones sticks at 2048.
     inputs = {"a": np.ones((1, 2, 2100), np.float16), "b": np.ones((1, 2100, 5), np.float16)}
     strides = {"a": (4200, 2100, 1), "b": (10500, 5, 1), "out": (10, 1, 2), **others}
-    request = Request(DTYPES["float32"], strides, Precision(), count, np.unravel_index([0, 7], (1, 2, 5)))
+    request = ReferenceRequest(
+        DTYPES["float32"], strides, Precision(), count, np.unravel_index([0, 7], (1, 2, 5))
+    )
     op = parse_op("gemm", {"compute_dtype": "float16", **params})
     assert op.working_reference(inputs, request).tolist() == [2100 if fast else 2048] * 2
 

@@ -5,9 +5,9 @@ import pytest
 
 from ulpwatch.error_model import products
 from ulpwatch.error_model.precision import Precision
-from ulpwatch.ops import parse_op, pose
+from ulpwatch.ops import bind_op, parse_op
 from ulpwatch.rules.auto import Auto
-from ulpwatch.rules.base import Solved
+from ulpwatch.rules.base import EvaluatedOp
 from ulpwatch.tensors import parallel as pieces
 from ulpwatch.tensors.layout import TensorType
 
@@ -21,10 +21,10 @@ DATA = {
 
 def aids_of(inputs, precision):
     types = {name: TensorType.of(x) for name, x in inputs.items()}
-    problem = pose(parse_op("matmul", {}), types, Precision.parse(precision))
+    problem = bind_op(parse_op("matmul", {}), types, Precision.parse(precision))
     wide, dtype = problem.widened(inputs), inputs["a"].dtype
     with np.errstate(all="ignore"):
-        return Auto().bind(Solved(problem, wide, problem.reference(wide, dtype), dtype))[1]
+        return Auto().bind(EvaluatedOp(problem, wide, problem.reference(wide, dtype), dtype))[1]
 
 
 @pytest.mark.parametrize("data", DATA)
@@ -43,7 +43,7 @@ def test_pieces_change_no_allowance(monkeypatch, data, shapes, dtype, precision)
     monkeypatch.setattr(products, "_STRIP", 8)
     split = aids_of(inputs, precision)
     assert split.keys() == whole.keys()
-    for name, aid in whole.items():
+    for name, aux in whole.items():
         # BLAS may add in another order for a strip.
         slack = 1e-5 * np.nan_to_num(whole["noise"] + whole["reserve"])
-        assert np.isclose(split[name], aid, 1e-5, slack, equal_nan=True).all(), name
+        assert np.isclose(split[name], aux, 1e-5, slack, equal_nan=True).all(), name

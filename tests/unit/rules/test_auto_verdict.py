@@ -7,7 +7,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 import ulpwatch
 from tests.unit.rules.emulated import KERNELS, F, inputs_for, sequential, truncated
 from ulpwatch.rules import resolve_checks
-from ulpwatch.rules.base import Subject
+from ulpwatch.rules.base import CheckContext
 from ulpwatch.scan.judge import judge
 from ulpwatch.tensors.rounding import round_to
 
@@ -99,7 +99,7 @@ def test_a_failure_is_certain_only_beyond_the_worst_case():
 
 def test_a_measured_noise_is_all_that_auto_needs():
     expected = np.random.default_rng(3).uniform(1, 2, 2000)
-    rules = resolve_checks([{"rule": "auto"}], Subject(np.dtype(F), calibrated=True))
+    rules = resolve_checks([{"rule": "auto"}], CheckContext(np.dtype(F), calibrated=True))
     checks = [
         judge((expected + error).astype(F), expected, rules, {"noise": np.full(2000, 1e-5)}).checks[0]
         for error in (5e-6, 1.5e-5, 1e-4)

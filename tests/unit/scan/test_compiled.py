@@ -12,7 +12,7 @@ import ulpwatch
 from ulpwatch.ops.base import usable
 from ulpwatch.rules import resolve_checks
 from ulpwatch.rules.auto import Auto
-from ulpwatch.rules.base import Subject
+from ulpwatch.rules.base import CheckContext
 from ulpwatch.scan import scanner as scan
 from ulpwatch.scan.compiled import codegen as program
 from ulpwatch.scan.compiled import measurer as compiled
@@ -62,7 +62,7 @@ def awkward_pair(random, dtype, expected_dtype, shape, wild):
 
 def report_with(actual, expected, checks, noise, **settings):
     rules = [
-        Auto() if check["rule"] == "auto" else resolve_checks([check], Subject(actual.dtype))[0]
+        Auto() if check["rule"] == "auto" else resolve_checks([check], CheckContext(actual.dtype))[0]
         for check in checks
     ]
     with patch.multiple(scan, **settings):

@@ -7,7 +7,7 @@ import pytest
 
 import ulpwatch
 from ulpwatch.scan import scanner as scan
-from ulpwatch.tensors import blocks as gathering
+from ulpwatch.tensors import compared as gathering
 
 
 @pytest.mark.parametrize("factor", [1, 1.5])

@@ -12,10 +12,10 @@ from tests.server import npy
 from tests.unit.tensors.samples import WRITERS, gguf, gguf_package, npz
 from ulpwatch.tensors.dtypes import DTYPES
 from ulpwatch.tensors.file_formats import base as entries
-from ulpwatch.tensors.file_formats.base import Stated
+from ulpwatch.tensors.file_formats.base import StatedType
 from ulpwatch.tensors.files import open_file
 from ulpwatch.tensors.identity import tensor_id
-from ulpwatch.tensors.pairing import Files
+from ulpwatch.tensors.pairing import FilePair
 
 VALUES = np.random.default_rng(5).normal(0, 20, (3, 32)).astype(np.float32)
 MANY = {
@@ -46,7 +46,7 @@ def test_every_format_gives_the_same_id_and_report(write, name, dtype):
     actual, expected = VALUES.astype(DTYPES[dtype]), (VALUES * 1.03).astype(DTYPES[dtype])
     paths = [write(WRITERS[name](x), f"{n}{name}") for n, x in enumerate((actual, expected))]
     assert tensor_id(ulpwatch.load(paths[0], dtype=dtype, shape=(3, 32))) == tensor_id(actual)
-    found = Files(*(open_file(path, Stated.parse(dtype, (3, 32)), "") for path in paths)).read()
+    found = FilePair(*(open_file(path, StatedType.parse(dtype, (3, 32)), "") for path in paths)).read()
     assert ulpwatch.compare(**found).to_dict() == ulpwatch.compare(actual, expected).to_dict()
 
 

@@ -5,10 +5,10 @@ import ulpwatch
 from tests.server import npy
 from tests.unit.tensors.samples import text
 from ulpwatch.tensors.dtypes import DTYPES
-from ulpwatch.tensors.file_formats.base import Stated
+from ulpwatch.tensors.file_formats.base import StatedType
 from ulpwatch.tensors.files import open_file
 from ulpwatch.tensors.identity import tensor_id
-from ulpwatch.tensors.pairing import Files
+from ulpwatch.tensors.pairing import FilePair
 
 CLEAN = "1.5,-2,3e2\n4,5.25,6\n"
 NOISE = np.random.default_rng(1).normal(size=(4, 5))
@@ -30,7 +30,7 @@ def pair(tmp_path):
         for path, content in zip(paths, contents, strict=True):
             path.unlink(missing_ok=True)
             path.write_bytes(content if isinstance(content, bytes) else npy(content))
-        return Files(*(open_file(path, Stated.parse(dtype, None), "") for path in paths)).read()
+        return FilePair(*(open_file(path, StatedType.parse(dtype, None), "") for path in paths)).read()
 
     return read
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ulpwatch.api import Checks
     from ulpwatch.execution.assess import Assessed
     from ulpwatch.jsonable import Json
-    from ulpwatch.tensors.pairing import Files
+    from ulpwatch.tensors.pairing import FilePair
 
 
 def compare(
@@ -37,25 +37,25 @@ def compare(
     """Compare two tensor files, with no server. Many tensors are matched by name."""
     from ulpwatch.file_comparison import judge_pair
     from ulpwatch.tensors.dtypes import parse_dtype
-    from ulpwatch.tensors.file_formats.base import Stated
+    from ulpwatch.tensors.file_formats.base import StatedType
     from ulpwatch.tensors.files import open_file
     from ulpwatch.tensors.layout import parse_shape
-    from ulpwatch.tensors.pairing import Files, refuse_unused
+    from ulpwatch.tensors.pairing import FilePair, refuse_unused
 
     with within("--check"):
         checks = [parse_check(text) for text in check] if check else None
     with within("--shape"):
         sizes = None if shape is None else parse_shape(shape)
-    stated = Stated.parse(dtype, sizes)
+    stated = StatedType.parse(dtype, sizes)
     with within("--expected-dtype"):
-        wide = stated if expected_dtype is None else Stated(parse_dtype(expected_dtype), stated.shape)
+        wide = stated if expected_dtype is None else StatedType(parse_dtype(expected_dtype), stated.shape)
     paths = [path for path in (actual, expected, bound) if path]
     if html:
         _check_writable(html, paths)
     opened = (
         open_file(path, given, str(path)) for path, given in zip(paths, (stated, wide, wide), strict=False)
     )
-    files = Files(*opened).pick(name, expected_name)
+    files = FilePair(*opened).pick(name, expected_name)
     if files.by_name and expected_name is None:
         _compare_many(files, checks, as_json, html)
     tensors = files.read()
@@ -71,7 +71,7 @@ def compare(
     exit_with(judged.report.status)
 
 
-def _compare_many(files: "Files", checks: "Checks | None", as_json: bool, html: Path | None) -> NoReturn:
+def _compare_many(files: "FilePair", checks: "Checks | None", as_json: bool, html: Path | None) -> NoReturn:
     from ulpwatch.client.run_summary import describe_counts, result_details
     from ulpwatch.file_comparison import compare_by_name
     from ulpwatch.tensors.pairing import refuse_unused_by_name
@@ -105,7 +105,7 @@ def _check_writable(page: Path, inputs: list[Path]) -> None:
         page.unlink()
 
 
-def _write_page(page: Path, files: "Files", checks: "Checks | None", found: "Assessed | Json") -> None:
+def _write_page(page: Path, files: "FilePair", checks: "Checks | None", found: "Assessed | Json") -> None:
     from ulpwatch.html.report_page import render_offline_page
 
     page.write_text(render_offline_page(files, checks, found), "utf-8", errors="backslashreplace")

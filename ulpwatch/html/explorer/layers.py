@@ -12,7 +12,7 @@ from ulpwatch.html.explorer.planes import RAW_ELEMENTS, Plane, Region
 from ulpwatch.jsonable import Json
 from ulpwatch.reference import Solution
 from ulpwatch.rules import RULES
-from ulpwatch.rules.base import ElementRule, Rule, Subject
+from ulpwatch.rules.base import CheckContext, ElementRule, Rule
 from ulpwatch.scan.numpy_scan import absolute_severity, apply_rule
 from ulpwatch.tensors.blocks import Block, make_block
 from ulpwatch.tensors.dtypes import Array, DType, Shape, is_complex, parse_dtype
@@ -38,7 +38,7 @@ def rebuild_element_rules(report: Json) -> list[ElementRule]:
 
 
 def _rule_again(check: Json, dtype: DType) -> Rule:
-    rule = RULES[check["rule"]].parse(check["params"]).resolve(Subject(dtype))
+    rule = RULES[check["rule"]].parse(check["params"]).resolve(CheckContext(dtype))
     return rule.unrounded(bool(check["details"].get("unrounded")))
 
 
@@ -58,8 +58,8 @@ def severities(actual: Array, solution: Solution) -> Array:
     """Flat. Only whoever judged has the aids in `solution`."""
     found, rules = np.empty(actual.size, np.float32), element_rules(solution.rules)
     for start, index in row_major_pieces(actual.shape, BLOCK_ELEMENTS):
-        aids = {name: flat_piece(aid, index) for name, aid in solution.aids.items()}
-        block = make_block(flat_piece(actual, index), flat_piece(solution.expected, index), aids)
+        aux_tensors = {name: flat_piece(aux, index) for name, aux in solution.aux_tensors.items()}
+        block = make_block(flat_piece(actual, index), flat_piece(solution.expected, index), aux_tensors)
         found[start : start + block.actual.size] = severity_of(block, rules)
     return found
 

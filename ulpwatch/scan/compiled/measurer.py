@@ -15,7 +15,8 @@ from ulpwatch.scan import numpy_scan as plain
 from ulpwatch.scan.compiled.codegen import Memory, Program
 from ulpwatch.scan.compiled.rules import JUDGE_PARAMETERS
 from ulpwatch.scan.compiled.scan_function import CHUNK, COLUMNS, SUMS, WIDE_CELL, Test, scanner
-from ulpwatch.tensors.blocks import Block, Compared
+from ulpwatch.tensors.blocks import Block
+from ulpwatch.tensors.compared import ComparedTensors
 from ulpwatch.tensors.dtypes import FORMATS, Array, dtype_of, widen
 from ulpwatch.tensors.layout import flat_piece
 
@@ -27,7 +28,7 @@ class CompiledMeasurer(plain.Measurer):
     """Every rule must have a compiled form."""
 
     def __init__(
-        self, compared: Compared, rules: Sequence[ElementRule], painter: HeatmapPainter, floor: float
+        self, compared: ComparedTensors, rules: Sequence[ElementRule], painter: HeatmapPainter, floor: float
     ) -> None:
         super().__init__(compared, rules, painter, floor)
         # The worst elements lie in the chunks with the worst peaks.
@@ -88,7 +89,7 @@ class CompiledMeasurer(plain.Measurer):
         table = np.empty((-(-size // CHUNK), len(COLUMNS) + 2 * len(self.rules)))
         distances = np.zeros(1 + HISTOGRAM_BINS, np.uint64)
         expected = block.wide_expected if self._widens else block.expected
-        noise = widen(block.aids["noise"]) if self.needs else block.actual
+        noise = widen(block.aux_tensors["noise"]) if self.needs else block.actual
         arrays = [part for whole in (block.actual, expected, noise) for part in (whole, _padded_tail(whole))]
         self._function(
             size,

@@ -16,14 +16,14 @@ _SPOOLED_FROM_BYTES = 2**24
 
 
 @dataclass(frozen=True)
-class Stated:
+class StatedType:
     """What the user says of a tensor whose file does not describe it."""
 
     dtype: DType | None = None
     shape: Shape | None = None
 
     @classmethod
-    def parse(cls, dtype: str | None, shape: Iterable[int] | None) -> "Stated":
+    def parse(cls, dtype: str | None, shape: Iterable[int] | None) -> "StatedType":
         with within("dtype"):
             parsed = None if dtype is None else parse_dtype(dtype)
         with within("shape"):

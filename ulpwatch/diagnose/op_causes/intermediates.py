@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulpwatch.diagnose.crop import Crop
 from ulpwatch.diagnose.failure import step_at
-from ulpwatch.diagnose.hypothesis import Hypothesis
-from ulpwatch.diagnose.values import NARROW
+from ulpwatch.diagnose.hypothesis import NARROW, Hypothesis
+from ulpwatch.diagnose.op_slice import Crop
 from ulpwatch.diagnose.wording import finding
 from ulpwatch.report.model import Finding
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, format_of, is_integer

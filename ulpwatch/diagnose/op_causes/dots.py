@@ -7,13 +7,15 @@ from functools import cached_property
 
 import numpy as np
 
-from ulpwatch.diagnose.crop import Crop
 from ulpwatch.diagnose.failure import step_at
-from ulpwatch.diagnose.hypothesis import Hypothesis, likeliest_lost, narrow_sums
-from ulpwatch.diagnose.intermediates import Stage
-from ulpwatch.diagnose.ops.overruns import likeliest_overrun, overrun, values_beyond
+from ulpwatch.diagnose.hypothesis import Hypothesis
+from ulpwatch.diagnose.op_causes.intermediates import Stage
+from ulpwatch.diagnose.op_causes.overruns import likeliest_overrun, overrun, values_beyond
+from ulpwatch.diagnose.op_causes.sums import likeliest_lost, narrow_sums
+from ulpwatch.diagnose.op_slice import Crop
 from ulpwatch.ops.gemm import Gemm
-from ulpwatch.ops.reductions import Matmul, Mean, Sum, SumRows
+from ulpwatch.ops.matmul import Matmul
+from ulpwatch.ops.reductions import Mean, Sum, SumRows
 from ulpwatch.tensors.dtypes import Array, dtype_of
 from ulpwatch.tensors.rounding import flush_to_zero
 

@@ -5,14 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from ulpwatch.diagnose.crop import Crop
 from ulpwatch.diagnose.hypothesis import Hypothesis
-from ulpwatch.diagnose.intermediates import Stage
-from ulpwatch.diagnose.ops.attention import Heads
-from ulpwatch.diagnose.ops.dots import Dots
-from ulpwatch.diagnose.ops.norms import NormRows, SoftmaxRows
-from ulpwatch.diagnose.ops.rope import Turns
-from ulpwatch.diagnose.ops.variants import numbers_of, variants, with_parameter
+from ulpwatch.diagnose.op_causes.attention import Heads
+from ulpwatch.diagnose.op_causes.dots import Dots
+from ulpwatch.diagnose.op_causes.intermediates import Stage
+from ulpwatch.diagnose.op_causes.norms import NormRows, SoftmaxRows
+from ulpwatch.diagnose.op_causes.rope import Turns
+from ulpwatch.diagnose.op_causes.variants import numbers_of, variants, with_parameter
+from ulpwatch.diagnose.op_slice import Crop
 from ulpwatch.diagnose.wording import finding, number
 from ulpwatch.ops.activations import Glu
 from ulpwatch.ops.attention import Attention

@@ -7,10 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from ulpwatch.diagnose.crop import Crop
 from ulpwatch.diagnose.failure import spread
-from ulpwatch.diagnose.hypothesis import Hypothesis, likeliest_lost
-from ulpwatch.diagnose.intermediates import Stage
+from ulpwatch.diagnose.hypothesis import Hypothesis
+from ulpwatch.diagnose.op_causes.intermediates import Stage
+from ulpwatch.diagnose.op_causes.sums import likeliest_lost
+from ulpwatch.diagnose.op_slice import Crop
 from ulpwatch.ops.attention import Attention
 from ulpwatch.ops.normalisation import below_maximum, softmax
 from ulpwatch.tensors.dtypes import Array, widen

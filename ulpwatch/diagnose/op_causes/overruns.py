@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulpwatch.diagnose.crop import TERMS, Call, Crop, elements
 from ulpwatch.diagnose.failure import Failure, distinct, spread
 from ulpwatch.diagnose.hypothesis import Hypothesis
+from ulpwatch.diagnose.op_slice import TERMS, Call, Crop, elements
 from ulpwatch.diagnose.wording import counted, finding
 from ulpwatch.ops.gemm import Gemm
+from ulpwatch.ops.matmul import Matmul, MulMat
 from ulpwatch.ops.normalisation import RmsNorm, Softmax
-from ulpwatch.ops.reductions import Matmul, Mean, MulMat, Sum, SumRows
+from ulpwatch.ops.reductions import Mean, Sum, SumRows
 from ulpwatch.report.model import Finding
 from ulpwatch.tensors.dtypes import Array, dtype_of, widen
 

@@ -7,24 +7,24 @@ from functools import cached_property
 
 import numpy as np
 
-from ulpwatch.diagnose.crop import Crop
+from ulpwatch.diagnose.causes.values import fitted
 from ulpwatch.diagnose.failure import median
-from ulpwatch.diagnose.formulas import Family, is_smooth, stages_of
-from ulpwatch.diagnose.hypothesis import Hypothesis, length, resembles
-from ulpwatch.diagnose.intermediates import Stage
-from ulpwatch.diagnose.ops.dots import Dots
-from ulpwatch.diagnose.ops.norms import NormRows, SoftmaxRows
-from ulpwatch.diagnose.values import NARROW, fitted
+from ulpwatch.diagnose.hypothesis import NARROW, Hypothesis, length, resembles
+from ulpwatch.diagnose.op_causes.dots import Dots
+from ulpwatch.diagnose.op_causes.families import Family, is_smooth, stages_of
+from ulpwatch.diagnose.op_causes.intermediates import Stage
+from ulpwatch.diagnose.op_causes.norms import NormRows, SoftmaxRows
+from ulpwatch.diagnose.op_slice import Crop
 from ulpwatch.diagnose.wording import finding
 from ulpwatch.errors import InputError
-from ulpwatch.ops import pose
+from ulpwatch.ops import bind_op
 from ulpwatch.ops.attention import Attention
 from ulpwatch.reference import Posed, solve
 from ulpwatch.report.model import Finding
 from ulpwatch.rules.auto import Auto
 from ulpwatch.rules.base import Rule
 from ulpwatch.scan.judge import judge
-from ulpwatch.scan.sensitivity import without_vacuous_verdict
+from ulpwatch.scan.vacuous_pass import withhold_vacuous_pass
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, is_integer, widen
 from ulpwatch.tensors.rounding import round_to, spacing
 
@@ -183,9 +183,9 @@ class Narrowing:
 
     @cached_property
     def _whole(self) -> bool:
-        problem, inputs, size = self.posed.problem, self.posed.inputs, self.crop.failure.actual.size
-        terms = problem.dot_length or 1
-        if isinstance(problem.op, Attention):
+        bound_op, inputs, size = self.posed.bound_op, self.posed.inputs, self.crop.failure.actual.size
+        terms = bound_op.dot_length or 1
+        if isinstance(bound_op.op, Attention):
             # Each score costs an exponential, as much as some hundreds of products.
             terms = inputs["k"].shape[-2] * 512 // inputs["v"].shape[-1]
         values = 4 * size + sum(x.size for x in inputs.values())
@@ -193,7 +193,7 @@ class Narrowing:
 
     def _passes(self, words: str) -> bool:
         change = _DECLARATIONS[words]
-        if all(getattr(self.posed.problem.precision, key) == value for key, value in change.items()):
+        if all(getattr(self.posed.bound_op.precision, key) == value for key, value in change.items()):
             return False
         return self._judged(change, self.posed.rules if self._under_auto else [Auto()])
 
@@ -201,12 +201,12 @@ class Narrowing:
         crop, posed = self.crop, self.posed
         op, inputs = call = crop.whole if self._whole else crop.call
         try:
-            problem = pose(op, call.types, posed.problem.precision.model_copy(update=change))
-            request = replace(posed.request, precision=problem.precision)
-            solution = solve(problem, inputs, rules, request)
+            bound_op = bind_op(op, call.types, posed.bound_op.precision.model_copy(update=change))
+            request = replace(posed.request, precision=bound_op.precision)
+            solution = solve(bound_op, inputs, rules, request)
         except InputError:
             # The op's own parameters rule this declaration out.
             return False
-        actual: Array = crop.failure.actual if self._whole else crop.stored.reshape(problem.output_shape)
-        declared = Posed(problem, inputs, rules, request)
-        return without_vacuous_verdict(judge(actual, *solution), solution, declared, None).passed
+        actual: Array = crop.failure.actual if self._whole else crop.stored.reshape(bound_op.output_shape)
+        declared = Posed(bound_op, inputs, rules, request)
+        return withhold_vacuous_pass(judge(actual, *solution), solution, declared, None).passed

@@ -9,18 +9,18 @@ from typing import Any, Literal, get_args, get_origin
 
 import numpy as np
 
-from ulpwatch.diagnose.crop import Call, Crop
 from ulpwatch.diagnose.failure import median
-from ulpwatch.diagnose.hypothesis import FITTED, Hypothesis, explains
-from ulpwatch.diagnose.values import slope
+from ulpwatch.diagnose.hypothesis import FITTED, Hypothesis, explains, slope
+from ulpwatch.diagnose.op_slice import Call, Crop
 from ulpwatch.diagnose.wording import number
 from ulpwatch.errors import InputError
 from ulpwatch.ops.activations import ACTIVATIONS, Gelu, GeluQuick, Silu
 from ulpwatch.ops.convolution import Conv2d
 from ulpwatch.ops.elementwise import FUNCTIONS, PIECEWISE, Binary, Unary
 from ulpwatch.ops.gemm import Gemm
-from ulpwatch.ops.gemm_problem import GEMM_ACTIVATIONS
-from ulpwatch.ops.reductions import Matmul, MulMat, Reduction
+from ulpwatch.ops.gemm_params import GEMM_ACTIVATIONS
+from ulpwatch.ops.matmul import Matmul, MulMat
+from ulpwatch.ops.reductions import Reduction
 from ulpwatch.tensors.dtypes import Array, widen
 
 # Parameters that do not change a real result, and those that the op's family tries in a way of its own.

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from ulpwatch.diagnose.failure import Failure, Points, step_at
-from ulpwatch.diagnose.hypothesis import FITTED, Hypothesis
+from ulpwatch.diagnose.hypothesis import FITTED, NARROW, Hypothesis, slope
 from ulpwatch.diagnose.wording import counted, finding, number
 from ulpwatch.report.model import Finding
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, DType, format_of, integer_range, is_integer, widen
 from ulpwatch.tensors.rounding import flush_to_zero, round_to
 
-NARROW = ("bfloat16", "float16", "float32")
 _LIMITS = {sign * form.largest for form in FORMATS.values() for sign in (1, -1)} | {
     float(end) for dtype in DTYPES.values() if dtype.kind in "iu" for end in integer_range(dtype)
 }
@@ -31,15 +30,6 @@ def narrower_than(dtype: DType) -> list[str]:
     """The usual formats that hold fewer digits, the narrowest first."""
     digits = 0 if is_integer(dtype) else format_of(dtype).fraction_bits
     return [name for name in NARROW if FORMATS[DTYPES[name]].fraction_bits < digits]
-
-
-def slope(points: Points, change: Array, start: Array) -> float:
-    """The multiple of `change` that, added to `start`, comes nearest to the output."""
-    x, y = change / points.unit, (points.actual - start) / points.unit
-    usable = np.isfinite(x) & np.isfinite(y)
-    largest = np.abs(x[usable]).max(initial=0)
-    x = x[usable] / largest
-    return float((x * y[usable]).sum() / (x * x).sum() / largest)
 
 
 def fitted(points: Points) -> Iterator[Hypothesis]:

@@ -7,11 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from ulpwatch.diagnose.crop import Crop
 from ulpwatch.diagnose.failure import spread
 from ulpwatch.diagnose.hypothesis import FITTED, Hypothesis
-from ulpwatch.diagnose.intermediates import Stage
-from ulpwatch.diagnose.ops.variants import fitted_parameter
+from ulpwatch.diagnose.op_causes.intermediates import Stage
+from ulpwatch.diagnose.op_causes.variants import fitted_parameter
+from ulpwatch.diagnose.op_slice import Crop
 from ulpwatch.ops.rope import Rope
 from ulpwatch.tensors.dtypes import Array, widen
 

@@ -420,7 +420,7 @@ def _isolated(marks: Marks) -> bool:
     typical, others = median(points.excess[marks.marked]), points.excess[~marks.marked]
     near = np.count_nonzero(others > typical / 4)
     # Rounding the output can hide a general error in all but a few elements, which then barely fail.
-    marginal = "noise" in points.aids and typical < 1
+    marginal = "noise" in points.aux_tensors and typical < 1
     return bool(near <= marks.count / 4 and others.mean() <= typical / 32 and not marginal)
 
 

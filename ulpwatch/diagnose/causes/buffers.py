@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ulpwatch.diagnose.wording import counted
-from ulpwatch.guards import Leftovers
-from ulpwatch.report.model import Finding, Report, Zone
+from ulpwatch.guards import UnwrittenCounts
+from ulpwatch.report.model import Finding, GuardZone, Report
 
 _PLACES = {
     "before": "before the output",
@@ -14,10 +14,10 @@ _PLACES = {
     "after": "past the end of the output",
 }
 _PLACE_CAUSES = ("tail", "periodic", "tile", "sparse")
-_NO_LEFTOVERS = Leftovers()
+_NO_LEFTOVERS = UnwrittenCounts()
 
 
-def with_buffer_findings(report: Report, leftovers: Leftovers = _NO_LEFTOVERS) -> Report:
+def with_buffer_findings(report: Report, leftovers: UnwrittenCounts = _NO_LEFTOVERS) -> Report:
     if any(leftovers):
         report = _with_leftovers(report, leftovers)
     proven = [_stray(name, zone) for name, zone in (report.guards or {}).items() if zone.errors]
@@ -28,10 +28,10 @@ def with_buffer_findings(report: Report, leftovers: Leftovers = _NO_LEFTOVERS) -
         )
         for name in report.modified_inputs
     ]
-    return with_first(report, proven)
+    return prepend_findings(report, proven)
 
 
-def with_first(report: Report, proven: Sequence[Finding]) -> Report:
+def prepend_findings(report: Report, proven: Sequence[Finding]) -> Report:
     """Puts these findings before the report's own. `unknown` never stands beside a cause."""
     if not proven:
         return report
@@ -43,11 +43,13 @@ def with_stray_read(report: Report, count: int, is_extra_term: bool) -> Report:
     spoiled = f"the NaN that lies there reached {counted(count, 'element')}"
     if is_extra_term:
         message = f"The sum reads past its operands: {spoiled}, and it passes with zeros there."
-        return with_first(report, [Finding("extra_term", message)])
-    return with_first(report, [Finding("stray_read", f"The kernel reads outside its inputs: {spoiled}.")])
+        return prepend_findings(report, [Finding("extra_term", message)])
+    return prepend_findings(
+        report, [Finding("stray_read", f"The kernel reads outside its inputs: {spoiled}.")]
+    )
 
 
-def _with_leftovers(report: Report, leftovers: Leftovers) -> Report:
+def _with_leftovers(report: Report, leftovers: UnwrittenCounts) -> Report:
     count, size = sum(leftovers), math.prod(report.shape)
     if leftovers.read_first:
         # What else looks unwritten had zero added to it.
@@ -56,16 +58,16 @@ def _with_leftovers(report: Report, leftovers: Leftovers) -> Report:
     else:
         finding = Finding("unwritten", f"The kernel never wrote {count:,} of {size:,} elements.")
     if all(check.passed for check in report.checks):
-        return report.warned(finding.cause, finding.message)
+        return report.with_warning(finding.cause, finding.message)
     unmatched = report.stats.nonfinite_mismatches
     others = [x for x in report.findings if x.cause != "nonfinite" or count < unmatched]
     if count >= max(unmatched, *(check.failures or 0 for check in report.checks)):
         # Nothing else is wrong, so any other cause was only read into the poison.
         others = [x for x in others if x.cause in _PLACE_CAUSES]
-    return with_first(replace(report, findings=others), [finding])
+    return prepend_findings(replace(report, findings=others), [finding])
 
 
-def _stray(name: str, zone: Zone) -> Finding:
+def _stray(name: str, zone: GuardZone) -> Finding:
     count = counted(zone.errors, "element")
     first = f", from offset {zone.writes[0].offset:,}" if zone.writes else ""
     return Finding("out_of_bounds", f"The kernel wrote {count} {_PLACES[name]}{first}.")

@@ -14,9 +14,10 @@ from ulpwatch.ops.attention import Attention
 from ulpwatch.ops.base import Op, Types, padded
 from ulpwatch.ops.convolution import Conv2d
 from ulpwatch.ops.elementwise import Binary, Unary
+from ulpwatch.ops.matmul import Matmul, MulMatId
 from ulpwatch.ops.movement import PadReflect1d
 from ulpwatch.ops.normalisation import Norm, SoftMax, Softmax
-from ulpwatch.ops.reductions import Matmul, Mean, MulMatId, Reduction, SumRows
+from ulpwatch.ops.reductions import Mean, Reduction, SumRows
 from ulpwatch.ops.rope import Rope
 from ulpwatch.tensors.dtypes import Array, Index, Shape, Tensors, dtype_of, widen
 from ulpwatch.tensors.layout import TensorType

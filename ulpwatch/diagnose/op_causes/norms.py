@@ -7,11 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
-from ulpwatch.diagnose.crop import Crop
 from ulpwatch.diagnose.failure import step_at
-from ulpwatch.diagnose.hypothesis import FITTED, Hypothesis, likeliest_lost, narrow_sums
-from ulpwatch.diagnose.intermediates import Stage
-from ulpwatch.diagnose.ops.overruns import likeliest_overrun, overrun, values_beyond
+from ulpwatch.diagnose.hypothesis import FITTED, Hypothesis
+from ulpwatch.diagnose.op_causes.intermediates import Stage
+from ulpwatch.diagnose.op_causes.overruns import likeliest_overrun, overrun, values_beyond
+from ulpwatch.diagnose.op_causes.sums import likeliest_lost, narrow_sums
+from ulpwatch.diagnose.op_slice import Crop
 from ulpwatch.diagnose.wording import number
 from ulpwatch.ops.normalisation import LayerNorm, RmsNorm, SoftMax, Softmax, below_maximum, softmax
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, dtype_of, widen

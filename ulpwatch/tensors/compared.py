@@ -1,0 +1,128 @@
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self, cast
+
+import numpy as np
+
+from ulpwatch.tensors.blocks import Block, make_block
+from ulpwatch.tensors.dtypes import Array, Index, dtype_of, format_of, is_integer
+from ulpwatch.tensors.layout import flat_piece, row_major_pieces
+
+SAMPLE_ELEMENTS = 2**12
+
+_BLOCK_ELEMENTS = 2**16
+
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+@dataclass(frozen=True)
+class ComparedTensors:
+    """With `index`, the tensors are flat and hold those elements of the output only."""
+
+    actual: Array
+    expected: Array
+    aux_tensors: Mapping[str, Array] = field(default_factory=dict)
+    index: Index | None = None
+
+    def at(self, numbers: Array | None) -> Block:
+        """The elements with these row-major numbers, or all."""
+        whole = numbers is None or not self.actual.ndim
+        where = () if numbers is None or whole else np.unravel_index(numbers, self.actual.shape)
+
+        def taken(tensor: Array) -> Array:
+            return flat_piece(tensor if whole else tensor[where], ())
+
+        aux_tensors = {name: taken(aux) for name, aux in self.aux_tensors.items()}
+        return make_block(taken(self.actual), taken(self.expected), aux_tensors)
+
+    def blocks(self) -> Iterator[Block]:
+        """Every element, in order, with no full-size copy."""
+        for _, index in row_major_pieces(self.actual.shape, _BLOCK_ELEMENTS):
+            aux_tensors = {name: flat_piece(aux, index) for name, aux in self.aux_tensors.items()}
+            yield make_block(flat_piece(self.actual, index), flat_piece(self.expected, index), aux_tensors)
+
+    def spread(self, count: int) -> Block:
+        return self.at(self.spread_numbers(count))
+
+    def spread_numbers(self, count: int) -> Array | None:
+        """One element from each of `count` runs, at offsets that follow no stride. None stands for all."""
+        size = self.actual.size
+        if size <= count:
+            return None
+        edges = np.arange(count + 1) * size // count
+        return np.asarray(edges[:-1] + (np.arange(count) * _GOLDEN % 1 * np.diff(edges)).astype(np.intp))
+
+    def coordinates(self, numbers: Array | None) -> Index:
+        """Where in the output the elements that `at` gives lie."""
+        numbers = np.arange(self.actual.size) if numbers is None else numbers
+        if self.index is not None:
+            return tuple(np.asarray(axis[numbers]) for axis in self.index)
+        return np.unravel_index(numbers, self.actual.shape)
+
+    def position(self, number: int) -> list[int]:
+        """An element's index in the output."""
+        if self.index is not None:
+            return [int(axis[number]) for axis in self.index]
+        return [int(position) for position in np.unravel_index(number, self.actual.shape)]
+
+    @cached_property
+    def sample(self) -> Block:
+        return self.spread(SAMPLE_ELEMENTS)
+
+    @cached_property
+    def zeroed_sample(self) -> Block:
+        return self.sample.with_actual(zeroed(self.sample))
+
+    @property
+    def resolution(self) -> float:
+        """The relative error below which the output would stay the same."""
+        dtype = dtype_of(self.actual)
+        if is_integer(dtype):
+            return 0.5 / max(1.0, float(np.fmax.reduce(np.abs(self.sample.wide_expected))))
+        return format_of(dtype).unit_roundoff if dtype == dtype_of(self.expected) else 2.0**-53
+
+
+def zeroed(block: Block) -> Array:
+    """An output that is right only where the reference is NaN or infinite, and zero elsewhere."""
+    kept = ~np.isfinite(block.wide_rounded)
+    zeros = np.zeros_like(block.actual)
+    return np.where(kept, block.rounded, zeros) if kept.any() else zeros
+
+
+HELD_ELEMENTS = 2**17
+
+
+class _Gathered:
+    """As much of a flat array as a comparison uses."""
+
+    ndim = 1
+
+    def __init__(self, size: int, at: Callable[[Array], Array]) -> None:
+        self.size, self.shape, self._at = size, (size,), at
+        self.dtype = at(np.arange(0)).dtype
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, key: Any) -> Array:
+        if isinstance(key, tuple):
+            key = next((part for part in key if part is not Ellipsis), slice(None))
+        return self._at(np.arange(*key.indices(self.size)) if isinstance(key, slice) else np.asarray(key))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self[:], dtype)
+
+    def transpose(self, order: object) -> Self:
+        return self
+
+
+def lazy_gather(size: int, at: Callable[[Array], Array]) -> Array:
+    """The flat array whose elements `at` gives by their numbers."""
+    return at(np.arange(size)) if size <= HELD_ELEMENTS else cast(Array, _Gathered(size, at))
+
+
+def lazy_take(tensor: Array, index: Index) -> Array:
+    """`tensor[index]`, only to be read."""
+    return lazy_gather(len(index[0]), lambda numbers: tensor[tuple(axis[numbers] for axis in index)])
