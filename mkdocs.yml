@@ -8,6 +8,8 @@ theme:
   # The theme would fetch highlight.js from another host.
   highlightjs: false
 
+extra_css: [style.css]
+
 validation:
   omitted_files: warn
   absolute_links: warn
