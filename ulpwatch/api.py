@@ -11,7 +11,7 @@ from ulpwatch.execution.assess import Assessed, against_op, against_tensor
 from ulpwatch.observers import Comparison, announce
 from ulpwatch.ops import bind_op, parse_op
 from ulpwatch.ops.base import Op
-from ulpwatch.reference import Solution
+from ulpwatch.reference import Reference
 from ulpwatch.report.model import Report
 from ulpwatch.rules import resolve_checks
 from ulpwatch.rules.base import CheckContext
@@ -62,7 +62,7 @@ def _compare_member(member: Member, checks: Checks | None, selection: Selection)
     for role, tensor in {"expected": reference, **aux_tensors}.items():
         check_comparable(output_type, TensorType.of(tensor), role)
     rules = resolve_checks(checks, CheckContext(output_type.dtype, has_bound=bool(aux_tensors)))
-    judged = against_tensor(output, Layout.of(output), Solution(reference, rules, aux_tensors), selection)
+    judged = against_tensor(output, Layout.of(output), Reference(reference, rules, aux_tensors), selection)
     return Comparison(judged.report, {"": judged}, {"expected": reference, **aux_tensors}, checks)
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ulpwatch.reference import Solution
+from ulpwatch.reference import Reference
 from ulpwatch.report.model import Report
 from ulpwatch.rules.base import ElementRule
 from ulpwatch.tensors.blocks import Block, make_block
@@ -164,7 +164,7 @@ class Failure:
 
     report: Report
     actual: Array
-    solution: Solution
+    solution: Reference
     index: Index | None
     coarse: bool = False
 

@@ -22,7 +22,7 @@ from ulpwatch.ops.attention import Attention
 from ulpwatch.ops.base import Op
 from ulpwatch.ops.normalisation import Softmax
 from ulpwatch.ops.rope import Rope
-from ulpwatch.reference import Posed
+from ulpwatch.reference import OpCall
 from ulpwatch.report.model import Finding
 from ulpwatch.tensors.dtypes import is_complex
 
@@ -38,7 +38,7 @@ _PATTERNS: tuple[Pattern, ...] = (
 )
 
 
-def diagnose(failure: Failure, posed: Posed | None) -> list[Finding]:
+def diagnose(failure: Failure, posed: OpCall | None) -> list[Finding]:
     """At least one finding."""
     if not failure.actual.size:
         return [Finding("unknown", "The tensors are empty, so there is no error to explain.")]
@@ -91,7 +91,7 @@ def _is_real(failure: Failure) -> bool:
     return failure.actual.dtype.kind not in "bc"
 
 
-def _narrowing(failure: Failure, posed: Posed | None) -> Narrowing | None:
+def _narrowing(failure: Failure, posed: OpCall | None) -> Narrowing | None:
     if posed is None or not _is_real(failure) or any(is_complex(x.dtype) for x in posed.inputs.values()):
         return None
     crop = crop_of(failure, Call(posed.bound_op.op, posed.inputs))

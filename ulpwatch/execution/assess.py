@@ -10,7 +10,7 @@ import numpy as np
 
 from ulpwatch.ops.base import BoundOp, ReferenceRequest
 from ulpwatch.progress import progress
-from ulpwatch.reference import Posed, Solution, picked, solve
+from ulpwatch.reference import OpCall, Reference, compute_reference, reference_at
 from ulpwatch.report.model import Caveat, Report
 from ulpwatch.rules.base import Rule
 from ulpwatch.rules.closeness import NoCheck
@@ -33,7 +33,7 @@ class Assessed(NamedTuple):
     # None where it was computed at a sample only.
     expected: Array | None
     # Of a failure in which every element was judged: the rules and aids that say which were rejected.
-    solution: Solution | None = None
+    solution: Reference | None = None
 
 
 @contextmanager
@@ -62,9 +62,9 @@ def announce_failures(outputs: Iterable[Assessed]) -> None:
             listener(output)
 
 
-def against_tensor(actual: Array, layout: Layout, solution: Solution, selection: Selection) -> Assessed:
-    def at(index: Index | None) -> Solution:
-        return solution if index is None else picked(solution, index)
+def against_tensor(actual: Array, layout: Layout, solution: Reference, selection: Selection) -> Assessed:
+    def at(index: Index | None) -> Reference:
+        return solution if index is None else reference_at(solution, index)
 
     return _assess(actual, layout, at, selection)._replace(expected=solution.expected)
 
@@ -81,20 +81,20 @@ def against_op(
     strides = {name: layout.strides for name, layout in layouts.items()}
     request = ReferenceRequest(dtype_of(actual), strides, bound_op.precision, selection.elements_to_validate)
 
-    def at(index: Index | None) -> Solution:
+    def at(index: Index | None) -> Reference:
         held = index and tuple(map(np.asarray, index))
-        return solve(bound_op, inputs, rules, replace(request, index=held))
+        return compute_reference(bound_op, inputs, rules, replace(request, index=held))
 
-    return _assess(actual, layouts["out"], at, selection, Posed(bound_op, inputs, rules, request))
+    return _assess(actual, layouts["out"], at, selection, OpCall(bound_op, inputs, rules, request))
 
 
 @keep_subnormals()
 def _assess(
     actual: Array,
     layout: Layout,
-    solution_at: Callable[[Index | None], Solution],
+    solution_at: Callable[[Index | None], Reference],
     selection: Selection,
-    posed: Posed | None = None,
+    posed: OpCall | None = None,
 ) -> Assessed:
     sample = Sample.of(layout, selection.elements_to_validate)
     if sample.step == 0:
@@ -127,7 +127,7 @@ def _assess(
 
 
 def _diagnosed(
-    report: Report, actual: Array, solution: Solution, index: Index | None, posed: Posed | None
+    report: Report, actual: Array, solution: Reference, index: Index | None, posed: OpCall | None
 ) -> Report:
     # Imported here, so that a passing case does not pay for it.
     from ulpwatch.diagnose.failure import Failure

@@ -26,7 +26,7 @@ from ulpwatch.execution.kernels.runner import KernelHost, KernelRunner, Trace
 from ulpwatch.execution.own_reference import own_solutions
 from ulpwatch.guards import FlushSide, UnwrittenCounts, count_unwritten
 from ulpwatch.progress import progress
-from ulpwatch.reference import Solution
+from ulpwatch.reference import Reference
 from ulpwatch.report.model import Report
 from ulpwatch.scan.judge import judge
 from ulpwatch.scan.listing import element_log
@@ -51,7 +51,7 @@ def judge_outputs(
             layouts = {**{role: operand.layout for role, operand in plan.operands.items()}, "out": layout}
             judged[name] = against_op(actuals[name], layouts, target.bound_op, inputs, target.rules, case)
             continue
-        solution = own[name] if own else Solution(tensors["expected"], target.rules, {})
+        solution = own[name] if own else Reference(tensors["expected"], target.rules, {})
         if "bound" in plan.given:
             solution.aux_tensors["bound"] = tensors["bound"]
         judged[name] = against_tensor(actuals[name], layout, solution, case)

@@ -18,7 +18,7 @@ from ulpwatch.execution.kernels.replies import Log
 from ulpwatch.execution.kernels.runner import KernelRunner, Trace
 from ulpwatch.guards import fence
 from ulpwatch.inputs.generators import seeded_stream
-from ulpwatch.reference import Solution
+from ulpwatch.reference import Reference
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, DType, Tensors, is_complex, is_integer, widen
 from ulpwatch.tensors.layout import Layout, TensorType
 from ulpwatch.tensors.rounding import round_to
@@ -26,7 +26,7 @@ from ulpwatch.tensors.rounding import round_to
 
 def own_solutions(
     plan: Plan, reference: Kernel, inputs: Tensors, runner: KernelRunner, trace: Trace
-) -> dict[str, Solution]:
+) -> dict[str, Reference]:
     """Each output's expected values and, for `auto`, its measured noise."""
     wide = plan.case.reference_dtype or ("float64" if reference.backend == "python" else None)
     expected = _run(plan, reference, runner, trace.log, inputs, wide)
@@ -42,7 +42,7 @@ def own_solutions(
     }
     if arithmetic:
         aux_tensors |= calibrate(partial(_run, plan, reference, runner, Log()), inputs, expected, arithmetic)
-    return {name: Solution(expected[name], x.rules, aux_tensors[name]) for name, x in plan.outputs.items()}
+    return {name: Reference(expected[name], x.rules, aux_tensors[name]) for name, x in plan.outputs.items()}
 
 
 def _run(

@@ -8,7 +8,7 @@ from pydantic import Field, StrictInt
 
 from ulpwatch.jsonable import Json, jsonable
 from ulpwatch.limits import MAX_LISTED_ELEMENTS
-from ulpwatch.reference import Solution
+from ulpwatch.reference import Reference
 from ulpwatch.report.model import Report
 from ulpwatch.report.summary import element_figure
 from ulpwatch.rules.base import ElementRule
@@ -22,7 +22,7 @@ from ulpwatch.tensors.layout import flat_piece, row_major_pieces
 LogLength = Annotated[StrictInt, Field(ge=0, le=MAX_LISTED_ELEMENTS)]
 
 
-def pointwise_listing(actual: Array, solution: Solution, sample: Sample, selection: Selection) -> Json:
+def pointwise_listing(actual: Array, solution: Reference, sample: Sample, selection: Selection) -> Json:
     """The rejected elements, or all, in memory order. The tensors are flat if they are a sample."""
     rules = [rule for rule in solution.rules if isinstance(rule, ElementRule)]
     cap = MAX_LISTED_ELEMENTS if selection.print_max in (None, -1) else selection.print_max or 0

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ulpwatch.reference import Posed, Solution, solve
+from ulpwatch.reference import OpCall, Reference, compute_reference
 from ulpwatch.report.model import Report
 from ulpwatch.rules.closeness import NoCheck
 from ulpwatch.tensors.compared import ComparedTensors
@@ -28,7 +28,7 @@ _ADVICE = {
 
 
 def withhold_vacuous_pass(
-    report: Report, solution: Solution, posed: Posed | None, index: Index | None
+    report: Report, solution: Reference, posed: OpCall | None, index: Index | None
 ) -> Report:
     auto = next((check for check in report.checks if check.rule == "auto"), None)
     if auto is None or not report.passed or all(warning.code != "vacuous" for warning in report.warnings):
@@ -66,7 +66,7 @@ def _nearly_zero(dtype: DType) -> float:
     return max(underflow, 2 * format_of(dtype).smallest_subnormal)
 
 
-def _usual(solution: Solution, posed: Posed | None, index: Index | None) -> float:
+def _usual(solution: Reference, posed: OpCall | None, index: Index | None) -> float:
     """The output's size for inputs like these. Scaling each at random keeps them from cancelling exactly."""
     if posed is None:
         return _largest(solution.aux_tensors["response"])
@@ -76,4 +76,4 @@ def _usual(solution: Solution, posed: Posed | None, index: Index | None) -> floa
         for name, x in posed.inputs.items()
     }
     request = replace(posed.request, index=index and tuple(map(np.asarray, index)))
-    return _largest(solve(posed.bound_op, inputs, [NoCheck()], request).expected)
+    return _largest(compute_reference(posed.bound_op, inputs, [NoCheck()], request).expected)

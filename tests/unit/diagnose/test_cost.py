@@ -8,7 +8,7 @@ import pytest
 from tests.unit.diagnose.samples import normal
 from ulpwatch.diagnose.failure import Failure
 from ulpwatch.diagnose.findings import diagnose
-from ulpwatch.reference import Solution
+from ulpwatch.reference import Reference
 from ulpwatch.rules.closeness import AllClose
 from ulpwatch.scan.judge import judge
 
@@ -33,7 +33,7 @@ def expected():
 def test_a_large_tensor_is_diagnosed_in_less_memory_than_it_takes(expected, where, cause):
     actual = expected.copy()
     actual[where] *= 1.5
-    failure = Failure(judge(actual, expected, RULES, {}), actual, Solution(expected, RULES, {}), None)
+    failure = Failure(judge(actual, expected, RULES, {}), actual, Reference(expected, RULES, {}), None)
     tracemalloc.start()
     try:
         found = diagnose(failure, None)

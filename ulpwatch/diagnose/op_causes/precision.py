@@ -19,7 +19,7 @@ from ulpwatch.diagnose.wording import finding
 from ulpwatch.errors import InputError
 from ulpwatch.ops import bind_op
 from ulpwatch.ops.attention import Attention
-from ulpwatch.reference import Posed, solve
+from ulpwatch.reference import OpCall, compute_reference
 from ulpwatch.report.model import Finding
 from ulpwatch.rules.auto import Auto
 from ulpwatch.rules.base import Rule
@@ -70,7 +70,7 @@ def rounded_operands(crop: Crop) -> Iterator[Hypothesis]:
 class Narrowing:
     crop: Crop
     family: Family | None
-    posed: Posed
+    posed: OpCall
 
     def confirmed(self, clause: str) -> Finding:
         """The finding for a hypothesis that matched, with the declaration that passes if there is one."""
@@ -203,10 +203,10 @@ class Narrowing:
         try:
             bound_op = bind_op(op, call.types, posed.bound_op.precision.model_copy(update=change))
             request = replace(posed.request, precision=bound_op.precision)
-            solution = solve(bound_op, inputs, rules, request)
+            solution = compute_reference(bound_op, inputs, rules, request)
         except InputError:
             # The op's own parameters rule this declaration out.
             return False
         actual: Array = crop.failure.actual if self._whole else crop.stored.reshape(bound_op.output_shape)
-        declared = Posed(bound_op, inputs, rules, request)
+        declared = OpCall(bound_op, inputs, rules, request)
         return withhold_vacuous_pass(judge(actual, *solution), solution, declared, None).passed

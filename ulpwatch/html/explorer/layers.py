@@ -10,7 +10,7 @@ from ulpwatch.execution.assess import Assessed
 from ulpwatch.guards import bit_patterns, poison
 from ulpwatch.html.explorer.planes import RAW_ELEMENTS, Plane, Region
 from ulpwatch.jsonable import Json
-from ulpwatch.reference import Solution
+from ulpwatch.reference import Reference
 from ulpwatch.rules import RULES
 from ulpwatch.rules.base import CheckContext, ElementRule, Rule
 from ulpwatch.scan.numpy_scan import absolute_severity, apply_rule
@@ -54,7 +54,7 @@ def severity_of(block: Block, rules: Sequence[ElementRule]) -> Array:
     return narrowed(severity)
 
 
-def severities(actual: Array, solution: Solution) -> Array:
+def severities(actual: Array, solution: Reference) -> Array:
     """Flat. Only whoever judged has the aids in `solution`."""
     found, rules = np.empty(actual.size, np.float32), element_rules(solution.rules)
     for start, index in row_major_pieces(actual.shape, BLOCK_ELEMENTS):
