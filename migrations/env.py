@@ -5,14 +5,13 @@ import sys
 from alembic import context
 from sqlalchemy import Connection, func, select
 
-import ulpwatch_server.main  # noqa: F401  It imports every model.
-from ulpwatch_server.database import Base
-from ulpwatch_server.results import causes
+from ulpwatch_server.db.tables import Base
+from ulpwatch_server.results import recording
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
 
-# Migration 0003 imports `cause_columns` from here, and a released migration is never edited.
-sys.modules["app.results.causes"] = causes
+# Migration 0003 imports `cause_columns` under this old name, and a released migration is never edited.
+sys.modules["app.results.causes"] = recording
 
 _MIGRATION_LOCK = int.from_bytes(b"ulpwatch")
 

@@ -12,9 +12,8 @@ from sqlalchemy import select
 
 from ulpwatch.cases.suite import Suite, read_suite
 from ulpwatch.jsonable import Json
-from ulpwatch_server.database import now
-from ulpwatch_server.projects.models import Project
-from ulpwatch_server.runs.models import Run
+from ulpwatch_server.db.engine import now
+from ulpwatch_server.db.tables import Project, Run
 from ulpwatch_server.runs.schemas import RunIn
 from ulpwatch_server.runs.submit import submit_run
 from ulpwatch_server.service import Service

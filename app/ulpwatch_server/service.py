@@ -1,20 +1,23 @@
 """The database, the tensor store and the broker, as one process reaches them."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property, partial
+from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from urllib.parse import quote
 
 import sqlalchemy as sa
 
+from ulpwatch.errors import InputError
 from ulpwatch_server.broker import Broker
-from ulpwatch_server.database import Database
-from ulpwatch_server.drivers import require_drivers
-from ulpwatch_server.history.placing import place_old_commits
+from ulpwatch_server.commits.commit_index import index_migrated_commits
+from ulpwatch_server.db.engine import Database
 from ulpwatch_server.settings import Settings, make_private_folder
-from ulpwatch_server.tensors.ownership import Ownership
-from ulpwatch_server.tensors.store import TensorStore
-from ulpwatch_server.tensors.uses import note_use
+from ulpwatch_server.storage.catalog import record_use
+from ulpwatch_server.storage.ownership import Ownership
+from ulpwatch_server.storage.store import TensorStore
 
 
 class Service:
@@ -34,7 +37,7 @@ class Service:
     def store(self) -> TensorStore:
         """Made on first use, since s3fs starts a thread and refuses to work after Celery's fork."""
         url = self.settings.storage_url or str(self.settings.data / "tensors")
-        return TensorStore(url, lambda: self.ownership.before_write(), partial(note_use, self.database))
+        return TensorStore(url, lambda: self.ownership.before_write(), partial(record_use, self.database))
 
     @cached_property
     def ownership(self) -> Ownership:
@@ -45,7 +48,7 @@ class Service:
         self.make_data_folder()
         self.database.migrate()
         with self.database.writing() as session:
-            place_old_commits(session)
+            index_migrated_commits(session)
         self.broker.prepare()
 
     def make_data_folder(self) -> None:
@@ -54,3 +57,38 @@ class Service:
             # The folder may be open to others, and SQLite would let them all read a file that it creates.
             with suppress(FileExistsError):
                 Path(str(self.database.engine.url.database)).touch(0o660, exist_ok=False)
+
+
+# What is so named gets deleted, and the data folder may hold a person's own files.
+_FOLDER_START, _FOLDER_END = "upload-", ".ulpwatch-partial"
+
+
+def upload_folder(service: Service) -> TemporaryDirectory[str]:
+    return TemporaryDirectory(_FOLDER_END, _FOLDER_START, service.settings.data)
+
+
+def upload_folders(service: Service) -> Iterable[Path]:
+    """In use, or left by a killed process."""
+    return service.settings.data.glob(f"{_FOLDER_START}*{_FOLDER_END}")
+
+
+# MERGED: Names the extra that a URL in the settings needs.
+
+
+# For each scheme, the extra and the modules of which one will do.
+_DRIVERS = {
+    "postgresql": ("postgres", "psycopg", "psycopg2"),
+    "postgresql+psycopg": ("postgres", "psycopg"),
+    "redis": ("redis", "redis"),
+    "rediss": ("redis", "redis"),
+    "s3": ("s3", "s3fs"),
+}
+
+
+def require_drivers(settings: Settings) -> None:
+    for setting in ("database_url", "broker_url", "storage_url"):
+        scheme = (getattr(settings, setting) or "").partition("://")[0]
+        extra, *modules = _DRIVERS.get(scheme, ("",))
+        if extra and not any(map(find_spec, modules)):
+            advice = f"{modules[0]} is not installed: pip install 'ulpwatch[{extra}]'"
+            raise InputError(advice, f"ULPWATCH_{setting.upper()}")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from benchmarks.soak.faults import CUT_PROJECT
 from benchmarks.soak.lab import Lab
 from benchmarks.soak.load import VERDICTS
-from ulpwatch_server.tensors.store import TensorStore
+from ulpwatch_server.storage.store import TensorStore
 
 UNFINISHED = "('queued', 'running')"
 # Logs each write that makes a result final, and any that touches or deletes a final one.

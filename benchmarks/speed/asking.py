@@ -14,12 +14,10 @@ from fastapi.testclient import TestClient
 
 from benchmarks.speed.filling import CASE, NEVER_PASSES, PROJECT, sha_of
 from benchmarks.speed.timing import Work
-from ulpwatch_server.database import now
+from ulpwatch_server.db.engine import now
+from ulpwatch_server.db.tables import Result, Run, Series
 from ulpwatch_server.main import create_app
-from ulpwatch_server.projects.models import Series
-from ulpwatch_server.results.models import Result
 from ulpwatch_server.results.recording import Record
-from ulpwatch_server.runs.models import Run
 from ulpwatch_server.service import Service
 from ulpwatch_worker.leases import claim_next, finish, release
 from ulpwatch_worker.sweeper import end_unserved, sweep

@@ -18,16 +18,14 @@ from ulpwatch.cases.sweep import sweep
 from ulpwatch.execution.execute import run_case
 from ulpwatch.execution.kernels.runner import KernelRunner
 from ulpwatch.jsonable import Json
-from ulpwatch_server.database import Base, Database, now, use_write_ahead_log
+from ulpwatch_server.commits.commit_index import reindex_commits
+from ulpwatch_server.db.engine import Database, now, use_write_ahead_log
+from ulpwatch_server.db.lookups import ensure_project
+from ulpwatch_server.db.tables import Base, Commit, CommitParent, Result, Run, Series, StoredCase
 from ulpwatch_server.history.acknowledgements import acknowledge
-from ulpwatch_server.history.placing import place_commits
-from ulpwatch_server.projects.models import Commit, CommitParent, Series
-from ulpwatch_server.projects.queries import ensure_project
-from ulpwatch_server.results.models import Result
 from ulpwatch_server.results.recording import Record, record_outcome
-from ulpwatch_server.runs.models import Run, StoredCase
 from ulpwatch_server.service import Service
-from ulpwatch_server.tensors.queries import record_tensors
+from ulpwatch_server.storage.catalog import record_tensors
 
 PROJECT = "demo"
 # Repeated from the newest run back, so that the recent past is the same at any size.
@@ -75,7 +73,7 @@ def fill(service: Service, runs: int, width: int = 1000) -> None:
             session.execute(copy, {"run": job.run_id, "age": job.age, "nightly": job.kind == "nightly"})
         for table in (points, templates):
             table.drop(session.connection())
-        place_commits(session, project)
+        reindex_commits(session, project)
     with service.database.writing() as session:
         known = sa.select(sa.func.min(Result.id)).where(Result.series_id == NEVER_PASSES)
         acknowledge(session, session.scalars(known).one(), "known_failure", note="Known.", token="admin")

@@ -27,8 +27,8 @@ from ulpwatch.html.explorer.layers import (
 )
 from ulpwatch.html.explorer.planes import Plane
 from ulpwatch.tensors.dtypes import DTYPES
-from ulpwatch_server.explorer.keeping import tensor_ids_of
-from ulpwatch_server.tensors.store import TensorStore
+from ulpwatch_server.results.explorer_writer import tensor_ids_of
+from ulpwatch_server.storage.store import TensorStore
 
 PROJECT = "explorer-data"
 

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 from tests.pages import MARKUP, assert_usable
 from tests.service.history.conftest import watched  # noqa: F401
 from tests.service.history.projects import erred, failed, only, passed
-from ulpwatch_server.history.chart_rows import limits_of
+from ulpwatch_server.history.chart import limits_of
 from ulpwatch_server.history.pages import COMMITS_SHOWN, bisect_command
 from ulpwatch_server.history.timeline import Blame
 

@@ -13,7 +13,7 @@ from tests.browser.test_run import SCALED, TAIL, names, point
 from tests.kernels import add_case
 from tests.pages import assert_usable
 from tests.server import ROOT
-from ulpwatch_server.runs.entries import Entry
+from ulpwatch_server.runs.results_table import Entry
 from ulpwatch_server.runs.sweeps import Sweep
 
 GEMM = {

@@ -8,8 +8,8 @@ from sqlalchemy import event
 
 from tests.pages import MARKUP, assert_usable
 from tests.service.history.projects import Watched, erred, failed, only, passed
-from ulpwatch_server.projects.moved import LATELY
-from ulpwatch_server.usage import usage_class, usage_figure
+from ulpwatch_server.projects.recent_changes import RECENT_REVISIONS
+from ulpwatch_server.runs.sweeps import usage_class, usage_figure
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +98,7 @@ def test_a_silent_device_or_suite_is_awaited_and_a_removed_case_is_forgotten(pro
     project.at(1, device="gpu", k=passed())
     project.at(2, k=passed())
     assert project.verdict() == "main is partly tested at c2: 1 case passed, and 2 have not reported."
-    for number in range(3, LATELY + 3):
+    for number in range(3, RECENT_REVISIONS + 3):
         project.at(number, k=passed())
     assert project.verdict().endswith("1 case passed, and 2 have not reported.")
     project.at(1, device="gpu", k=failed())
@@ -162,7 +162,7 @@ def test_a_drift_is_told_once_and_a_looser_check_is_no_fix(project):
 
 def test_a_job_that_skips_commits_is_compared_with_its_own_last(project):
     project.at(1, device="gpu", old=failed(), breaks=passed(), heals=failed(), drifts=passed())
-    last = LATELY + 4
+    last = RECENT_REVISIONS + 4
     for number in range(1, last + 1):
         project.at(number, k=failed() if number > 1 else passed())
     project.at(
@@ -233,9 +233,9 @@ def test_the_queries_do_not_grow_with_commits_or_failures(project):
         event.remove(engine, "before_cursor_execute", note)
         return len(statements)
 
-    project.chain(*[passed()] * LATELY, passed(), failed())
+    project.chain(*[passed()] * RECENT_REVISIONS, passed(), failed())
     few = queries()
-    for number in range(LATELY + 3, LATELY + 16):
+    for number in range(RECENT_REVISIONS + 3, RECENT_REVISIONS + 16):
         project.at(number, **dict.fromkeys("kabcdefg", failed() if number % 2 else passed()))
     assert queries() == few
 

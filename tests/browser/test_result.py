@@ -16,10 +16,9 @@ from ulpwatch.cases.reported import pack
 from ulpwatch.html.charts import SAMPLE_ELEMENTS, guard_diagram_of, histogram_of, sample_indices, scatter_of
 from ulpwatch.html.explorer.layers import Elements, rebuild_element_rules
 from ulpwatch.html.rendering import _value_and_limit
+from ulpwatch_server.db.tables import Result, StoredCase
 from ulpwatch_server.results import what_if
-from ulpwatch_server.results.evidence import View
-from ulpwatch_server.results.models import Result
-from ulpwatch_server.runs.models import StoredCase
+from ulpwatch_server.results.evidence import OutputView
 
 PROJECT = "result-page"
 ONES = np.ones((3, 4), np.float32)
@@ -251,7 +250,7 @@ def test_what_if_on_a_node_needs_inputs_that_can_be_made_again(server, results):
 def test_what_ifs_beyond_the_limit_are_turned_away():
     result = Result(case=StoredCase(spec={}), actual_id="kept")
     with what_if._SLOTS, what_if._SLOTS:
-        assert "busy" in what_if.try_rule(None, None, View(result, {}, result), "exact", "").refusal
+        assert "busy" in what_if.try_rule(None, None, OutputView(result, {}, result), "exact", "").refusal
 
 
 def test_history_names_the_first_bad_commit_and_takes_an_acknowledgement(server, signed_in):

@@ -59,3 +59,15 @@ def _parse_check(check: object) -> Rule:
     with within("rule"):
         rule = look_up("rule", check["rule"], RULES)
     return rule.parse({key: value for key, value in check.items() if key != "rule"})
+
+
+def parse_check_text(text: str) -> dict[str, str]:
+    """Reads `rule:key=value,key=value`. The rule converts each value to its parameter's type."""
+    rule, _, settings = text.partition(":")
+    check = {"rule": rule.strip()}
+    for setting in filter(str.strip, settings.split(",")):
+        key, equals, value = (part.strip() for part in setting.partition("="))
+        if not equals or key.lower() in check:
+            raise InputError(f"cannot read {setting!r}; write 'rule:key=value,key=value', with each key once")
+        check[key.lower()] = value
+    return check

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import select
 
-from ulpwatch_server.results.models import Result
+from ulpwatch_server.db.tables import Result
 from ulpwatch_server.service import Service
 
 # Longer than Celery takes to start, and than its longest pause between tries to reconnect.

@@ -10,12 +10,11 @@ from sqlalchemy import ColumnElement, and_, bindparam, func, insert, select, upd
 from sqlalchemy.orm import Session
 
 from ulpwatch.jsonable import Json
-from ulpwatch_server.database import now, shared_time
-from ulpwatch_server.results.models import MAX_ATTEMPTS, Part, Result
+from ulpwatch_server.db.engine import database_time, now
+from ulpwatch_server.db.tables import MAX_ATTEMPTS, Part, Result, Run
 from ulpwatch_server.results.recording import Record
-from ulpwatch_server.runs.models import Run
 from ulpwatch_server.service import Service
-from ulpwatch_server.tensors.queries import record_tensors
+from ulpwatch_server.storage.catalog import record_tensors
 from ulpwatch_worker.result_log import LOGGED, log_when_committed
 
 # Built once: building this for each case took longer than running it.
@@ -119,4 +118,4 @@ def release(session: Session, worker: str) -> None:
 
 
 def _expiry(session: Session, service: Service) -> datetime:
-    return shared_time(session) + timedelta(seconds=service.settings.lease_s)
+    return database_time(session) + timedelta(seconds=service.settings.lease_s)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from ulpwatch_server.outages import outage_of
+from ulpwatch_server.db.outages import outage_of
 
 logger = logging.getLogger(__name__)
 

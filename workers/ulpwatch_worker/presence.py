@@ -6,10 +6,10 @@ from datetime import datetime, timedelta
 
 from ulpwatch.backends.base import Device
 from ulpwatch.sandbox.policy import Isolation
-from ulpwatch_server.database import now
-from ulpwatch_server.hosts.models import Worker
-from ulpwatch_server.hosts.queries import all_workers
+from ulpwatch_server.db.engine import now
+from ulpwatch_server.db.tables import Worker
 from ulpwatch_server.service import Service
+from ulpwatch_server.workers.queues import all_workers
 
 _FORGET_AFTER = timedelta(days=30)
 _LEAST_SILENCE_S = 10

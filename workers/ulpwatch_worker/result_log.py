@@ -7,8 +7,8 @@ from typing import Any
 from sqlalchemy import event
 from sqlalchemy.orm import Session
 
+from ulpwatch_server.db.tables import Result
 from ulpwatch_server.logs import event_fields
-from ulpwatch_server.results.models import Result
 
 logger = logging.getLogger(__name__)
 

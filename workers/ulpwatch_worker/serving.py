@@ -11,10 +11,10 @@ from pathlib import Path
 from ulpwatch.backends import BACKENDS
 from ulpwatch.client.data_folder import TOKEN_FILE
 from ulpwatch.errors import InputError, look_up, within
+from ulpwatch_server.db.outages import outage_of
 from ulpwatch_server.demo import queue_demo
 from ulpwatch_server.logs import start_logging, without_secrets
 from ulpwatch_server.main import create_app
-from ulpwatch_server.outages import outage_of
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
 from ulpwatch_worker.http_server import HttpServer

@@ -20,10 +20,10 @@ from sqlalchemy.exc import SQLAlchemyError
 from ulpwatch.execution.kernels.devices import probe_devices
 from ulpwatch.processes import TetheredProcess, reaping_orphans
 from ulpwatch.sandbox.policy import Sandbox
-from ulpwatch_server.results.models import Result
-from ulpwatch_server.retention.schedule import Retention
+from ulpwatch_server.db.tables import Result
+from ulpwatch_server.monitoring.totals import fold_totals
+from ulpwatch_server.retention.pruning import Retention
 from ulpwatch_server.service import Service
-from ulpwatch_server.tallies import fold_totals
 from ulpwatch_worker.hearing import Hearing
 from ulpwatch_worker.isolation import SANDBOX_JSON
 from ulpwatch_worker.leases import release

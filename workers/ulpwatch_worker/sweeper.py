@@ -5,11 +5,10 @@ from datetime import datetime, timedelta
 
 from sqlalchemy import select, update
 
-from ulpwatch_server.database import now, shared_time
-from ulpwatch_server.hosts.queries import all_workers, describe_queue
-from ulpwatch_server.results.models import Result
-from ulpwatch_server.runs.models import Run
+from ulpwatch_server.db.engine import database_time, now
+from ulpwatch_server.db.tables import Result, Run
 from ulpwatch_server.service import Service
+from ulpwatch_server.workers.queues import all_workers, describe_queue
 from ulpwatch_worker.leases import ended_by_us, leasing, spend_attempt
 from ulpwatch_worker.result_log import LOGGED, log_when_committed
 from ulpwatch_worker.turns import waiting_queues
@@ -48,7 +47,7 @@ def sweep(service: Service) -> None:
 
 def _expired_leases(service: Service) -> list[int]:
     with service.database.reading() as session:
-        expired = Result.status == "running", Result.due_at <= shared_time(session)
+        expired = Result.status == "running", Result.due_at <= database_time(session)
         return list(session.scalars(select(Result.id).where(*expired)))
 
 
@@ -57,7 +56,7 @@ def _take_back(service: Service, result_ids: list[int]) -> None:
         return
     with leasing(service) as session:
         # It waits for no row, so it can neither deadlock nor hang on a paused worker's transaction.
-        still = select(Result.id).where(Result.id.in_(result_ids), Result.due_at <= shared_time(session))
+        still = select(Result.id).where(Result.id.in_(result_ids), Result.due_at <= database_time(session))
         locked = session.scalars(still.with_for_update(skip_locked=True)).all()
         spend_attempt(session, Result.id.in_(locked), "the worker died or stopped answering.")
 

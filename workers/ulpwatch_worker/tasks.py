@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ulpwatch.errors import has_room
 from ulpwatch.execution.kernels.channel import StoppedError
+from ulpwatch_server.db.outages import outage_of
 from ulpwatch_server.logs import without_secrets
-from ulpwatch_server.outages import outage_of
 from ulpwatch_server.results.recording import Record
 from ulpwatch_server.service import Service
 from ulpwatch_worker.heartbeat import Heartbeat

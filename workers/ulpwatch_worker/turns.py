@@ -7,8 +7,7 @@ from typing import NamedTuple
 from sqlalchemy import Select, func, literal, select, tuple_
 from sqlalchemy.orm import Session
 
-from ulpwatch_server.results.models import Result
-from ulpwatch_server.runs.models import Run
+from ulpwatch_server.db.tables import Result, Run
 from ulpwatch_server.service import Service
 
 # Changing runs restarts the kernel's process, so a turn must be long enough to pay for that.

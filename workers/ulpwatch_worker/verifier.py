@@ -18,10 +18,10 @@ from ulpwatch.execution.kernels.runner import KernelRunner
 from ulpwatch.execution.result import Outcome
 from ulpwatch.progress import progress
 from ulpwatch.sandbox.policy import Sandbox
+from ulpwatch_server.db.lookups import get_result
+from ulpwatch_server.db.outages import outage_of
 from ulpwatch_server.logs import start_logging
-from ulpwatch_server.outages import outage_of
-from ulpwatch_server.results.queries import get_result, plan_result
-from ulpwatch_server.results.recording import Record, record_outcome
+from ulpwatch_server.results.recording import Record, plan_result, record_outcome
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
 from ulpwatch_worker.patience import patiently

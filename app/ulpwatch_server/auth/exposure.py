@@ -11,8 +11,7 @@ from typing import Self
 from fastapi import HTTPException, Request
 
 from ulpwatch.client.data_folder import is_loopback
-from ulpwatch_server.auth.hosts import host_name
-from ulpwatch_server.settings import Settings
+from ulpwatch_server.settings import Settings, host_name
 
 _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-", "x-real-ip")
 # From linux/netlink.h and linux/sock_diag.h.

@@ -1,6 +1,5 @@
 """Every request passes here before its route sees it, and before any of its body is read."""
 
-from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlencode
@@ -14,33 +13,48 @@ from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.routing import Match
 
 from ulpwatch.html.rendering import Viewer, current_viewer
-from ulpwatch_server.auth.callers import Caller, ForbiddenError
-from ulpwatch_server.auth.identity import NOT_VALID, Identity, identify
-from ulpwatch_server.auth.owners import NOUNS, require_access
-from ulpwatch_server.auth.rules import RULES, UNLISTED, Reach, Rule, route_name
+from ulpwatch_server.auth.callers import NOT_VALID, Caller, ForbiddenError, Identity, identify
+from ulpwatch_server.auth.permissions import (
+    OBJECT_PARAMETERS,
+    ROUTE_RULES,
+    UNLISTED,
+    ProjectCheck,
+    RouteRule,
+    require_access,
+    route_name,
+)
 from ulpwatch_server.auth.scopes import Scope
-from ulpwatch_server.problems import NotFoundError
-from ulpwatch_server.projects.models import Project
-from ulpwatch_server.web import see_other, service_of
+from ulpwatch_server.db.lookups import NotFoundError
+from ulpwatch_server.db.tables import Project
+from ulpwatch_server.web.dependencies import see_other, service_of
+from ulpwatch_server.web.request_limits import (
+    count_anonymous_request,
+    count_token_request,
+    count_wrong_token,
+    refuse_malformed,
+)
 
 _READS = ("GET", "HEAD")
 
 
-class Checking:
-    """Middleware that runs a check, and answers its refusal as the application would a route's."""
+class Gate:
+    """The middleware that runs the checks. A refusal gets the same response as one that a route raises."""
 
-    def __init__(self, app: asgi.ASGIApp, check: Callable[[Request], Awaitable[None]], of: FastAPI) -> None:
-        self._app, self._check = app, check
-        handlers = {kind: answer for kind, answer in of.exception_handlers.items() if kind is not Exception}
-        self._answering = ExceptionMiddleware(
-            self._checked, {**handlers, _SignInFirstError: _lead_to_sign_in}
-        )
+    def __init__(self, app: asgi.ASGIApp, handlers_of: FastAPI) -> None:
+        self._app = app
+        handlers = {kind: x for kind, x in handlers_of.exception_handlers.items() if kind is not Exception}
+        self._handling = ExceptionMiddleware(self._checked, {**handlers, _SignInFirstError: _lead_to_sign_in})
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
-        await (self._answering if scope["type"] == "http" else self._app)(scope, receive, send)
+        await (self._handling if scope["type"] == "http" else self._app)(scope, receive, send)
 
     async def _checked(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
-        await self._check(Request(scope))
+        request = Request(scope)
+        await _authenticate(request)
+        # Counted once the caller is known, so that a valid token is never charged for others at its address.
+        _count_request(request, request.state.identity)
+        refuse_malformed(request)
+        await _authorize(request)
         await self._app(scope, receive, send)
 
 
@@ -52,7 +66,7 @@ def _lead_to_sign_in(request: Request, error: Exception) -> Response:
     return see_other(f"/signin?{urlencode({'back': current_viewer.get().address})}")
 
 
-async def recognise(request: Request) -> None:
+async def _authenticate(request: Request) -> None:
     """Sets `caller` and `token_name`. It is apart from `admit`, so that a rate limit can stand between."""
     request.state.token_name = None
     request.app.state.exposure.check_host(request)
@@ -67,7 +81,7 @@ async def recognise(request: Request) -> None:
     )
 
 
-async def admit(request: Request) -> None:
+async def _authorize(request: Request) -> None:
     if (found := _route_of(request)) is None:
         # The router answers 404 or 405, or adds a slash.
         return
@@ -78,7 +92,7 @@ async def admit(request: Request) -> None:
         service_of(request).database.check_files()
         if not _is_api(request):
             _refuse_other_sites(request)
-    if rule.reach is Reach.NOTHING:
+    if rule.reach is ProjectCheck.NOTHING:
         return
     # An open server never minded what token a reader sent, unless it knows it for a revoked one.
     if fault and not (fault == NOT_VALID and caller.everywhere):
@@ -88,23 +102,25 @@ async def admit(request: Request) -> None:
     caller.require(rule.scope)
     if caller.is_service_admin or (caller.everywhere and rule.scope is Scope.read):
         return
-    if rule.reach is Reach.ALL:
+    if rule.reach is ProjectCheck.ALL:
         refusal = ForbiddenError(f"This needs the scope `{rule.scope}` in all projects.")
         raise refusal if caller.name else _unauthorized(request)
     await run_in_threadpool(_check_projects, request, caller, rule, named)
 
 
-def _route_of(request: Request) -> tuple[Rule, dict[str, Any]] | None:
+def _route_of(request: Request) -> tuple[RouteRule, dict[str, Any]] | None:
     """The rule of the route that the router will choose, and the path's parameters."""
     for route in iter_route_contexts(request.app.routes):
         match, found = route.matches(request.scope)
         if match is Match.FULL:
-            return RULES.get(route_name(request.method, route.path_format), UNLISTED), found["path_params"]
+            return ROUTE_RULES.get(route_name(request.method, route.path_format), UNLISTED), found[
+                "path_params"
+            ]
     return None
 
 
-def _check_projects(request: Request, caller: Caller, rule: Rule, named: dict[str, Any]) -> None:
-    things = [(NOUNS[name], key) for name, key in named.items() if name in NOUNS]
+def _check_projects(request: Request, caller: Caller, rule: RouteRule, named: dict[str, Any]) -> None:
+    things = [(OBJECT_PARAMETERS[name], key) for name, key in named.items() if name in OBJECT_PARAMETERS]
     things += [("project", name) for name in request.query_params.getlist("project")]
     with service_of(request).database.reading() as session:
         try:
@@ -140,3 +156,19 @@ def _refuse_other_sites(request: Request) -> None:
 
 def _is_api(request: Request) -> bool:
     return bool(request.scope["path"].startswith("/api/"))
+
+
+# Others at the same address must not keep a health check, or someone with a token, from these.
+_UNCOUNTED = ("/healthz", "/static/", "/signin")
+
+
+def _count_request(request: Request, identity: Identity) -> None:
+    caller = identity.caller
+    # An open server lets anyone read, whatever they send for a token.
+    harmless = identity.fault == NOT_VALID and caller.everywhere and request.method in ("GET", "HEAD")
+    if identity.fault and not harmless:
+        count_wrong_token(request)
+    elif caller.name:
+        count_token_request(request, caller.digest)
+    elif not request.scope["path"].startswith(_UNCOUNTED):
+        count_anonymous_request(request)

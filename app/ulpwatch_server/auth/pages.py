@@ -8,15 +8,12 @@ from fastapi import APIRouter, Form, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse
 
-from ulpwatch_server.auth.cookies import LIFETIME_S, cookie_name, end_sign_in, start_sign_in
-from ulpwatch_server.auth.identity import holder_of
-from ulpwatch_server.auth.writes import action_router
-from ulpwatch_server.rendering import render
-from ulpwatch_server.screening import count_failure
-from ulpwatch_server.web import see_other
+from ulpwatch_server.auth.callers import LIFETIME_S, cookie_name, end_sign_in, identify_token, start_sign_in
+from ulpwatch_server.web.dependencies import render, see_other
+from ulpwatch_server.web.request_limits import count_wrong_token, form_router
 
 router = APIRouter()
-forms = action_router()
+forms = form_router()
 
 
 @router.get("/signin")
@@ -28,9 +25,9 @@ def sign_in_page(back: str = "/") -> HTMLResponse:
 async def sign_in(
     request: Request, token: Annotated[str, Form()] = "", back: Annotated[str, Form()] = "/"
 ) -> Response:
-    holder = await holder_of(request, token)
+    holder = await identify_token(request, token)
     if holder.fault:
-        count_failure(request)
+        count_wrong_token(request)
         return render("signin.html", HTTPStatus.FORBIDDEN, back=_local(back), refused=holder.fault)
     response = see_other(_local(back))
     response.set_cookie(

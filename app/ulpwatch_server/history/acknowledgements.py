@@ -1,20 +1,21 @@
 """Known failures and accepted drifts."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from sqlalchemy import select
-from sqlalchemy.orm import Session
+from sqlalchemy import ColumnElement, SQLColumnExpression, and_, case, func, select
+from sqlalchemy.orm import Session, aliased
 
 from ulpwatch.errors import InputError
-from ulpwatch_server.database import now
-from ulpwatch_server.history.models import Acknowledgement
-from ulpwatch_server.history.placing import lock_project
-from ulpwatch_server.history.samples import read_samples
-from ulpwatch_server.problems import NotFoundError
-from ulpwatch_server.projects.models import Project
-from ulpwatch_server.results.models import Result
-from ulpwatch_server.runs.queries import get_run
-from ulpwatch_server.web import Paging
+from ulpwatch_server.commits.commit_index import lock_project
+from ulpwatch_server.commits.lineage import Ancestry, has_result
+from ulpwatch_server.db.engine import MAX_ID, in_ids, now
+from ulpwatch_server.db.lookups import NotFoundError, get_run
+from ulpwatch_server.db.tables import Acknowledgement, Commit, Project, Result, Run
+from ulpwatch_server.history.samples import Sample, ever_passed, passes, read_samples
+from ulpwatch_server.history.transitions import worsened
+from ulpwatch_server.web.dependencies import Paging
 
 
 def acknowledge(session: Session, result_id: int, kind: str, **record: str | None) -> Acknowledgement:
@@ -55,3 +56,163 @@ def list_acknowledgements(session: Session, project: Project, paging: Paging) ->
     if paging.cursor is not None:
         query = query.where(Acknowledgement.id < paging.cursor)
     return session.scalars(query.order_by(Acknowledgement.id.desc()).limit(paging.limit + 1)).all()
+
+
+# MERGED: Which results a known failure or an accepted drift covers.
+
+
+# Errors this close are the same rise or failure, seen before and after a merge. A further doubling is not.
+_SAME_LEVEL = 1.5
+# A position after that of any commit.
+_NEWEST = MAX_ID - 1
+# The result that was marked, its run and its commit. Aliases are slow to make.
+_MARKED = aliased(Result), aliased(Run), aliased(Commit)
+
+
+class _Place(NamedTuple):
+    """Where a result's run stands to the default branch."""
+
+    run: Run
+    on_trunk: bool
+    # The position of its commit or of its merge base. Without ancestry it counts as newer than all.
+    fork: int
+    # The commits off the trunk that it builds on.
+    contains: set[int]
+
+    def follows(self, other: Run) -> bool:
+        """A rebase keeps the branch, and a merge queue the pull request."""
+        if other.commit_id in self.contains or not (other.branch or other.pull_request):
+            return True
+        if self.run.pull_request and other.pull_request:
+            return self.run.pull_request == other.pull_request
+        return self.run.branch == other.branch
+
+
+class _Stretch(NamedTuple):
+    """The positions of the trunk at which a known failure holds, from `start` to before `fixed_at`."""
+
+    start: int
+    fixed_at: int
+    # For one that was marked on a branch, the first result with which that branch passed again.
+    mended_by: int
+
+
+class _Scope(NamedTuple):
+    record: Acknowledgement
+    marked: Sample
+    place: _Place
+    stretch: _Stretch | None
+
+    def covers(self, sample: Sample, place: _Place) -> bool:
+        marked, stretch = self.marked, self.stretch
+        if self.record.posted_with_result:
+            return sample.id == marked.id
+        if sample.broken != marked.broken or (sample.broken and not marked.broke_like(sample)):
+            return False
+        if sample.id == marked.id or (marked.commit_id and sample.commit_id == marked.commit_id):
+            return True
+        levels = (sample.max_abs or 0, marked.max_abs or 0), (sample.rmse or 0, marked.rmse or 0)
+        same_level = all(max(pair) <= _SAME_LEVEL * min(pair) for pair in levels)
+        if stretch is None:
+            return same_level and not (self.place.on_trunk and place.on_trunk)
+        if self.place.on_trunk:
+            return stretch.start <= place.fork < stretch.fixed_at
+        # One branch's failure must not excuse whatever another does to the same case.
+        follows = place.follows(self.place.run) and sample.id < stretch.mended_by
+        is_current = marked.id < sample.id and place.fork < stretch.fixed_at
+        return same_level and is_current and (follows or stretch.start <= place.fork)
+
+
+def acknowledged(
+    session: Session, samples: Collection[Sample], past_the_fix: Container[int] = ()
+) -> dict[int, Acknowledgement]:
+    """By result, the newest acknowledgement in force for each of these failures and drifts.
+
+    The series in `past_the_fix` may have the default branch's fix, whatever their merge base is.
+    """
+    of_series = in_ids(Acknowledgement.series_id, {sample.series_id for sample in samples})
+    may_cover = ~Acknowledgement.posted_with_result | in_ids(
+        Acknowledgement.result_id, {x.id for x in samples}
+    )
+    query = select(Acknowledgement).where(of_series, may_cover, Acknowledgement.withdrawn_at.is_(None))
+    if not (records := session.scalars(query.order_by(Acknowledgement.id.desc())).all()):
+        return {}
+    marked = {x.id: x for x in read_samples(session, in_ids(Result.id, (each.result_id for each in records)))}
+    marked_series = {record.series_id for record in records}
+    samples = [sample for sample in samples if sample.series_id in marked_series]
+    places = _places(session, {sample.run_id for sample in (*samples, *marked.values())})
+    known = {x.id: places[marked[x.result_id].run_id] for x in records if x.kind == "known_failure"}
+    stretches, scopes = _stretches(session, known), defaultdict(list)
+    for record in records:
+        own = marked[record.result_id]
+        scopes[record.series_id].append(_Scope(record, own, places[own.run_id], stretches.get(record.id)))
+    matches = []
+    for sample in samples:
+        place = places[sample.run_id]
+        place = place._replace(fork=_NEWEST) if sample.series_id in past_the_fix else place
+        matches += [(scope, sample) for scope in scopes[sample.series_id] if scope.covers(sample, place)]
+    worse = worsened(session, [(scope.marked, sample) for scope, sample in matches if sample.broken])
+    return {x.id: scope.record for scope, x in reversed(matches) if (scope.marked.id, x.id) not in worse}
+
+
+def _places(session: Session, run_ids: Iterable[int]) -> dict[int, _Place]:
+    runs = session.scalars(select(Run).where(in_ids(Run.id, run_ids))).all()
+    tips = {
+        run.id: [commit_id for commit_id in (run.commit_id, run.builds_on_id) if commit_id]
+        for run in runs
+        if not (run.commit and run.commit.on_trunk)
+    }
+    ancestry, places = Ancestry(session, {tip for own in tips.values() for tip in own}), {}
+    for run in runs:
+        if run.commit and run.commit.on_trunk:
+            places[run.id] = _Place(run, True, run.commit.position, set())
+        else:
+            fork = max((ancestry.links[tip].fork for tip in tips[run.id]), default=0)
+            places[run.id] = _Place(run, False, fork or _NEWEST, ancestry.contained_in(tips[run.id]))
+    return places
+
+
+def _stretches(session: Session, known: Mapping[int, _Place]) -> dict[int, _Stretch]:
+    """By acknowledgement. A branch's failure reaches the trunk where that next fails in the same way."""
+    marked, marked_run, own = _MARKED
+    same_series = Result.series_id == Acknowledgement.series_id
+
+    def each(value: SQLColumnExpression[Any], ids: Collection[int]) -> dict[int, int]:
+        query = select(Acknowledgement.id, value).join(marked, marked.id == Acknowledgement.result_id)
+        query = query.join(marked_run, marked_run.id == marked.run_id)
+        query = query.outerjoin(own, own.id == marked_run.commit_id).where(in_ids(Acknowledgement.id, ids))
+        return {key: found for key, found in session.execute(query) if found} if ids else {}
+
+    def given(values: Mapping[int, int], default: int) -> ColumnElement[int]:
+        return case({0: default, **values}, value=Acknowledgement.id, else_=default)
+
+    def first(order: SQLColumnExpression[Any], *conditions: ColumnElement[bool]) -> ColumnElement[int]:
+        trunk = select(Commit.position).where(
+            Commit.project_id == Acknowledgement.project_id, Commit.on_trunk
+        )
+        return trunk.where(*conditions).correlate_except(Commit).order_by(order).limit(1).scalar_subquery()
+
+    def first_pass(order: SQLColumnExpression[Any], condition: ColumnElement[bool]) -> ColumnElement[int]:
+        return case((ever_passed(same_series), first(order, condition, passes(same_series))))
+
+    on_trunk = {key: place.fork for key, place in known.items() if place.on_trunk}
+    on_branch = known.keys() - on_trunk.keys()
+    last_good = each(first_pass(Commit.position.desc(), Commit.position < own.position), on_trunk)
+    last_good |= each(first_pass(Commit.position.desc(), Commit.landed_run_id <= marked.run_id), on_branch)
+    mending = (
+        select(func.min(Result.id))
+        .join(Result.run)
+        .join(Run.commit)
+        .where(same_series, Result.run_id > marked.run_id, Result.status == "passed")
+        .where(Run.branch == marked_run.branch, Commit.position > own.position)
+        .correlate_except(Result, Run, Commit)
+    )
+    mended = each(mending.scalar_subquery(), on_branch)
+    errors = func.coalesce(Result.max_abs, 0), func.coalesce(marked.max_abs, 0)
+    alike = and_(Result.status == marked.status, *(a / _SAME_LEVEL <= b for a, b in (errors, errors[::-1])))
+    fails = has_result(same_series, alike, Result.id < given(mended, MAX_ID))
+    arrived = each(first(Commit.position, Commit.position > given(last_good, 0), fails), on_branch)
+    failing_at = on_trunk | arrived
+    fixed_at = each(first_pass(Commit.position, Commit.position > given(failing_at, 0)), failing_at)
+    starts = {key: last_good.get(key, 0) + 1 for key in on_trunk} | arrived
+    return {key: _Stretch(*(x.get(key, MAX_ID) for x in (starts, fixed_at, mended))) for key in known}

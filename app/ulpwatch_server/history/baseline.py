@@ -7,17 +7,19 @@ from typing import Literal
 from sqlalchemy import ColumnElement, Select, and_, case, func, select
 from sqlalchemy.orm import Session, aliased
 
-from ulpwatch_server.database import MAX_ID, among
-from ulpwatch_server.history.ancestry import Ancestry, Link
-from ulpwatch_server.history.lines import (
-    Line,
-    commit_line,
+from ulpwatch_server.commits.lineage import (
+    Ancestry,
+    GraphCommit,
+    Lineage,
+    commit_lineage,
     has_result,
     is_on_default_branch,
     on_default_branch,
-    trunk_line,
+    trunk_lineage,
 )
-from ulpwatch_server.history.revisions import recent_on
+from ulpwatch_server.db.engine import MAX_ID, in_ids
+from ulpwatch_server.db.lookups import get_run
+from ulpwatch_server.db.tables import Commit, Result, Run, Series
 from ulpwatch_server.history.samples import (
     JUDGED,
     SETTLED,
@@ -25,14 +27,10 @@ from ulpwatch_server.history.samples import (
     at_commits,
     grouped,
     read_samples,
-    spokesman,
+    representative,
     what_changed,
 )
-from ulpwatch_server.history.state import State, states_of
-from ulpwatch_server.projects.models import Commit, Series
-from ulpwatch_server.results.models import Result
-from ulpwatch_server.runs.models import Run
-from ulpwatch_server.runs.queries import get_run
+from ulpwatch_server.history.state import State, recent_on, states_of
 
 # A result of the run that is being compared. An alias is slow to make.
 _OWN = aliased(Result)
@@ -45,13 +43,13 @@ class Base:
     """What a run builds on."""
 
     # The default branch up to the merge base.
-    line: Line
+    line: Lineage
     # `partial`: a merge may be missing from the graph. `guessed`: the graph leads to no merge base.
     certainty: Literal["exact", "partial", "criss-cross", "guessed"] = "exact"
     # The branch's commits that contain the merge base, without the run's own.
     since: frozenset[int] = frozenset()
     # None on the default branch itself, and where it is guessed.
-    merge_base: Link | None = None
+    merge_base: GraphCommit | None = None
 
 
 @dataclass(frozen=True)
@@ -79,11 +77,11 @@ class Baseline:
         beside = _OWN.run_id.in_(siblings) if run.commit else _OWN.run_id == run.id
         absent = (Result.series_id + 0).not_in(select(_OWN.series_id).where(beside))
         if jobs := session.scalars(runs.where(shared.exists())).all():
-            gone = read_samples(session, among(Result.run_id, jobs), absent)
+            gone = read_samples(session, in_ids(Result.run_id, jobs), absent)
         else:
             same_device = Result.device.in_(select(_OWN.device).where(_OWN.run_id == run.id))
             gone = read_samples(session, Result.run_id.in_(runs.correlate(None)), absent, same_device)
-        return [spokesman(reruns) for reruns in grouped(gone, "series_id").values()]
+        return [representative(reruns) for reruns in grouped(gone, "series_id").values()]
 
 
 def find_baseline(session: Session, run: Run) -> Baseline | None:
@@ -104,7 +102,7 @@ def _base_of(session: Session, run: Run) -> Base:
     on_default = on_default_branch(run.project)
     if run.commit and is_on_default_branch(run):
         # Only its own runs count, or a fast-forward would bring a broken branch's results as an excuse.
-        return Base(replace(commit_line(session, run.commit).before(run.commit.position), runs=on_default))
+        return Base(replace(commit_lineage(session, run.commit).before(run.commit.position), runs=on_default))
     tips = [commit_id for commit_id in (run.builds_on_id, run.commit_id) if commit_id]
     ancestry = Ancestry(session, tips)
     bases = ancestry.merge_bases(run.id)
@@ -113,7 +111,7 @@ def _base_of(session: Session, run: Run) -> Base:
     # Other runs count where the default branch had the commit by then, so that being merged excuses nothing.
     had_landed, is_other = Commit.landed_run_id < run.id, Commit.id != (run.commit_id or 0)
     runs = (on_default & (had_landed | is_other)) | (had_landed & is_other)
-    line = replace(commit_line(session, session.get_one(Commit, bases[0].id)), runs=runs)
+    line = replace(commit_lineage(session, session.get_one(Commit, bases[0].id)), runs=runs)
     since = frozenset(ancestry.containing(bases[0].id) - {run.commit_id})
     if bases[1:]:
         return Base(line, "criss-cross", since, bases[0])
@@ -123,11 +121,11 @@ def _base_of(session: Session, run: Run) -> Base:
     return Base(line, "exact" if is_whole else "partial", since, bases[0])
 
 
-def _as_first_posted(session: Session, run: Run) -> Line:
+def _as_first_posted(session: Session, run: Run) -> Lineage:
     """The default branch as it stood then, so that a rerun of old code is not held to later fixes."""
     while run.rerun_of:
         run = get_run(session, run.rerun_of)
-    line = replace(trunk_line(run.project_id), runs=on_default_branch(run.project))
+    line = replace(trunk_lineage(run.project_id), runs=on_default_branch(run.project))
     tip = line.newest(session, Commit.landed_run_id < run.id)
     return line.before(tip.position + 1) if tip else line
 
@@ -136,7 +134,7 @@ def series_of(run: Run) -> Select[int]:
     return select(_OWN.series_id).where(_OWN.run_id == run.id)
 
 
-def sharing_series(session: Session, run: Run, line: Line) -> ColumnElement[bool]:
+def sharing_series(session: Session, run: Run, line: Lineage) -> ColumnElement[bool]:
     """Of a commit. Runs from before any of these series began are skipped, or a new job would read all."""
     first = select(func.min(Result.run_id)).where(Result.series_id == _OWN.series_id).scalar_subquery()
     began = session.scalar(select(func.min(first)).select_from(_OWN).where(_OWN.run_id == run.id))
@@ -145,11 +143,11 @@ def sharing_series(session: Session, run: Run, line: Line) -> ColumnElement[bool
     return has_result(SETTLED, shared.correlate_except(_OWN).exists(), of_run=counted)
 
 
-def _counted_runs(commit: Commit, line: Line) -> Select[int]:
+def _counted_runs(commit: Commit, line: Lineage) -> Select[int]:
     return select(Run.id).join(Run.commit).where(Run.commit_id == commit.id, line.runs)
 
 
-def _closest_run(session: Session, run: Run, commit: Commit, line: Line) -> Run:
+def _closest_run(session: Session, run: Run, commit: Commit, line: Lineage) -> Run:
     """Of the commit's runs, the latest of those that share the most series."""
     shared = func.count(case((Result.series_id.in_(series_of(run)), 1)))
     counted = Result.run_id.in_(_counted_runs(commit, line))
@@ -175,7 +173,7 @@ def _passed_in_between(session: Session, run: Run, pairs: Collection[tuple[Sampl
         return set()
     found = set()
     for commit_id, olds in grouped((before for before, _ in pairs), "commit_id").items():
-        between = trunk_line(run.project_id).within(
+        between = trunk_lineage(run.project_id).within(
             session.get_one(Commit, commit_id).position + 1, run.commit.position - 1
         )
         commits = between.commits().with_only_columns(Commit.id).order_by(None)
@@ -195,13 +193,13 @@ def _maybe_fixed_in_base(
         return set()
     # A merge base off the trunk is only in those commits of the trunk that came with it, or later.
     has_it = [] if merge_base.on_trunk else [Commit.landed_run_id >= (merge_base.landed_run_id or 0)]
-    after_it = trunk_line(run.project_id).within(merge_base.position + 1, MAX_ID)
+    after_it = trunk_lineage(run.project_id).within(merge_base.position + 1, MAX_ID)
     later = after_it.results(Result.series_id == Series.id, JUDGED, *has_it)
     statuses = (
         later.with_only_columns(Result.status).order_by(None).order_by(Commit.position + 0, Result.status)
     )
     is_pass = statuses.correlate(Series).limit(1).scalar_subquery() == "passed"
-    return set(session.scalars(select(Series.id).where(among(Series.id, untested), is_pass)))
+    return set(session.scalars(select(Series.id).where(in_ids(Series.id, untested), is_pass)))
 
 
 def _by_ancestry(
@@ -236,7 +234,7 @@ def _by_ancestry(
 
 def _passing(session: Session, series: Collection[int], runs: ColumnElement[bool]) -> set[int]:
     passed = select(Result.run_id).where(Result.series_id == Series.id, Result.status == "passed", runs)
-    return set(session.scalars(select(Series.id).where(among(Series.id, series), passed.exists())))
+    return set(session.scalars(select(Series.id).where(in_ids(Series.id, series), passed.exists())))
 
 
 def _is_same_failure(before: Sample, after: Sample) -> bool | None:

@@ -8,10 +8,11 @@ from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
 from ulpwatch.execution.result import run_status
-from ulpwatch_server.history import wording
+from ulpwatch_server.commits.lineage import Lineage, commit_lineage
+from ulpwatch_server.db.tables import Result, Run
+from ulpwatch_server.history.acknowledgements import acknowledged
 from ulpwatch_server.history.baseline import Baseline, Doubt, doubts, find_baseline, sharing_series
-from ulpwatch_server.history.coverage import acknowledged
-from ulpwatch_server.history.lines import Line, commit_line
+from ulpwatch_server.history.drift import Drift
 from ulpwatch_server.history.samples import (
     Sample,
     contradiction,
@@ -22,10 +23,7 @@ from ulpwatch_server.history.samples import (
     what_changed,
 )
 from ulpwatch_server.history.state import State, earlier_states
-from ulpwatch_server.history.transitions import Change, lists_of, passed_by_chance, same_failure_in
-from ulpwatch_server.history.worsening import worsened
-from ulpwatch_server.results.models import Result
-from ulpwatch_server.runs.models import Run
+from ulpwatch_server.history.transitions import Change, lists_of, passed_by_chance, same_failure_in, worsened
 
 LISTS = (
     *("new_failures", "fixed", "still_failing", "drifted", "flaky"),
@@ -69,7 +67,7 @@ def changes_against(
     """For a caller that has read the samples. The other run's past serves only to find drift."""
     own, commit = _own(run, beside), other.commit
     states = {old.series_id: State.of([old], [old]) for old in theirs if old.series_id in own}
-    line = commit_line(session, commit).before(commit.position) if commit else Line(other.project_id)
+    line = commit_lineage(session, commit).before(commit.position) if commit else Lineage(other.project_id)
     wanted = [key for key, state in states.items() if state.sample and could_drift(state.sample, own[key])]
     earlier = earlier_states(session, line, sharing_series(session, run, line), wanted) if wanted else {}
     lists = _lists(session, own, beside, _Before(states, _pasts(states, earlier)))
@@ -141,8 +139,8 @@ def _lists(
     reruns = grouped(beside, "series_id")
     drifts = {key: drift for key, past in before.pasts.items() if (drift := drift_of(past, own[key]))}
     worse = worsened(session, _old_failures(own, before.pasts))
-    objections = {own[key].id: wording.DOUBTS[doubt] for key, doubt in before.doubts.items()}
-    objections |= {result_id: wording.far_worse(how) for (_, result_id), how in worse.items()}
+    objections = {own[key].id: DOUBT_MESSAGES[doubt] for key, doubt in before.doubts.items()}
+    objections |= {result_id: describe_far_worse(how) for (_, result_id), how in worse.items()}
     suspect = [sample for key, sample in own.items() if sample.broken or key in drifts]
     records = acknowledged(session, suspect, past_the_fix=before.doubts)
     lists: dict[str, list[Change]] = {name: [] for name in LISTS}
@@ -159,18 +157,20 @@ def _lists(
             lists["new_failures"].append(replace(change, message=objection))
         for name in () if objection else lists_of(past, sample, drift):
             if name != "fixed" or not passed_by_chance(change, reruns[key], before.states[key].reruns):
-                message = wording.describe(name, old, sample, change.changed, drift)
+                message = describe_change(name, old, sample, change.changed, drift)
                 lists[name].append(replace(change, message=message))
         if key not in before.states:
             lists["added"].append(change)
         if rival := contradiction(sample, reruns[key]):
-            flaky = replace(change, changed=what_changed(rival, sample), message=wording.flaky(sample, rival))
+            flaky = replace(
+                change, changed=what_changed(rival, sample), message=describe_flaky(sample, rival)
+            )
             lists["flaky"].append(flaky)
     return lists
 
 
 def _gone(old: Sample) -> Change:
-    return Change(old.name, old.device, None, old, [], wording.GONE)
+    return Change(old.name, old.device, None, old, [], GONE_MESSAGE)
 
 
 def _gate(own: Mapping[int, Sample], lists: Mapping[str, list[Change]]) -> dict[str, str]:
@@ -181,3 +181,61 @@ def _gate(own: Mapping[int, Sample], lists: Mapping[str, list[Change]]) -> dict[
         "any": run_status(Counter(sample.status_in_run for sample in own.values())),
         "new": run_status(Counter(counted)),
     }
+
+
+# MERGED: One sentence for each change.
+
+
+GONE_MESSAGE = "The baseline has this case, and this run does not."
+DOUBT_MESSAGES = {
+    "broke_again": "It fails in the baseline too, but has been fixed since, so this may be a new break.",
+    "unknown_base": (
+        "It fails on the default branch too, but this run's ancestry does not lead there, "
+        "so this may be another failure. Fetch more of the history."
+    ),
+}
+_PAST_TENSE = {
+    "cancelled": "was cancelled",
+    "passed": "passed",
+    "failed": "failed",
+    "unsupported": "was unsupported",
+    "unchecked": "was unchecked",
+}
+
+
+def describe_change(
+    list_name: str, before: Sample | None, after: Sample, changed: Sequence[str], drift: Drift | None
+) -> str:
+    if drift and list_name == "drifted":
+        rise = f"{drift.statistic} rose from {drift.before:.3g} to {drift.after:.3g}"
+        passes = "It passes again" if before and before.status != "passed" else "It still passes"
+        return f"{passes}, but {rise}{_conditions(changed)}."
+    if before is None:
+        return f"It {_past_tense(after)}, and has no earlier result to compare with."
+    if list_name == "redefined" and after.status == "passed":
+        return f"It passed{_conditions(changed)}, which does not show that the failure is fixed."
+    now = _past_tense(after) + _conditions(changed)
+    if list_name == "missing":
+        return f"No longer verified: it {now}; in the baseline it {_past_tense(before)}."
+    if _past_tense(before) == _past_tense(after):
+        return f"It {now}, as it did in the baseline."
+    return f"It {now}; in the baseline it {_past_tense(before)}."
+
+
+def describe_far_worse(how: str) -> str:
+    return f"It failed in the baseline too, but is far worse: {how}."
+
+
+def describe_flaky(sample: Sample, rival: Sample) -> str:
+    outcome = "gave another output" if sample.status == rival.status else _past_tense(rival)
+    kernel = ", with another kernel" if "kernel" in what_changed(rival, sample) else ""
+    return f"In run {rival.run_id}, of the same commit, it {outcome}{kernel}."
+
+
+def _past_tense(sample: Sample) -> str:
+    return _PAST_TENSE.get(sample.status) or f"ended in an error ({sample.error_kind})"
+
+
+def _conditions(changed: Sequence[str]) -> str:
+    phrases = {"inputs": "on other inputs", "checks": "under other checks"}
+    return " and".join(f" {phrase}" for name, phrase in phrases.items() if name in changed)

@@ -3,29 +3,25 @@
 import re
 import shlex
 from collections.abc import Sequence
+from difflib import get_close_matches
+from http import HTTPStatus
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import HTMLResponse, JSONResponse
-from sqlalchemy import func, select
+from sqlalchemy import Select, func, select
 from sqlalchemy.orm import Session
 
 from ulpwatch.client.history_csv import history_csv
 from ulpwatch.errors import look_up, within
-from ulpwatch_server.database import MAX_ID
-from ulpwatch_server.history import compare_page
-from ulpwatch_server.history.cases_page import list_cases, suggest_cases
-from ulpwatch_server.history.chart import Chart
-from ulpwatch_server.history.chart_rows import METRICS, likely_picks, rows_of, timelines_of
-from ulpwatch_server.history.schemas import HistoryOut
+from ulpwatch_server.db.engine import MAX_ID
+from ulpwatch_server.db.lookups import get_project, get_series, word_pattern
+from ulpwatch_server.db.tables import Project, Result, Run, Series
+from ulpwatch_server.history.api import HistoryOut
+from ulpwatch_server.history.chart import METRICS, Chart, likely_picks, rows_of, timelines_of
+from ulpwatch_server.history.state import State, home_branch, recent_on_branch, states_of
 from ulpwatch_server.history.timeline import MAX_UNTESTED, Blame
-from ulpwatch_server.projects.models import Project, Series
-from ulpwatch_server.projects.queries import get_project, get_series
-from ulpwatch_server.projects.schemas import QueryText
-from ulpwatch_server.rendering import render
-from ulpwatch_server.results.models import Result
-from ulpwatch_server.runs.models import Run
-from ulpwatch_server.web import BaseUrl, Paging, Reading
+from ulpwatch_server.web.dependencies import BaseUrl, Paging, QueryText, SessionDep, render
 
 COMMITS_SHOWN = 40
 COMMITS_DOWNLOADED = 2000
@@ -35,13 +31,12 @@ _BRANCHES_OFFERED = 50
 Cursor = Annotated[int | None, Query(ge=0, le=MAX_ID)]
 
 router = APIRouter()
-router.include_router(compare_page.router)
 
 
 @router.get("/projects/{project}/history")
 def history_page(
     project: str,
-    session: Reading,
+    session: SessionDep,
     case: QueryText = "",
     device: QueryText = "",
     branch: QueryText = "",
@@ -92,7 +87,7 @@ def download_history(
     project: str,
     kind: Literal["csv", "json"],
     case: QueryText,
-    session: Reading,
+    session: SessionDep,
     base_url: BaseUrl,
     device: QueryText = "",
     branch: QueryText = "",
@@ -131,3 +126,66 @@ def _recent_branches(session: Session, project: Project) -> list[str]:
     runs = select(Run.branch).where(Run.project_id == project.id).order_by(Run.id.desc())
     names = dict.fromkeys([project.trunk, *session.scalars(runs.limit(20 * _BRANCHES_OFFERED))])
     return [name for name in names if name][:_BRANCHES_OFFERED]
+
+
+# MERGED: A project's cases, from which a history is chosen.
+
+
+_CASES_PER_PAGE = 100
+_WORDS = 10
+_SPELLINGS_TRIED = 5000
+
+
+Cases = dict[str, list[tuple[str, State | None]]]
+
+
+def list_cases(session: Session, project: Project, search: str, after: str, branch: str) -> HTMLResponse:
+    names = session.scalars(
+        _case_names(project, search).where(Series.name > after).limit(_CASES_PER_PAGE + 1)
+    ).all()
+    last = names[_CASES_PER_PAGE - 1] if len(names) > _CASES_PER_PAGE else None
+    return _cases_page(
+        session, project, names[:_CASES_PER_PAGE], branch, HTTPStatus.OK, q=search, after=after, last=last
+    )
+
+
+def suggest_cases(session: Session, project: Project, name: str, branch: str) -> HTMLResponse:
+    """The names that contain it, as a sweep's points do, or else the nearest spellings."""
+    names = session.scalars(_case_names(project, name).limit(_CASES_PER_PAGE)).all() or get_close_matches(
+        name[:200], session.scalars(_case_names(project, "").limit(_SPELLINGS_TRIED)).all(), n=10
+    )
+    return _cases_page(session, project, names, branch, HTTPStatus.NOT_FOUND, q=name, unknown=True)
+
+
+def _cases_page(
+    session: Session,
+    project: Project,
+    names: Sequence[str],
+    asked: str,
+    status: HTTPStatus,
+    **context: object,
+) -> HTMLResponse:
+    branch = asked or home_branch(session, project)
+    cases = _states_by_case(session, project, branch, names)
+    return render(
+        "history/cases.html", status, project=project, cases=cases, branch=branch, asked=asked, **context
+    )
+
+
+def _case_names(project: Project, search: str) -> Select[str]:
+    words = [word[:1000] for word in search.split()[:_WORDS]]
+    found = [Series.name.icontains(word, autoescape=True) for word in words]
+    # SQLite calls back into Python for a pattern, so it sees only the names that are left.
+    found += [Series.name.regexp_match(word_pattern(word)) for word in words if "=" in word]
+    return select(Series.name).where(Series.project_id == project.id, *found).distinct().order_by(Series.name)
+
+
+def _states_by_case(session: Session, project: Project, branch: str | None, names: Sequence[str]) -> Cases:
+    """For each name, its devices with their state on the branch, if they have one."""
+    query = select(Series).where(Series.project_id == project.id, Series.name.in_(names))
+    series = session.scalars(query.order_by(Series.device)).all()
+    states = states_of(session, recent_on_branch(session, project, branch), [each.id for each in series])
+    found: Cases = {name: [] for name in names}
+    for each in series:
+        found[each.name].append((each.device, states.get(each.id)))
+    return found

@@ -8,11 +8,10 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, and_, or_, select
 from sqlalchemy.orm import Session
 
-from ulpwatch_server.database import among
+from ulpwatch_server.commits.lineage import has_result
+from ulpwatch_server.db.engine import in_ids
+from ulpwatch_server.db.tables import NO_VERDICT, Result, Run
 from ulpwatch_server.history.drift import WINDOW, Drift, Observation, find_drift, may_drift
-from ulpwatch_server.history.lines import has_result
-from ulpwatch_server.results.models import NO_VERDICT, Result
-from ulpwatch_server.runs.models import Run
 
 BROKEN = or_(Result.status == "failed", and_(Result.status == "error", Result.error_kind != "infrastructure"))
 JUDGED = or_(Result.status == "passed", BROKEN)
@@ -95,7 +94,7 @@ def read_samples(session: Session, *conditions: ColumnElement[bool]) -> list[Sam
 
 
 def at_commits(commit_ids: Iterable[int]) -> ColumnElement[bool]:
-    return Result.run_id.in_(select(Run.id).where(among(Run.commit_id, commit_ids)).correlate(None))
+    return Result.run_id.in_(select(Run.id).where(in_ids(Run.commit_id, commit_ids)).correlate(None))
 
 
 def passes(*series: ColumnElement[bool]) -> ColumnElement[bool]:
@@ -115,7 +114,7 @@ def grouped(samples: Iterable[Sample], field: str) -> defaultdict[int, list[Samp
     return groups
 
 
-def spokesman(reruns: Sequence[Sample]) -> Sample:
+def representative(reruns: Sequence[Sample]) -> Sample:
     """The worst of a series' results at one commit. A pass gives way to a later result with no verdict."""
     if len(reruns) == 1:
         return reruns[0]

@@ -1,21 +1,21 @@
-"""A case's state at a commit. The gate, a branch's health, the badge and the lists of cases all read it here.
-
-The state is the worst result at the nearest commit where the case ran to its end. A queued or cancelled
-result, or an infrastructure error, changes nothing. A case that has left its suite has no state.
-"""
+"""The newest tested commits of a line, with their runs. States and recent changes are read from these."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Text, case, cast, func, select
+from sqlalchemy import ColumnElement, Text, and_, case, cast, func, or_, select, union_all
 from sqlalchemy.orm import Session
 
-from ulpwatch_server.database import among
+from ulpwatch_server.commits.lineage import Lineage, branch_lineage, has_result, ran_in
+from ulpwatch_server.commits.order import guess_default
+from ulpwatch_server.db.engine import in_ids
+from ulpwatch_server.db.tables import COMPARE, Commit, Project, Result, Run, Series
 from ulpwatch_server.history.drift import WINDOW
-from ulpwatch_server.history.lines import Line, ran_in
-from ulpwatch_server.history.revisions import Recent
 from ulpwatch_server.history.samples import (
     JUDGED,
     SETTLED,
@@ -23,11 +23,158 @@ from ulpwatch_server.history.samples import (
     grouped,
     last_pass,
     read_samples,
-    spokesman,
+    representative,
 )
-from ulpwatch_server.projects.models import Commit, Series
-from ulpwatch_server.results.models import Result
-from ulpwatch_server.runs.models import Run
+
+# A case that has not run for this many tested commits is retired.
+REVISIONS_READ = 50
+# The sum keeps a planner off the index by series, which would walk the results of every commit.
+SERIES = (Result.series_id + 0).label("series")
+
+
+class RunInfo(NamedTuple):
+    id: int
+    commit_id: int | None
+    rerun_of: int | None
+    suite: str | None
+    device: str | None
+    created_at: datetime
+    builds_on_id: int | None
+
+
+@dataclass(frozen=True)
+class Revision:
+    """A tested commit with all its runs or, on a branch without commits, one run with its reruns."""
+
+    commit: Commit | None
+    # Oldest first.
+    runs: list[RunInfo]
+
+    @property
+    def run_ids(self) -> list[int]:
+        return [run.id for run in self.runs]
+
+    @property
+    def tested_at(self) -> datetime:
+        return self.runs[-1].created_at
+
+
+@dataclass(frozen=True)
+class RecentRevisions:
+    line: Lineage
+    # Newest first. A revision's index is its age.
+    revisions: list[Revision]
+
+    @cached_property
+    def age_of_run(self) -> dict[int, int]:
+        """The newest revision's runs come first."""
+        return {run.id: age for age, revision in enumerate(self.revisions) for run in revision.runs}
+
+    @cached_property
+    def runs(self) -> dict[int, RunInfo]:
+        """In the same order."""
+        return {run.id: run for revision in self.revisions for run in revision.runs}
+
+    def by_age(self, runs: Mapping[int, int]) -> dict[int, list[int]]:
+        """Series, by the age of the run that each is mapped to."""
+        ages = defaultdict(list)
+        for series_id, run_id in runs.items():
+            ages[self.age_of_run[run_id]].append(series_id)
+        return ages
+
+    def revision_of(self, run_id: int) -> Revision:
+        return self.revisions[self.age_of_run[run_id]]
+
+    def runs_between(self, newest: int, oldest: int) -> ColumnElement[bool]:
+        """Of a result, by age and with both ends."""
+        return in_ids(Result.run_id, (run for run, age in self.age_of_run.items() if newest <= age <= oldest))
+
+    def results_of(self, series_by_age: Mapping[int, Collection[int]]) -> ColumnElement[bool]:
+        """Those of some series at some ages. It seeks for each."""
+        parts = [
+            select(Result.id)
+            .where(in_ids(Result.run_id, runs), in_ids(Result.series_id, ids))
+            .correlate(None)
+            for ids, runs in self._runs(series_by_age) or [((), ())]
+        ]
+        # A union, since SQLite may answer alternatives by reading the whole table.
+        return Result.id.in_(union_all(*parts))
+
+    def index_entries_of(
+        self, series_by_age: Mapping[int, Collection[int]], all_to: int
+    ) -> ColumnElement[bool]:
+        """The same and every result up to the age `all_to`, for a query that reads only the index by run."""
+        runs = (run for run, age in self.age_of_run.items() if age <= all_to or age in series_by_age)
+        some = (
+            in_ids(Result.run_id, runs) & in_ids(SERIES.element, ids)
+            for ids, runs in self._runs(series_by_age)
+        )
+        return and_(in_ids(Result.run_id, runs), or_(self.runs_between(0, all_to), *some))
+
+    def _runs(
+        self, series_by_age: Mapping[int, Collection[int]]
+    ) -> list[tuple[Iterable[int], Iterable[int]]]:
+        runs_by_series: dict[frozenset[int], list[int]] = defaultdict(list)
+        for age, series in series_by_age.items():
+            runs_by_series[frozenset(series)] += self.revisions[age].run_ids
+        return list(runs_by_series.items())
+
+
+_RUNS = select(*(getattr(Run, name) for name in RunInfo._fields))
+
+
+def recent_on(session: Session, line: Lineage) -> RecentRevisions:
+    """Where a branch has merged the trunk, its own commits are followed by those of the trunk from there."""
+    parts = [line]
+    if line.merged:
+        parts = [replace(line, fork=None), Lineage(line.project_id, fork=line.merged)]
+    tested = (part.commits(has_result(of_run=line.runs)).limit(REVISIONS_READ) for part in parts)
+    commits = [commit for query in tested for commit in session.scalars(query)][:REVISIONS_READ]
+    query = _RUNS.join(Run.commit).where(in_ids(Run.commit_id, (commit.id for commit in commits)), line.runs)
+    runs = defaultdict(list)
+    for run in map(RunInfo._make, session.execute(query.order_by(Run.id))):
+        runs[run.commit_id].append(run)
+    return RecentRevisions(
+        line, [Revision(commit, _without_old_merges(runs[commit.id])) for commit in commits]
+    )
+
+
+def _without_old_merges(runs: list[RunInfo]) -> list[RunInfo]:
+    """A trial merge tested other code than a later run of its suite that builds on something else."""
+    targets: dict[tuple[str | None, str | None], int | None] = {
+        (run.suite, run.device): run.builds_on_id for run in runs if run.suite and not run.rerun_of
+    }
+    return [x for x in runs if x.builds_on_id in (None, targets.get((x.suite, x.device), x.builds_on_id))]
+
+
+def recent_on_branch(session: Session, project: Project, name: str | None) -> RecentRevisions:
+    """None stands for the runs that name no branch."""
+    recent = recent_on(session, branch_lineage(session, project, name))
+    return (
+        recent if recent.revisions else RecentRevisions(recent.line, _without_commits(session, project, name))
+    )
+
+
+def _without_commits(session: Session, project: Project, name: str | None) -> list[Revision]:
+    query = _RUNS.where(Run.project_id == project.id, Run.branch == name, Run.commit_id.is_(None))
+    if name == project.trunk and name is not None:
+        # A fork's pull request may come from a branch of the same name.
+        query = query.where(Run.pull_request.is_(None))
+    originals = query.where(Run.rerun_of.is_(None)).order_by(Run.id.desc()).limit(REVISIONS_READ)
+    families = {run.id: [run] for run in map(RunInfo._make, session.execute(originals))}
+    revisions = [Revision(None, runs) for runs in families.values()]
+    reruns = query.where(Run.rerun_of >= min(families, default=0)).order_by(Run.id)
+    # A rerun repeats old code, however late it is.
+    for run in map(RunInfo._make, session.execute(reruns)):
+        if run.rerun_of in families:
+            families[run.id] = families[run.rerun_of]
+            families[run.id].append(run)
+    return revisions
+
+
+# MERGED: A case's state at a commit. The gate, a branch's health, the badge and the lists of cases all read it here.
+# MERGED: The state is the worst result at the nearest commit where the case ran to its end. A queued or cancelled
+# MERGED: result, or an infrastructure error, changes nothing. A case that has left its suite has no state.
 
 
 class State(NamedTuple):
@@ -41,7 +188,7 @@ class State(NamedTuple):
 
     @classmethod
     def of(cls, reruns: list[Sample], latest: list[Sample]) -> "State":
-        worst = spokesman(reruns)
+        worst = representative(reruns)
         return cls(worst, reruns, latest) if worst.settled else cls(None, [], latest)
 
     @property
@@ -51,17 +198,19 @@ class State(NamedTuple):
     @property
     def shown(self) -> Sample:
         """A failure stays in view, while a pass gives way to a newer result that has not finished."""
-        return self.sample if self.sample and self.sample.broken else spokesman(self.latest)
+        return self.sample if self.sample and self.sample.broken else representative(self.latest)
 
 
-def states_of(session: Session, recent: Recent, series: Collection[int] | None = None) -> dict[int, State]:
+def states_of(
+    session: Session, recent: RecentRevisions, series: Collection[int] | None = None
+) -> dict[int, State]:
     """By series, at the end of the line. Without `series`, those of all."""
     if not recent.revisions:
         return {}
-    only = [] if series is None else [among(Result.series_id + 0, series)]
+    only = [] if series is None else [in_ids(Result.series_id + 0, series)]
     latest = grouped(read_samples(session, recent.runs_between(0, 0), *only), "series_id")
     latest |= _awaited(session, recent, None if series is None else set(series) - latest.keys())
-    unfinished = [key for key, samples in latest.items() if not spokesman(samples).settled]
+    unfinished = [key for key, samples in latest.items() if not representative(samples).settled]
     earlier = _samples_beside(session, recent, last_runs_before(session, recent, 0, unfinished, SETTLED))
     states = {key: State.of(earlier.get(key, samples), samples) for key, samples in latest.items()}
     unjudged = [key for key, state in states.items() if state.sample and not state.sample.judged]
@@ -72,7 +221,7 @@ def states_of(session: Session, recent: Recent, series: Collection[int] | None =
 
 def last_runs_before(
     session: Session,
-    recent: Recent,
+    recent: RecentRevisions,
     age: int,
     series: Collection[int] | None,
     *of_result: ColumnElement[bool],
@@ -84,17 +233,21 @@ def last_runs_before(
     present = select(Result.series_id).where(recent.runs_between(age, age), *of_result).correlate(None)
     rank = case({run_id: number for number, run_id in enumerate(older)}, value=Result.run_id)
     nearest = select(func.min(rank)).where(ran_in(older), *of_result).scalar_subquery()
-    wanted = Series.project_id == recent.line.project_id if series is None else among(Series.id, series)
+    wanted = Series.project_id == recent.line.project_id if series is None else in_ids(Series.id, series)
     rows = session.execute(select(Series.id, nearest).where(wanted, Series.id.not_in(present)))
     return {series_id: older[number] for series_id, number in rows if number is not None}
 
 
-def _samples_beside(session: Session, recent: Recent, runs: Mapping[int, int]) -> dict[int, list[Sample]]:
+def _samples_beside(
+    session: Session, recent: RecentRevisions, runs: Mapping[int, int]
+) -> dict[int, list[Sample]]:
     """Each series' results at the revision of the run that it is mapped to."""
     return grouped(read_samples(session, recent.results_of(recent.by_age(runs))), "series_id") if runs else {}
 
 
-def _awaited(session: Session, recent: Recent, series: Collection[int] | None) -> dict[int, list[Sample]]:
+def _awaited(
+    session: Session, recent: RecentRevisions, series: Collection[int] | None
+) -> dict[int, list[Sample]]:
     """The last results of the series that the newest revision lacks, unless they have left their suites."""
     if not (last_runs := last_runs_before(session, recent, 0, series)):
         return {}
@@ -113,7 +266,7 @@ def _awaited(session: Session, recent: Recent, series: Collection[int] | None) -
 
 
 def _superseded(
-    session: Session, recent: Recent, old: Collection[int], candidates: Collection[int]
+    session: Session, recent: RecentRevisions, old: Collection[int], candidates: Collection[int]
 ) -> tuple[set[int], set[int]]:
     """Those of the `old` runs whose suite has run again since, and those whose suite has surely run whole.
 
@@ -154,13 +307,13 @@ def _superseded(
 def _series_by_run(session: Session, run_ids: Collection[int]) -> dict[int, set[str]]:
     """Their ids come as one text for each run, which is several times quicker than a row for each."""
     ids = func.aggregate_strings(cast(Result.series_id, Text), ",")
-    query = select(Result.run_id, ids).where(among(Result.run_id, run_ids)).group_by(Result.run_id)
+    query = select(Result.run_id, ids).where(in_ids(Result.run_id, run_ids)).group_by(Result.run_id)
     rows = session.execute(query).all() if run_ids else ()
     return defaultdict(set, {run_id: set(listed.split(",")) for run_id, listed in rows})
 
 
 def earlier_states(
-    session: Session, line: Line, tested: ColumnElement[bool], series: Collection[int]
+    session: Session, line: Lineage, tested: ColumnElement[bool], series: Collection[int]
 ) -> dict[int, list[Sample]]:
     """Each series' state at the line's last commits that are `tested`, oldest first.
 
@@ -170,11 +323,11 @@ def earlier_states(
         return {}
     newest = line.commits(tested).with_only_columns(Commit.id, Commit.position).limit(WINDOW)
     positions = dict(session.execute(newest).all())
-    runs = select(Run.id).join(Run.commit).where(among(Run.commit_id, positions), line.runs).correlate(None)
-    samples = read_samples(session, Result.run_id.in_(runs), among(Result.series_id, series), SETTLED)
+    runs = select(Run.id).join(Run.commit).where(in_ids(Run.commit_id, positions), line.runs).correlate(None)
+    samples = read_samples(session, Result.run_id.in_(runs), in_ids(Result.series_id, series), SETTLED)
     samples.sort(key=lambda sample: positions[sample.commit_id or 0])
     states = {
-        key: [spokesman(reruns) for reruns in grouped(own, "commit_id").values()]
+        key: [representative(reruns) for reruns in grouped(own, "commit_id").values()]
         for key, own in grouped(samples, "series_id").items()
     }
     unpassed = [key for key in series if not last_pass(states.get(key, ()))]
@@ -183,11 +336,32 @@ def earlier_states(
     return states
 
 
-def _last_passes(session: Session, line: Line, series: Collection[int]) -> list[Sample]:
+def _last_passes(session: Session, line: Lineage, series: Collection[int]) -> list[Sample]:
     if not series:
         return []
     newest = line.results(Result.series_id == Series.id, Result.status == "passed").correlate(Series)
     ids = select(newest.with_only_columns(Result.id).limit(1).scalar_subquery()).where(
-        among(Series.id, series)
+        in_ids(Series.id, series)
     )
-    return read_samples(session, among(Result.id, filter(None, session.scalars(ids))))
+    return read_samples(session, in_ids(Result.id, filter(None, session.scalars(ids))))
+
+
+# MERGED: The branches that a project's pages offer, and the one that they open on.
+
+
+_BRANCHES_OFFERED = 50
+
+
+def recent_branches(session: Session, project: Project) -> list[str | None]:
+    """The one with the latest run first."""
+    names = select(Run.branch).where(Run.project_id == project.id).group_by(Run.branch)
+    return [*session.scalars(names.order_by(func.max(Run.id).desc()).limit(_BRANCHES_OFFERED))]
+
+
+def home_branch(session: Session, project: Project) -> str | None:
+    """History guesses the default branch from runs with commits, which a project may not have."""
+    if project.trunk is not None or branch_lineage(session, project, None).newest(session):
+        return project.trunk
+    names = recent_branches(session, project)
+    # Files that were dropped on the Compare page say nothing of the project's health.
+    return guess_default([name for name in names if name != COMPARE] or names)

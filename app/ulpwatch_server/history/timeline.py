@@ -9,11 +9,11 @@ from sqlalchemy.orm import Session
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
 from ulpwatch.report.summary import headline_report
-from ulpwatch_server.database import among
-from ulpwatch_server.history.coverage import acknowledged
+from ulpwatch_server.commits.lineage import Lineage, branch_lineage, has_result, span_of
+from ulpwatch_server.db.engine import in_ids
+from ulpwatch_server.db.tables import Acknowledgement, Commit, Part, Project, Result, Run, Series
+from ulpwatch_server.history.acknowledgements import acknowledged
 from ulpwatch_server.history.drift import WINDOW, Drift
-from ulpwatch_server.history.lines import Line, branch_line, has_result, span_of
-from ulpwatch_server.history.models import Acknowledgement
 from ulpwatch_server.history.samples import (
     BROKEN,
     SETTLED,
@@ -25,13 +25,10 @@ from ulpwatch_server.history.samples import (
     grouped,
     passes,
     read_samples,
-    spokesman,
+    representative,
     what_changed,
 )
-from ulpwatch_server.projects.models import Commit, Project, Series
-from ulpwatch_server.results.models import Part, Result
-from ulpwatch_server.runs.models import Run
-from ulpwatch_server.web import Paging
+from ulpwatch_server.web.dependencies import Paging
 
 MAX_UNTESTED = 1000
 
@@ -85,7 +82,7 @@ def timeline_of(
     """A page of commits, newest first."""
     span = span_of(session, series.id)
     branch = branch or _home_branch(session, project, series, span)
-    line = rest = branch_line(session, project, branch).within(*span)
+    line = rest = branch_lineage(session, project, branch).within(*span)
     if paging.cursor is not None:
         last_seen = session.get(Commit, paging.cursor)
         if last_seen is None or last_seen.project_id != project.id:
@@ -100,14 +97,14 @@ def timeline_of(
 def _home_branch(session: Session, project: Project, series: Series, span: tuple[int, int]) -> str | None:
     """The default branch, unless the series has never run there."""
     of_series = Result.series_id == series.id
-    if branch_line(session, project, project.trunk).within(*span).newest(session, has_result(of_series)):
+    if branch_lineage(session, project, project.trunk).within(*span).newest(session, has_result(of_series)):
         return project.trunk
     runs = select(Run).join(Result, Result.run_id == Run.id).where(of_series, Run.commit_id.is_not(None))
     latest = session.scalar(runs.order_by(Result.id.desc()).limit(1))
     return latest.branch if latest else project.trunk
 
 
-def _steps(session: Session, series: Series, line: Line, page: Sequence[Commit]) -> list[Step]:
+def _steps(session: Session, series: Series, line: Lineage, page: Sequence[Commit]) -> list[Step]:
     of_series = Result.series_id == series.id
     past = line.before(page[-1].position)
     older = session.scalars(past.commits(has_result(of_series, SETTLED)).limit(WINDOW))
@@ -117,12 +114,12 @@ def _steps(session: Session, series: Series, line: Line, page: Sequence[Commit])
     reruns = grouped(
         read_samples(session, of_series, at_commits(commit.id for commit in commits)), "commit_id"
     )
-    samples = [spokesman(reruns[commit.id]) for commit in commits]
+    samples = [representative(reruns[commit.id]) for commit in commits]
     # Reports are large, so one is read whole only if a part may stand for it.
     part_failed = exists().where(Part.result_id == Result.id, Part.status == "failed")
     whole = case((part_failed, Result.report))
     details = select(Result.id, Run.branch, Result.report["stats"], whole).join(Result.run)
-    shown = among(Result.id, (sample.id for sample in samples[: len(page)]))
+    shown = in_ids(Result.id, (sample.id for sample in samples[: len(page)]))
     detail = {
         result_id: (name, headline_report(report)["stats"] if report else stats)
         for result_id, name, stats, report in session.execute(details.where(shown))
@@ -142,7 +139,7 @@ def _steps(session: Session, series: Series, line: Line, page: Sequence[Commit])
     return [replace(step, acknowledgement=records.get(step.sample.id)) for step in reversed(steps)]
 
 
-def blame(session: Session, line: Line, series_id: int) -> Blame:
+def blame(session: Session, line: Lineage, series_id: int) -> Blame:
     """The series' newest break on the line, whether or not it has been fixed. A crash is a break too."""
     of_series, position = Result.series_id == series_id, Commit.position
 
@@ -173,5 +170,5 @@ def drifted_at(session: Session, run: Run, series: Series) -> bool:
     """Whether the series' history shows a drift at the run's commit."""
     if run.commit is None:
         return False
-    line = branch_line(session, run.project, run.project.trunk if run.commit.on_trunk else run.branch)
+    line = branch_lineage(session, run.project, run.project.trunk if run.commit.on_trunk else run.branch)
     return _steps(session, series, line, [run.commit])[0].drift is not None

@@ -9,12 +9,10 @@ from typing import NamedTuple
 from sqlalchemy.orm import Session
 
 from ulpwatch.execution.result import run_status
-from ulpwatch_server.history.coverage import acknowledged
-from ulpwatch_server.history.models import Acknowledgement
-from ulpwatch_server.history.revisions import Recent, Revision
-from ulpwatch_server.history.samples import Sample, spokesman
-from ulpwatch_server.history.state import State, states_of
-from ulpwatch_server.results.models import NO_VERDICT
+from ulpwatch_server.db.tables import NO_VERDICT, Acknowledgement
+from ulpwatch_server.history.acknowledgements import acknowledged
+from ulpwatch_server.history.samples import Sample, representative
+from ulpwatch_server.history.state import RecentRevisions, Revision, State, states_of
 
 
 class Behind(NamedTuple):
@@ -31,7 +29,7 @@ class Behind(NamedTuple):
 
 @dataclass(frozen=True)
 class Health:
-    recent: Recent
+    recent: RecentRevisions
     states: list[State]
     # By result.
     records: Mapping[int, Acknowledgement] = field(default_factory=dict)
@@ -78,7 +76,7 @@ class Health:
     @cached_property
     def counts(self) -> Counter[str]:
         """Of the newest revision, by `Sample.standing`."""
-        return Counter(spokesman(state.latest).standing for state in self._newest)
+        return Counter(representative(state.latest).standing for state in self._newest)
 
     @cached_property
     def waiting(self) -> list[Sample]:
@@ -130,7 +128,7 @@ class Health:
         return odd[0].run_id if odd else self.recent.revisions[0].run_ids[-1]
 
 
-def health_of(session: Session, recent: Recent) -> Health:
+def health_of(session: Session, recent: RecentRevisions) -> Health:
     """There is at least one revision."""
     states = list(states_of(session, recent).values())
     return Health(recent, states, acknowledged(session, [state.shown for state in states if state.broken]))

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from urllib.parse import urlencode
 
 from ulpwatch_server.history.samples import Sample
-from ulpwatch_server.usage import usage_class, usage_figure
+from ulpwatch_server.runs.sweeps import usage_class, usage_figure
 
 ROWS_PER_PAGE = 30
 _MAX_COLUMNS = 14

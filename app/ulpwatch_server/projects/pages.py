@@ -1,33 +1,26 @@
+import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from shlex import quote
 from typing import Annotated
 from urllib.parse import urlencode
 
 from fastapi import APIRouter, Depends, Path, Query
 from fastapi.responses import HTMLResponse
-from sqlalchemy import select
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from ulpwatch_server.auth.callers import TheCaller
-from ulpwatch_server.database import MAX_ID
-from ulpwatch_server.history.revisions import recent_on_branch
-from ulpwatch_server.hosts.queries import unserved_queues
-from ulpwatch_server.problems import NotFoundError
-from ulpwatch_server.projects.branches import home_branch, recent_branches
-from ulpwatch_server.projects.first_run import first_run_commands
+from ulpwatch_server.auth.callers import CallerDep
+from ulpwatch_server.db.engine import MAX_ID
+from ulpwatch_server.db.lookups import NotFoundError, all_projects, count_results, get_project
+from ulpwatch_server.db.tables import Project, Result, Run
+from ulpwatch_server.history.state import home_branch, recent_branches, recent_on_branch
 from ulpwatch_server.projects.health import Health, health_of
-from ulpwatch_server.projects.lately import lately_on
 from ulpwatch_server.projects.matrix import ROWS_PER_PAGE, matrix_of
-from ulpwatch_server.projects.models import Project
-from ulpwatch_server.projects.moved import LATELY, MAX_DRIFT_SUSPECTS
-from ulpwatch_server.projects.queries import all_projects, get_project
-from ulpwatch_server.projects.schemas import QueryText
-from ulpwatch_server.rendering import render
-from ulpwatch_server.results.models import Result
-from ulpwatch_server.runs.entries import read_entries
-from ulpwatch_server.runs.models import Run
-from ulpwatch_server.runs.queries import count_results, latest_runs
-from ulpwatch_server.web import BaseUrl, Paging, Reading
+from ulpwatch_server.projects.recent_changes import MAX_DRIFT_SUSPECTS, RECENT_REVISIONS, recent_changes_of
+from ulpwatch_server.runs.results_table import read_entries
+from ulpwatch_server.web.dependencies import BaseUrl, Paging, QueryText, SessionDep, render
+from ulpwatch_server.workers.queues import unserved_queues
 
 _RUNS_PER_PAGE = 15
 _PROJECTS_PER_PAGE = 20
@@ -56,7 +49,7 @@ class View:
 
 @router.get("/")
 def projects_page(
-    session: Reading, caller: TheCaller, base_url: BaseUrl, page: PageNumber = 1
+    session: SessionDep, caller: CallerDep, base_url: BaseUrl, page: PageNumber = 1
 ) -> HTMLResponse:
     projects = all_projects(session, caller.visible)
     shown = projects[(page - 1) * _PROJECTS_PER_PAGE : page * _PROJECTS_PER_PAGE]
@@ -79,7 +72,7 @@ def projects_page(
 @router.get("/projects/{project}")
 def project_page(
     name: Annotated[str, Path(alias="project")],
-    session: Reading,
+    session: SessionDep,
     base_url: BaseUrl,
     view: Annotated[View, Depends()],
 ) -> HTMLResponse:
@@ -103,7 +96,7 @@ def project_page(
         health=health,
         unserved=unserved_queues(session, health.waiting[0].run_id) if health and health.waiting else {},
         gists=_gists(session, health) if health else {},
-        lately=health and lately_on(session, health.recent),
+        lately=health and recent_changes_of(session, health.recent),
         matrix=health and matrix_of([state.shown for state in health.states], view.device, view.ops),
         runs=runs,
         older=older,
@@ -111,7 +104,7 @@ def project_page(
         badge_query=f"?{urlencode({'branch': branch})}" if branch and branch != project.trunk else "",
         badge=badge,
         base_url=base_url,
-        limits={"lately": LATELY, "suspects": MAX_DRIFT_SUSPECTS, "rows": ROWS_PER_PAGE},
+        limits={"lately": RECENT_REVISIONS, "suspects": MAX_DRIFT_SUSPECTS, "rows": ROWS_PER_PAGE},
         listed=_FAILURES_LISTED,
     )
 
@@ -135,3 +128,72 @@ def _runs(session: Session, project: Project, view: View) -> tuple[Sequence[Run]
     if view.cursor is not None:
         query = query.where(Run.id < view.cursor)
     return Paging(view.limit).split(session.scalars(query).all())
+
+
+def latest_runs(session: Session) -> Sequence[Run]:
+    """Each project's newest."""
+    newest = select(func.max(Run.id)).where(Run.project_id == Project.id).correlate(Project).scalar_subquery()
+    return session.scalars(select(Run).where(Run.id.in_(select(newest).select_from(Project)))).all()
+
+
+# MERGED: The commands that an empty page offers. A test pastes each into a shell.
+
+
+_SUITE = """cat > first.toml <<'END'
+project = "{project}"
+
+[[cases]]
+name = "add"
+op = "add"
+dims = {{ N = [7, 1000] }}
+inputs = {{ a = {{ shape = ["N"] }}, b = {{ shape = ["N"] }} }}
+
+[cases.kernel]
+backend = "python"
+entry = "add"
+source = "def add(a, b): return a + b"
+END
+ulpwatch run first.toml --server {server}{labels}"""
+
+_PYTEST = """cat > test_first.py <<'END'
+import numpy as np
+import ulpwatch
+
+def test_matmul():
+    a, b = np.random.default_rng(0).random((2, 64, 64), np.float32)
+    ulpwatch.assert_op("matmul", {{"a": a, "b": b}}, a @ b)
+END
+pytest test_first.py --ulpwatch-project={project} \\
+  --ulpwatch-server={server}{labels}"""
+
+_CURL = """curl {runs} \\
+  -H "Authorization: Bearer $ULPWATCH_TOKEN" \\
+  -H 'Content-Type: application/json' \\
+  -d '{{"project": {project},{labels}
+    "cases": [{{"name": "first",
+    "actual": {{"values": [1.0, 2.0, 3.0]}},
+    "expected": {{"values": [1.0, 2.0, 3.0000002]}}}}]}}'"""
+
+
+def first_run_commands(base_url: str, project: str | None = None) -> dict[str, str]:
+    """A project's name has no character that a shell or TOML would read.
+
+    With no project, they post to a sample one under one made-up commit, so that none of the three counts as
+    missing from the others. A real project gets no such commit, which would outrank its runs that have none.
+    """
+    labels = {} if project else {"commit": "first", "branch": "main"}
+    project = project or "hello"
+
+    def spelled(form: str) -> str:
+        return "".join(form.format(*label) for label in labels.items())
+
+    server, runs = quote(base_url), quote(f"{base_url}/api/v1/runs")
+    commands = {
+        "suite": _SUITE.format(project=project, server=server, labels=spelled(" \\\n  --{} {}")),
+        "pytest": _PYTEST.format(project=project, server=server, labels=spelled(" \\\n  --ulpwatch-{}={}")),
+        "curl": _CURL.format(project=json.dumps(project), runs=runs, labels=spelled(' "{}": "{}",')),
+    }
+    # Outside any checkout, whose default branch the sample would take.
+    for name in ("suite", "pytest") if labels else ():
+        commands[name] = f'(cd "$(mktemp -d)"\n{commands[name]})'
+    return commands

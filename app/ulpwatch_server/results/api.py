@@ -1,18 +1,87 @@
-from typing import Annotated, Any
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Annotated, Any, Self
 
 from fastapi import APIRouter, Depends, Query, Response
+from pydantic import BaseModel, Field
+from sqlalchemy import select
+from sqlalchemy.orm import Session
 
 from ulpwatch.cases.repro import case_of
+from ulpwatch.errors import ErrorKind
 from ulpwatch.html.heatmap import render_png
-from ulpwatch_server.hosts.queries import unserved_queues
-from ulpwatch_server.problems import NotFoundError
-from ulpwatch_server.results.evidence import View, get_tensor, read_elements, view_of
-from ulpwatch_server.results.models import Status
-from ulpwatch_server.results.queries import get_result, list_results, point_of
-from ulpwatch_server.results.schemas import ElementsOut, ResultOut
-from ulpwatch_server.runs.queries import get_run
+from ulpwatch.jsonable import Json
+from ulpwatch_server.db.lookups import NotFoundError, get_result, get_run
+from ulpwatch_server.db.tables import Result, Status
+from ulpwatch_server.results.evidence import ElementsOut, OutputView, get_tensor, read_elements, view_of
+from ulpwatch_server.results.recording import point_of
 from ulpwatch_server.tensors.api import tensor_response
-from ulpwatch_server.web import BaseUrl, Page, Paged, Reading, TheService, answers_with
+from ulpwatch_server.web.dependencies import (
+    BaseUrl,
+    Page,
+    Paging,
+    PagingDep,
+    ServiceDep,
+    SessionDep,
+    non_json_response,
+)
+from ulpwatch_server.workers.queues import unserved_queues
+
+
+class ErrorOut(BaseModel):
+    kind: ErrorKind
+    message: str
+
+
+class Digests(BaseModel):
+    inputs: str | None
+    output: str | None
+    kernel: str | None
+    checks: str
+
+
+class ResultOut(BaseModel):
+    id: int
+    run_id: int
+    url: str
+    name: str
+    base_name: str
+    status: Status
+    device: str
+    backend: str
+    op: str | None
+    dtype: str
+    dims: dict[str, int]
+    params: Json
+    report: Json | None = Field(description="Null until it is judged, for an error, and for a bare status.")
+    cause: str | None = Field(description="A failure's likeliest cause.")
+    headline: str | None = Field(description="Why it failed, in a sentence that names the failing part.")
+    error: ErrorOut | None
+    note: str | None = Field(
+        description="Why it is unsupported, the worker it waits for, or a client's message."
+    )
+    judged_by: str
+    digests: Digests
+    log: str = Field(description="What the compiler and the kernel printed.")
+    environment: Json | None
+    kernel_seconds: float | None
+    started_at: datetime | None
+    finished_at: datetime | None
+
+    @classmethod
+    def of(cls, result: Result, base_url: str, unserved: Mapping[str, str]) -> Self:
+        waits = result.status == "queued" and result.queue in unserved
+        derived = {
+            "note": f"Waiting for {unserved[result.queue]}." if waits else result.note,
+            "url": f"{base_url}/results/{result.id}",
+            "error": {"kind": result.error_kind, "message": result.error_message}
+            if result.status == "error"
+            else None,
+            "digests": {name: getattr(result, f"{name}_digest") for name in Digests.model_fields},
+        }
+        copied = {name: getattr(result, name) for name in cls.model_fields if name not in derived}
+        return cls.model_validate({**copied, **derived})
+
 
 reads = APIRouter()
 
@@ -26,20 +95,20 @@ Side = Annotated[int, Query(ge=1, le=MAX_WINDOW_SIDE, description="The window's 
 
 def _view(
     result_id: int,
-    session: Reading,
+    session: SessionDep,
     part: Annotated[str | None, Query(description=_PART)] = None,
-) -> View:
+) -> OutputView:
     return view_of(session, get_result(session, result_id), part)
 
 
-Viewed = Annotated[View, Depends(_view)]
+OutputDep = Annotated[OutputView, Depends(_view)]
 
 
 @reads.get("/runs/{run_id:id}/results")
 def read_results(
     run_id: int,
-    session: Reading,
-    paging: Paged,
+    session: SessionDep,
+    paging: PagingDep,
     base_url: BaseUrl,
     status: Annotated[Status | None, Query(description="Only results with this status.")] = None,
 ) -> Page[ResultOut]:
@@ -50,14 +119,14 @@ def read_results(
 
 
 @reads.get("/results/{result_id:id}")
-def read_result(result_id: int, session: Reading, base_url: BaseUrl) -> ResultOut:
+def read_result(result_id: int, session: SessionDep, base_url: BaseUrl) -> ResultOut:
     """One result, with its report or its error."""
     result = get_result(session, result_id)
     return ResultOut.of(result, base_url, unserved_queues(session, result.run_id))
 
 
 @reads.get("/results/{result_id:id}/case")
-def read_case(result_id: int, session: Reading) -> dict[str, Any]:
+def read_case(result_id: int, session: SessionDep) -> dict[str, Any]:
     """This result's case without its sweeps, ready to be posted or run again."""
     result = get_result(session, result_id)
     if result.judged_by == "client":
@@ -68,10 +137,10 @@ def read_case(result_id: int, session: Reading) -> dict[str, Any]:
     return case_of(point_of(result))
 
 
-@reads.get("/results/{result_id:id}/heatmap.png", **answers_with("image/png"))
+@reads.get("/results/{result_id:id}/heatmap.png", **non_json_response("image/png"))
 def read_heatmap(
-    view: Viewed,
-    service: TheService,
+    view: OutputDep,
+    service: ServiceDep,
     size: Annotated[int, Query(ge=16, le=2048, description="The most pixels on a side.")] = 512,
 ) -> Response:
     """Where the errors are. At any size, a cell shows the worst of its elements."""
@@ -85,9 +154,9 @@ def read_heatmap(
 
 @reads.get("/results/{result_id:id}/elements")
 def read_window(
-    view: Viewed,
-    session: Reading,
-    service: TheService,
+    view: OutputDep,
+    session: SessionDep,
+    service: ServiceDep,
     row: Corner = None,
     col: Corner = None,
     rows: Side = 16,
@@ -97,9 +166,17 @@ def read_window(
     return read_elements(session, service.store, view, (row, col), (rows, cols))
 
 
-@reads.get("/results/{result_id:id}/tensors/{name}", **answers_with("application/octet-stream"))
-def download_tensor(view: Viewed, name: str, session: Reading, service: TheService) -> Response:
+@reads.get("/results/{result_id:id}/tensors/{name}", **non_json_response("application/octet-stream"))
+def download_tensor(view: OutputDep, name: str, session: SessionDep, service: ServiceDep) -> Response:
     """`actual`, `expected` or a regenerated input, as .npy (.safetensors for bfloat16 and float8)."""
     if name in view.stored_ids:
         return tensor_response(name, service.store.checked_map(view.stored_ids[name]), session)
     return tensor_response(name, get_tensor(session, service.store, view, name), session)
+
+
+def list_results(session: Session, run_id: int, status: str | None, paging: Paging) -> Sequence[Result]:
+    """In the order of submission, which stays the same while results arrive."""
+    query = select(Result).where(Result.run_id == run_id, Result.id > (paging.cursor or 0))
+    if status:
+        query = query.where(Result.status == status)
+    return session.scalars(query.order_by(Result.id).limit(paging.limit + 1)).all()

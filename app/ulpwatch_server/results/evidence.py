@@ -1,29 +1,36 @@
 """The tensors behind a result: kept, uploaded, or made again from the case."""
 
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from http import HTTPStatus
+from typing import TypeVar
 
 import numpy as np
+from fastapi import HTTPException
+from pydantic import BaseModel, Field
 from sqlalchemy.orm import Session
 
+from ulpwatch import host_memory
 from ulpwatch.errors import InputError
+from ulpwatch.execution.case_process import CaseProcess, Save
 from ulpwatch.execution.execute import problems_of
 from ulpwatch.execution.inputs import make_tensor
 from ulpwatch.html.heatmap import worst_position
 from ulpwatch.jsonable import Json, jsonable
+from ulpwatch.progress import progress
 from ulpwatch.report.summary import failed_further_output, main_output
 from ulpwatch.tensors.blocks import make_block
 from ulpwatch.tensors.dtypes import Array, python_values
 from ulpwatch.tensors.identity import tensor_id
 from ulpwatch.tensors.layout import folded_shape
-from ulpwatch_server.comparing import is_comparison
-from ulpwatch_server.problems import NotFoundError
-from ulpwatch_server.results.large_work import room_to_generate
-from ulpwatch_server.results.models import Figures, Part, Result
-from ulpwatch_server.results.queries import plan_result
-from ulpwatch_server.results.schemas import ElementsOut
-from ulpwatch_server.tensors.queries import describer, dropped_among, uploads_in
-from ulpwatch_server.tensors.store import TensorStore
+from ulpwatch_server.db.lookups import NotFoundError
+from ulpwatch_server.db.tables import Part, ReportColumns, Result, is_comparison
+from ulpwatch_server.results.recording import plan_result
+from ulpwatch_server.storage.catalog import dropped_among, tensor_describer, uploads_in
+from ulpwatch_server.storage.store import TensorStore
 
 _NOT_KEPT = (
     "Only a summary was kept: tensors are kept for failures, up to ULPWATCH_KEEP_TENSOR_BYTES, "
@@ -37,15 +44,36 @@ _NOT_KEPT_OF_FILES = (
     "those that fail."
 )
 _NOT_SENT = "This result was judged elsewhere, and its tensors were not sent."
+# Even attention on fewer elements takes only seconds.
+_SMALL_ELEMENTS = 2**15
+_SMALL_INPUT_ELEMENTS = 2**22
+# An input is drawn in float64, and rounding it to a narrow dtype takes several such arrays.
+_BYTES_PER_DRAWN_ELEMENT = 48
+
+T = TypeVar("T")
+_generating = threading.Lock()
+
+
+class ElementsOut(BaseModel):
+    """A window of the output folded to a matrix: the last axis gives the columns, the others the rows."""
+
+    shape: list[int]
+    row: int
+    col: int
+    actual: list[list[object]]
+    expected: list[list[object]]
+    error: list[list[object]] = Field(description="The magnitude of actual minus expected.")
+    ulps: list[list[object]]
+    note: str | None = Field(description="Which rows and columns were kept, if not all.")
 
 
 @dataclass(frozen=True)
-class View:
+class OutputView:
     """A result's own report or one of its parts, with the row that holds its figures."""
 
     result: Result
     report: Json | None
-    figures: Figures
+    figures: ReportColumns
     # None if the result has no parts, and "" for the main output of one that has.
     part: str | None = None
     # Those of its files that retention has deleted.
@@ -104,7 +132,7 @@ class View:
         return list(dict.fromkeys([*self.stored_ids, *inputs]))
 
 
-def view_of(session: Session, result: Result, part: str | None) -> View:
+def view_of(session: Session, result: Result, part: str | None) -> OutputView:
     """With no `part`, the output that the headline speaks of. An empty one asks for the main output."""
     view = _as_recorded(session, result, part)
     window = view.sent_window["ids"].values() if view.sent_window else ()
@@ -114,20 +142,20 @@ def view_of(session: Session, result: Result, part: str | None) -> View:
     return replace(view, dropped=frozenset(dropped_among(session, result.run.project_id, ids)))
 
 
-def _as_recorded(session: Session, result: Result, part: str | None) -> View:
+def _as_recorded(session: Session, result: Result, part: str | None) -> OutputView:
     report = result.report
     if report and report["parts"] and not part:
         part = report["shows"] or (failed_further_output(report) if part is None else None)
         if part is None:
-            return View(result, main_output(report), result, "")
+            return OutputView(result, main_output(report), result, "")
     if not part:
-        return View(result, report, result)
+        return OutputView(result, report, result)
     if report is None or part not in report["parts"]:
         raise NotFoundError(f"This result has no part {part!r}.")
-    return View(result, report["parts"][part], session.get_one(Part, (result.id, part)), part)
+    return OutputView(result, report["parts"][part], session.get_one(Part, (result.id, part)), part)
 
 
-def get_tensor(session: Session, store: TensorStore, view: View, name: str) -> Array:
+def get_tensor(session: Session, store: TensorStore, view: OutputView, name: str) -> Array:
     if name in view.stored_ids:
         return store.get(view.stored_ids[name])
     input_ids = view.result.input_ids or {}
@@ -152,13 +180,13 @@ def get_tensor(session: Session, store: TensorStore, view: View, name: str) -> A
 def read_elements(
     session: Session,
     store: TensorStore,
-    view: View,
+    view: OutputView,
     corner: tuple[int | None, int | None],
     size: tuple[int, int],
 ) -> ElementsOut:
     """With no corner, the window is placed around the worst element."""
     ids = view.window["ids"] if view.window else view.stored_ids
-    describe = describer(session, view.result.run.project_id)
+    describe = tensor_describer(session, view.result.run.project_id)
     types = {role: found for role, key in ids.items() if (found := describe(key))}
     if view.report is None or len(types) < 2:
         raise NotFoundError(view.why_not_kept if view.report else "This result has no output.")
@@ -189,3 +217,49 @@ def _span(note: str | None, field: str, start: int | None, count: int, kept: ran
     elif not kept.start <= start < max(kept.stop, 1):
         raise InputError(note or f"the last is {kept.stop - 1}", field)
     return range(start, min(start + count, kept.stop))
+
+
+class _Caller:
+    def __init__(self, _: Save) -> None:
+        pass
+
+    def run(self, work: Callable[[], T], limit_s: float) -> T | Exception:
+        progress.begin("computing the reference", limit_s)
+        try:
+            return work()
+        except InputError as error:
+            return error
+
+
+def run_limited(work: Callable[[], T], elements: int, limit_s: float) -> T:
+    """Large work is pickled to a case process, and raises CaseKilledError if it passes a limit."""
+    if elements <= _SMALL_ELEMENTS:
+        return work()
+    with closing(CaseProcess(_Caller)) as process:
+        result: T | Exception = process.call("run", work, limit_s)
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+@contextmanager
+def room_to_generate(elements: int) -> Iterator[None]:
+    """Large inputs are made one at a time, and only if they fit."""
+    if elements <= _SMALL_INPUT_ELEMENTS:
+        yield
+        return
+    if not _generating.acquire(blocking=False):
+        raise _unavailable("The server is making another large input.")
+    try:
+        needed, free = elements * _BYTES_PER_DRAWN_ELEMENT, host_memory.available_bytes()
+        if needed > free:
+            raise _unavailable(
+                f"Making this input takes {needed >> 20:,} MiB, and {free >> 20:,} MiB are free."
+            )
+        yield
+    finally:
+        _generating.release()
+
+
+def _unavailable(reason: str) -> HTTPException:
+    return HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, f"{reason} Try again later.", {"Retry-After": "5"})

@@ -1,50 +1,56 @@
+import math
+from dataclasses import dataclass
 from typing import Annotated
 
-from fastapi import APIRouter, Form, Query, Response
-from fastapi.responses import HTMLResponse, RedirectResponse
+from fastapi import APIRouter, Depends, Form, Query, Response
+from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from ulpwatch.errors import InputError, unknown
 from ulpwatch.html.charts import scatter_of
+from ulpwatch.html.explorer.planes import Plane
 from ulpwatch.html.heatmap import ColourScale, render_png
 from ulpwatch.html.report_page import ReportContext
-from ulpwatch_server.auth.writes import TokenName, action_router
-from ulpwatch_server.explorer.stored import for_result, kept_elements
-from ulpwatch_server.history.api import create_acknowledgement, withdraw_acknowledgement
-from ulpwatch_server.history.schemas import AcknowledgementIn
-from ulpwatch_server.hosts.queries import unserved_queues
-from ulpwatch_server.problems import NotFoundError
-from ulpwatch_server.rendering import render
-from ulpwatch_server.results.evidence import View, view_of
-from ulpwatch_server.results.models import Part, Result
-from ulpwatch_server.results.queries import get_result
-from ulpwatch_server.results.standing import baseline_view, standing_of
+from ulpwatch_server.auth.callers import TokenName
+from ulpwatch_server.commits.lineage import commit_lineage
+from ulpwatch_server.db.lookups import NotFoundError, get_result
+from ulpwatch_server.db.tables import Acknowledgement, Part, Result
+from ulpwatch_server.history.api import AcknowledgementIn, create_acknowledgement, withdraw_acknowledgement
+from ulpwatch_server.history.changes import changes_of_result
+from ulpwatch_server.history.timeline import Blame, blame
+from ulpwatch_server.history.transitions import Change
+from ulpwatch_server.results.api import OutputDep
+from ulpwatch_server.results.evidence import OutputView, view_of
+from ulpwatch_server.results.explorer_reader import ExplorerReader, explorer_context, kept_elements
 from ulpwatch_server.results.what_if import rules_to_try, try_rule
-from ulpwatch_server.tensors.queries import unless_dropped
-from ulpwatch_server.tensors.store import TensorStore
-from ulpwatch_server.web import BaseUrl, Reading, TheService, see_other
+from ulpwatch_server.storage.catalog import unless_dropped
+from ulpwatch_server.storage.store import TensorStore
+from ulpwatch_server.web.dependencies import BaseUrl, ServiceDep, SessionDep, render, see_other
+from ulpwatch_server.web.request_limits import form_router
+from ulpwatch_server.workers.queues import unserved_queues
 
 router = APIRouter()
-forms = action_router()
+forms = form_router()
 
 _PICTURE_SIZE = 512
-Typed = Annotated[str, Query(max_length=1000)]
+QueryField = Annotated[str, Query(max_length=1000)]
 
 
 @router.get("/results/{result_id:id}")
 def result_page(
     result_id: int,
-    session: Reading,
-    service: TheService,
+    session: SessionDep,
+    service: ServiceDep,
     base_url: BaseUrl,
     part: str | None = None,
-    rule: Typed = "",
-    settings: Typed = "",
+    rule: QueryField = "",
+    settings: QueryField = "",
 ) -> HTMLResponse:
     result = get_result(session, result_id)
     view = view_of(session, result, part)
     waiting = result.status in ("queued", "running")
-    standing = None if waiting or view.uploaded else standing_of(session, result)
+    standing = None if waiting or view.uploaded else result_history_of(session, result)
     baseline = standing and baseline_view(session, standing, view)
     return render(
         "result.html",
@@ -65,7 +71,7 @@ def result_page(
     )
 
 
-def _shown(session: Session, store: TensorStore, view: View) -> ReportContext | None:
+def _shown(session: Session, store: TensorStore, view: OutputView) -> ReportContext | None:
     if view.report is None:
         return None
     try:
@@ -73,7 +79,7 @@ def _shown(session: Session, store: TensorStore, view: View) -> ReportContext | 
     except (OSError, ValueError):
         # A lost or damaged tensor costs one chart, and not the verdict.
         scatter = None
-    return ReportContext.of(view.report, for_result(session, store, view), scatter, view.part)
+    return ReportContext.of(view.report, explorer_context(session, store, view), scatter, view.part)
 
 
 def _parts_with_heatmaps(session: Session, result: Result) -> set[str]:
@@ -88,7 +94,7 @@ def _parts_with_heatmaps(session: Session, result: Result) -> set[str]:
 
 @router.get("/results/{result_id:id}/beside/{other_id:id}.png")
 def heatmap_beside(
-    result_id: int, other_id: int, session: Reading, service: TheService, part: str | None = None
+    result_id: int, other_id: int, session: SessionDep, service: ServiceDep, part: str | None = None
 ) -> Response:
     """Another result's heatmap, in the colours of this one's."""
     own, other = (view_of(session, get_result(session, key), part) for key in (result_id, other_id))
@@ -101,7 +107,7 @@ def heatmap_beside(
 @forms.post("/results/{result_id:id}/acknowledge")
 def acknowledge_result(
     result_id: int,
-    service: TheService,
+    service: ServiceDep,
     token: TokenName,
     kind: Annotated[str, Form()],
     note: Annotated[str, Form()] = "",
@@ -113,6 +119,87 @@ def acknowledge_result(
 
 
 @forms.post("/results/{result_id:id}/withdraw/{acknowledgement_id:id}")
-def withdraw_from_result(result_id: int, acknowledgement_id: int, service: TheService) -> RedirectResponse:
+def withdraw_from_result(result_id: int, acknowledgement_id: int, service: ServiceDep) -> RedirectResponse:
     withdraw_acknowledgement(acknowledgement_id, service)
     return see_other(f"/results/{result_id}")
+
+
+# MERGED: What history says of one result, and the result that it is compared with.
+
+
+@dataclass(frozen=True)
+class ResultHistory:
+    # By the list of the run's changes that the result is in.
+    changes: dict[str, Change]
+    blame: Blame
+    acknowledgement: Acknowledgement | None
+    baseline: Result | None
+    # The kind of acknowledgement that the result can be given.
+    offer: str | None
+
+
+def result_history_of(session: Session, result: Result) -> ResultHistory:
+    run = result.run
+    changes, at_baseline = changes_of_result(session, run, result.series_id)
+    record = next((change.acknowledgement for change in changes.values() if change.acknowledgement), None)
+    broken = any(change.after and change.after.broken for change in changes.values())
+    offer = "known_failure" if broken else "accepted_drift" if "drifted" in changes else None
+    since = Blame()
+    if broken and run.commit:
+        since = blame(session, commit_lineage(session, run.commit), result.series_id)
+    before = next((change.before for change in changes.values() if change.before), at_baseline)
+    return ResultHistory(
+        changes, since, record, before and get_result(session, before.id), None if record else offer
+    )
+
+
+def baseline_view(session: Session, standing: ResultHistory, view: OutputView) -> OutputView | None:
+    """The same part of the baseline, if both have a heatmap."""
+    before = standing.baseline
+    if before is None or before.report is None or (view.part and view.part not in before.report["parts"]):
+        return None
+    old = view_of(session, before, view.part or "")
+    return old if old.heatmap_id and view.heatmap_id else None
+
+
+# MERGED: What the explorer's script fetches. These routes are no part of the public API.
+
+
+_CACHED = {"Cache-Control": "private, max-age=3600"}
+Place = Annotated[int, Query(ge=0, lt=2**56)]
+
+
+def _reader(viewed: OutputDep, session: SessionDep, service: ServiceDep) -> ExplorerReader:
+    if kept := ExplorerReader.of(session, service.store, viewed):
+        return kept
+    raise NotFoundError(viewed.why_not_kept if viewed.report else "This result has no output.")
+
+
+ReaderDep = Annotated[ExplorerReader, Depends(_reader)]
+
+
+@dataclass
+class TileQuery:
+    plane: str
+    view: str
+    level: Annotated[int, Query(ge=0, le=56)]
+    row: Place
+    col: Place
+
+    def checked(self, kept: ExplorerReader) -> tuple[Plane, str, int, int, int]:
+        if self.view not in kept.views:
+            raise InputError(unknown("view of this result", self.view, kept.views), "view")
+        plane = Plane.parse(self.plane, math.prod(kept.report["shape"]))
+        return plane, self.view, self.level, self.row, self.col
+
+
+@router.get("/results/{result_id:id}/explorer/tile")
+def read_tile(kept: ReaderDep, wanted: Annotated[TileQuery, Depends()]) -> JSONResponse:
+    """`row` and `col` count the level's tiles."""
+    return JSONResponse(kept.tile(*wanted.checked(kept)), headers=_CACHED)
+
+
+@router.get("/results/{result_id:id}/explorer/element")
+def read_element(kept: ReaderDep, wanted: Annotated[TileQuery, Depends()]) -> JSONResponse:
+    """`row` and `col` count the level's cells."""
+    return JSONResponse(kept.worst_in_cell(*wanted.checked(kept)), headers=_CACHED)

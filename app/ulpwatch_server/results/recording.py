@@ -4,18 +4,27 @@ import math
 from dataclasses import dataclass, field
 from functools import partial
 
-from ulpwatch.cases.labels import digest
-from ulpwatch.execution.result import Outcome
+import numpy as np
+from sqlalchemy.orm import Session
+
+from ulpwatch.cases.labels import NO_BACKEND, digest, reported_checks_digest
+from ulpwatch.cases.plan import Plan
+from ulpwatch.cases.reported import Evidence, ReportedCase
+from ulpwatch.cases.run_plan import plan_point
+from ulpwatch.cases.schema import Case
+from ulpwatch.cases.sweep import Point
+from ulpwatch.execution.result import Outcome, has_no_verdict
 from ulpwatch.jsonable import Json
 from ulpwatch.report.model import Report
-from ulpwatch.report.summary import headline_report
+from ulpwatch.report.summary import headline, headline_report
 from ulpwatch.tensors.dtypes import Array
 from ulpwatch.tensors.identity import tensor_id
 from ulpwatch.tensors.layout import TensorType
-from ulpwatch_server.explorer.keeping import keep_for_explorer
-from ulpwatch_server.results.causes import cause_columns
-from ulpwatch_server.tensors.packing import INLINE, rounded_up
-from ulpwatch_server.tensors.store import TensorStore
+from ulpwatch_server.db.tables import NO_VERDICT, Result
+from ulpwatch_server.results.explorer_writer import write_explorer_data
+from ulpwatch_server.storage.catalog import tensor_describer
+from ulpwatch_server.storage.packing import INLINE, rounded_up
+from ulpwatch_server.storage.store import TensorStore
 
 _STATISTICS = ("max_abs", "mean_abs", "mean_signed", "max_rel", "max_ulp", "rmse", "cosine")
 
@@ -64,7 +73,7 @@ def record_outcome(outcome: Outcome, store: TensorStore, keep_bytes: int) -> Rec
         part: kept[part]["actual_id"] or tensor_id(output.actual) for part, output in outcome.outputs.items()
     }
     record.columns |= {
-        **_figures(outcome.report, described["report"], record, store),
+        **_report_columns(outcome.report, described["report"], record, store),
         **kept[""],
         **cause_columns(described["report"]),
         "output_digest": digest(output_ids) if outcome.report.parts else output_ids[""],
@@ -73,7 +82,7 @@ def record_outcome(outcome: Outcome, store: TensorStore, keep_bytes: int) -> Rec
         {
             "name": name,
             "status": part.status,
-            **_figures(part, described["report"]["parts"][name], record, store),
+            **_report_columns(part, described["report"]["parts"][name], record, store),
             **kept[name],
         }
         for name, part in outcome.report.parts.items()
@@ -92,16 +101,16 @@ def _keep_failures(outcome: Outcome, record: Record, store: TensorStore, budget:
         if output.report.failed and size <= budget:
             budget -= size
             kept[id(output)] |= {column: record.keep(store, tensor) for column, tensor in present.items()}
-            kept[id(output)]["explorer_id"] = keep_for_explorer(output, partial(record.keep, store))
+            kept[id(output)]["explorer_id"] = write_explorer_data(output, partial(record.keep, store))
     return {part: kept[id(output)] for part, output in outcome.outputs.items()}
 
 
-def _figures(report: Report, described: Json, record: Record, store: TensorStore) -> Json:
+def _report_columns(report: Report, described: Json, record: Record, store: TensorStore) -> Json:
     heatmap_id = record.keep_heatmap(store, report.heatmap.cells) if report.stats.count else None
-    return {**figures(described), "heatmap_id": heatmap_id}
+    return {**statistics_columns(described), "heatmap_id": heatmap_id}
 
 
-def figures(report: Json) -> Json:
+def statistics_columns(report: Json) -> Json:
     """The columns that hold a report's statistics, or those of the further output that failed it."""
     report = headline_report(report)
     stats, checks, guards = report["stats"], report["checks"], report["guards"]
@@ -131,3 +140,95 @@ def tolerance_used(check: Json) -> float | None:
 
 def _sql_float(value: float | str | None) -> float | None:
     return None if value is None or math.isnan(float(value)) else float(value)
+
+
+def point_of(result: Result) -> Point:
+    spec = Case.parse(result.case.spec)
+    return Point(result.name, spec, result.dims, result.params, result.dtype, result.hard_values)
+
+
+def plan_result(session: Session, result: Result) -> Plan:
+    return plan_point(point_of(result), tensor_describer(session, result.run.project_id))
+
+
+# MERGED: From a case that was judged elsewhere to stored tensors and the values of its row.
+
+
+def record_reported(case: ReportedCase, store: TensorStore) -> Record:
+    record = Record()
+    record.columns = {
+        "name": case.name,
+        "base_name": case.name,
+        "op": case.op,
+        "dtype": case.report.dtype if case.report else case.dtype or "unknown",
+        "dims": case.dims,
+        "params": case.params,
+        "backend": NO_BACKEND,
+        "queue": NO_BACKEND,
+        "judged_by": "client",
+        **{f"{name}_digest": value for name, value in case.digests},
+        "checks_digest": reported_checks_digest(case),
+    }
+    if case.report is None:
+        record.columns |= _bare_verdict(case)
+        return record
+    report = case.report.to_dict()
+    columns = {
+        name: {
+            "status": part["status"],
+            **statistics_columns(part),
+            **_keep_evidence(name, case.evidence.get(name), record, store),
+        }
+        for name, part in {"": report, **report["parts"]}.items()
+    }
+    shown = {key: value for key, value in columns[report["shows"] or ""].items() if key.endswith("_id")}
+    record.columns |= {"report": report, **cause_columns(report), **columns.pop(""), **shown}
+    record.parts = [{"name": name, **part} for name, part in columns.items()]
+    return record
+
+
+def _bare_verdict(case: ReportedCase) -> Json:
+    message = case.message or f"Reported as {case.status}, with no figures."
+    if case.status == "error":
+        return {"status": "error", "error_kind": case.error_kind or "crash", "error_message": message}
+    return {"status": case.status, "note": message}
+
+
+def _keep_evidence(part: str, evidence: Evidence | None, record: Record, store: TensorStore) -> Json:
+    """The columns that name what is kept. A window is not the tensor, so no column names it."""
+    ids = {}
+    for role, packed in evidence.tensors.items() if evidence else ():
+        with np.errstate(all="ignore"):
+            tensor = packed.unpack().astype(np.float32) if role == "heatmap" else packed.unpack()
+        ids[role] = (record.keep_heatmap if role == "heatmap" else record.keep)(store, tensor)
+    if evidence and evidence.row is not None:
+        tensors = {role: ids.pop(role) for role in ("actual", "expected")}
+        record.windows[part] = {"row": evidence.row, "col": evidence.col, "ids": tensors}
+    return {f"{role}_id": ids.get(role) for role in ("heatmap", "actual", "expected")}
+
+
+# MERGED: Why a result failed, as narrow columns, so that failures can be grouped without reading their reports.
+
+
+UNKNOWN = "unknown"
+_CAUSE_LENGTH = 60
+_HEADLINE_LENGTH = 400
+
+
+def cause_columns(report: Json | None) -> Json:
+    """Both are NULL unless the report is of a failure."""
+    if has_no_verdict(report):
+        return {"cause": None, "headline": None, "error_kind": NO_VERDICT}
+    if report is None or report["status"] != "failed":
+        return {"cause": None, "headline": None}
+    findings = headline_report(report)["findings"]
+    return {
+        "cause": (findings and one_line(findings[0]["cause"], _CAUSE_LENGTH)) or UNKNOWN,
+        "headline": one_line(headline(report), _HEADLINE_LENGTH),
+    }
+
+
+def one_line(text: str, length: int) -> str:
+    """A client's report may hold any text, and PostgreSQL stores no NUL."""
+    line = " ".join("".join(char if char.isprintable() else " " for char in text[: 2 * length]).split())
+    return line if len(line) <= length else f"{line[: length - 1]}…"

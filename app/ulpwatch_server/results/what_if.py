@@ -21,12 +21,11 @@ from ulpwatch.report.summary import has_stray_write, main_output
 from ulpwatch.rules import resolve_checks
 from ulpwatch.rules.base import CheckContext, Rule
 from ulpwatch.tensors.dtypes import Array
-from ulpwatch_server.problems import NotFoundError
-from ulpwatch_server.results.choosing import as_in_a_suite, one_check, read_check, rule_choices
-from ulpwatch_server.results.evidence import DROPPED, View, get_tensor
-from ulpwatch_server.results.large_work import run_limited
-from ulpwatch_server.results.queries import plan_result
-from ulpwatch_server.tensors.store import TensorStore
+from ulpwatch_server.db.lookups import NotFoundError
+from ulpwatch_server.results.check_form import as_in_a_suite, one_check, read_check, rule_choices
+from ulpwatch_server.results.evidence import DROPPED, OutputView, get_tensor, run_limited
+from ulpwatch_server.results.recording import plan_result
+from ulpwatch_server.storage.store import TensorStore
 
 # Anyone who can read a page can ask, and each answer holds whole tensors in memory.
 _SLOTS = threading.BoundedSemaphore(2)
@@ -58,7 +57,7 @@ class _NoOpError(Exception):
     """Says why the op's reference cannot be computed here."""
 
 
-def rules_to_try(session: Session, view: View) -> dict[str, type[Rule]]:
+def rules_to_try(session: Session, view: OutputView) -> dict[str, type[Rule]]:
     if not _can_try(view):
         return {}
     try:
@@ -68,12 +67,12 @@ def rules_to_try(session: Session, view: View) -> dict[str, type[Rule]]:
     return rule_choices(has_op=True, has_bound=True)
 
 
-def _can_try(view: View) -> bool:
+def _can_try(view: OutputView) -> bool:
     """A window will not do: a pass there would say nothing of the rest."""
     return view.report is not None and "actual" in view.stored_ids
 
 
-def try_rule(session: Session, store: TensorStore, view: View, rule: str, settings: str) -> Trial:
+def try_rule(session: Session, store: TensorStore, view: OutputView, rule: str, settings: str) -> Trial:
     if view.report is None or not _can_try(view):
         return Trial(view.why_not_kept)
     if not _SLOTS.acquire(blocking=False):
@@ -106,7 +105,7 @@ def _faults(report: Json) -> list[str]:
     return [f"{fault} fails under any rule." for fault in found]
 
 
-def _unseen(view: View, report: Json) -> list[str]:
+def _unseen(view: OutputView, report: Json) -> list[str]:
     """A case keeps its first failing launch, and judges none after it. Another rule would judge them all."""
     spec, repeats, whole = view.result.case.spec, report["repeats"], view.result.report or report
     outputs = [report, whole, *whole["parts"].values()]
@@ -119,7 +118,7 @@ def _unseen(view: View, report: Json) -> list[str]:
     return []
 
 
-def _other_parts(view: View) -> dict[str, str]:
+def _other_parts(view: OutputView) -> dict[str, str]:
     whole = view.result.report
     if not (whole and whole["parts"]):
         return {}
@@ -130,7 +129,7 @@ def _other_parts(view: View) -> dict[str, str]:
     return {name: status for name, status in others.items() if name != view.part}
 
 
-def _judge(session: Session, store: TensorStore, view: View, check: Json) -> Report:
+def _judge(session: Session, store: TensorStore, view: OutputView, check: Json) -> Report:
     """Against the op wherever it can be had, as a suite would: some rules round its reference their way."""
     try:
         return _against_op(session, store, view, check)
@@ -147,14 +146,14 @@ def _judge(session: Session, store: TensorStore, view: View, check: Json) -> Rep
             raise
 
 
-def _against_kept(session: Session, store: TensorStore, view: View, check: Json) -> Report:
+def _against_kept(session: Session, store: TensorStore, view: OutputView, check: Json) -> Report:
     has_bound = "bound" in view.tensor_names
     bound = _tensor(session, store, view, "bound", InputError) if has_bound else None
     actual, expected = (store.get(view.stored_ids[role]) for role in ("actual", "expected"))
     return compare(actual, expected, [check], bound)
 
 
-def _op_of(session: Session, view: View) -> tuple[Plan, Target, BoundOp]:
+def _op_of(session: Session, view: OutputView) -> tuple[Plan, Target, BoundOp]:
     if view.result.judged_by == "client":
         raise _NoOpError("this result has its output and a reference, but no inputs")
     plan, target = _output_of(plan_result(session, view.result), view.part)
@@ -170,7 +169,7 @@ def _op_of(session: Session, view: View) -> tuple[Plan, Target, BoundOp]:
     return plan, target, target.bound_op
 
 
-def _against_op(session: Session, store: TensorStore, view: View, check: Json) -> Report:
+def _against_op(session: Session, store: TensorStore, view: OutputView, check: Json) -> Report:
     plan, target, bound_op = _op_of(session, view)
     case, sources = plan.case, _sources(view, plan)
     inputs = {role: _tensor(session, store, view, name, _NoOpError) for role, name in sources.items()}
@@ -200,14 +199,16 @@ def _output_of(plan: Plan, part: str | None) -> tuple[Plan, Target]:
     return plan, plan.outputs[output] if output else plan.main
 
 
-def _sources(view: View, plan: Plan) -> dict[str, str]:
+def _sources(view: OutputView, plan: Plan) -> dict[str, str]:
     """The name under which the result has each input."""
     if view.result.case.spec.get("nodes"):
         return {role: given.tensor or "" for role, given in plan.case.inputs.items()}
     return {role: role + plan.point.scope for role in plan.inputs}
 
 
-def _tensor(session: Session, store: TensorStore, view: View, name: str, error: type[Exception]) -> Array:
+def _tensor(
+    session: Session, store: TensorStore, view: OutputView, name: str, error: type[Exception]
+) -> Array:
     try:
         return get_tensor(session, store, view, name)
     except NotFoundError as refusal:

@@ -1,39 +1,40 @@
 """Deletes files, a few at a time. app/tensors/uses.py says why none that is in use can be among them."""
 
+import logging
 import shutil
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from sqlalchemy import delete, select, update
+from pydantic import ByteSize
+from sqlalchemy import delete, func, select, update
 from sqlalchemy.orm import Session
 
-from ulpwatch_server.database import now, shared_time
-from ulpwatch_server.retention.choosing import Choice, File, choose
-from ulpwatch_server.retention.turns import sole_turn
-from ulpwatch_server.retention.worth import Worth
-from ulpwatch_server.service import Service
-from ulpwatch_server.tensors.models import StoredTensor, TensorUse
-from ulpwatch_server.tensors.queries import batches
-from ulpwatch_server.tensors.uploads import upload_folders
-from ulpwatch_server.tensors.uses import exclude_users
+from ulpwatch_server.db.engine import database_time, now
+from ulpwatch_server.db.tables import StoredTensor, TensorUse
+from ulpwatch_server.retention.eviction_priority import Eviction, Priority, StoredFile, choose_files
+from ulpwatch_server.retention.lock import BusyError, maintenance_lock
+from ulpwatch_server.service import Service, upload_folders
+from ulpwatch_server.storage.catalog import batches, lock_uses
+from ulpwatch_server.storage.ownership import ForeignStoreError
 
 _FILES_AT_ONCE = 50
 
 
-def prune(service: Service, dry_run: bool = False, wait: bool = True, adopt: bool = False) -> Choice:
+def prune(service: Service, dry_run: bool = False, wait: bool = True, adopt: bool = False) -> Eviction:
     """Returns the store's size beforehand, and the files that went."""
     if not adopt:
         service.ownership.require()
     if dry_run:
-        return choose(service, service.settings.retention_bytes, _fresh_from(service))
-    with sole_turn(service.database, wait):
+        return choose_files(service, service.settings.retention_bytes, _fresh_from(service))
+    with maintenance_lock(service.database, wait):
         if adopt:
             service.ownership.adopt()
         fresh_from, gone = _fresh_from(service), []
-        choice = choose(service, service.settings.retention_bytes, fresh_from)
+        choice = choose_files(service, service.settings.retention_bytes, fresh_from)
         for files in batches(choice.files, _FILES_AT_ONCE):
             started = time.monotonic()
             # Another database may have begun to use the store since.
@@ -43,7 +44,7 @@ def prune(service: Service, dry_run: bool = False, wait: bool = True, adopt: boo
             gone += _delete(service, files, fresh_from)
             # SQLite's other writers only try now and then, and must find it free.
             time.sleep(time.monotonic() - started)
-        return Choice(choice.stored_bytes, gone)
+        return Eviction(choice.stored_bytes, gone)
 
 
 def clear_leftovers(service: Service, dry_run: bool = False) -> int:
@@ -68,17 +69,17 @@ def _remove(path: Path) -> None:
 
 def _fresh_from(service: Service) -> datetime:
     with service.database.reading() as session:
-        return shared_time(session) - timedelta(seconds=service.settings.retention_grace_s)
+        return database_time(session) - timedelta(seconds=service.settings.retention_grace_s)
 
 
-def _disclaim(service: Service, files: Sequence[File], fresh_from: datetime) -> None:
+def _disclaim(service: Service, files: Sequence[StoredFile], fresh_from: datetime) -> None:
     with service.database.writing() as session:
-        idle = _idle(session, [file.id for file in files if file.worth != Worth.UNCLAIMED], fresh_from)
+        idle = _idle(session, [file.id for file in files if file.worth != Priority.UNCLAIMED], fresh_from)
         claims = update(StoredTensor).where(StoredTensor.id.in_(idle), StoredTensor.dropped_at.is_(None))
         session.execute(claims.values(dropped_at=now()))
 
 
-def _delete(service: Service, files: Sequence[File], fresh_from: datetime) -> list[File]:
+def _delete(service: Service, files: Sequence[StoredFile], fresh_from: datetime) -> list[StoredFile]:
     with service.database.writing() as session:
         idle = _idle(session, [file.id for file in files], fresh_from)
         claims = select(StoredTensor.id).where(StoredTensor.id.in_(idle), StoredTensor.dropped_at.is_(None))
@@ -95,6 +96,101 @@ def _delete(service: Service, files: Sequence[File], fresh_from: datetime) -> li
 
 def _idle(session: Session, ids: Sequence[str], fresh_from: datetime) -> set[str]:
     """They stay idle until the transaction ends."""
-    exclude_users(session)
+    lock_uses(session)
     used = select(TensorUse.id).where(TensorUse.id.in_(ids), TensorUse.used_at >= fresh_from)
     return set(ids) - set(session.scalars(used))
+
+
+# MERGED: When a running service prunes.
+
+
+logger = logging.getLogger(__name__)
+
+_EVERY_S = 60
+_REST_PER_WORK = 10
+# However little was stored: there may be orphans.
+_AT_LEAST_EVERY = timedelta(days=1)
+_HEADER_BYTES = 128
+
+
+class Retention:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._due = 0.0
+        self._measured_at = now()
+        # What was left of the budget then.
+        self._room = -1
+
+    def tend(self) -> None:
+        """Returns at once. The thread may die with the process, since a prune survives a kill."""
+        if time.monotonic() >= self._due:
+            self._due = float("inf")
+            threading.Thread(target=self._work_and_rest, name="retention", daemon=True).start()
+
+    def _work_and_rest(self) -> None:
+        started = time.monotonic()
+        try:
+            self.work()
+        except ForeignStoreError as error:
+            logger.error("Retention is off: %s", error)
+        except Exception:
+            logger.exception("Retention failed, and will be tried again")
+        ended = time.monotonic()
+        self._due = ended + max(_EVERY_S, _REST_PER_WORK * (ended - started))
+
+    def work(self) -> None:
+        clear_leftovers(self._service)
+        if (budget := self._service.settings.retention_bytes) is None:
+            return
+        with self._service.database.reading() as session:
+            started = database_time(session)
+        if self._room >= 0 and started - self._measured_at < _AT_LEAST_EVERY and self._growth() <= self._room:
+            return
+        with suppress(BusyError):
+            pruned = prune(self._service, wait=False)
+            freed = sum(file.size for file in pruned.files)
+            self._measured_at, self._room = started, budget - pruned.stored_bytes + freed
+            if pruned.files:
+                logger.info("Retention dropped %d files of %d bytes", len(pruned.files), freed)
+
+    def _growth(self) -> int:
+        """The most that can have been added since the store was measured, without listing it."""
+        used = select(TensorUse.id).where(TensorUse.used_at >= self._measured_at)
+        size = select(func.sum(StoredTensor.size_bytes + _HEADER_BYTES)).where(StoredTensor.id.in_(used))
+        with self._service.database.reading() as session:
+            return int(session.scalar(size) or 0)
+
+
+# MERGED: What `ulpwatch prune` prints.
+
+
+_KINDS = {
+    Priority.UNCLAIMED: "files that nothing names",
+    Priority.PASS: "tensors of passes, and unused uploads",
+    Priority.FAILURE: "tensors of failures",
+    Priority.PASS_HEATMAP: "heatmaps of passes",
+    Priority.FAILURE_HEATMAP: "heatmaps of failures",
+}
+
+
+def describe_prune(pruned: Eviction, leftovers: int, budget: int | None, dry_run: bool) -> Iterator[str]:
+    freed = sum(file.size for file in pruned.files)
+    left = pruned.stored_bytes - freed
+    verb = "Would drop" if dry_run else "Dropped"
+    yield f"{verb} {_size(freed)} of {_size(pruned.stored_bytes)}, leaving {_size(left)}."
+    for worth, kind in _KINDS.items():
+        if sizes := [file.size for file in pruned.files if file.worth == worth]:
+            yield f"  {kind}: {len(sizes)} ({_size(sum(sizes))})"
+    if leftovers:
+        yield f"  leftovers of killed processes: {leftovers}"
+    if budget is None:
+        yield "There is no budget, so every tensor is kept. Set one, as in ULPWATCH_RETENTION_BYTES=50GiB."
+    elif left > budget:
+        yield (
+            f"That is over the budget of {_size(budget)}: the next to go are needed by unfinished cases, "
+            "or were used within ULPWATCH_RETENTION_GRACE_S."
+        )
+
+
+def _size(count: int) -> str:
+    return ByteSize(count).human_readable(separator=" ")

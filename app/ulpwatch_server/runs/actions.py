@@ -1,32 +1,143 @@
-"""Cancel and rerun, from a run's page and from the API."""
+"""A new run with an earlier one's cases. No verdict is ever carried over."""
 
+from collections.abc import Sequence
+from datetime import timedelta
 from http import HTTPStatus
-from typing import Annotated
+from typing import Literal, get_args
 
-from fastapi import BackgroundTasks, Header, Query, Response
-from pydantic import ConfigDict, Field
-from sqlalchemy import update
+from fastapi import HTTPException
+from sqlalchemy import ColumnElement, RowMapping, and_, func, insert, select, update
+from sqlalchemy.orm import Session
 
-from ulpwatch.validation import Model
-from ulpwatch_server.auth.callers import TheCaller
-from ulpwatch_server.auth.writes import SMALL_BODY_BYTES, action_router, write_router
-from ulpwatch_server.database import MAX_ID, now
-from ulpwatch_server.results.models import Result
-from ulpwatch_server.runs.models import Run
-from ulpwatch_server.runs.queries import count_results, get_run
-from ulpwatch_server.runs.rerun import Which, rerun
-from ulpwatch_server.runs.schemas import RunOut
+from ulpwatch.cases.labels import digest
+from ulpwatch.cases.schema import Case
+from ulpwatch.errors import InputError
+from ulpwatch_server.auth.callers import Caller, ForbiddenError
+from ulpwatch_server.auth.permissions import require_scope_for
+from ulpwatch_server.broker import Job
+from ulpwatch_server.commits.commit_index import lock_project
+from ulpwatch_server.db.engine import now
+from ulpwatch_server.db.lookups import get_run
+from ulpwatch_server.db.tables import Result, Run, StoredCase
+from ulpwatch_server.runs.submit import earlier_run, jobs_where
 from ulpwatch_server.service import Service
-from ulpwatch_server.web import BaseUrl, TheService, see_other
+from ulpwatch_server.storage.catalog import reserve_uploads
+from ulpwatch_server.workers.queues import Routing
 
-forms = action_router()
-writes = write_router(lambda _: SMALL_BODY_BYTES)
+Which = Literal["all", "not_passed"]
+
+# What says which point of which case a result is.
+_COPIED = (
+    *(Result.case_id, Result.series_id, Result.name, Result.base_name, Result.op, Result.dtype, Result.dims),
+    *(Result.params, Result.hard_values, Result.device, Result.backend),
+    *(Result.kernel_digest, Result.checks_digest),
+)
 
 
-class RerunIn(Model):
-    model_config = ConfigDict(defer_build=False)
+def rerun(
+    service: Service, caller: Caller, run_id: int, which: Which, key: str | None
+) -> tuple[Run, list[Job]]:
+    """Returns the committed run, and the jobs that workers have yet to be woken for."""
+    request_digest = digest(["rerun", run_id, which])
+    with service.database.writing() as session:
+        source = get_run(session, run_id)
+        lock_project(session, source.project)
+        if key is not None and (earlier := earlier_run(session, source.project, key, request_digest)):
+            return earlier, []
+        points = _points(session, source, which)
+        # It has no `build_url`, since no CI job posted it.
+        copied = ("commit", "builds_on_id", "branch", "device", "pull_request")
+        labels = {name: getattr(source, name) for name in copied}
+        run = Run(project=source.project, **labels, rerun_of=source.id)
+        run.idempotency_key, run.request_digest = key, request_digest
+        run.by_admin = _by_admin(source, caller)
+        session.add(run)
+        session.flush()
+        _queue(session, caller, run, points, service)
+        return run, jobs_where(session, Result.run_id == run.id)
 
-    cases: Which = Field("all", description="Those that a client judged are left out either way.")
+
+def count_reruns(session: Session, run: Run) -> int:
+    later = select(func.count()).where(Run.project_id == run.project_id, Run.id > run.id)
+    return session.scalars(later.where(Run.rerun_of == run.id)).one()
+
+
+def rerun_refusals(session: Session, service: Service, caller: Caller, run: Run) -> dict[str, str | None]:
+    """For each kind of rerun, the 403 that a caller who may submit would get."""
+    refusals: dict[str, str | None] = dict.fromkeys(get_args(Which))
+    if not (caller.may_submit and caller.holds(run.project)) or _by_admin(run, caller):
+        return refusals
+    routing = Routing(session, service, by_admin=False)
+    for which in get_args(Which):
+        # Cases that shared a queue and a device are refused alike, so one stands for them all.
+        firsts = select(func.min(Result.id)).where(_wanted(run, which), Result.judged_by == "worker")
+        firsts = firsts.group_by(Result.queue, Result.device).correlate(None)
+        query = select(StoredCase.spec, Result.device).join(Result.case).where(Result.id.in_(firsts))
+        try:
+            for spec, device in session.execute(query).all():
+                require_scope_for(caller, [case := Case.parse(spec)])
+                routing.queue_for(case, device)
+        except (ForbiddenError, InputError) as refusal:
+            refusals[which] = refusal.detail if isinstance(refusal, ForbiddenError) else str(refusal)
+    return refusals
+
+
+def _by_admin(source: Run, caller: Caller) -> bool:
+    """The admin's click on Rerun does not vouch for someone else's code."""
+    return source.by_admin and caller.is_service_admin
+
+
+def _wanted(source: Run, which: Which) -> ColumnElement[bool]:
+    of_run = Result.run_id == source.id
+    return and_(of_run, Result.status != "passed") if which == "not_passed" else of_run
+
+
+def _points(session: Session, source: Run, which: Which) -> Sequence[RowMapping]:
+    wanted = _wanted(source, which)
+    query = select(*_COPIED).where(wanted, Result.judged_by == "worker").order_by(Result.id)
+    if points := session.execute(query).mappings().all():
+        return points
+    if session.scalar(select(Result.id).where(wanted).limit(1)) is None:
+        raise HTTPException(HTTPStatus.CONFLICT, f"Every case of run {source.id} passed.")
+    cases = "cases" if which == "all" else "cases that did not pass"
+    raise HTTPException(
+        HTTPStatus.CONFLICT,
+        f"In run {source.id}, the {cases} were judged by a client, so only that client can run them again.",
+    )
+
+
+def _queue(
+    session: Session, caller: Caller, run: Run, points: Sequence[RowMapping], service: Service
+) -> None:
+    used = {point["case_id"] for point in points}
+    stored = session.scalars(select(StoredCase).where(StoredCase.run_id == run.rerun_of))
+    originals = [each for each in stored if each.id in used]
+    copies = {
+        each.id: StoredCase(run_id=run.id, time_limit_s=each.time_limit_s, spec=each.spec)
+        for each in originals
+    }
+    session.add_all(copies.values())
+    session.flush()
+    cases, routing = (
+        {each.id: Case.parse(each.spec) for each in originals},
+        Routing(session, service, run.by_admin),
+    )
+    require_scope_for(caller, cases.values())
+    uploads = {key for case in cases.values() for key in case.tensor_ids}
+    if refusal := reserve_uploads(session, run.project_id, uploads):
+        raise HTTPException(HTTPStatus.CONFLICT, refusal)
+    shared = {"run_id": run.id, "due_at": now() + timedelta(seconds=service.settings.lease_s)}
+    rows = [
+        {
+            **point,
+            **shared,
+            "case_id": copies[point["case_id"]].id,
+            # Workers may have claimed or given up the label since.
+            "queue": routing.queue_for(cases[point["case_id"]], point["device"]),
+        }
+        for point in points
+    ]
+    session.execute(insert(Result).execution_options(render_nulls=True), rows)
 
 
 def cancel(service: Service, run_id: int) -> Run:
@@ -36,54 +147,3 @@ def cancel(service: Service, run_id: int) -> Run:
         waiting = update(Result).where(Result.run_id == run.id, Result.status.in_(["queued", "running"]))
         session.execute(waiting.values(status="cancelled", due_at=None, finished_at=now()))
         return run
-
-
-@writes.post("/runs/{run_id:id}/cancel")
-def cancel_run(run_id: int, service: TheService, base_url: BaseUrl) -> RunOut:
-    """Ends the queued and running results as `cancelled`, and stops their kernels. Finished ones stay."""
-    return _described(service, cancel(service, run_id), base_url)
-
-
-@writes.post("/runs/{run_id:id}/rerun", status_code=HTTPStatus.ACCEPTED)
-def create_rerun(
-    run_id: int,
-    service: TheService,
-    caller: TheCaller,
-    base_url: BaseUrl,
-    response: Response,
-    afterwards: BackgroundTasks,
-    body: RerunIn | None = None,
-    idempotency_key: Annotated[
-        str | None, Header(min_length=1, max_length=255, description="A repeat returns the first rerun.")
-    ] = None,
-) -> RunOut:
-    """Queues the same cases as a new run of the same commit. With none to queue, the answer is 409."""
-    run, jobs = rerun(service, caller, run_id, body.cases if body else "all", idempotency_key)
-    afterwards.add_task(service.broker.wake, jobs)
-    response.headers["Location"] = f"/api/v1/runs/{run.id}"
-    return _described(service, run, base_url)
-
-
-def _described(service: Service, run: Run, base_url: str) -> RunOut:
-    with service.database.reading() as session:
-        return RunOut.of(run, count_results(session, [run])[run.id], base_url, session)
-
-
-@forms.post("/runs/{run_id:id}/cancel")
-def cancel_from_page(run_id: int, service: TheService) -> Response:
-    return see_other(f"/runs/{cancel(service, run_id).id}")
-
-
-@forms.post("/runs/{run_id:id}/rerun")
-def rerun_from_page(
-    run_id: int,
-    service: TheService,
-    caller: TheCaller,
-    afterwards: BackgroundTasks,
-    cases: Which = "all",
-    after: Annotated[int, Query(ge=0, le=MAX_ID)] = 0,
-) -> Response:
-    """`after` counts the reruns that the page knew of, so two clicks on one page ask for the same run."""
-    run, jobs = rerun(service, caller, run_id, cases, f"rerun {after + 1} of run {run_id}: {cases}")
-    afterwards.add_task(service.broker.wake, jobs)
-    return see_other(f"/runs/{run.id}")

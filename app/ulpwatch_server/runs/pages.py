@@ -1,33 +1,38 @@
+from collections.abc import Sequence
 from typing import Annotated, get_args
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, BackgroundTasks, Query, Response
 from fastapi.responses import HTMLResponse
+from sqlalchemy import case, func, select
+from sqlalchemy.orm import Session
 
 from ulpwatch.errors import ErrorKind
-from ulpwatch_server.auth.callers import TheCaller
-from ulpwatch_server.comparing import is_comparison
-from ulpwatch_server.hosts.queries import unserved_queues
-from ulpwatch_server.rendering import render
-from ulpwatch_server.results.queries import remarks_on
-from ulpwatch_server.runs.overview import Overview
-from ulpwatch_server.runs.queries import count_results, get_run, neighbours, runs_of_commit
-from ulpwatch_server.runs.rerun import count_reruns, rerun_refusals
-from ulpwatch_server.runs.selection import CHANGE_LABELS, Selection
-from ulpwatch_server.runs.snapshots import snapshot_of
-from ulpwatch_server.usage import usage_class, usage_figure
-from ulpwatch_server.web import Reading, TheService
-
-router = APIRouter()
+from ulpwatch.report.summary import headline
+from ulpwatch_server.auth.callers import CallerDep
+from ulpwatch_server.db.engine import MAX_ID
+from ulpwatch_server.db.lookups import count_results, get_run
+from ulpwatch_server.db.tables import Result, Run, is_comparison
+from ulpwatch_server.runs.actions import Which, cancel, count_reruns, rerun, rerun_refusals
+from ulpwatch_server.runs.overview import Overview, snapshot_of
+from ulpwatch_server.runs.results_table import CHANGE_LABELS, Selection
+from ulpwatch_server.runs.sweeps import usage_class, usage_figure
+from ulpwatch_server.web.dependencies import ServiceDep, SessionDep, render, see_other
+from ulpwatch_server.web.request_limits import form_router
+from ulpwatch_server.workers.queues import unserved_queues
 
 _NEIGHBOURS, _OF_THE_COMMIT = 20, 6
+_REMARK_LENGTH = 400
+
+router = APIRouter()
+forms = form_router()
 
 
 @router.get("/runs/{run_id:id}")
 def run_page(
     run_id: int,
-    session: Reading,
-    service: TheService,
-    caller: TheCaller,
+    session: SessionDep,
+    service: ServiceDep,
+    caller: CallerDep,
     selection: Annotated[Selection, Query()],
 ) -> HTMLResponse:
     run = get_run(session, run_id)
@@ -58,8 +63,51 @@ def run_page(
 
 
 @router.get("/runs/{run_id:id}/progress")
-def run_progress(run_id: int, session: Reading) -> HTMLResponse:
+def run_progress(run_id: int, session: SessionDep) -> HTMLResponse:
     """What an open page asks for every second. It reads only indexes and the waiting results."""
     run = get_run(session, run_id)
     tally = count_results(session, [run])[run.id]
     return render("run/progress.html", run=run, tally=tally, unserved=unserved_queues(session, run.id))
+
+
+@forms.post("/runs/{run_id:id}/cancel")
+def cancel_from_page(run_id: int, service: ServiceDep) -> Response:
+    return see_other(f"/runs/{cancel(service, run_id).id}")
+
+
+@forms.post("/runs/{run_id:id}/rerun")
+def rerun_from_page(
+    run_id: int,
+    service: ServiceDep,
+    caller: CallerDep,
+    afterwards: BackgroundTasks,
+    cases: Which = "all",
+    after: Annotated[int, Query(ge=0, le=MAX_ID)] = 0,
+) -> Response:
+    """`after` counts the reruns that the page knew of, so two clicks on one page ask for the same run."""
+    run, jobs = rerun(service, caller, run_id, cases, f"rerun {after + 1} of run {run_id}: {cases}")
+    afterwards.add_task(service.broker.wake, jobs)
+    return see_other(f"/runs/{run.id}")
+
+
+def neighbours(session: Session, run: Run, limit: int) -> Sequence[Run]:
+    """The project's newest other runs."""
+    others = select(Run).where(Run.project_id == run.project_id, Run.id != run.id)
+    return session.scalars(others.order_by(Run.id.desc()).limit(limit)).all()
+
+
+def runs_of_commit(session: Session, run: Run, limit: int) -> Sequence[Run]:
+    """The newest others."""
+    others = select(Run).where(Run.commit_id == run.commit_id, Run.id != run.id)
+    return session.scalars(others.order_by(Run.id.desc()).limit(limit)).all() if run.commit_id else []
+
+
+def remarks_on(session: Session, result_ids: Sequence[int]) -> dict[int, str]:
+    """Why a result has no verdict, or else its first warning. For one page, since it reads the reports."""
+    warning = Result.report[("warnings", 0, "message")].as_string()
+    remark = func.substr(func.coalesce(Result.note, warning), 1, _REMARK_LENGTH)
+    unchecked = case((Result.status == "unchecked", Result.report))
+    rows = session.execute(select(Result.id, remark, unchecked).where(Result.id.in_(result_ids)))
+    return {
+        result_id: headline(report) if report else text for result_id, text, report in rows if text or report
+    }

@@ -1,6 +1,7 @@
 from datetime import UTC, datetime
 from typing import Annotated, Literal, Self
 
+from fastapi.openapi.models import Example
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from sqlalchemy.orm import Session
 
@@ -10,10 +11,10 @@ from ulpwatch.cases.run_size import parse_within_limits
 from ulpwatch.cases.schema import RunLabels
 from ulpwatch.errors import InputError
 from ulpwatch.limits import MAX_COMMITS_LISTED, MAX_RESULTS_PER_RUN, MAX_TESTS_PER_RUN
-from ulpwatch_server.hosts.queries import unserved_queues
-from ulpwatch_server.runs.models import Run
-from ulpwatch_server.runs.queries import Tally
-from ulpwatch_server.web import WebLink
+from ulpwatch_server.db.lookups import Tally
+from ulpwatch_server.db.tables import Run
+from ulpwatch_server.web.dependencies import WebLink
+from ulpwatch_server.workers.queues import unserved_queues
 
 MAX_ANCESTORS = 5000
 MAX_PARENTS = 10_000
@@ -103,3 +104,63 @@ class RunOut(BaseModel):
                 "created_at": run.created_at,
             }
         )
+
+
+# MERGED: The request bodies that the OpenAPI document shows. A test posts each of them.
+
+
+_ADD = """void add(const float *a, const float *b, float *out, int n) {
+    for (int i = 0; i < n; i++) out[i] = a[i] + b[i];
+}
+"""
+
+RUN_EXAMPLES = {
+    "kernel": Example(
+        summary="A C kernel, swept over two sizes",
+        value={
+            "project": "hello",
+            "commit": "9fceb02",
+            "branch": "main",
+            "cases": [
+                {
+                    "name": "add",
+                    "op": "add",
+                    "dims": {"N": [7, 1000]},
+                    "inputs": {"a": {"shape": ["N"]}, "b": {"shape": ["N"]}},
+                    "kernel": {
+                        "backend": "c",
+                        "source": _ADD,
+                        "entry": "add",
+                        "args": ["a", "b", "out", "N"],
+                    },
+                }
+            ],
+        },
+    ),
+    "judged": Example(
+        summary="Verdicts that were reached elsewhere",
+        description="With figures, put a report's `to_dict()` as `report` in place of `status`.",
+        value={
+            "project": "hello",
+            "cases": [
+                {"name": "add_f16", "status": "passed"},
+                {"name": "add_f8", "status": "passed", "message": "Checked on the simulator."},
+            ],
+        },
+    ),
+    "tensors": Example(
+        summary="An output that was computed elsewhere",
+        description='For an uploaded tensor, put `{"tensor": id}` in place of `{"values": ...}`.',
+        value={
+            "project": "hello",
+            "cases": [
+                {
+                    "name": "simulator",
+                    "actual": {"values": [[1.0, 2.0], [3.0, 4.0000005]]},
+                    "expected": {"values": [[1.0, 2.0], [3.0, 4.0]]},
+                    "checks": [{"rule": "ulp", "max": 2}],
+                }
+            ],
+        },
+    ),
+}

@@ -1,5 +1,6 @@
 """Turns a posted run into rows. All of it is checked first, so a refused run stores nothing."""
 
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,13 +9,14 @@ from contextlib import nullcontext
 from datetime import timedelta
 from functools import cache, partial
 from http import HTTPStatus
+from itertools import pairwise
 
 from fastapi import HTTPException
-from sqlalchemy import insert, select
+from sqlalchemy import ColumnElement, func, insert, select, update
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
-from ulpwatch.cases.labels import backend_of, device_label, digest, kernel_digest
+from ulpwatch.cases.labels import NO_BACKEND, backend_of, device_label, digest, kernel_digest
 from ulpwatch.cases.reported import ReportedCase
 from ulpwatch.cases.run_plan import Planned, plan_run
 from ulpwatch.cases.schema import Case
@@ -22,22 +24,27 @@ from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json, jsonable
 from ulpwatch.limits import COMPILE_TIMEOUT_S, SHRINK_TIME_S
 from ulpwatch_server.broker import Job
-from ulpwatch_server.database import now
-from ulpwatch_server.history.placing import lock_project, place_run, set_default_branch
-from ulpwatch_server.hosts.queries import Routing
-from ulpwatch_server.projects.commits import record_commits
-from ulpwatch_server.projects.models import Project
-from ulpwatch_server.projects.queries import ensure_project, ensure_series, find_project
-from ulpwatch_server.results.models import Part, Result
-from ulpwatch_server.results.queries import jobs_where
-from ulpwatch_server.results.recording import Record
-from ulpwatch_server.results.reported import record_reported
-from ulpwatch_server.runs.models import Run, StoredCase
-from ulpwatch_server.runs.pytest_outcomes import add_known_failures, outcome_cases
+from ulpwatch_server.commits.commit_index import index_run, lock_project, set_default_branch
+from ulpwatch_server.db.engine import in_ids, insert_missing, now
+from ulpwatch_server.db.lookups import ensure_project, ensure_series, find_project
+from ulpwatch_server.db.tables import (
+    OUTDATED,
+    UNPLACED,
+    Acknowledgement,
+    Commit,
+    CommitParent,
+    Part,
+    Project,
+    Result,
+    Run,
+    Series,
+    StoredCase,
+)
+from ulpwatch_server.results.recording import Record, record_reported
 from ulpwatch_server.runs.schemas import RunIn
 from ulpwatch_server.service import Service
-from ulpwatch_server.tensors.queries import describer, record_tensors, reserve_uploads
-from ulpwatch_server.tensors.uses import note_uses
+from ulpwatch_server.storage.catalog import record_tensors, record_uses, reserve_uploads, tensor_describer
+from ulpwatch_server.workers.queues import Routing
 
 # Those of the cases that were judged elsewhere, by name.
 Records = dict[str, Record]
@@ -59,7 +66,7 @@ def submit_run(
         request = request.model_copy(
             update={"cases": [*request.cases, *outcome_cases(session, project, request)]}
         )
-        plans = plan_run(request.cases, describer(session, project.id if project else None))
+        plans = plan_run(request.cases, tensor_describer(session, project.id if project else None))
     records = _store_reported(service, request)
     record = partial(
         _record, service, request, idempotency_key, request_digest, plans, records, by_admin, token
@@ -113,7 +120,7 @@ def _record(
         )
         session.add(run)
         session.flush()
-        place_run(session, run, request.replaces or [])
+        index_run(session, run, request.replaces or [])
         _add_results(session, run, request, plans, records, service)
         _reserve_tensors(session, run, request, records)
         _add_evidence(session, run, records)
@@ -189,7 +196,7 @@ def _store_case(session: Session, run: Run, spec: Json, time_limit_s: float = 0)
 def _reserve_tensors(session: Session, run: Run, request: RunIn, records: Records) -> None:
     uploads = {key for case in request.cases if isinstance(case, Case) for key in case.tensor_ids}
     # All in one order, or two runs that share tensors could wait for each other.
-    note_uses(session, uploads.union(*(record.tensors for record in records.values())))
+    record_uses(session, uploads.union(*(record.tensors for record in records.values())))
     if refusal := reserve_uploads(session, run.project_id, uploads):
         raise InputError(refusal, "cases")
 
@@ -212,3 +219,149 @@ def _time_limit_s(case: Case) -> float:
     """`guard_page_all` launches twice, and shrinking may start one more round just before its deadline."""
     once = len(case.kernels + case.references) * (2 * case.repeat * case.timeout_s + COMPILE_TIMEOUT_S)
     return 2 * once + SHRINK_TIME_S if case.shrink else once
+
+
+def jobs_where(session: Session, *conditions: ColumnElement[bool]) -> list[Job]:
+    jobs = select(Result.id, Result.run_id, Result.queue).where(*conditions).order_by(Result.id)
+    return [Job(*row) for row in session.execute(jobs)]
+
+
+# MERGED: Results for tests that compared nothing, and the known failures that a run brings with it.
+
+
+# A further attempt at a test, or its crash as stored data may name it. These come only when the test fails.
+_OF_A_FAILURE = re.compile(r"( #\d+)?( #repeat \d+)+$| #error$")
+
+
+def outcome_cases(session: Session, project: Project | None, request: RunIn) -> list[ReportedCase]:
+    """Only tests with a history get one. That ends their failures, and keeps all other tests out of runs."""
+    if project is None or not request.tests:
+        return []
+    present = {case.name for case in request.cases}
+    of_device = Series.project_id == project.id, Series.device == (request.device or NO_BACKEND)
+    absent = {
+        series_id: (name, outcome)
+        for series_id, name in session.execute(select(Series.id, Series.name).where(*of_device))
+        if name not in present and (outcome := request.tests.get(_OF_A_FAILURE.sub("", name)))
+    }
+    newest = select(Result.element_count).where(Result.series_id == Series.id).order_by(Result.id.desc())
+    compares = newest.limit(1).scalar_subquery().is_not(None)
+    compared = set(session.scalars(select(Series.id).where(in_ids(Series.id, absent), compares)))
+    cases = []
+    for series_id, (name, outcome) in absent.items():
+        is_the_test = name in request.tests
+        if outcome == "xfailed" and is_the_test:
+            cases.append(
+                ReportedCase(name=name, status="error", message="It failed, as expected.", known="xfail")
+            )
+        # A comparison that was deleted has not passed.
+        elif not (is_the_test and series_id in compared):
+            cases.append(ReportedCase(name=name, status="passed", message="The test did not fail."))
+    return cases
+
+
+def add_known_failures(session: Session, run: Run, request: RunIn, token: str) -> None:
+    notes = {case.name: case.known for case in request.cases if isinstance(case, ReportedCase) and case.known}
+    if not notes:
+        return
+    shared = {
+        "project_id": run.project_id,
+        "kind": "known_failure",
+        "token": token,
+        "posted_with_result": True,
+    }
+    results = session.execute(select(Result.id, Result.series_id, Result.name).where(Result.run_id == run.id))
+    rows = [
+        {**shared, "result_id": result_id, "series_id": series_id, "note": notes[name]}
+        for result_id, series_id, name in results
+        if name in notes
+    ]
+    session.execute(insert(Acknowledgement), rows)
+
+
+# MERGED: What runs say of commits.
+
+
+_ABBREVIATED = re.compile(r"[0-9a-f]{7,39}")
+_FULL = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+
+
+def record_commits(session: Session, project: Project, run: RunIn) -> tuple[Commit | None, Commit | None]:
+    """Adds to what is known of the graph, and overwrites none of it. Returns `commit` and `builds_on`."""
+    chain, graph = [run.commit, *(run.ancestors or [])] if run.commit else [], run.parents or {}
+    named = [*chain, *graph, *(sha for shas in graph.values() for sha in shas)]
+    commits = _ensure_commits(session, project, [*named, run.builds_on] if run.builds_on else named)
+    edges: list[Json] = []
+    for sha, shas in graph.items():
+        commit, parents = commits[sha], [commits[parent] for parent in shas]
+        first = parents[0].sha if parents else None
+        # At the edge of a shallow clone git lists no parents, so having none is never final.
+        if commit.parent_sha is None or (commit.parent_sha == first and not commit.parents_known):
+            commit.parents_known = True
+            edges += _link(commit, parents)
+    for commit, parent in pairwise(dict.fromkeys(commits[sha] for sha in chain)):
+        if commit.parent_sha is None:
+            edges += _link(commit, [parent])
+    tested = commits[run.commit] if run.commit else None
+    if tested and run.committed_at and not tested.committed_at:
+        tested.committed_at = run.committed_at
+        _outdate(tested)
+    insert_missing(session, CommitParent, edges)
+    return tested, commits[run.builds_on] if run.builds_on else None
+
+
+def _ensure_commits(session: Session, project: Project, stated: list[str]) -> dict[str, Commit]:
+    """By the name that was stated."""
+    if not stated:
+        return {}
+    full = dict(zip(stated, _spelt_out(session, project, stated), strict=True))
+    names = sorted(set(full.values()))
+    insert_missing(session, Commit, [{"project_id": project.id, "sha": name} for name in names])
+    rows = session.scalars(select(Commit).where(Commit.project_id == project.id, Commit.sha.in_(names)))
+    by_sha = {commit.sha: commit for commit in rows}
+    return {sha: by_sha[name] for sha, name in full.items()}
+
+
+def _link(commit: Commit, parents: list[Commit]) -> list[Json]:
+    """Returns the rows of those parents that are news."""
+    rows = [
+        {"commit_id": commit.id, "number": number, "parent_id": parent.id}
+        for number, parent in enumerate(parents, start=1)
+        if number > 1 or commit.parent_sha is None
+    ]
+    if rows:
+        commit.parent_sha = parents[0].sha
+        _outdate(commit)
+    return rows
+
+
+def _outdate(commit: Commit) -> None:
+    if commit.position != UNPLACED:
+        commit.position = OUTDATED
+
+
+def _spelt_out(session: Session, project: Project, stated: list[str]) -> list[str]:
+    """An abbreviation and the only full hash that starts with it are one commit, whichever came first."""
+    shas = select(Commit.sha).where(Commit.project_id == project.id)
+    stored = set(filter(_ABBREVIATED.fullmatch, session.scalars(shas.where(func.length(Commit.sha) < 40))))
+    short = stored.union(filter(_ABBREVIATED.fullmatch, stated))
+    if not short:
+        return stated
+    known = set(session.scalars(shas))
+    full_of = _completions(short, {sha for sha in known.union(stated) if _FULL.fullmatch(sha)})
+    for abbreviation in sorted(stored.intersection(full_of)):
+        if (full := full_of[abbreviation]) not in known:
+            known.add(full)
+            for column in (Commit.sha, Commit.parent_sha):
+                named = Commit.project_id == project.id, column == abbreviation
+                session.execute(update(Commit).where(*named).values({column: full}))
+    return [full_of.get(sha, sha) for sha in stated]
+
+
+def _completions(abbreviations: set[str], full: set[str]) -> dict[str, str]:
+    matches: dict[str, list[str]] = {}
+    for length in {len(abbreviation) for abbreviation in abbreviations}:
+        for sha in full:
+            if sha[:length] in abbreviations:
+                matches.setdefault(sha[:length], []).append(sha)
+    return {abbreviation: shas[0] for abbreviation, shas in matches.items() if len(shas) == 1}

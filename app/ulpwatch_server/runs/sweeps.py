@@ -1,11 +1,14 @@
 """The points of one case: which keys vary, and what a set of its failures has in common."""
 
-from collections import defaultdict
+import math
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
-from ulpwatch_server.runs.entries import Entry, Value
+from ulpwatch_server.runs.results_table import Entry, Value
 
 ABSENT = "none"
 _LISTED = 6
@@ -106,3 +109,154 @@ def _listed(values: Sequence[Value]) -> str:
     if len(values) <= _LISTED:
         return ", ".join(map(str, values))
     return f"{', '.join(map(str, values[: _LISTED - 2]))} … {values[-1]} ({len(values):,} values)"
+
+
+# MERGED: A sweep as a grid over one or two of its keys. Every value has its own column or row, so long axes wrap.
+
+
+# On one page. A larger grid is shown a part at a time.
+CELLS_SHOWN = 2500
+# A multiple of the usual tiles, so that their pattern lines up from one block to the next.
+_BLOCK_SIDE = 48
+# A pass is last, so that a cell is a pass only if all its points are.
+_WORST_FIRST = ("failed", "error", "running", "queued", "cancelled", "unchecked", "unsupported", "passed")
+_BADNESS = {status: -rank for rank, status in enumerate(_WORST_FIRST)}
+
+
+class Cell(NamedTuple):
+    """The points that differ only in the keys that are not drawn."""
+
+    worst: Entry
+    points: int
+    broken: int
+    passed: int
+
+
+class Block(NamedTuple):
+    columns: Sequence[Value]
+    # By row and column. A client's sweep may have holes.
+    rows: dict[Value, dict[Value, list[Entry]]]
+
+    @property
+    def size(self) -> int:
+        return len(self.columns) * len(self.rows)
+
+    @property
+    def broken(self) -> int:
+        return sum(entry.broken for row in self.rows.values() for own in row.values() for entry in own)
+
+    def cells(self, row: Value) -> Iterator[Cell | None]:
+        return (_cell(own) if own else None for own in map(self.rows[row].get, self.columns))
+
+
+@dataclass(frozen=True)
+class Grid:
+    sweep: Sweep
+    across: str
+    down: str | None
+    parts: list[list[Block]]
+    # Counts from 1.
+    part: int
+
+    @property
+    def shown(self) -> list[Block]:
+        return self.parts[self.part - 1]
+
+    @property
+    def mixed(self) -> bool:
+        cells = (cell for block in self.shown for row in block.rows for cell in block.cells(row))
+        return any(cell and cell.broken and cell.passed for cell in cells)
+
+    @property
+    def folded(self) -> list[str]:
+        return [key for key in self.sweep.keys if key not in (self.across, self.down)]
+
+    @property
+    def broken(self) -> int:
+        return sum(entry.broken for entry in self.sweep.entries)
+
+
+def grid_of(sweep: Sweep, x: str = "", y: str = "", part: int = 0) -> Grid:
+    """An axis or a part that is not given, or that the filters have taken away, is chosen."""
+    across, down = _axes(sweep, x, y)
+    parts: list[list[Block]] = [[]]
+    for block in _blocks(sweep, across, down):
+        if sum(each.size for each in (*parts[-1], block)) > CELLS_SHOWN:
+            parts.append([])
+        parts[-1].append(block)
+    if not 1 <= part <= len(parts):
+        part = next((n for n, own in enumerate(parts, 1) if any(block.broken for block in own)), 1)
+    return Grid(sweep, across, down, parts, part)
+
+
+def _blocks(sweep: Sweep, across: str, down: str | None) -> Iterator[Block]:
+    """With one key there is one row, which the page wraps."""
+    width, values = _BLOCK_SIDE if down else CELLS_SHOWN, sweep.keys[across]
+    band_of = {value: number // width for number, value in enumerate(values)}
+    bands: Mapping[int, dict[Value, dict[Value, list[Entry]]]] = defaultdict(dict)
+    for entry in sweep.entries:
+        row, column = entry.point.get(down or "", ABSENT), entry.point.get(across, ABSENT)
+        bands[band_of[column]].setdefault(row, {}).setdefault(column, []).append(entry)
+    for number, band in sorted(bands.items()):
+        columns, rows = values[number * width : (number + 1) * width], in_order(band)
+        for start in range(0, len(rows), _BLOCK_SIDE):
+            yield Block(columns, {row: band[row] for row in rows[start : start + _BLOCK_SIDE]})
+
+
+def _cell(entries: Sequence[Entry]) -> Cell:
+    worst = max(entries, key=lambda entry: (_BADNESS[entry.status], entry.tolerance_used or 0))
+    passed = sum(entry.status == "passed" for entry in entries)
+    return Cell(worst, len(entries), sum(entry.broken for entry in entries), passed)
+
+
+def _axes(sweep: Sweep, x: str, y: str) -> tuple[str, str | None]:
+    """The keys that best tell failures from passes, with the longer one across."""
+    if len(sweep.keys) == 1:
+        return next(iter(sweep.keys)), None
+    ranked = sorted(sweep.keys, key=lambda key: (-_bearing(sweep, key), -len(sweep.keys[key])))
+    if x in sweep.keys:
+        return x, next(key for key in (y, *ranked) if key in sweep.keys and key != x)
+    if y in sweep.keys:
+        return next(key for key in ranked if key != y), y
+    down, across = sorted(ranked[:2], key=lambda key: (len(sweep.keys[key]), key))
+    return across, down
+
+
+def _bearing(sweep: Sweep, key: str) -> float:
+    """How far the share of failures differs between the key's values."""
+    failing = Counter(entry.point.get(key, ABSENT) for entry in sweep.entries if entry.broken)
+    if not failing:
+        return 0
+    points = Counter(entry.point.get(key, ABSENT) for entry in sweep.entries)
+    shares = [failing[value] / count for value, count in points.items()]
+    return round(max(shares) - min(shares), 1)
+
+
+# MERGED: One colour scale for the share of its tolerance that a result uses. app/static/usage.css draws it.
+
+
+_STEPS = (0.01, 0.1, 0.5, 0.8)
+_WITHOUT_SHARE = {"failed": "failed", "error": "error", "queued": "waiting", "running": "waiting"}
+
+
+def usage_class(status: str, tolerance_used: float | None) -> str:
+    """The status decides: a stray write fails with a small share, and some rules pass with a large one."""
+    if status != "passed":
+        return f"usage usage-{_WITHOUT_SHARE.get(status, 'none')}"
+    return f"usage usage-{'passed' if tolerance_used is None else bisect_right(_STEPS, tolerance_used)}"
+
+
+def usage_figure(tolerance_used: float | None) -> str:
+    """For a cell, with 1 as the limit. Rounding never carries a share across it."""
+    if tolerance_used is None:
+        return ""
+    if math.isinf(tolerance_used):
+        return "∞"
+    if tolerance_used >= 1e4:
+        return f"{tolerance_used:.0e}".replace("e+0", "e").replace("e+", "e")
+    if tolerance_used >= 10 or tolerance_used == 0:
+        return f"{tolerance_used:,.0f}"
+    if tolerance_used < 0.01:
+        return "<0.01"
+    hundredths = round(100 * tolerance_used, 9)
+    return f"{(math.ceil(hundredths) if tolerance_used > 1 else math.floor(hundredths)) / 100:.2f}"

@@ -1,4 +1,6 @@
 import tempfile
+from collections.abc import Collection
+from functools import lru_cache
 from http import HTTPStatus
 from pathlib import Path
 from typing import Annotated, Literal
@@ -10,18 +12,17 @@ from pydantic import BaseModel, Field
 from sqlalchemy.orm import Session
 
 from ulpwatch.cases.fields import DTypeName, ProjectName
-from ulpwatch.errors import within
+from ulpwatch.errors import InputError, within
+from ulpwatch.limits import MAX_UNPACKED_BYTES
 from ulpwatch.tensors.dtypes import Array
-from ulpwatch.tensors.file_formats.base import StatedType
-from ulpwatch.tensors.files import OutgoingFile, open_file
-from ulpwatch.tensors.layout import parse_shape
-from ulpwatch_server.auth.writes import write_router
-from ulpwatch_server.problems import NotFoundError
-from ulpwatch_server.projects.queries import get_project
-from ulpwatch_server.tensors.queries import describer, dropped_among
-from ulpwatch_server.tensors.uploads import store_upload
-from ulpwatch_server.tensors.uses import note_use
-from ulpwatch_server.web import Reading, TheService, answers_with
+from ulpwatch.tensors.file_formats.base import StatedType, check_unpacked
+from ulpwatch.tensors.files import OutgoingFile, TensorFile, open_file
+from ulpwatch.tensors.layout import TensorType, parse_shape
+from ulpwatch_server.db.lookups import NotFoundError, ensure_project, get_project
+from ulpwatch_server.service import Service
+from ulpwatch_server.storage.catalog import dropped_among, record_tensors, record_use, tensor_describer
+from ulpwatch_server.web.dependencies import ServiceDep, SessionDep, non_json_response
+from ulpwatch_server.web.request_limits import write_router
 
 reads = APIRouter()
 writes = write_router(lambda settings: settings.max_upload_bytes)
@@ -52,7 +53,7 @@ class TensorsOut(BaseModel):
 @writes.post("/tensors", status_code=HTTPStatus.CREATED, openapi_extra={"requestBody": _FILE_BODY})
 async def upload_tensor(
     request: Request,
-    service: TheService,
+    service: ServiceDep,
     project: InProject,
     dtype: Annotated[
         DTypeName | None, Query(description="For raw bytes, text, or NumPy's files of bfloat16 or float8.")
@@ -86,12 +87,12 @@ async def upload_tensor(
 
 
 @reads.head("/tensors/{tensor_id}", response_class=Response)
-def has_tensor(tensor_id: str, project: InProject, session: Reading, service: TheService) -> Response:
+def has_tensor(tensor_id: str, project: InProject, session: SessionDep, service: ServiceDep) -> Response:
     """200 if the project has this tensor intact, so that it need not be uploaded again; else 404."""
     _require_tensor(session, project, tensor_id)
     # A 200 promises that it stays for the run. Retention may have come between, so look again.
     session.rollback()
-    note_use(service.database, tensor_id)
+    record_use(service.database, tensor_id)
     _require_tensor(session, project, tensor_id)
     session.close()
     if not service.store.is_intact(tensor_id):
@@ -99,8 +100,8 @@ def has_tensor(tensor_id: str, project: InProject, session: Reading, service: Th
     return Response()
 
 
-@reads.get("/tensors/{tensor_id}", **answers_with("application/octet-stream"))
-def download_upload(tensor_id: str, project: InProject, session: Reading, service: TheService) -> Response:
+@reads.get("/tensors/{tensor_id}", **non_json_response("application/octet-stream"))
+def download_upload(tensor_id: str, project: InProject, session: SessionDep, service: ServiceDep) -> Response:
     """The tensor as .npy, or as .safetensors for bfloat16 and float8."""
     _require_tensor(session, project, tensor_id)
     return tensor_response(tensor_id, service.store.checked_map(tensor_id), session)
@@ -116,7 +117,36 @@ def tensor_response(name: str, tensor: Array, session: Session) -> Response:
 
 def _require_tensor(session: Session, project: str, tensor_id: str) -> None:
     owner = get_project(session, project).id
-    if not tensor_id.isalnum() or describer(session, owner)(tensor_id) is None:
+    if not tensor_id.isalnum() or tensor_describer(session, owner)(tensor_id) is None:
         raise NotFoundError("The project has no such tensor.")
     if dropped_among(session, owner, [tensor_id]):
         raise NotFoundError("The tensor was dropped to keep storage within its budget.")
+
+
+# MERGED: Keeps the tensors of an uploaded file.
+
+
+def store_upload(service: Service, project: str, file: TensorFile) -> dict[str, tuple[str, TensorType]]:
+    """Each name's id and type. If one tensor cannot be read, none is kept."""
+    limit = min(service.settings.max_upload_bytes, MAX_UNPACKED_BYTES)
+    check_unpacked(file.entries.values(), limit)
+
+    # Many tensors are read twice, so that only one at a time is unpacked.
+    @lru_cache(maxsize=1)
+    def read(name: str) -> Array:
+        return file.pick(name if file.has_names else None).read()
+
+    types = {name: TensorType.of(read(name)) for name in file.entries}
+    _check_stated(file.stated, types.values())
+    stored = {name: (service.store.put(read(name)), kind) for name, kind in types.items()}
+    with service.database.writing() as session:
+        record_tensors(session, ensure_project(session, project).id, dict(stored.values()))
+    return stored
+
+
+def _check_stated(stated: StatedType, found: Collection[TensorType]) -> None:
+    message = f"the file says that it is {' and '.join(map(str, found)):.200}"
+    if stated.dtype is not None and all(tensor.dtype != stated.dtype for tensor in found):
+        raise InputError(message, "dtype")
+    if stated.shape is not None and all(tensor.shape != stated.shape for tensor in found):
+        raise InputError(message, "shape")

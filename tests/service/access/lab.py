@@ -4,10 +4,10 @@ import numpy as np
 from fastapi.testclient import TestClient
 
 from tests.server import npy
-from ulpwatch_server.auth.issued import issue, revoke
 from ulpwatch_server.auth.scopes import Scope
+from ulpwatch_server.auth.tokens import create_token, revoke_token
+from ulpwatch_server.db.lookups import ensure_project
 from ulpwatch_server.main import create_app
-from ulpwatch_server.projects.queries import ensure_project
 from ulpwatch_worker.tasks import Slot
 
 ORIGIN = "http://127.0.0.1"
@@ -33,11 +33,11 @@ class Lab:
 
     def token(self, project, scope, name=None):
         with self.service.database.writing() as session:
-            return issue(session, project and ensure_project(session, project), Scope(scope), name)[1]
+            return create_token(session, project and ensure_project(session, project), Scope(scope), name)[1]
 
     def revoke(self, secret):
         with self.service.database.writing() as session:
-            revoke(session, None, secret)
+            revoke_token(session, None, secret)
 
     def holder(self, project, scope, server="guarded", name=None):
         return visitor(self.apps[server], self.token(project, scope, name))

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from tests.server import Server, ulpwatch
 from tests.service.access.lab import PAIR
-from ulpwatch_server.auth.commands import token as commands
+from ulpwatch_server.commands import token as commands
 
 
 def token(data, *arguments):

@@ -8,8 +8,7 @@ from fastapi.routing import iter_route_contexts
 
 from tests.server import npy
 from tests.service.access.lab import PAIR, visitor
-from ulpwatch_server.auth.owners import NOUNS
-from ulpwatch_server.auth.rules import RULES, route_name
+from ulpwatch_server.auth.permissions import OBJECT_PARAMETERS, ROUTE_RULES, route_name
 from ulpwatch_server.main import create_app
 
 SCOPES = ["read", "submit", "execute", "admin"]
@@ -18,7 +17,7 @@ OF_ALL_PROJECTS = {"/workers", "/api/v1/workers", "/metrics"}
 LISTS = {"/", "/api/v1/projects", "/compare", "/runs/compare"}
 # The parameters of paths that name nothing with an owner of its own.
 PLAIN = {"kind": "csv", "name": "actual", "path": "style.css"}
-MISSING = {**dict.fromkeys(NOUNS, 987654), "project": "absent", "tensor_id": "0" * 64}
+MISSING = {**dict.fromkeys(OBJECT_PARAMETERS, 987654), "project": "absent", "tensor_id": "0" * 64}
 CELL = {"plane": "1,1,1", "view": "absolute", "level": 0, "row": 0, "col": 0}
 
 
@@ -64,9 +63,9 @@ def succeeded(response):
 
 def test_every_route_and_every_parameter_is_classified(lab):
     found = routes(lab.apps["guarded"])
-    assert {route_name(*route) for route in found} == set(RULES)
+    assert {route_name(*route) for route in found} == set(ROUTE_RULES)
     parameters = {name for _, path in found for name in re.findall(r"\{(\w+)\}", path)}
-    assert parameters == {*NOUNS, *PLAIN, "tensor_id"}
+    assert parameters == {*OBJECT_PARAMETERS, *PLAIN, "tensor_id"}
 
 
 def test_a_route_that_is_not_classified_answers_only_the_admin(lab):

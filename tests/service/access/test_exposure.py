@@ -4,7 +4,7 @@ import pytest
 
 from tests.service.access.lab import visitor
 from ulpwatch import InputError
-from ulpwatch_server.auth import cookies
+from ulpwatch_server.auth import callers
 from ulpwatch_server.main import create_app
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
@@ -74,7 +74,7 @@ def test_an_altered_or_expired_cookie_signs_nobody_in(lab, monkeypatch):
     ((name, value),) = lab.holder("mine", "read").cookies.items()
     assert status(f"{name}={value}") == 200
     assert {status(f"{name}={other}") for other in (value[1:], value[:-1], "", "x")} == {401}
-    monkeypatch.setattr(cookies, "LIFETIME_S", -1)
+    monkeypatch.setattr(callers, "LIFETIME_S", -1)
     assert status(f"{name}={lab.holder('mine', 'read').cookies[name]}") == 401
 
 

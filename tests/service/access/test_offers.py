@@ -14,7 +14,7 @@ from tests.server import npy
 from tests.service.access.lab import PAIR, Lab, visitor
 from tests.service.access.test_unsandboxed import start_worker
 from ulpwatch_server.auth.scopes import Scope
-from ulpwatch_server.results.models import Result
+from ulpwatch_server.db.tables import Result
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
 

@@ -12,8 +12,8 @@ from tests.conftest import STACKS, settings_on
 from tests.kernels import add_case
 from tests.server import Server, ulpwatch
 from tests.service.access.lab import PAIR, Lab, visitor
-from ulpwatch_server.database import now
-from ulpwatch_server.hosts.models import Worker
+from ulpwatch_server.db.engine import now
+from ulpwatch_server.db.tables import Worker
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
 

@@ -11,10 +11,9 @@ from fastapi.testclient import TestClient
 
 from tests.conftest import STACKS, settings_on
 from ulpwatch import InputError
-from ulpwatch_server.database import now
+from ulpwatch_server.db.engine import now
+from ulpwatch_server.db.tables import Project, Result
 from ulpwatch_server.main import create_app
-from ulpwatch_server.projects.models import Project
-from ulpwatch_server.results.models import Result
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
 

@@ -1,8 +1,8 @@
 import pytest
 from sqlalchemy import func, select
 
+from ulpwatch_server.db.tables import Run
 from ulpwatch_server.demo import queue_demo
-from ulpwatch_server.runs.models import Run
 
 CASE = "rms-norm[columns=4096]"
 

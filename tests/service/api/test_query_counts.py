@@ -11,8 +11,8 @@ from benchmarks.speed.asking import ADDRESSES, asking
 from benchmarks.speed.filling import fill
 from tests.conftest import need
 from tests.services import Postgres, postgres_programs
+from ulpwatch_server.db.lookups import get_run
 from ulpwatch_server.history.changes import changes_of, changes_of_result
-from ulpwatch_server.runs.queries import get_run
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
 

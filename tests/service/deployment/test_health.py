@@ -4,8 +4,8 @@ import pytest
 from fastapi.testclient import TestClient
 
 from tests.services import free_port
-from ulpwatch_server import health
 from ulpwatch_server.main import create_app
+from ulpwatch_server.monitoring import routes
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
 
@@ -43,8 +43,8 @@ def test_the_part_at_fault_is_named_and_no_more(settings, part, url, code, statu
 def test_a_part_that_hangs_is_down_and_is_asked_once(service, monkeypatch):
     looks, released = [], threading.Event()
     monkeypatch.setattr(service.store, "check", lambda: (looks.append(1), released.wait()))
-    monkeypatch.setattr(health, "_ANSWER_WITHIN_S", 0.2)
-    report = health.Health(service).report
+    monkeypatch.setattr(routes, "_ANSWER_WITHIN_S", 0.2)
+    report = routes.HealthCheck(service).report
     assert [report().status_code for _ in range(3)] == [503] * 3
     released.set()
     assert looks == [1]

@@ -5,11 +5,10 @@ import sqlalchemy as sa
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.conftest import STACKS
-from ulpwatch_server import tallies
-from ulpwatch_server.database import now
-from ulpwatch_server.metrics import metrics
-from ulpwatch_server.results.models import Result
-from ulpwatch_server.runs.models import Run
+from ulpwatch_server.db.engine import now
+from ulpwatch_server.db.tables import Result, Run
+from ulpwatch_server.monitoring import totals
+from ulpwatch_server.monitoring.routes import metrics
 from ulpwatch_server.runs.schemas import RunIn
 from ulpwatch_server.runs.submit import submit_run
 from ulpwatch_worker.leases import claim_next
@@ -86,7 +85,7 @@ def test_durations_fall_in_their_buckets(service):
 
 
 def test_folding_counts_each_result_once_and_spares_reading_it_again(service, monkeypatch):
-    tallies.fold_totals(service.database)
+    totals.fold_totals(service.database)
     for hours in (1, 2):
         Slot(service, "w").verify_batch(*submit(service, 1, 1, 7))
         with service.database.writing() as session:
@@ -94,9 +93,9 @@ def test_folding_counts_each_result_once_and_spares_reading_it_again(service, mo
             session.execute(latest.values(finished_at=now() + timedelta(hours=hours, minutes=-30)))
         before = scrape(service)
         assert before[PASSED] == 2 * hours
-        monkeypatch.setattr(tallies, "now", lambda hours=hours: now() + timedelta(hours=hours))
+        monkeypatch.setattr(totals, "now", lambda hours=hours: now() + timedelta(hours=hours))
         for _ in range(2):
-            tallies.fold_totals(service.database)
+            totals.fold_totals(service.database)
             assert scrape(service) == pytest.approx(before)
     change(service, Result, status="cancelled")
     assert scrape(service)[PASSED] == 4

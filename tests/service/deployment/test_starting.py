@@ -13,8 +13,8 @@ from alembic.migration import MigrationContext
 from tests.server import ulpwatch, wait_for
 from tests.services import as_environment, free_port
 from ulpwatch import InputError
+from ulpwatch_server.db.tables import Result
 from ulpwatch_server.logs import _JsonLines, _Text, event_fields
-from ulpwatch_server.results.models import Result
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
 

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from sqlalchemy import update
 
-from ulpwatch_server.results.models import Result
+from ulpwatch_server.db.tables import Result
 from ulpwatch_server.runs.schemas import RunIn
 from ulpwatch_server.runs.submit import submit_run
 

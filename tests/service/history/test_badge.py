@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.service.history.projects import failed, only, passed
-from ulpwatch_server.history.badge import draw_badge
+from ulpwatch_server.projects.api import draw_badge
 
 
 def words(picture):
@@ -37,7 +37,7 @@ def test_the_badge_follows_the_branch_and_the_device(server):
 
 
 def test_a_quick_devices_pass_hides_no_failure_of_a_slow_one(watched, monkeypatch):
-    monkeypatch.setattr("ulpwatch_server.history.revisions.REVISIONS_READ", 2)
+    monkeypatch.setattr("ulpwatch_server.history.state.REVISIONS_READ", 2)
     watched.run("a", failed(), device="gpu")
     watched.run("b a", device="cpu")
     assert watched.badge() == "failed"

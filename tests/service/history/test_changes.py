@@ -4,10 +4,10 @@ import pytest
 from sqlalchemy import event, select
 
 from tests.service.history.projects import erred, failed, only, passed
+from ulpwatch_server.db.lookups import get_run
+from ulpwatch_server.db.tables import Part, Result
 from ulpwatch_server.history.changes import changes_of
 from ulpwatch_server.history.drift import WINDOW
-from ulpwatch_server.results.models import Part, Result
-from ulpwatch_server.runs.queries import get_run
 
 PULL = {"pull_request": 7}
 

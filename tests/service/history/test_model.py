@@ -8,10 +8,9 @@ import pytest
 
 from tests.service.history.model import BROKEN, Model, Team
 from tests.service.history.projects import erred, failed, only, passed
-from ulpwatch_server.history.placing import set_default_branch
-from ulpwatch_server.history.revisions import recent_on_branch
-from ulpwatch_server.history.state import states_of
-from ulpwatch_server.projects.queries import get_project
+from ulpwatch_server.commits.commit_index import set_default_branch
+from ulpwatch_server.db.lookups import get_project
+from ulpwatch_server.history.state import recent_on_branch, states_of
 
 SEEDS = int(os.environ.get("TEST_HISTORIES", "4"))
 COLUMNS = {

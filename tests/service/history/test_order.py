@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.service.history.projects import Watched, erred, failed, only, passed
-from ulpwatch_server.history.order import Node, ancestors, arrange
-from ulpwatch_server.history.placing import set_default_branch
-from ulpwatch_server.projects.queries import get_project
+from ulpwatch_server.commits.commit_index import set_default_branch
+from ulpwatch_server.commits.order import Node, ancestors, arrange
+from ulpwatch_server.db.lookups import get_project
 
 FULL = "abc1234" + "0" * 33
 PULL = {"pull_request": 7}

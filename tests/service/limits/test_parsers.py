@@ -21,15 +21,14 @@ from ulpwatch.cases.operands import bind_arguments
 from ulpwatch.cases.reported import Packed
 from ulpwatch.cases.run_plan import plan_run
 from ulpwatch.cases.suite import read_suite
-from ulpwatch.cli.commands.compare import parse_check
 from ulpwatch.client.ci import detect
 from ulpwatch.client.importing import read_runs
 from ulpwatch.errors import InputError
 from ulpwatch.html.explorer.planes import Plane
-from ulpwatch.rules import RULES
+from ulpwatch.rules import RULES, parse_check_text
 from ulpwatch.tensors.dtypes import DTYPES
 from ulpwatch.tensors.layout import parse_shape
-from ulpwatch_server.results.choosing import read_check
+from ulpwatch_server.results.check_form import read_check
 from ulpwatch_server.runs.schemas import RunIn
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::SyntaxWarning")
@@ -80,7 +79,7 @@ def test_a_shape(text):
         assert parse_shape(",".join(map(str, shape))) == shape
 
 
-@pytest.mark.parametrize("read", [parse_check, lambda text: read_check(*text.split(":", 1))])
+@pytest.mark.parametrize("read", [parse_check_text, lambda text: read_check(*text.split(":", 1))])
 @given(data=st.data())
 def test_a_check_string(read, data):
     rule = data.draw(st.sampled_from(list(RULES)))

@@ -1,9 +1,9 @@
 import pytest
 from fastapi.testclient import TestClient
 
-from ulpwatch_server import rates, screening
 from ulpwatch_server.main import create_app
-from ulpwatch_server.rates import RateLimit
+from ulpwatch_server.web import request_limits
+from ulpwatch_server.web.request_limits import RateLimit
 
 
 def test_an_allowance_is_spent_at_once_and_comes_back_evenly():
@@ -18,7 +18,7 @@ def test_an_allowance_is_spent_at_once_and_comes_back_evenly():
 
 
 def test_only_the_latest_callers_are_remembered(monkeypatch):
-    monkeypatch.setattr(rates, "_REMEMBERED_CALLERS", 3)
+    monkeypatch.setattr(request_limits, "_REMEMBERED_CALLERS", 3)
     limit = RateLimit(1, lambda: 0)
     limit.spend("busy")
     for caller in range(10):
@@ -29,8 +29,8 @@ def test_only_the_latest_callers_are_remembered(monkeypatch):
 @pytest.fixture
 def app(service, monkeypatch):
     """It allows 5 requests and 2 failures a minute, and its time stands still."""
-    monkeypatch.setattr(screening, "RateLimit", lambda per_minute: RateLimit(per_minute, lambda: 0))
-    monkeypatch.setattr(screening, "FAILURES_PER_MINUTE", 2)
+    monkeypatch.setattr(request_limits, "RateLimit", lambda per_minute: RateLimit(per_minute, lambda: 0))
+    monkeypatch.setattr(request_limits, "FAILURES_PER_MINUTE", 2)
     service.settings.requests_per_minute = 5
     return create_app(service)
 

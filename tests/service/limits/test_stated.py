@@ -5,9 +5,8 @@ import re
 from tests.server import ROOT
 from ulpwatch import limits
 from ulpwatch.cases.reported import MAX_PACKED_BYTES, MAX_UNPACKED_BYTES_PER_RUN
-from ulpwatch_server.auth.writes import SMALL_BODY_BYTES
-from ulpwatch_server.rates import FAILURES_PER_MINUTE
-from ulpwatch_server.runs.request_limits import MAX_JSON_CONTAINERS, MAX_JSON_VALUES
+from ulpwatch_server.runs.api import MAX_JSON_CONTAINERS, MAX_JSON_VALUES
+from ulpwatch_server.web.request_limits import FAILURES_PER_MINUTE, SMALL_BODY_BYTES
 
 # By the start of the row.
 ROWS = {

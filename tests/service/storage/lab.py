@@ -9,13 +9,12 @@ from fastapi.testclient import TestClient
 
 from tests.server import npy
 from ulpwatch.tensors.identity import tensor_id
-from ulpwatch_server.database import now
+from ulpwatch_server.db.engine import now
+from ulpwatch_server.db.tables import Result, StoredTensor, TensorUse
 from ulpwatch_server.main import create_app
-from ulpwatch_server.results.models import Result
 from ulpwatch_server.retention.pruning import prune
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
-from ulpwatch_server.tensors.models import StoredTensor, TensorUse
 from ulpwatch_worker.tasks import Slot
 
 

@@ -13,12 +13,10 @@ from tests.service.storage.lab import Lab, values
 from tests.services import as_environment
 from ulpwatch import InputError
 from ulpwatch.tensors.identity import tensor_id
-from ulpwatch_server.backup import saving
-from ulpwatch_server.backup.contents import tensor_path
-from ulpwatch_server.backup.restoring import restore_from
-from ulpwatch_server.backup.saving import back_up
-from ulpwatch_server.retention.turns import BusyError
-from ulpwatch_server.revisions import table_names
+from ulpwatch_server import backup
+from ulpwatch_server.backup import back_up, restore_from, tensor_path
+from ulpwatch_server.db.revisions import table_names
+from ulpwatch_server.retention.lock import BusyError
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
 from ulpwatch_worker.leases import claim_next
@@ -80,7 +78,7 @@ def test_a_restored_service_has_all_and_resumes(lab, empty, tmp_path):
 def test_writes_go_on_during_a_backup_and_retention_waits(lab, empty, tmp_path, monkeypatch):
     lab.verify(lab.pair(A, B))
     lab.age()
-    dump = saving.dump
+    dump = backup._dump_database
 
     def busy_dump(*arguments):
         lab.verify(lab.pair(C, C))
@@ -89,7 +87,7 @@ def test_writes_go_on_during_a_backup_and_retention_waits(lab, empty, tmp_path, 
         with pytest.raises(BusyError):
             lab.prune(wait=False)
 
-    monkeypatch.setattr(saving, "dump", busy_dump)
+    monkeypatch.setattr(backup, "_dump_database", busy_dump)
     back_up(lab.service, tmp_path / "backup")
     restore_from(empty, tmp_path / "backup")
     restored = Lab(empty)

@@ -13,9 +13,8 @@ from tests.server import ulpwatch as command
 from tests.service.storage.lab import Lab
 from ulpwatch import InputError
 from ulpwatch.tensors.identity import tensor_id
-from ulpwatch_server.backup.restoring import restore_from
-from ulpwatch_server.backup.saving import back_up
-from ulpwatch_server.revisions import require_current, revision_of
+from ulpwatch_server.backup import back_up, restore_from
+from ulpwatch_server.db.revisions import require_current, revision_of
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
 

@@ -8,7 +8,7 @@ from alembic.migration import MigrationContext
 from tests.conftest import STACKS
 from tests.server import ROOT
 from tests.server import ulpwatch as command
-from ulpwatch_server.database import Base
+from ulpwatch_server.db.tables import Base
 
 RELEASED = {"0001_first_schema.py": "6510bab92d22d8a03a3980e506eb88387bb6d4733d12c73aac1a64fcd69a735d"}
 COMMANDS = [

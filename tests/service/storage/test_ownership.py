@@ -10,15 +10,14 @@ from tests.server import ulpwatch as command
 from tests.service.storage.lab import Lab, lab_on, values
 from tests.services import as_environment
 from ulpwatch.tensors.identity import tensor_id
-from ulpwatch_server.backup.restoring import restore_from
-from ulpwatch_server.backup.saving import back_up
-from ulpwatch_server.database import now
+from ulpwatch_server.backup import back_up, restore_from
+from ulpwatch_server.db.engine import now
 from ulpwatch_server.retention import pruning
-from ulpwatch_server.retention.schedule import Retention
+from ulpwatch_server.retention.pruning import Retention
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
-from ulpwatch_server.tensors import ownership
-from ulpwatch_server.tensors.ownership import ForeignStoreError
+from ulpwatch_server.storage import ownership
+from ulpwatch_server.storage.ownership import ForeignStoreError
 
 A, B, C = map(values, range(3))
 

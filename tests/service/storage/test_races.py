@@ -9,7 +9,7 @@ from tests.conftest import STACKS
 from tests.service.storage.lab import values
 from ulpwatch.tensors.identity import tensor_id
 from ulpwatch_server.retention import pruning
-from ulpwatch_server.retention.turns import BusyError, sole_turn
+from ulpwatch_server.retention.lock import BusyError, maintenance_lock
 
 A = values(0)
 KEY = tensor_id(A)
@@ -88,7 +88,7 @@ def test_the_next_prune_finishes_one_that_crashed(lab, case, monkeypatch):
 
 
 def test_pruners_take_turns(lab, case):
-    with sole_turn(lab.service.database), pytest.raises(BusyError):
+    with maintenance_lock(lab.service.database), pytest.raises(BusyError):
         lab.prune(wait=False)
     with ThreadPoolExecutor(2) as threads:
         assert sorted(threads.map(lambda _: len(lab.prune()), range(2))) == [0, 1]

@@ -13,9 +13,9 @@ from tests.server import ulpwatch as command
 from tests.service.storage.lab import values
 from ulpwatch.cases.reported import pack
 from ulpwatch.tensors.identity import tensor_id
-from ulpwatch_server.retention import schedule
+from ulpwatch_server.retention import pruning
 from ulpwatch_server.retention.pruning import clear_leftovers
-from ulpwatch_server.tensors.uploads import upload_folder
+from ulpwatch_server.service import upload_folder
 
 A, B, C, D = map(values, range(4))
 
@@ -155,7 +155,7 @@ def test_the_service_lists_the_store_only_when_it_may_be_over_budget(lab, monkey
     lab.age()
     listings, listing = [], lab.service.store.listing
     monkeypatch.setattr(lab.service.store, "listing", lambda: listings.append(1) or listing())
-    retention = schedule.Retention(lab.service)
+    retention = pruning.Retention(lab.service)
     retention.work()
     assert listings == []
     lab.service.settings.retention_bytes = 2000

@@ -10,13 +10,12 @@ import pytest
 from tests.service.storage.lab import Lab, lab_on, values
 from tests.services import S3
 from ulpwatch.html.explorer.planes import Plane
-from ulpwatch_server.backup.restoring import restore_from
-from ulpwatch_server.backup.saving import back_up
-from ulpwatch_server.database import now
+from ulpwatch_server.backup import back_up, restore_from
+from ulpwatch_server.db.engine import now
 from ulpwatch_server.retention import pruning
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
-from ulpwatch_server.tensors.store import TensorStore
+from ulpwatch_server.storage.store import TensorStore
 
 
 def test_a_folder_moves_to_a_bucket_and_is_pruned_there(lab, bucket, tmp_path, monkeypatch):

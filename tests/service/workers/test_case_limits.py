@@ -19,7 +19,7 @@ from tests.kernels import add_case, python_case
 from tests.server import ROOT, ULPWATCH, Server, is_running, wait_for
 from ulpwatch import host_memory
 from ulpwatch.execution.case_process import CaseKilledError, CaseProcess
-from ulpwatch_server.results.large_work import room_to_generate, run_limited
+from ulpwatch_server.results.evidence import room_to_generate, run_limited
 
 MIB = 2**20
 # Many minutes of arithmetic on small tensors.

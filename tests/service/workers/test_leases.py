@@ -8,13 +8,13 @@ import sqlalchemy as sa
 
 from tests.conftest import STACKS
 from ulpwatch_server.broker import QUEUE_PREFIX
-from ulpwatch_server.database import now
-from ulpwatch_server.projects.queries import ensure_project
-from ulpwatch_server.results.models import Result
+from ulpwatch_server.db.engine import now
+from ulpwatch_server.db.lookups import ensure_project
+from ulpwatch_server.db.tables import Result
 from ulpwatch_server.results.recording import Record
 from ulpwatch_server.runs.schemas import RunIn
 from ulpwatch_server.runs.submit import submit_run
-from ulpwatch_server.tensors.queries import record_tensors
+from ulpwatch_server.storage.catalog import record_tensors
 from ulpwatch_worker import hearing
 from ulpwatch_worker.leases import claim_next, finish, release
 from ulpwatch_worker.sweeper import sweep

@@ -22,10 +22,10 @@ from tests.conftest import need
 from tests.kernels import add_case, run_all, run_one
 from tests.server import ROOT, wait_for
 from tests.services import Postgres, postgres_programs
-from ulpwatch_server import database
 from ulpwatch_server.broker import Broker
-from ulpwatch_server.outages import outage_of
-from ulpwatch_server.results.models import Result
+from ulpwatch_server.db import engine
+from ulpwatch_server.db.outages import outage_of
+from ulpwatch_server.db.tables import Result
 from ulpwatch_server.results.recording import Record
 from ulpwatch_server.runs.actions import cancel
 from ulpwatch_server.runs.schemas import RunIn
@@ -204,8 +204,8 @@ def test_a_lease_that_ran_out_during_an_outage_can_be_renewed(on_postgres, own_p
 def test_a_hosts_clock_does_not_shorten_a_lease(on_postgres, monkeypatch):
     on_postgres.settings.lease_s = 600
     with monkeypatch.context() as patch:
-        behind = database.now() - timedelta(days=1)
-        for module in (database, leases):
+        behind = engine.now() - timedelta(days=1)
+        for module in (engine, leases):
             patch.setattr(module, "now", lambda: behind)
         claim_next(on_postgres, submit(on_postgres, FAILING)[1], "w")
     sweep(on_postgres)

@@ -7,8 +7,8 @@ import sqlalchemy as sa
 from ulpwatch_server.results.recording import Record
 from ulpwatch_server.runs.schemas import RunIn
 from ulpwatch_server.runs.submit import submit_run
-from ulpwatch_server.tensors.packing import rounded_up
-from ulpwatch_server.tensors.store import TensorStore
+from ulpwatch_server.storage.packing import rounded_up
+from ulpwatch_server.storage.store import TensorStore
 from ulpwatch_worker.tasks import Slot
 
 SINGLE = np.finfo(np.float32)

@@ -6,7 +6,7 @@ import pytest
 import sqlalchemy as sa
 
 from tests.kernels import add_case, python_case
-from ulpwatch_server.results.models import Result
+from ulpwatch_server.db.tables import Result
 from ulpwatch_server.runs.schemas import RunIn
 from ulpwatch_server.runs.submit import submit_run
 from ulpwatch_worker import tasks, turns

@@ -9,6 +9,7 @@ import typer
 
 from ulpwatch.cli.output import exit_with, plain_text, print_json, showing_scans
 from ulpwatch.errors import InputError, within
+from ulpwatch.rules import parse_check_text
 
 if TYPE_CHECKING:
     from ulpwatch.api import Checks
@@ -43,7 +44,7 @@ def compare(
     from ulpwatch.tensors.pairing import FilePair, refuse_unused
 
     with within("--check"):
-        checks = [parse_check(text) for text in check] if check else None
+        checks = [parse_check_text(text) for text in check] if check else None
     with within("--shape"):
         sizes = None if shape is None else parse_shape(shape)
     stated = StatedType.parse(dtype, sizes)
@@ -109,15 +110,3 @@ def _write_page(page: Path, files: "FilePair", checks: "Checks | None", found: "
     from ulpwatch.html.report_page import render_offline_page
 
     page.write_text(render_offline_page(files, checks, found), "utf-8", errors="backslashreplace")
-
-
-def parse_check(text: str) -> dict[str, str]:
-    """Reads `rule:key=value,key=value`. The rule converts each value to its parameter's type."""
-    rule, _, settings = text.partition(":")
-    check = {"rule": rule.strip()}
-    for setting in filter(str.strip, settings.split(",")):
-        key, equals, value = (part.strip() for part in setting.partition("="))
-        if not equals or key.lower() in check:
-            raise InputError(f"cannot read {setting!r}; write 'rule:key=value,key=value', with each key once")
-        check[key.lower()] = value
-    return check

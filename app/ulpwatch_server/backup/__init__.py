@@ -1,1 +1,0 @@
-"""Copies of the database, the store and the token."""

@@ -1,0 +1,235 @@
+"""Walks the commit graph through all parents, from some commits back to the default branch."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from sqlalchemy import ColumnElement, Select, and_, false, func, select, true
+from sqlalchemy.orm import Session, aliased
+
+from ulpwatch_server.commits.order import ancestors
+from ulpwatch_server.db.engine import MAX_ID, in_ids
+from ulpwatch_server.db.tables import OUTDATED, Commit, CommitParent, Project, Result, Run, Series
+
+# They are slow to make.
+_ALIASES = aliased(Commit), aliased(CommitParent)
+
+
+@dataclass
+class GraphCommit:
+    """A commit's place in the graph."""
+
+    id: int
+    position: int
+    on_trunk: bool
+    landed_run_id: int | None
+    parents_known: bool
+    # In git's order. They are left out on the trunk, where the walk ends.
+    parents: list[int] = field(default_factory=list)
+    # The position of the newest commit of the trunk that it contains, or 0 if none is known.
+    fork: int = 0
+
+
+class Ancestry:
+    def __init__(self, session: Session, commit_ids: Collection[int]) -> None:
+        # By id, parents first.
+        self.links = _read_links(session, commit_ids) if commit_ids else {}
+        self._parents = {link.id: link.parents for link in self.links.values()}
+
+    @property
+    def side(self) -> list[GraphCommit]:
+        """Those off the trunk."""
+        return [link for link in self.links.values() if not link.on_trunk]
+
+    def contained_in(self, commit_ids: Iterable[int]) -> set[int]:
+        """With those commits themselves."""
+        return ancestors(self._parents, commit_ids)
+
+    def containing(self, commit_id: int) -> set[int]:
+        """Its descendants."""
+        found = {commit_id}
+        for link in self.side:
+            if found.intersection(link.parents):
+                found.add(link.id)
+        return found - {commit_id}
+
+    def merge_bases(self, run_id: int) -> list[GraphCommit]:
+        """With the default branch. A branch that it merged only after that run is no part of it.
+
+        After a criss-cross merge there are several, and the first has the most of the trunk.
+        """
+        if not (on_trunk := [link for link in self.links.values() if link.on_trunk]):
+            return []
+        fork = on_trunk[-1]
+        merged = [link for link in self.side if (link.landed_run_id or run_id) < run_id]
+        superseded = self.contained_in(parent for link in merged for parent in link.parents)
+        outside_fork = (
+            link
+            for link in merged
+            if link.fork == fork.position or (link.landed_run_id or 0) > (fork.landed_run_id or 0)
+        )
+        bases = (link for link in (fork, *outside_fork) if link.id not in superseded)
+        return sorted(bases, key=lambda link: (link.fork, link.position), reverse=True)
+
+
+def _read_links(session: Session, commit_ids: Collection[int]) -> dict[int, GraphCommit]:
+    walk = select(Commit.id, Commit.on_trunk).where(in_ids(Commit.id, commit_ids)).cte(recursive=True)
+    parent, edge = _ALIASES
+    step = select(parent.id, parent.on_trunk).where(
+        edge.commit_id == walk.c.id, parent.id == edge.parent_id, ~walk.c.on_trunk
+    )
+    columns = Commit.id, Commit.position, Commit.on_trunk, Commit.landed_run_id, Commit.parents_known
+    query = (
+        select(CommitParent.parent_id, *columns)
+        .select_from(Commit)
+        .outerjoin(CommitParent, (CommitParent.commit_id == Commit.id) & ~Commit.on_trunk)
+        # UNION drops a row that it has met, which ends a cycle.
+        .where(Commit.id.in_(select(walk.union(step).c.id)))
+        .order_by(Commit.position, CommitParent.number)
+    )
+    links: dict[int, GraphCommit] = {}
+    for parent_id, commit_id, position, on_trunk, landed_run_id, parents_known in session.execute(query):
+        new = GraphCommit(
+            commit_id, position, on_trunk, landed_run_id, parents_known, fork=position * on_trunk
+        )
+        link = links.setdefault(commit_id, new)
+        # A parent that comes later is where a cycle was cut.
+        if parent_id in links and parent_id != commit_id:
+            link.parents.append(parent_id)
+            link.fork = max(link.fork, links[parent_id].fork)
+    return links
+
+
+# MERGED: A line is the commits that lead up to one, or to a branch's tip.
+
+
+# In results. More than these fill a page of history long before the commits run out.
+_SHORT_SERIES = 200
+ANY_RUN = true()
+# Of a run. A rerun says nothing of where its branch is now.
+MOVES_ITS_BRANCH = and_(Run.rerun_of.is_(None), ~Run.abandoned)
+
+
+def is_on_default_branch(run: Run) -> bool:
+    """A fork's pull request may come from a branch of the same name."""
+    return run.pull_request is None and run.branch == run.project.trunk
+
+
+def on_default_branch(project: Project) -> ColumnElement[bool]:
+    """The same in SQL."""
+    return and_(Run.pull_request.is_(None), Run.branch == project.trunk)
+
+
+def has_result(
+    *conditions: ColumnElement[bool], of_run: ColumnElement[bool] = ANY_RUN
+) -> ColumnElement[bool]:
+    """Of a commit. Nested, not joined, so that no planner starts from all the results of a series."""
+    result = (
+        select(Result.run_id).where(Result.run_id == Run.id, *conditions).correlate_except(Result).exists()
+    )
+    runs = select(Run.id).where(Run.commit_id == Commit.id, of_run, result)
+    # PostgreSQL turns EXISTS into a join, and then tries every run before it looks at the newest commit.
+    return runs.correlate_except(Run).limit(1).scalar_subquery().is_not(None)
+
+
+def ran_in(run_ids: Collection[int]) -> ColumnElement[bool]:
+    """Of a result, for each series in turn: one seek, whether it is in all of these runs or long retired."""
+    # The sum keeps a planner from seeking once for each run.
+    among_them = Result.run_id >= min(run_ids, default=MAX_ID), in_ids(Result.run_id + 0, run_ids)
+    return and_(Result.series_id == Series.id, *among_them)
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """Some first parents off the trunk, then the trunk from the position `fork` down."""
+
+    project_id: int
+    side: frozenset[int] = frozenset()
+    fork: int | None = None
+    # No commit of the line has a higher position.
+    top: int = MAX_ID
+    bottom: int = OUTDATED
+    # Of a run and its commit: whether its results count.
+    runs: ColumnElement[bool] = ANY_RUN
+    # The position of a commit of the trunk, newer than `fork`, that its tip has merged.
+    merged: int | None = None
+
+    def before(self, position: int) -> Self:
+        return replace(self, top=min(self.top, position - 1), merged=None)
+
+    def within(self, bottom: int, top: int) -> Self:
+        return replace(self, bottom=max(self.bottom, bottom), top=min(self.top, top))
+
+    def commits(self, *conditions: ColumnElement[bool]) -> Select[Commit]:
+        """Newest first."""
+        return select(Commit).where(*self._members(), *conditions).order_by(Commit.position.desc())
+
+    def results(self, *conditions: ColumnElement[bool]) -> Select[Commit]:
+        """The commit of each such result, newest first. For rare results, it is quicker than `commits`."""
+        # The sums make a planner start from the results.
+        joined = select(Commit).select_from(Result).join(Run, Run.id == Result.run_id + 0)
+        joined = joined.join(Commit, Commit.id == Run.commit_id + 0)
+        return joined.where(*self._members(), self.runs, *conditions).order_by((Commit.position + 0).desc())
+
+    def _members(self) -> tuple[ColumnElement[bool], ...]:
+        trunk = false() if self.fork is None else and_(Commit.on_trunk)
+        # Where one upper bound will do there is no other, since SQLite seeks by only one of two.
+        member, top = trunk, min(self.top, self.fork or 0)
+        if self.side:
+            member, top = in_ids(Commit.id, self.side) | (trunk & (Commit.position <= top)), self.top
+        return Commit.project_id == self.project_id, Commit.position.between(self.bottom, top), member
+
+    def newest(self, session: Session, *conditions: ColumnElement[bool]) -> Commit | None:
+        return session.scalar(self.commits(*conditions).limit(1))
+
+
+def span_of(session: Session, series_id: int) -> tuple[int, int]:
+    """The positions between which a series ran. Without them, a short history would try every commit."""
+    runs = select(Result.run_id).where(Result.series_id == series_id).limit(_SHORT_SERIES).subquery()
+    commits = runs.join(Run, Run.id == runs.c.run_id).outerjoin(Commit, Commit.id == Run.commit_id)
+    ends = select(func.count(), func.min(Commit.position), func.max(Commit.position)).select_from(commits)
+    count, bottom, top = session.execute(ends).one()
+    return (bottom or 0, top or 0) if count < _SHORT_SERIES else (OUTDATED, MAX_ID)
+
+
+def trunk_lineage(project_id: int) -> Lineage:
+    return Lineage(project_id, fork=MAX_ID)
+
+
+def branch_lineage(session: Session, project: Project, branch: str | None) -> Lineage:
+    """None stands for the runs that name no branch."""
+    if branch == project.trunk:
+        return trunk_lineage(project.id)
+    tested = select(Run.commit_id).where(Run.project_id == project.id, Run.branch == branch, MOVES_ITS_BRANCH)
+    return _lineage_to(session, project.id, {commit_id for commit_id in session.scalars(tested) if commit_id})
+
+
+def commit_lineage(session: Session, commit: Commit) -> Lineage:
+    """With the commit itself."""
+    if commit.on_trunk:
+        return Lineage(commit.project_id, fork=commit.position, top=commit.position)
+    return _lineage_to(session, commit.project_id, {commit.id})
+
+
+def _lineage_to(session: Session, project_id: int, tips: Collection[int]) -> Lineage:
+    """An older tip that shares an ancestor with a newer one, and is not one itself, was rebased away."""
+    links = Ancestry(session, tips).links
+    if not (ordered := [link for link in reversed(links.values()) if link.id in tips]):
+        return Lineage(project_id, top=0)
+    side: set[int] = set()
+    seen: set[int] = set()
+    fork = None
+    for tip in ordered:
+        chain = []
+        link: GraphCommit | None = tip
+        while link and not link.on_trunk and link.id not in seen:
+            seen.add(link.id)
+            chain.append(link.id)
+            link = links[link.parents[0]] if link.parents else None
+        if link is None:
+            side.update(chain)
+        elif link.on_trunk and fork is None:
+            side.update(chain)
+            fork = link.position
+    merged = ordered[0].fork if ordered[0].fork > (fork or 0) else None
+    return Lineage(project_id, frozenset(side), fork, ordered[0].position, merged=merged)

@@ -1,1 +1,0 @@
-"""The heatmap explorer's data: any window of any view, at any zoom."""

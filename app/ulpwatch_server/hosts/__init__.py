@@ -1,1 +1,0 @@
-"""The workers that serve this database, and what each can run."""

@@ -1,0 +1,131 @@
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from datetime import timedelta
+from functools import cache
+from itertools import islice
+from typing import TypeVar
+
+from sqlalchemy import ColumnElement, case, func, select, update
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.orm import InstrumentedAttribute, Session
+
+from ulpwatch.cases.operands import Describe
+from ulpwatch.tensors.layout import TensorType
+from ulpwatch_server.db.engine import Database, database_time, insert_missing
+from ulpwatch_server.db.tables import StoredTensor, TensorUse
+
+T = TypeVar("T")
+
+
+def tensor_describer(session: Session, project_id: int | None) -> Describe:
+    """Sees one project's tensors only, dropped ones too. A project that does not exist yet has none."""
+
+    @cache
+    def describe(tensor_id: str) -> TensorType | None:
+        stored = None if project_id is None else session.get(StoredTensor, (project_id, tensor_id))
+        return stored.type if stored else None
+
+    return describe
+
+
+def record_tensors(session: Session, project_id: int, types: Mapping[str, TensorType]) -> None:
+    """The tensors must be in the store already."""
+    rows = [
+        {
+            "project_id": project_id,
+            "id": key,
+            "dtype": t.dtype.name,
+            "shape": list(t.shape),
+            "size_bytes": t.nbytes,
+        }
+        for key, t in sorted(types.items())
+    ]
+    record_uses(session, types)
+    insert_missing(session, StoredTensor, rows)
+    for batch in batches(sorted(types)):
+        session.execute(update(StoredTensor).where(*_dropped(project_id, batch)).values(dropped_at=None))
+
+
+def dropped_among(session: Session, project_id: int, ids: Collection[str]) -> set[str]:
+    queries = (select(StoredTensor.id).where(*_dropped(project_id, batch)) for batch in batches(ids))
+    return {key for query in queries for key in session.scalars(query)}
+
+
+def reserve_uploads(session: Session, project_id: int, ids: Collection[str]) -> str | None:
+    """Keeps them for cases that this transaction queues, or else says why they cannot be queued."""
+    record_uses(session, ids)
+    if dropped := sorted(dropped_among(session, project_id, ids)):
+        more = f" and {len(dropped) - 1} more" if len(dropped) > 1 else ""
+        return f"Retention dropped the uploaded tensor {dropped[0]}{more}. Upload again what the cases need."
+    return None
+
+
+def unless_dropped(column: InstrumentedAttribute[str | None]) -> ColumnElement[str | None]:
+    """The id in a column, or NULL where its file is gone."""
+    all_dropped = select((func.count() > 0) & (func.count() == func.count(StoredTensor.dropped_at)))
+    return case((all_dropped.where(StoredTensor.id == column).scalar_subquery(), None), else_=column)
+
+
+def uploads_in(table: object) -> Iterator[str]:
+    """In a stored case. Not through `Case`, whose limits a case of an earlier release may be past."""
+    if isinstance(table, list):
+        for entry in table:
+            yield from uploads_in(entry)
+    elif isinstance(table, dict):
+        for key, value in table.items():
+            if key == "tensor" and isinstance(value, str):
+                yield value
+            elif isinstance(value, dict) or key == "group":
+                yield from uploads_in(value)
+
+
+def batches(items: Iterable[T], size: int = 500) -> Iterator[list[T]]:
+    """A statement takes only so many values."""
+    rest = iter(items)
+    while batch := list(islice(rest, size)):
+        yield batch
+
+
+def _dropped(project_id: int, ids: list[str]) -> tuple[ColumnElement[bool], ...]:
+    return (
+        StoredTensor.project_id == project_id,
+        StoredTensor.id.in_(ids),
+        StoredTensor.dropped_at.is_not(None),
+    )
+
+
+# MERGED: How whoever relies on a stored file keeps retention off it.
+# MERGED: A user notes the use, and only then looks whether the file is there. Retention looks for notes and deletes in
+# MERGED: one transaction, which excludes the users'. So either it sees the note, or the user sees that the file went.
+
+
+_ADVISORY_LOCK = int.from_bytes(b"ulp:uses", "big")
+# A note this young is not written again. It is a small part of the shortest ULPWATCH_RETENTION_GRACE_S.
+_JUST_NOW = timedelta(minutes=1)
+
+
+def record_uses(session: Session, ids: Collection[str]) -> None:
+    if not ids:
+        return
+    on_sqlite = session.get_bind().dialect.name == "sqlite"
+    if not on_sqlite:
+        session.execute(select(func.pg_advisory_xact_lock_shared(_ADVISORY_LOCK)))
+    insert, moment = (sqlite.insert if on_sqlite else postgresql.insert)(TensorUse), database_time(session)
+    upsert = insert.on_conflict_do_update(index_elements=["id"], set_={"used_at": insert.excluded.used_at})
+    # In order, so that two transactions cannot wait for each other.
+    session.execute(upsert, [{"id": key, "used_at": moment} for key in sorted(ids)])
+
+
+def record_use(database: Database, identifier: str) -> None:
+    """In a transaction of its own, so the caller must not be writing."""
+    with database.reading() as session:
+        last = session.scalar(select(TensorUse.used_at).where(TensorUse.id == identifier))
+        if last and last > database_time(session) - _JUST_NOW:
+            return
+    with database.writing() as session:
+        record_uses(session, [identifier])
+
+
+def lock_uses(session: Session) -> None:
+    """Until this writing transaction ends. SQLite has only one at a time anyway."""
+    if session.get_bind().dialect.name != "sqlite":
+        session.execute(select(func.pg_advisory_xact_lock(_ADVISORY_LOCK)))
