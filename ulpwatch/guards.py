@@ -1,4 +1,4 @@
-"""Tensors laid in poison, so that a stray write shows and a stray read spoils the result."""
+"""Guard zones: poison around a tensor, so that a stray write shows and a stray read spoils the result."""
 
 import mmap
 from dataclasses import dataclass
@@ -15,11 +15,15 @@ _MIN_ZONE_BYTES = 2**16
 _MAX_ZONE_BYTES = 2**22
 WRITES_LISTED = 8
 
+# The end of its buffer at which a tensor lies, with no zone on that side. None leaves both zones.
 FlushSide = Literal["front", "back"] | None
 
 
 def poison(dtype: DType, for_output: bool) -> Array:
-    """One element: infinity in an output and NaN around an input, or the nearest that the dtype has."""
+    """The one-element array that fills a fresh output (infinity) or surrounds an input (NaN).
+
+    A dtype without that value gets the nearest that it has.
+    """
     if dtype.name in ("int8", "int32"):
         return np.array([np.iinfo(dtype).min if for_output else np.iinfo(dtype).max], dtype)
     if is_integer(dtype):
@@ -56,7 +60,7 @@ class GuardedBuffer:
 
     @classmethod
     def surrounded(cls, element: Array, layout: Layout, flush: FlushSide = None) -> Self:
-        """Whole pages, with the tensor at the start of one. `flush` leaves out the zone on that side."""
+        """A buffer of whole pages, filled with `element`. `flush` leaves out the zone on that side."""
         dtype = element.dtype
         tensor_bytes = layout.span * dtype.itemsize
         zone_bytes = _whole_pages(min(max(tensor_bytes, _MIN_ZONE_BYTES), _MAX_ZONE_BYTES))
@@ -75,9 +79,11 @@ class GuardedBuffer:
     def examine(
         self, compat: bool = False, sampled: bool = False, listed: int = WRITES_LISTED
     ) -> dict[str, GuardZone]:
-        """A slot is intact only if its bits are the poison's.
+        """Finds stray writes before the tensor, in its padding and after it, by comparing bits with the
+        poison.
 
-        With `compat`, as in Tensile, an infinity of either sign is intact, and a sample skips the padding.
+        With `compat`, as in Tensile, an infinity of either sign is intact, and a sampled check skips the
+        padding.
         """
         end = self.offset + self.layout.span
         damaged = bit_patterns(self.flat) != bit_patterns(self.poison)[0]
@@ -109,9 +115,10 @@ class UnwrittenCounts(NamedTuple):
 
 
 def count_unwritten(poisoned: GuardedBuffer, fenced: GuardedBuffer) -> UnwrittenCounts:
-    """Compares one output after two launches: it started as the poison in one, and as the fence in the other.
+    """Compares an output after two launches, which began with it as the poison and as the fence.
 
-    A kernel can compute any single value, as an overflow computes the poison. No result equals both.
+    One launch is not enough, as a kernel can compute any single value: an overflow computes the poison. No
+    result equals both.
     """
     dtype = poisoned.flat.dtype
     first, second = poison(dtype, for_output=True), fence(dtype)
@@ -120,12 +127,12 @@ def count_unwritten(poisoned: GuardedBuffer, fenced: GuardedBuffer) -> Unwritten
     before, after = bit_patterns(poisoned.tensor), bit_patterns(fenced.tensor)
     if is_integer(dtype):
         # `out += x` keeps the distance between the two starting values.
-        read = np.subtract(after, before) == bit_patterns(second) - bit_patterns(first)
+        read_first = np.subtract(after, before) == bit_patterns(second) - bit_patterns(first)
     else:
         # Arithmetic keeps an infinity, and makes the fence an ordinary NaN.
         with np.errstate(invalid="ignore"):
-            read = still_poison & (before != after) & (np.isnan(fenced.tensor) | (dtype.itemsize == 1))
-    return UnwrittenCounts(int(np.count_nonzero(unwritten)), int(np.count_nonzero(read & ~unwritten)))
+            read_first = still_poison & (before != after) & (np.isnan(fenced.tensor) | (dtype.itemsize == 1))
+    return UnwrittenCounts(int(np.count_nonzero(unwritten)), int(np.count_nonzero(read_first & ~unwritten)))
 
 
 def _whole_pages(size: int) -> int:

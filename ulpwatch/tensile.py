@@ -25,11 +25,19 @@ def reference_gemm(
     dtype: str | None = None,
     output: str = "out",
 ) -> Array:
-    """The `gemm` op in its compute type, rounded to `dtype`, by default that of `c` or else of `a`.
+    """Computes the `gemm` op in its compute type, by the path that a column-major D would take.
 
-    `output` is `out`, `e` or `amax`. The path is the one that a column-major D would take.
+    Args:
+        inputs: The tensors by name: `a`, `b`, and optionally `c`, the scales, `alpha_vec` and `bias`.
+        params: The op's parameters, such as `alpha` and `activation`.
+        precision: The kernel's declared precision, as for `verify`.
+        dtype: The result's dtype. The default is that of `c`, or else of `a`.
+        output: Which result to return: `out`, `e` or `amax`.
+
+    Raises:
+        InputError: An argument is invalid, or the inputs do not fit together.
     """
-    tensors, bound_op = _posed(inputs, params, precision)
+    tensors, bound_op = _bind_gemm(inputs, params, precision)
     with within("output"):
         op = look_up("output", output, {"out": bound_op.op, **bound_op.op.further_outputs()})
     with within("dtype"):
@@ -54,9 +62,10 @@ def is_fast_path_eligible(
 ) -> bool:
     """Whether the BLAS path can solve this problem. Only dtypes, shapes and strides are looked at.
 
-    `out` stands for D, and `further_outputs` names those of `e` and `amax` that are wanted too.
+    `inputs`, `params` and `precision` are as for `reference_gemm`. `out` stands for D. `further_outputs`
+    names those of `e` and `amax` that are wanted too; either rules the fast path out.
     """
-    tensors, bound_op = _posed(inputs, params, precision)
+    tensors, bound_op = _bind_gemm(inputs, params, precision)
     with within("out"):
         result = as_array(out)
         bound_op.check_output(TensorType.of(result))
@@ -67,7 +76,7 @@ def is_fast_path_eligible(
     return not further_outputs and is_eligible(tensors, result.shape, request)
 
 
-def _posed(inputs: object, params: object, precision: object) -> tuple[Tensors, BoundOp]:
+def _bind_gemm(inputs: object, params: object, precision: object) -> tuple[Tensors, BoundOp]:
     if not isinstance(inputs, Mapping):
         raise InputError('expected tensors by name, as in {"a": a, "b": b}', "inputs")
     tensors = {}

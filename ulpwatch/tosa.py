@@ -13,8 +13,17 @@ from ulpwatch.inputs.tosa import tosa_input
 from ulpwatch.limits import MAX_CASE_ELEMENTS, MAX_RANK
 from ulpwatch.ops import bind_op, parse_op
 from ulpwatch.ops.base import BoundOp, Types
-from ulpwatch.rules import tosa as tosa_bounds
 from ulpwatch.rules.base import CheckContext, first_failure
+from ulpwatch.rules.tosa import (
+    error_limits,
+    floored_bound,
+    plain_bound,
+    require_accumulator,
+    require_dot_product,
+    require_dtype,
+    require_float_inputs,
+    scaled_length,
+)
 from ulpwatch.rules.tosa_dot import DotRule, Length, TosaDot2023, TosaDotV1
 from ulpwatch.scan.judge import check_comparable
 from ulpwatch.tensors.blocks import make_block
@@ -29,8 +38,8 @@ _DOT_RULES: dict[str, type[DotRule]] = {rule.name: rule for rule in (TosaDotV1, 
 
 
 @dataclass(frozen=True, eq=False)
-class Elements:
-    """`errors` holds each signed, scaled error, and 0 where `valid` is false."""
+class ElementTestResult:
+    """The result of `check_elements`. `errors` holds each signed, scaled error, and 0 where not `valid`."""
 
     passed: bool
     errors: Array
@@ -41,8 +50,8 @@ class Elements:
 
 
 @dataclass(frozen=True)
-class Sums:
-    """`tests` has the bias and variance entries of a report's `details["tests"]`."""
+class SumTestResult:
+    """The result of `check_sums`. `tests` has the bias and variance entries of a check's details."""
 
     passed: bool
     reason: str | None
@@ -53,7 +62,7 @@ class Sums:
 
 
 class _Arguments(Model):
-    """The plain arguments of this module's functions, so that a bad one is named."""
+    """Validates the plain arguments of this module's functions, so that an error names the bad one."""
 
     ks: Length = 0
     nonzero_bias: bool = False
@@ -62,8 +71,14 @@ class _Arguments(Model):
     shapes: dict[str, Annotated[tuple[Length, ...], Field(max_length=MAX_RANK)]] = Field(default_factory=dict)
 
 
-def check_elements(actual: object, expected: object, bound: object, check: Mapping[str, Any]) -> Elements:
-    """The element test of `check`, which names a dot-product rule and states its limits."""
+def check_elements(
+    actual: object, expected: object, bound: object, check: Mapping[str, Any]
+) -> ElementTestResult:
+    """Tests each element's error, scaled by `bound`, against the rule's limit.
+
+    The three tensors must have one shape. `check` names a dot-product rule and states its limits, as in
+    `{"rule": "tosa_dot_2023", "ks": 64}`. The result is true if every element is valid.
+    """
     output, reference = _tensor("actual", actual), _tensor("expected", expected)
     scale = _tensor("bound", bound)
     for role, tensor in {"expected": reference, "bound": scale}.items():
@@ -72,18 +87,23 @@ def check_elements(actual: object, expected: object, bound: object, check: Mappi
     with np.errstate(all="ignore"):
         block = make_block(output.astype(dtype_of(output), copy=False), reference, {"bound": scale})
         errors, valid = rule.scaled_errors(block)
-    return Elements(bool(valid.all()), np.where(valid, errors, 0.0), np.asarray(valid))
+    return ElementTestResult(bool(valid.all()), np.where(valid, errors, 0.0), np.asarray(valid))
 
 
-def check_sums(errors: object, check: Mapping[str, Any]) -> Sums:
-    """The bias and variance tests of `check`, on the `errors` of `check_elements`."""
+def check_sums(errors: object, check: Mapping[str, Any]) -> SumTestResult:
+    """Tests the sum (bias) and the sum of squares (variance) of the `errors` from `check_elements`.
+
+    `check` is as for `check_elements`. Its `s`, the data set, decides whether there is a bias test.
+    """
     values, rule = widen(_tensor("errors", errors)), _dot_rule(check)
     if is_complex(values.dtype):
         raise InputError("expected real numbers", "errors")
     with np.errstate(all="ignore"):
         outcomes = rule.sum_tests(float(values.sum()), float((values * values).sum()), values.size)
     failed = first_failure(outcomes)
-    return Sums(not failed, failed.test if failed else None, [outcome._asdict() for outcome in outcomes])
+    return SumTestResult(
+        not failed, failed.test if failed else None, [outcome._asdict() for outcome in outcomes]
+    )
 
 
 def dot_limits(
@@ -94,13 +114,17 @@ def dot_limits(
     accumulate: object = "float32",
     nonzero_bias: bool = False,
 ) -> dict[str, float]:
-    """The `ksb`, `abs_bound` and `variance_bound` of `tosa_dot_v1`, for `ks` terms of `dtype`."""
+    """The `ksb`, `abs_bound` and `variance_bound` of `tosa_dot_v1`, for `ks` terms of `dtype`.
+
+    `output_dtype` defaults to `dtype`, and `accumulate` must be at least as precise. A non-zero bias counts
+    as one more term.
+    """
     given = _Arguments.parse({"ks": ks, "nonzero_bias": nonzero_bias})
     operand, output = _dtypes(dtype, output_dtype)
     accumulator = _dtype("accumulate", accumulate)
-    tosa_bounds.require_accumulator(accumulator, output)
-    ksb = tosa_bounds.scaled_length(given.ks, accumulator, output, given.nonzero_bias)
-    return {"ksb": ksb, **tosa_bounds.error_limits(ksb, [operand], accumulator)}
+    require_accumulator(accumulator, output)
+    ksb = scaled_length(given.ks, accumulator, output, given.nonzero_bias)
+    return {"ksb": ksb, **error_limits(ksb, [operand], accumulator)}
 
 
 def dot_bound(
@@ -111,18 +135,21 @@ def dot_bound(
     rule: str = "tosa_dot_v1",
     local_bound: bool = False,
 ) -> Array:
-    """The float64 tensor by which `rule` scales the errors of `op`."""
+    """The float64 tensor by which `rule` scales the errors of `op`: matmul, conv2d or sum.
+
+    For conv2d, `tosa_dot_v1` uses the image's largest magnitude throughout, unless `local_bound` is set.
+    """
     given = _Arguments.parse({"rule": rule, "local_bound": local_bound})
     if not isinstance(inputs, Mapping):
         raise InputError('expected tensors by name, as in {"a": a, "b": b}', "inputs")
     tensors = {name: _tensor(f"inputs.{name}", tensor) for name, tensor in inputs.items()}
-    bound_op = _problem(op, params, {name: TensorType.of(tensor) for name, tensor in tensors.items()})
-    tosa_bounds.require_dot_product(given.rule, bound_op)
-    tosa_bounds.require_float_inputs(given.rule, bound_op)
+    bound_op = _bind(op, params, {name: TensorType.of(tensor) for name, tensor in tensors.items()})
+    require_dot_product(given.rule, bound_op)
+    require_float_inputs(given.rule, bound_op)
     with np.errstate(all="ignore"):
         if given.rule == TosaDot2023.name:
-            return np.asarray(tosa_bounds.plain_bound(bound_op, bound_op.widened(tensors)))
-        return np.asarray(tosa_bounds.floored_bound(bound_op, bound_op.widened(tensors), given.local_bound))
+            return np.asarray(plain_bound(bound_op, bound_op.widened(tensors)))
+        return np.asarray(floored_bound(bound_op, bound_op.widened(tensors), given.local_bound))
 
 
 def generate(
@@ -134,7 +161,10 @@ def generate(
     dtype: object = "float32",
     output_dtype: object = None,
 ) -> dict[str, Array]:
-    """The inputs of `op` by name, from one of the data sets 0 to 5. A bias has the output's dtype."""
+    """The inputs of `op` by name, in these `shapes`, from one of TOSA's data sets 0 to 5.
+
+    `output_dtype` defaults to `dtype`. It sets the range of the values, and is the dtype of a bias.
+    """
     operand, output = _dtypes(dtype, output_dtype)
     types = {
         name: TensorType(output if name == "bias" else operand, shape)
@@ -142,7 +172,7 @@ def generate(
     }
     if sum(tensor.size for tensor in types.values()) > MAX_CASE_ELEMENTS:
         raise InputError(f"at most {MAX_CASE_ELEMENTS:,} elements can be generated", "shapes")
-    bound_op = _problem(op, params, types)
+    bound_op = _bind(op, params, types)
     number = int(data_set) if isinstance(data_set, np.integer) else data_set
     return {name: tosa_input(bound_op, name, output, number) for name in types}
 
@@ -157,7 +187,7 @@ def _dot_rule(check: object) -> DotRule:
     return rule
 
 
-def _problem(op: str, params: Mapping[str, Any] | None, types: Types) -> BoundOp:
+def _bind(op: str, params: Mapping[str, Any] | None, types: Types) -> BoundOp:
     return bind_op(parse_op(op, {} if params is None else params), types, Precision())
 
 
@@ -165,7 +195,7 @@ def _dtypes(dtype: object, output_dtype: object) -> tuple[DType, DType]:
     operand = _dtype("dtype", dtype)
     output = operand if output_dtype is None else _dtype("output_dtype", output_dtype)
     for each in (operand, output):
-        tosa_bounds.require_dtype("a TOSA dot product", each)
+        require_dtype("a TOSA dot product", each)
     return operand, output
 
 

@@ -1,4 +1,12 @@
-"""A correct kernel's error, split by source."""
+"""A correct kernel's error, split by source.
+
+All sizes are absolute, non-negative, and broadcast to the output. The terms used throughout are:
+
+- noise: the error to expect at an element before the output is rounded. `auto` allows twice the noise.
+- systematic error: the part that may have the same sign in many elements, and so does not average out.
+  The bias test of `auto` allows the mean error to be this large.
+- reserve: what the worst case adds to the noise. A failure beyond it is reported as certain, not likely.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,35 +15,39 @@ import numpy as np
 
 from ulpwatch.tensors.dtypes import Array, Shape
 
-Size = Array | float
+# The size of an error: one for each element, or one for all.
+ErrorSize = Array | float
 
-# Each source of noise, and the multiple of it by which it may push all elements the same way.
-STEADY_SHARES = {
-    "arithmetic": 1.0,
-    "rounding": 0.5,
-    "drift": 2.0,
-    "intermediate": 0.0,
-    "operands": 2.0,
-    "flush": 2.0,
+# Each source of noise, and the multiple of it that may be systematic. 2 is the whole of its allowance.
+SYSTEMATIC_SHARES = {
+    "arithmetic": 1.0,  # single operations and library functions
+    "rounding": 0.5,  # a sum's roundings of random sign
+    "drift": 2.0,  # a sum's roundings of one sign
+    "intermediate": 0.0,  # a value stored in 16 bits between two steps
+    "operands": 2.0,  # operands narrowed to tf32 or bfloat16
+    "flush": 2.0,  # subnormal values flushed to zero
 }
+# Values are grouped by their leading 12 fraction bits, to estimate how many round the same way.
 SIGNIFICAND_BINS = 2**12
 
 
 class Emulation(NamedTuple):
-    """What one kind of correct kernel computes before its output is rounded, give or take `slack`."""
+    """The result of one kind of correct kernel before its output is rounded, give or take `slack`."""
 
     values: Array
-    slack: Size = 0.0
+    slack: ErrorSize = 0.0
 
 
 class Budget:
-    """Noise by the names in `STEADY_SHARES`, with two further parts that are not noise.
+    """An error estimate in named parts, as in `Budget(rounding=a, drift=b) + Budget(arithmetic=c)`.
 
-    `alike` is error that elements may have in common beyond those shares. `reserve` is the noise that the
-    worst case adds. `repetition` is the probability that two elements round an intermediate value alike.
+    The parts named in `SYSTEMATIC_SHARES` add up to the noise. Two more parts are not noise: `reserve`, and
+    `correlated_error`, which is systematic error beyond those shares.
+
+    `repetition` is the probability that two elements round an intermediate value the same way.
     """
 
-    def __init__(self, repetition: float = 0.0, /, **parts: Size) -> None:
+    def __init__(self, repetition: float = 0.0, /, **parts: ErrorSize) -> None:
         self.repetition = repetition
         self.parts = parts
 
@@ -43,63 +55,74 @@ class Budget:
         both = {name: self.parts[name] + size for name, size in other.parts.items() if name in self.parts}
         return Budget(max(self.repetition, other.repetition), **(self.parts | other.parts | both))
 
-    def mapped(self, change: Callable[[Array], Size]) -> "Budget":
+    def mapped(self, change: Callable[[Array], ErrorSize]) -> "Budget":
+        """A budget with `change` applied to each part."""
         parts = {name: change(np.asarray(size)) for name, size in self.parts.items()}
         return Budget(self.repetition, **parts)
 
-    def times(self, factor: Size) -> "Budget":
+    def times(self, factor: ErrorSize) -> "Budget":
+        """The budget of the value multiplied by `factor`, which must not be negative."""
         return self.mapped(lambda size: size * factor)
 
     def reshaped(self, shape: Shape) -> "Budget":
         return self.mapped(lambda size: size.reshape(shape) if size.ndim else size)
 
-    def shared(self) -> "Budget":
-        """For a value that many elements use, so that its roundings do not average out over them."""
-        return self + Budget(alike=(2 - STEADY_SHARES["rounding"]) * self.parts["rounding"])
+    def as_shared(self) -> "Budget":
+        """The budget of a value that many elements use, such as a row's sum.
 
-    def store(self, where: Any, piece: "Budget", shape: Shape) -> None:
-        """Fills in one region of an output of this shape."""
+        Its rounding error does not average out over those elements, so all of it counts as systematic.
+        """
+        return self + Budget(correlated_error=(2 - SYSTEMATIC_SHARES["rounding"]) * self.parts["rounding"])
+
+    def set_region(self, where: Any, piece: "Budget", shape: Shape) -> None:
+        """Writes `piece` into the region `where` of this budget, in place. `shape` is the output's."""
         for name, size in piece.parts.items():
             if name not in self.parts:
                 self.parts[name] = np.zeros(shape)
             np.asarray(self.parts[name])[where] = size
 
     @property
-    def terms(self) -> dict[str, Size]:
-        return {name: self.parts[name] for name in STEADY_SHARES if name in self.parts}
+    def terms(self) -> dict[str, ErrorSize]:
+        """The parts that make up the noise."""
+        return {name: self.parts[name] for name in SYSTEMATIC_SHARES if name in self.parts}
 
     @property
     def noise(self) -> Array:
         return np.asarray(sum(self.terms.values()))
 
     @property
-    def steady(self) -> Array:
+    def systematic_error(self) -> Array:
         """The error that need not average out over the elements."""
-        shares = (STEADY_SHARES[name] * size for name, size in self.terms.items())
-        return np.asarray(sum(shares, self.parts.get("alike", 0.0)))
+        shares = (SYSTEMATIC_SHARES[name] * size for name, size in self.terms.items())
+        return np.asarray(sum(shares, self.parts.get("correlated_error", 0.0)))
 
 
 def significand_bins(values: Array) -> Array:
-    """The leading fraction bits of float64 values. Those in one bin may be rounded alike."""
+    """The bin of each float64 value: its leading fraction bits. Values in a bin tend to round alike."""
     return np.asarray((values.view(np.int64) >> 40) % SIGNIFICAND_BINS)
 
 
 def significand_counts(values: Array, weights: Array | None = None) -> Array:
+    """How many of the finite, non-zero values fall in each bin, or their total weight."""
     values = np.ravel(values)
     counted = np.isfinite(values) & (values != 0)
     masses = None if weights is None else np.ravel(weights)[counted]
     return np.bincount(significand_bins(values[counted]), masses, SIGNIFICAND_BINS)
 
 
-def repetition(counts: Array) -> float:
-    """The probability that two of the counted values share a bin: one over the number of independent ones."""
+def repetition_probability(counts: Array) -> float:
+    """The probability that two of the counted values share a bin.
+
+    Its reciprocal is the effective number of independent roundings.
+    """
     total = float(counts.sum())
     return float(np.square(counts / total).sum()) if total > 0 else 0.0
 
 
-def coherence(probability: Size) -> Array:
-    """The share of the worst case that roundings reach together, if two are alike with this probability.
+def correlated_share(probability: ErrorSize) -> Array:
+    """The share of their worst case that many roundings can reach together.
 
-    One rounding's deviation is at most 0.58 of its worst case, so this is over five deviations of their mean.
+    `probability` is the chance that two of them are the same. One rounding's standard deviation is at most
+    0.58 of its worst case, so the result is over five standard deviations of their mean.
     """
     return np.asarray(np.minimum(1.0, 3 * np.sqrt(probability)))

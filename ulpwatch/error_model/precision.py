@@ -1,4 +1,4 @@
-"""The arithmetic that a kernel declares, and the sizes of error that follow from it."""
+"""The arithmetic that a kernel declares (`Precision`), and the errors that follow from it (`Arithmetic`)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,13 @@ from typing import Annotated, Literal, Self
 
 import numpy as np
 
-from ulpwatch.error_model.budget import Budget, Emulation, Size, repetition, significand_counts
+from ulpwatch.error_model.budget import (
+    Budget,
+    Emulation,
+    ErrorSize,
+    repetition_probability,
+    significand_counts,
+)
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, DType, FloatFormat, format_of, is_integer
 from ulpwatch.tensors.rounding import spacing
 from ulpwatch.validation import AnyCase, Model
@@ -16,9 +22,13 @@ _OPERAND_ERRORS = {None: 0.0, "tf32": 2.0**-10, "bfloat16": 2.0**-8}
 
 
 class Precision(Model):
+    """A case's `precision`: how the kernel computes, beyond what its dtypes say."""
+
+    # The dtype of sums. None means float64 if the data are float64, and otherwise float32.
     accumulate: Annotated[Literal["float64", "float32", "float16", "bfloat16", "int32"], AnyCase] | None = (
         None
     )
+    # The format to which a matrix unit narrows the operands of a product.
     inputs: Annotated[Literal["tf32", "bfloat16"], AnyCase] | None = None
     flush_to_zero: bool = False
     fast_math: bool = False
@@ -26,20 +36,24 @@ class Precision(Model):
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """What an op's error model may assume of a correct kernel."""
+    """What an op's error model may assume of a correct kernel. `Op.noise` receives one."""
 
+    # The format in which the kernel computes.
     accumulator: FloatFormat
-    # The 16-bit format in which a kernel on narrow inputs may keep an intermediate value.
+    # The 16-bit format in which a kernel with narrow inputs may store an intermediate value. None if all
+    # inputs are wider.
     intermediate: FloatFormat | None
-    # The relative error of each operand of a matrix product.
+    # The relative error with which a matrix unit reads each operand. 0 if it reads them exactly.
     operand_error: float
-    # Whether the inputs fit the accumulator and the output is the accumulator, so one operation rounds once.
+    # Whether the inputs fit the accumulator and the output has its format. A single operation is then rounded
+    # only once.
     rounds_once: bool
     flush_to_zero: bool
     fast_math: bool
 
     @classmethod
     def derive(cls, precision: Precision, inputs: Sequence[DType], output: DType) -> Self:
+        """Combines the declared precision with the dtypes of the inputs and the output."""
         formats = [format_of(dtype) for dtype in inputs if not is_integer(dtype)]
         output_format = None if is_integer(output) else format_of(output)
         widest = max((form.bits for form in formats), default=64)
@@ -61,12 +75,12 @@ class Arithmetic:
 
     @property
     def u(self) -> float:
-        """The accumulator's unit roundoff."""
+        """The accumulator's unit roundoff: the largest relative error of one rounding."""
         return self.accumulator.unit_roundoff
 
     @property
     def underflow(self) -> float:
-        """What one operation can lose near zero."""
+        """The absolute error that one operation can have near zero."""
         return self.accumulator.smallest_normal if self.flush_to_zero else self.accumulator.smallest_subnormal
 
     @property
@@ -75,46 +89,54 @@ class Arithmetic:
         return (8 if self.fast_math else 4) * self.u
 
     def truncation_error(self, length: int) -> float:
-        """What a dot product loses on a matrix unit, relative to its partial sums."""
+        """The error of a dot product of `length` terms on a matrix unit, relative to its partial sums."""
         # Matrix units, which take narrow operands, truncate their accumulator, and such errors do not cancel.
         truncates = self.intermediate is not None or self.operand_error > 0
         return self.u * length / 16 if truncates and self.accumulator.bits > 16 else 0.0
 
     def constant_error(self, values: Array) -> Array:
-        """What these parameters lose when a kernel receives them in the accumulator's format."""
+        """The error of passing these parameters to a kernel in the accumulator's format."""
         return np.asarray(np.abs(rounding_error(values, self.accumulator)))
 
-    def holds(self, *tensors: Array) -> Array:
-        """Where the accumulator holds all of these values exactly."""
+    def represents_exactly(self, *tensors: Array) -> Array:
+        """A mask of the elements at which the accumulator represents every tensor's value exactly."""
         return np.asarray(sum(self.constant_error(values) for values in tensors) == 0)
 
     def intermediate_error(self, magnitudes: Array) -> Array:
-        """What rounding these values to the 16-bit intermediate format can cost."""
+        """The largest error of rounding values of these magnitudes to the 16-bit intermediate format."""
         if self.intermediate is None:
             return np.zeros_like(magnitudes)
         subnormal = np.minimum(magnitudes, self.intermediate.smallest_subnormal / 2)
         return np.maximum(self.intermediate.unit_roundoff * magnitudes, subnormal)
 
-    def narrowed(self, values: Array) -> Budget:
-        """As `intermediate_error`, with what keeps those errors from averaging out."""
+    def intermediate_budget(self, values: Array) -> Budget:
+        """`intermediate_error` as a budget, which also says how much of it fails to average out."""
         if self.intermediate is None:
             return Budget()
         sizes = np.abs(values)
         error = self.intermediate_error(sizes)
-        # Subnormal values lie too few steps from zero for their roundings to be even-handed.
-        alike = np.where(sizes < self.intermediate.smallest_normal, error, 0.0)
-        return Budget(repetition(significand_counts(sizes)), intermediate=error, alike=alike)
+        # Subnormal values lie so few steps from zero that their rounding errors need not be symmetric.
+        correlated_error = np.where(sizes < self.intermediate.smallest_normal, error, 0.0)
+        return Budget(
+            repetition_probability(significand_counts(sizes)),
+            intermediate=error,
+            correlated_error=correlated_error,
+        )
 
-    def stored(self, values: Array) -> Array:
-        """These values after rounding to the 16-bit intermediate format."""
+    def round_intermediate(self, values: Array) -> Array:
+        """The values rounded to the 16-bit intermediate format, if there is one."""
         return values if self.intermediate is None else values + rounding_error(values, self.intermediate)
 
-    def stored_within(self, values: Array, error: Size) -> Emulation:
-        """As `stored`, for values that the kernel knows only to this error: near a tie, either way."""
-        low, high = self.stored(values - error), self.stored(values + error)
+    def round_uncertain_intermediate(self, values: Array, error: ErrorSize) -> Emulation:
+        """As `round_intermediate`, for values that the kernel knows only to within `error`.
+
+        Near a tie such a value may round either way, and the result's slack covers both.
+        """
+        low, high = self.round_intermediate(values - error), self.round_intermediate(values + error)
         return Emulation((low + high) / 2, (high - low) / 2)
 
 
 def rounding_error(values: Array, form: FloatFormat) -> Array:
+    """The signed error of rounding each value to nearest, ignoring overflow."""
     step = spacing(values, form)
     return np.asarray(np.rint(values / step) * step - values)

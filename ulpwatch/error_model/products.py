@@ -1,34 +1,57 @@
-"""What a sample of each row says about how its values will round."""
+"""The error of a matrix product.
+
+Each output is a sum, with the rounding and drift that `sums` describes. A product has too many terms to
+examine one by one, so both are estimated from statistics of the operands' rows and columns.
+"""
 
 import math
 from functools import cached_property, lru_cache
 
 import numpy as np
 
-from ulpwatch.error_model.budget import Budget, Size, coherence
+from ulpwatch.error_model.budget import Budget, ErrorSize, correlated_share
 from ulpwatch.error_model.precision import Arithmetic
-from ulpwatch.error_model.sums import drift_bound, reach, squared, unit_scale
+from ulpwatch.error_model.sums import drift_bound, partial_sum_size, squared, unit_scale
 from ulpwatch.tensors.dtypes import Array, is_complex
-from ulpwatch.tensors.parallel import Cut, each, in_pieces
+from ulpwatch.tensors.parallel import Slicer, map_pieces, parallel_map
+
+# If all K roundings err the same way, they cost at most u K partial_sum_size / sqrt(3). The factor 0.5 is
+# there because `auto` allows twice the noise.
+_FULL_DRIFT = 0.5 / math.sqrt(3)
+# Rows are scaled to about this, which leaves float32 room for squared sums and small products.
+_SCALED_MAXIMUM = 2.0**12
+# The quantiles of each row's magnitudes at which terms are tested for being too small to change the sum.
+_QUANTILES = np.array([1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2])
+# This many rows of partial sums stay in the cache, and are still enough for BLAS to run at full speed.
+_STRIP_ROWS = 512
 
 
-@lru_cache(maxsize=16)
-def _positions(length: int) -> Array:
-    """Scattered, since a stride could fall in step with the data."""
-    count = min(length, max(256, 4 * math.isqrt(length)))
-    return np.sort(np.random.default_rng(0).choice(length, count, replace=False))
+def product_budget(
+    a: Array, b: Array, arithmetic: Arithmetic, start: ErrorSize = 0.0, unscaled: bool = True
+) -> Budget:
+    """The budget of a [..., M, K] @ b [..., K, N].
+
+    The accumulator may begin at a value of size `start`, such as a bias. Pass `unscaled=False` if a kernel
+    may fold a factor into an operand.
+    """
+    if not a.shape[-1]:
+        return Budget(rounding=np.zeros((a @ b).shape))
+    rows, columns = parallel_map(lambda lines: _Operand(lines, arithmetic.u), (a, b.mT), min(a.size, b.size))
+    product = _ProductModel(rows, columns, arithmetic, start if np.any(start) else 0.0, unscaled)
+    parts = map_pieces(np.broadcast_shapes(product.norm.shape, np.shape(product.start)), product.parts)
+    return Budget(**parts, arithmetic=product.length * arithmetic.underflow / 2)
 
 
-class Profile:
-    """The magnitudes along each row, from a sample. Zeros are left out, since adding one is exact."""
+class RowProfile:
+    """Statistics of the magnitudes in each row, from a sample. Zeros are left out, as adding one is exact."""
 
     def __init__(self, rows: Array) -> None:
-        sizes = np.abs(rows[..., _positions(rows.shape[-1])])
+        sizes = np.abs(rows[..., _sample_positions(rows.shape[-1])])
         self._length = rows.shape[-1]
         self._sorted = np.sort(np.where(sizes > 0, sizes, np.nan), -1)
         self._count = np.count_nonzero(sizes > 0, axis=-1, keepdims=True)
 
-    def quantile(self, share: Size) -> Array:
+    def quantile(self, share: ErrorSize) -> Array:
         return np.take_along_axis(self._sorted, (self._count * share).astype(np.intp), -1)
 
     @cached_property
@@ -47,70 +70,45 @@ class Profile:
         lowest = np.ldexp((digits & -digits).astype(np.float64), exponents - 53)
         return np.asarray(lowest.min(-1, keepdims=True))
 
-    def alike(self, u: Size) -> Array:
-        """The coherence of values that are equal, or closer together than their sum can resolve."""
+    def correlation(self, u: ErrorSize) -> Array:
+        """How far a row's roundings err together, from 0 (independently) to 1 (all the same way).
+
+        They do so where values are equal, or closer together than their sum can resolve at unit roundoff `u`.
+        """
         sampled = self._sorted.shape[-1]
         lag = max(2, sampled // 32)
         resolution = np.nansum(self._sorted, -1, keepdims=True) * (self._length / sampled * u / 2)
         close = self._sorted[..., lag:] - self._sorted[..., :-lag] <= resolution
         crowded = close.sum(-1, keepdims=True) / np.maximum(self._count - lag, 1)
-        return np.asarray(np.maximum(coherence(self.repetition), crowded))
+        return np.asarray(np.maximum(correlated_share(self.repetition), crowded))
 
 
-# MERGED: The error of a matrix product. Its terms are too many to look at, so its operands stand in for them.
-
-
-# Roundings that all err alike cost at most u K reach / sqrt(3), and noise is half an allowance.
-_ALL_ALIKE = 0.5 / math.sqrt(3)
-# Rows are scaled to about this, which leaves float32 room for squared sums and small products.
-_LARGEST = 2.0**12
-_SMALL_SHARES = np.array([1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2])
-# So many rows of partial sums stay in the cache, and are still enough for BLAS to run at full speed.
-_STRIP = 512
-
-
-def product_budget(
-    a: Array, b: Array, arithmetic: Arithmetic, start: Size = 0.0, unscaled: bool = True
-) -> Budget:
-    """For [..., M, K] @ [..., K, N], whose accumulator may begin at a value of size `start`.
-
-    `unscaled` is false if a kernel may fold a factor into an operand.
-    """
-    if not a.shape[-1]:
-        return Budget(rounding=np.zeros((a @ b).shape))
-    rows, columns = each(lambda lines: _Lines(lines, arithmetic.u), (a, b.mT), min(a.size, b.size))
-    product = _Product(rows, columns, arithmetic, start if np.any(start) else 0.0, unscaled)
-    parts = in_pieces(np.broadcast_shapes(product.norm.shape, np.shape(product.start)), product.parts)
-    return Budget(**parts, arithmetic=product.length * arithmetic.underflow / 2)
-
-
-class _Lines:
-    """One operand's rows or columns, each along the last axis and scaled to about `_LARGEST`."""
+class _Operand:
+    """The rows of a, or the columns of b, each along the last axis and scaled to about `_SCALED_MAXIMUM`."""
 
     def __init__(self, values: Array, u: float) -> None:
         real = not is_complex(values.dtype)
-        ends = np.stack([values.min(-1), values.max(-1)], -1) if real else values
-        unit = unit_scale(np.abs(ends), -1)
+        extremes = np.stack([values.min(-1), values.max(-1)], -1) if real else values
+        unit = unit_scale(np.abs(extremes), -1)
         scaled = values / unit
-        scaled *= _LARGEST
-        profile = Profile(scaled)
-        self.scale, self.values = unit / _LARGEST, _cheapest(scaled) if real else scaled
-        self.ends = ends / self.scale if real else np.zeros(0)
+        scaled *= _SCALED_MAXIMUM
+        profile = RowProfile(scaled)
+        self.scale, self.values = unit / _SCALED_MAXIMUM, _as_float32_if_safe(scaled) if real else scaled
+        self.extremes = extremes / self.scale if real else np.zeros(0)
         self.squares = squared(self.values)
-        self.alike, self.quantum, self.repetition = profile.alike(u), profile.quantum, profile.repetition
-        self.quantiles = profile.quantile(_SMALL_SHARES)
+        self.correlation, self.quantum, self.repetition = (
+            profile.correlation(u),
+            profile.quantum,
+            profile.repetition,
+        )
+        self.quantiles = profile.quantile(_QUANTILES)
 
 
-def _cheapest(values: Array) -> Array:
-    """An estimate needs few digits, so float32 serves wherever no product's square can underflow."""
-    single = values.astype(np.float32)
-    small = np.abs(single) < 2.0**-30
-    return values if small.any() and values[small].any() else single
+class _ProductModel:
+    """Holds the matrix products that the estimate needs. The rest is element-wise, in `parts`."""
 
-
-class _Product:
     def __init__(
-        self, rows: _Lines, columns: _Lines, arithmetic: Arithmetic, start: Size, unscaled: bool
+        self, rows: _Operand, columns: _Operand, arithmetic: Arithmetic, start: ErrorSize, unscaled: bool
     ) -> None:
         self.unscaled = unscaled and not arithmetic.operand_error
         self.rows, self.columns, self.arithmetic, self.start = rows, columns, arithmetic, start
@@ -120,64 +118,72 @@ class _Product:
         self.length = self.terms * (4 if self.is_complex else 1)
         self.norm = rows.squares @ columns.squares.mT
         np.sqrt(self.norm, out=self.norm)
-        self.reach = np.empty_like(self.norm)
-        for top in range(0, self.norm.shape[-2], _STRIP):
-            self._find_reach(slice(top, top + _STRIP))
+        self.partial_sum_size = np.empty_like(self.norm)
+        for top in range(0, self.norm.shape[-2], _STRIP_ROWS):
+            self._estimate_partial_sums(slice(top, top + _STRIP_ROWS))
 
-    def _find_reach(self, rows: slice) -> None:
+    def _estimate_partial_sums(self, rows: slice) -> None:
         a, norm = self.a[..., rows, :], self.norm[..., rows, :]
 
         def part(run: slice) -> Array:
-            # Packed, since BLAS takes no strided rows.
+            # Copied, since BLAS takes no strided rows.
             return np.asarray(np.ascontiguousarray(a[..., run]) @ self.b[..., run, :])
 
-        self.reach[..., rows, :] = reach(part, norm, self.terms)
+        self.partial_sum_size[..., rows, :] = partial_sum_size(part, norm, self.terms)
 
-    def parts(self, cut: Cut) -> dict[str, Size]:
+    def parts(self, cut: Slicer) -> dict[str, ErrorSize]:
+        """The budget's parts for the piece of the output that `cut` selects."""
         rows, columns, arithmetic, length = self.rows, self.columns, self.arithmetic, self.length
         scale = cut(rows.scale) * cut(columns.scale.mT)
-        # At least the sum of the terms' magnitudes, which would take another product.
-        own, magnitude = cut(self.reach), math.sqrt(self.terms) * cut(self.norm)
-        partial, most, start = own, magnitude, np.zeros(())
+        # `magnitude` bounds the sum of the terms' magnitudes, whose exact value would take another product.
+        partial_of_terms, magnitude = cut(self.partial_sum_size), math.sqrt(self.terms) * cut(self.norm)
+        partial, largest_partial, start = partial_of_terms, magnitude, np.zeros(())
         if np.ndim(self.start) or self.start:
             start = np.nan_to_num(cut(self.start) / scale)
-            partial, most = own + math.sqrt(3) * start, magnitude + start
-        worst, half_step = (arithmetic.u * (length + 1) / 2) * most, arithmetic.u * partial
+            partial, largest_partial = partial_of_terms + math.sqrt(3) * start, magnitude + start
+        worst, half_step = (arithmetic.u * (length + 1) / 2) * largest_partial, arithmetic.u * partial
         rounding = np.minimum(math.sqrt(length) * half_step, worst)
-        alike = np.minimum(cut(length * rows.alike), cut(length * columns.alike.mT))
-        if (small := self._small_share(cut, half_step)).any():
-            alike = np.maximum(alike, small * self._one_sided(cut, own, magnitude))
+        correlation = np.minimum(cut(length * rows.correlation), cut(length * columns.correlation.mT))
+        if (small := self._absorbed_share(cut, half_step)).any():
+            correlation = np.maximum(
+                correlation, small * self._unpaired_terms(cut, partial_of_terms, magnitude)
+            )
         # Terms that are whole steps of the sum, such as small integers, add exactly.
         inexact = cut(rows.quantum) * cut(columns.quantum.mT) <= half_step
-        spare = worst - rounding
-        drift = np.minimum(_ALL_ALIKE * half_step * alike * inexact, spare)
+        headroom = worst - rounding
+        drift = np.minimum(_FULL_DRIFT * half_step * correlation * inexact, headroom)
         if not self.is_complex and (drift > rounding).any():
             drift = np.fmin(drift, self._drift_bound(cut, start) / 2)
         if truncation := arithmetic.truncation_error(length):
             # A kernel rounds each term, or else a matrix unit truncates after each group of them.
-            drift, spare = (
-                np.maximum(drift, truncation * np.minimum(partial, most)),
-                spare + truncation * most,
+            drift, headroom = (
+                np.maximum(drift, truncation * np.minimum(partial, largest_partial)),
+                headroom + truncation * largest_partial,
             )
-        budget = Budget(rounding=rounding, drift=drift, reserve=spare - drift)
+        budget = Budget(rounding=rounding, drift=drift, reserve=headroom - drift)
         if arithmetic.operand_error:
-            repeated = coherence(np.maximum(cut(rows.repetition), cut(columns.repetition.mT))) * magnitude
-            budget += _capped("operands", arithmetic.operand_error, np.maximum(own, repeated), magnitude)
+            repeated = (
+                correlated_share(np.maximum(cut(rows.repetition), cut(columns.repetition.mT))) * magnitude
+            )
+            budget += _capped_budget(
+                "operands", arithmetic.operand_error, np.maximum(partial_of_terms, repeated), magnitude
+            )
         return budget.times(scale).parts
 
-    def _drift_bound(self, cut: Cut, start: Array) -> Array:
-        lefts = [cut(self.rows.ends[..., end, None]) for end in (0, 1)]
+    def _drift_bound(self, cut: Slicer, start: Array) -> Array:
+        """`sums.drift_bound`, for terms between the products of the operands' extremes."""
+        lefts = [cut(self.rows.extremes[..., end, None]) for end in (0, 1)]
         corners = np.stack(
-            [left * cut(self.columns.ends[..., None, :, end]) for left in lefts for end in (0, 1)]
+            [left * cut(self.columns.extremes[..., None, :, end]) for left in lefts for end in (0, 1)]
         )
         return drift_bound(
             corners.min(0), corners.max(0), self.length + 1, start, self.arithmetic, self.unscaled
         )
 
-    def _small_share(self, cut: Cut, half_step: Array) -> Array:
+    def _absorbed_share(self, cut: Slicer, half_step: Array) -> Array:
         """About how many of the terms are too small to change the sum, as a share of them all."""
         share = np.zeros(())
-        for at, small in enumerate(_SMALL_SHARES):
+        for at, small in enumerate(_QUANTILES):
             left, right = self.rows.quantiles[..., at, None], self.columns.quantiles[..., None, :, at]
             absorbed = cut(left) * cut(right) < half_step
             if not absorbed.any():
@@ -185,8 +191,8 @@ class _Product:
             share = np.maximum(share, absorbed * (2 * small))
         return share
 
-    def _one_sided(self, cut: Cut, partial: Array, magnitude: Array) -> Array | float:
-        """How many terms have no partner of the other sign, whose rounding would undo theirs."""
+    def _unpaired_terms(self, cut: Slicer, partial: Array, magnitude: Array) -> Array | float:
+        """How many terms have no partner of the opposite sign, whose rounding error would cancel theirs."""
         if self.is_complex:
             return self.length
         return np.asarray(np.maximum(cut(self._net_signs), self.terms * np.fmin(partial / magnitude, 1.0)))
@@ -196,6 +202,21 @@ class _Product:
         return np.asarray(np.abs(np.sign(self.a).astype(np.float32) @ np.sign(self.b).astype(np.float32)))
 
 
-def _capped(name: str, relative: float, likely: Array, most: Array) -> Budget:
-    size = np.minimum(likely, most)
-    return Budget(**{name: relative * size}, reserve=relative * (most - size))
+@lru_cache(maxsize=16)
+def _sample_positions(length: int) -> Array:
+    """Fixed random positions in a row. A regular stride could fall in step with the data."""
+    count = min(length, max(256, 4 * math.isqrt(length)))
+    return np.sort(np.random.default_rng(0).choice(length, count, replace=False))
+
+
+def _as_float32_if_safe(values: Array) -> Array:
+    """An estimate needs few digits, so float32 serves wherever no product's square can underflow."""
+    single = values.astype(np.float32)
+    small = np.abs(single) < 2.0**-30
+    return values if small.any() and values[small].any() else single
+
+
+def _capped_budget(name: str, relative: float, likely: Array, largest_partial: Array) -> Budget:
+    """A budget of `relative` times the likely size, with the rest of the worst case as reserve."""
+    size = np.minimum(likely, largest_partial)
+    return Budget(**{name: relative * size}, reserve=relative * (largest_partial - size))

@@ -10,9 +10,9 @@ from ulpwatch.error_model.budget import Budget, Emulation
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import Budgeted, Op, Types
-from ulpwatch.ops.elementwise import Relu, Unary, each, exp_error
+from ulpwatch.ops.elementwise import Relu, Unary, exp_error, map_scalar
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors
-from ulpwatch.tensors.parallel import Cut
+from ulpwatch.tensors.parallel import Slicer
 from ulpwatch.validation import AnyCase, Finite, NonNegative
 
 QUICK_SLOPE = 1.702
@@ -74,7 +74,7 @@ class Gelu(Unary):
     def function(self, x: Array) -> Array:
         if self.approximate == "tanh":
             return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
-        return 0.5 * x * each(math.erfc, -x / math.sqrt(2))
+        return 0.5 * x * map_scalar(math.erfc, -x / math.sqrt(2))
 
     def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array:
         # Kernels add 1 to erf, so their error follows x even where the result is tiny.
@@ -191,13 +191,13 @@ class Glu(Budgeted):
         else:
             gate_error, value_error = _GATES[self.variant].error(x["a"], gate, arithmetic), np.zeros(())
         # The gate may be rounded to 16 bits before the product, unless it is a or 0 already.
-        narrowed = Budget() if self.variant == "reglu" else arithmetic.narrowed(gate).times(value)
+        narrowed = Budget() if self.variant == "reglu" else arithmetic.intermediate_budget(gate).times(value)
         product_error = arithmetic.u * np.abs(reference) + arithmetic.underflow
         own = gate_error * value + np.abs(gate) * value_error + product_error
         return Budget(arithmetic=own) + narrowed
 
-    def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Cut) -> Iterator[Emulation]:
-        yield Emulation(arithmetic.stored(self._gate(at(x["a"]))) * self._value(at(x["b"])))
+    def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
+        yield Emulation(arithmetic.round_intermediate(self._gate(at(x["a"]))) * self._value(at(x["b"])))
 
     def _gate(self, a: Array) -> Array:
         if self.variant != "swiglu_oai":

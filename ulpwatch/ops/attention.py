@@ -11,17 +11,17 @@ from ulpwatch.error_model.budget import (
     SIGNIFICAND_BINS,
     Budget,
     Emulation,
-    coherence,
-    repetition,
+    correlated_share,
+    repetition_probability,
     significand_counts,
 )
 from ulpwatch.error_model.precision import Arithmetic
-from ulpwatch.error_model.products import Profile, product_budget
+from ulpwatch.error_model.products import RowProfile, product_budget
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import Budgeted, Types
 from ulpwatch.ops.normalisation import below_maximum, denominator_budget, softmax, weight_errors
 from ulpwatch.tensors.dtypes import Array, FloatFormat, Shape, Tensors
-from ulpwatch.tensors.parallel import Cut
+from ulpwatch.tensors.parallel import Slicer
 from ulpwatch.validation import AnyCase, Finite
 
 # The score matrix is never held whole: at long sequences it dwarfs the inputs.
@@ -76,32 +76,32 @@ class Attention(Budgeted):
                 inexact = np.where(raw < 1, weights, 0.0)
                 counts += significand_counts(raw, inexact)
                 shared[where] = np.maximum(np.abs(inexact @ v), np.sqrt(np.square(inexact) @ np.square(v)))
-            budget.store(where, piece, reference.shape)
+            budget.set_region(where, piece, reference.shape)
         if "intermediate" not in budget.parts:
             return budget
         # A whole row shares its weights' roundings, which average out only over different weights. A kernel
         # that works in tiles rounds other weights than `emulations` does.
         size = arithmetic.intermediate_error(shared)
-        return budget + Budget(alike=coherence(repetition(counts)) * size)
+        return budget + Budget(correlated_error=correlated_share(repetition_probability(counts)) * size)
 
-    def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Cut) -> Iterator[Emulation]:
+    def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
         """The weights are rounded before their division, with or without the sum seeing that, or after it."""
         outputs = np.zeros((3, *x["q"].shape[:-1], x["v"].shape[-1]))
         for where, _, _, v, scores in self._strips(x):
             raw = np.exp(below_maximum(scores, -1))
-            stored, total = arithmetic.stored(raw), raw.sum(-1, keepdims=True)
-            outputs[0][where] = stored @ v / total
-            outputs[1][where] = stored @ v / stored.sum(-1, keepdims=True)
-            outputs[2][where] = arithmetic.stored(raw / total) @ v
+            rounded, total = arithmetic.round_intermediate(raw), raw.sum(-1, keepdims=True)
+            outputs[0][where] = rounded @ v / total
+            outputs[1][where] = rounded @ v / rounded.sum(-1, keepdims=True)
+            outputs[2][where] = arithmetic.round_intermediate(raw / total) @ v
         return (Emulation(at(output)) for output in outputs)
 
     def _score_budget(self, q: Array, k: Array, arithmetic: Arithmetic) -> Budget:
         u, dim = arithmetic.u, q.shape[-1]
         sizes = np.abs(q) @ np.abs(k).T * abs(self._scale(dim))
-        alike = np.minimum(Profile(q).alike(u), Profile(k).alike(u).T)
+        correlation = np.minimum(RowProfile(q).correlation(u), RowProfile(k).correlation(u).T)
         budget = Budget(
             arithmetic=u * (math.sqrt(dim) + 2),
-            drift=u * dim / 4 * alike + arithmetic.truncation_error(dim),
+            drift=u * dim / 4 * correlation + arithmetic.truncation_error(dim),
             reserve=u * dim / 2,
         )
         if arithmetic.operand_error:
@@ -144,13 +144,13 @@ def _carried(shifts: Budget, v: Array, result: Array) -> Budget:
 
 def _narrowed_weights(weights: Array, v: Array, arithmetic: Arithmetic, form: FloatFormat) -> Budget:
     """From rounding the weights to 16 bits. Those errors are independent, unless weights are alike."""
-    errors, profile = arithmetic.intermediate_error(weights), Profile(weights)
+    errors, profile = arithmetic.intermediate_error(weights), RowProfile(weights)
     seen, net = np.maximum(np.count_nonzero(weights, axis=-1, keepdims=True), 1), np.abs(errors @ v)
     # Both the numerator and the denominator may see the roundings. This is a bound, so it needs no margin.
     worst = (errors @ np.abs(v) + errors.sum(-1, keepdims=True) * np.abs(weights @ v)) / 2
     # Twice this is six deviations.
     scattered = 1.75 * np.sqrt((1 + profile.repetition * seen) * (np.square(errors) @ np.square(v)))
-    together = profile.alike(form.unit_roundoff / seen) * net
+    together = profile.correlation(form.unit_roundoff / seen) * net
     lopsided = np.abs(np.where(weights < form.smallest_normal, errors, 0.0) @ v)
     likely = np.minimum(np.maximum(scattered, together) + lopsided, worst)
-    return Budget(intermediate=likely, alike=lopsided, reserve=worst - likely)
+    return Budget(intermediate=likely, correlated_error=lopsided, reserve=worst - likely)

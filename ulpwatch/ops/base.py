@@ -22,7 +22,7 @@ from ulpwatch.tensors.dtypes import (
     widen,
 )
 from ulpwatch.tensors.layout import TensorType
-from ulpwatch.tensors.parallel import Cut
+from ulpwatch.tensors.parallel import Slicer
 from ulpwatch.tensors.rounding import flush_to_zero
 from ulpwatch.validation import Model
 
@@ -78,7 +78,7 @@ class Op(Model):
         """The noise by source. Left unsplit, it all counts as error that the elements may have in common."""
         return Budget(arithmetic=self.noise(x, reference, arithmetic))
 
-    def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Cut) -> Iterator[Emulation]:
+    def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
         """The results of correct kernels that keep a value in 16 bits. The bias test accepts their lean.
 
         `at` picks the wanted elements from anything that broadcasts to the output.

@@ -83,7 +83,7 @@ class Conv2d(Budgeted):
             pixels = np.unravel_index(first + np.arange(math.prod(region[:-1])), places)
             windows = self._windows(image, weight.shape, pixels).reshape(-1, length)
             piece = product_budget(windows, filters, arithmetic, bias)
-            budget.store(where, piece.reshaped(region), reference.shape)
+            budget.set_region(where, piece.reshaped(region), reference.shape)
         return budget + Budget(arithmetic=arithmetic.u * bias)
 
     def _windows(self, image: Array, weight: Shape, pixels: tuple[Array, ...]) -> Array:

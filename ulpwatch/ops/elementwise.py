@@ -13,7 +13,7 @@ from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import Op, Types, broadcast
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors, is_complex
-from ulpwatch.tensors.parallel import Cut
+from ulpwatch.tensors.parallel import Slicer
 
 
 class Binary(Op):
@@ -35,7 +35,7 @@ class Add(Binary):
     def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array | float:
         if arithmetic.rounds_once:
             return 0.0
-        exact = not is_complex(reference.dtype) and arithmetic.holds(x["a"], x["b"], reference)
+        exact = not is_complex(reference.dtype) and arithmetic.represents_exactly(x["a"], x["b"], reference)
         return np.where(exact, 0.0, arithmetic.u * (np.abs(x["a"]) + np.abs(x["b"])))
 
 
@@ -49,7 +49,7 @@ class Mul(Binary):
         real = not is_complex(reference.dtype)
         if arithmetic.rounds_once and real:
             return 0.0
-        exact = real and arithmetic.holds(x["a"], x["b"], reference)
+        exact = real and arithmetic.represents_exactly(x["a"], x["b"], reference)
         return np.where(exact, 0.0, 2 * arithmetic.u * np.abs(reference) + arithmetic.underflow)
 
 
@@ -98,7 +98,7 @@ def exp_error(x: Array, arithmetic: Arithmetic) -> Array | float:
     return arithmetic.function_error + (2 * arithmetic.u * np.abs(x) if arithmetic.fast_math else 0.0)
 
 
-def each(function: Callable[[float], float], values: Array) -> Array:
+def map_scalar(function: Callable[[float], float], values: Array) -> Array:
     # A generator, since a bare map() would hold the GIL throughout and starve a worker's heartbeat.
     results = (function(value) for value in np.ravel(values).data)
     return np.fromiter(results, np.float64, np.size(values)).reshape(np.shape(values))
@@ -144,7 +144,7 @@ class Erf(Unary):
     name = "erf"
 
     def function(self, x: Array) -> Array:
-        return each(math.erf, x)
+        return map_scalar(math.erf, x)
 
     def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array | float:
         # Fast kernels, and PyTorch's 16-bit ones, compute 1 - p(t) exp(-x^2), whose error is absolute.
@@ -188,11 +188,11 @@ class Rsqrt(Unary):
 
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         # The root may be rounded to 16 bits before the division.
-        narrowed = arithmetic.narrowed(1 / reference).times(reference * reference)
+        narrowed = arithmetic.intermediate_budget(1 / reference).times(reference * reference)
         return super().budget(x, reference, arithmetic) + narrowed
 
-    def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Cut) -> Iterator[Emulation]:
-        yield Emulation(1 / arithmetic.stored(np.sqrt(at(x["x"]))))
+    def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
+        yield Emulation(1 / arithmetic.round_intermediate(np.sqrt(at(x["x"]))))
 
 
 class Sqr(Unary):

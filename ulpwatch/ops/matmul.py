@@ -76,7 +76,7 @@ class RowProducts(Budgeted):
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         budget = Budget()
         for where, left, right in self.products(x):
-            budget.store(where, product_budget(left, right, arithmetic), reference.shape)
+            budget.set_region(where, product_budget(left, right, arithmetic), reference.shape)
         return budget
 
 

@@ -13,7 +13,7 @@ from ulpwatch.error_model.sums import sum_budget
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import Budgeted, Types, checked_axis, repeats_into, tiled
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors
-from ulpwatch.tensors.parallel import Cut
+from ulpwatch.tensors.parallel import Slicer
 from ulpwatch.validation import Finite, NonNegative
 
 
@@ -39,7 +39,7 @@ def denominator_budget(weights: Array, axis: int, arithmetic: Arithmetic) -> Bud
     rises = np.diff(np.maximum.accumulate(weights, axis), axis=axis, prepend=0) > 0
     rescaled = np.where(rises, np.cumsum(weights, axis) - weights, 0).sum(axis, keepdims=True)
     budget = sum_budget(weights, axis, arithmetic) + Budget(drift=arithmetic.u * rescaled)
-    return budget.times(1 / total).shared()
+    return budget.times(1 / total).as_shared()
 
 
 class Softmax(Budgeted):
@@ -65,9 +65,11 @@ class Softmax(Budgeted):
         narrowed = _stored_weights(weights, self.axis, arithmetic)
         return summing + narrowed + Budget(arithmetic=reference * relative + lost)
 
-    def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Cut) -> Iterator[Emulation]:
+    def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
         weights = np.exp(below_maximum(x["x"], self.axis))
-        yield Emulation(arithmetic.stored(at(weights)) / at(weights.sum(self.axis, keepdims=True)))
+        yield Emulation(
+            arithmetic.round_intermediate(at(weights)) / at(weights.sum(self.axis, keepdims=True))
+        )
 
 
 def _stored_weights(weights: Array, axis: int, arithmetic: Arithmetic) -> Budget:
@@ -78,7 +80,7 @@ def _stored_weights(weights: Array, axis: int, arithmetic: Arithmetic) -> Budget
     # The sum may be that of the rounded weights.
     shift = np.abs(rounding_error(weights, arithmetic.intermediate).sum(axis, keepdims=True)) / total
     # One rounding has a hard bound, and needs a margin only for crossing a power of two.
-    own = arithmetic.narrowed(weights)
+    own = arithmetic.intermediate_budget(weights)
     own.parts["intermediate"] *= 0.75
     own += Budget(drift=0.75 * shift * weights)
     return own.times(1 / total)
@@ -99,34 +101,34 @@ class Norm(Budgeted):
         weighted = centred * _inverse_rms(centred, self.eps) * x.get("weight", 1.0)
         return np.asarray(weighted + x["bias"] if "bias" in x else weighted)
 
-    def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Cut) -> Iterator[Emulation]:
-        whole, stored = self.centred(x["x"]), arithmetic.stored
+    def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
+        whole, rounded = self.centred(x["x"]), arithmetic.round_intermediate
         exact, weight, bias = _inverse_rms(whole, self.eps), at(x.get("weight", 1.0)), at(x.get("bias", 0.0))
         scales = [exact, *_stored_scales(exact, whole.shape[-1], arithmetic)]
-        for centred, scale in product((at(whole), stored(at(whole))), map(at, scales)):
+        for centred, scale in product((at(whole), rounded(at(whole))), map(at, scales)):
             for weighted in (
                 centred * scale * weight,
-                stored(centred * scale) * weight,
-                stored(centred * weight) * scale,
-                centred * stored(scale * weight),
+                rounded(centred * scale) * weight,
+                rounded(centred * weight) * scale,
+                centred * rounded(scale * weight),
             ):
                 yield Emulation(weighted + bias)
                 if "bias" in x:
-                    yield Emulation(stored(weighted) + bias)
+                    yield Emulation(rounded(weighted) + bias)
 
     def scaling_budget(self, x: Tensors, values: Array, arithmetic: Arithmetic) -> Budget:
         """From the sum of squares, its inverse root, and rounding to 16 bits before the weight."""
         scale = _inverse_rms(values, self.eps)
         normalised, length = np.abs(values) * scale, values.shape[-1]
         squares = sum_budget(values * values, -1, arithmetic).times(scale * scale / (2 * length))
-        relative = squares.shared() + Budget(arithmetic=arithmetic.function_error)
+        relative = squares.as_shared() + Budget(arithmetic=arithmetic.function_error)
         # Alone, a 16-bit scale fits the allowance of the normalised value, which is then not rounded.
         if arithmetic.intermediate and len(x) > 1:
             lost = np.abs(np.stack(_stored_scales(scale, length, arithmetic)) - scale).max(0)
             relative += Budget(
                 intermediate=np.minimum(lost / scale, arithmetic.intermediate.unit_roundoff) / 2
             )
-        return relative.times(normalised) + arithmetic.narrowed(values * scale)
+        return relative.times(normalised) + arithmetic.intermediate_budget(values * scale)
 
     def output_shape(self, types: Types) -> Shape:
         shape = types["x"].shape
@@ -151,9 +153,12 @@ def _stored_scales(scale: Array, length: int, arithmetic: Arithmetic) -> list[Ar
     error = arithmetic.u * math.sqrt(length) + arithmetic.function_error
     found: list[Array] = []
     for computed in (scale, scale * (1 - error), scale * (1 + error)):
-        for stored in (arithmetic.stored(computed), 1 / arithmetic.stored(1 / computed)):
-            if not any(np.array_equal(stored, other, equal_nan=True) for other in found):
-                found.append(stored)
+        for rounded in (
+            arithmetic.round_intermediate(computed),
+            1 / arithmetic.round_intermediate(1 / computed),
+        ):
+            if not any(np.array_equal(rounded, other, equal_nan=True) for other in found):
+                found.append(rounded)
     return found
 
 
@@ -182,7 +187,7 @@ class LayerNorm(Norm):
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         centred, size = self.centred(x["x"]), np.abs(x["x"])
         scale = _inverse_rms(centred, self.eps)
-        centring = sum_budget(x["x"], -1, arithmetic).times(scale / size.shape[-1]).shared()
+        centring = sum_budget(x["x"], -1, arithmetic).times(scale / size.shape[-1]).as_shared()
         # A running variance inherits the rounding of the running mean.
         inherited = arithmetic.u * _row_mean(size) * scale * (1 + np.abs(centred) * scale)
         budget = centring + self.scaling_budget(x, centred, arithmetic)
@@ -238,7 +243,7 @@ class SoftMax(Budgeted):
         moved = shifts * (1 - reference) + reference * (shifts.sum(-1, keepdims=True) - shifts)
         return Budget(arithmetic=moved) + Softmax().budget({"x": scaled + bias}, reference, arithmetic)
 
-    def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Cut) -> Iterator[Emulation]:
+    def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
         return Softmax().emulations({"x": self.scale * x["x"] + self._bias(x)}, arithmetic, at)
 
     def _bias(self, x: Tensors) -> Array:

@@ -12,7 +12,7 @@ from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import Budgeted, Types
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors
-from ulpwatch.tensors.parallel import Cut
+from ulpwatch.tensors.parallel import Slicer
 from ulpwatch.validation import AnyCase, Finite
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -88,15 +88,15 @@ class Rope(Budgeted):
         # The sines and cosines may come from a 16-bit table.
         error = arithmetic.intermediate_error(terms)
         subnormal = np.where(terms < arithmetic.intermediate.smallest_normal, error, 0.0)
-        return Budget(arithmetic=noise, intermediate=error, alike=subnormal)
+        return Budget(arithmetic=noise, intermediate=error, correlated_error=subnormal)
 
-    def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Cut) -> Iterator[Emulation]:
+    def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
         angles = self._angles(x)
         turn, cos, sin = self._angle_error(angles, arithmetic), np.cos(angles), np.sin(angles)
         # The gain goes into the table, or comes after it.
         for inside, outside in dict.fromkeys([(self._gain, 1.0), (1.0, self._gain)]):
             cosines, sines = (
-                arithmetic.stored_within(
+                arithmetic.round_uncertain_intermediate(
                     inside * own, abs(inside) * (turn * np.abs(slope) + arithmetic.function_error)
                 )
                 for own, slope in ((cos, sin), (sin, cos))
@@ -104,8 +104,8 @@ class Rope(Budgeted):
             along, across = map(at, self._terms(x["x"], outside * cosines.values, outside * sines.values))
             slack = abs(outside) * at(self._sizes(x["x"], np.asarray(cosines.slack), np.asarray(sines.slack)))
             # A fused multiply-add leaves one product unrounded.
-            for left in (along, arithmetic.stored(along)):
-                for right in (across, arithmetic.stored(across)):
+            for left in (along, arithmetic.round_intermediate(along)):
+                for right in (across, arithmetic.round_intermediate(across)):
                     yield Emulation(left + right, slack)
 
     def _terms(self, values: Array, cos: Array, sin: Array) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""Where the errors are. A cell takes the worst of its elements, so one bad value never averages away."""
+"""Where the errors are. A cell holds the worst of its elements, so one bad value never averages away."""
 
 import threading
 from dataclasses import dataclass
@@ -17,7 +17,10 @@ Metric = Literal["allowance", "absolute"]
 
 @dataclass(frozen=True)
 class Heatmap:
-    """The tensor folded to a matrix. Under `allowance` a cell above 1 holds a rejected element."""
+    """The errors of a tensor folded to a matrix, in cells of `cell_shape` elements.
+
+    With the metric `allowance`, a cell above 1 holds a rejected element.
+    """
 
     metric: Metric
     cell_shape: tuple[int, int]
@@ -45,7 +48,10 @@ class HeatmapPainter:
         self.paint_patch(matrix, divmod(start, self.columns), (1, 1))
 
     def paint_patch(self, maxima: Array, corner: tuple[int, int], extents: tuple[int, int]) -> None:
-        """Takes the maxima of cells that divide the map's own. The first holds the element at `corner`."""
+        """Merges in the maxima of smaller cells, each of `extents`, which must divide the map's own cells.
+
+        The first of them holds the element at `corner`.
+        """
         (row, column), (height, width) = corner, self.cell_shape
         ratios = height // extents[0], width // extents[1]
         patch = max_pool(maxima, ratios, (row // extents[0], column // extents[1]))
@@ -79,7 +85,7 @@ class SamplePainter(HeatmapPainter):
 
 
 def cell_extent(length: int, max_cells: int) -> int:
-    """A power of two, so that the edges of cells fall on the edges of a kernel's tiles."""
+    """A cell's side: a power of two, so that the edges of cells fall on the edges of a kernel's tiles."""
     return 1 << (max(length - 1, 0) // max_cells).bit_length()
 
 

@@ -30,6 +30,8 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Mismatch:
+    """One of the worst elements. `severity` is its error as a share of what is allowed."""
+
     index: Shape
     actual: complex
     expected: complex
@@ -38,7 +40,7 @@ class Mismatch:
 
 @dataclass(frozen=True)
 class StrayWrite:
-    """`offset` counts elements from the tensor's first one."""
+    """A value written into a guard zone. `offset` counts elements from the tensor's first one."""
 
     offset: int
     found: complex
@@ -46,6 +48,8 @@ class StrayWrite:
 
 @dataclass(frozen=True)
 class GuardZone:
+    """How many elements of a guard zone were checked and overwritten, with the first few writes."""
+
     checked: int
     errors: int
     writes: list[StrayWrite]
@@ -56,19 +60,26 @@ class GuardZone:
 
 @dataclass(frozen=True)
 class Finding:
+    """A diagnosed cause of a failure."""
+
     cause: str
     message: str
 
 
 @dataclass(frozen=True)
 class Caveat:
+    """An entry in a report's `warnings`."""
+
     code: str
     message: str
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Report:
-    """Public are `passed`, `status`, `to_dict()` and `summary()`."""
+    """The result of a comparison. It is true only if it passed.
+
+    Its public members are `passed`, `status`, `to_dict()` and `summary()`.
+    """
 
     shape: Shape
     dtype: str
@@ -94,7 +105,11 @@ class Report:
 
     @classmethod
     def gathered(cls, members: Mapping[str, "Report"]) -> "Report":
-        """For a graph, group or tuple. It shows the first part that failed, or did not pass, or the last."""
+        """Combines the reports of a graph's nodes, a group's problems or a tuple's members.
+
+        The result repeats the figures of the first part that failed, or else the first without a verdict, or
+        else the last member.
+        """
         parts: dict[str, Report] = {}
         for name, member in members.items():
             parts[name] = replace(member, parts={})
@@ -127,7 +142,7 @@ class Report:
 
     @property
     def status(self) -> Literal["passed", "failed", "unchecked"]:
-        """`unchecked` if no element was judged, or a check could not have failed."""
+        """ "passed", "failed", or "unchecked" if no element was judged or a check could not have failed."""
         if not self.passed:
             return "failed" if self.failed else "unchecked"
         checks = [check for check in self.checks if check.rule != "none"]
@@ -153,7 +168,7 @@ class Report:
                 "guards": self.guards and {name: zone.to_dict() for name, zone in self.guards.items()},
                 "modified_inputs": self.modified_inputs,
                 "findings": [vars(finding) for finding in self.findings],
-                "warnings": [vars(warning) for warning in (*self.warnings, *_of_parts(self.parts))],
+                "warnings": [vars(warning) for warning in (*self.warnings, *_part_warnings(self.parts))],
                 "heatmap": self.heatmap.to_dict(),
                 "sensitivity": self.sensitivity,
                 "repeats": self.repeats,
@@ -171,7 +186,7 @@ class Report:
         return report
 
     def summary(self) -> str:
-        """A few lines for a person."""
+        """A few lines of text: the status, likely causes, checks, statistics and worst elements."""
         return f"{self.status.upper()}: {summarise(self.to_dict())}"
 
     def __bool__(self) -> bool:
@@ -182,7 +197,7 @@ class Report:
         return f"<Report {self.summary()}>"
 
 
-def _of_parts(parts: Mapping[str, Report]) -> Iterator[Caveat]:
+def _part_warnings(parts: Mapping[str, Report]) -> Iterator[Caveat]:
     """The parts' warnings, for the top of the report. Each is said once, and only a few of each code."""
     names: dict[str, dict[str, list[str]]] = {}
     for name, part in parts.items():
@@ -190,11 +205,11 @@ def _of_parts(parts: Mapping[str, Report]) -> Iterator[Caveat]:
             names.setdefault(warning.code, {}).setdefault(warning.message, []).append(name)
     for code, by_message in names.items():
         for message, where in list(by_message.items())[:_PARTS_NAMED]:
-            yield Caveat(code, f"In {_listed(where)}: {message}")
+            yield Caveat(code, f"In {_join_names(where)}: {message}")
         if others := [name for where in list(by_message.values())[_PARTS_NAMED:] for name in where]:
-            yield Caveat(code, f"The warning `{code}` also applies to {_listed(others)}.")
+            yield Caveat(code, f"The warning `{code}` also applies to {_join_names(others)}.")
 
 
-def _listed(names: list[str]) -> str:
+def _join_names(names: list[str]) -> str:
     more = f" and {len(names) - _PARTS_NAMED:,} more" if len(names) > _PARTS_NAMED else ""
     return ", ".join(names[:_PARTS_NAMED]) + more

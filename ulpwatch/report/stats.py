@@ -1,4 +1,4 @@
-"""Error statistics that merge block by block."""
+"""Error statistics and the worst elements, both gathered block by block."""
 
 import math
 import threading
@@ -11,10 +11,12 @@ from ulpwatch.tensors.dtypes import Array
 
 HISTOGRAM_BINS = 65  # bin k holds the distances of bit length k: 0, 1, 2-3, 4-7 and so on
 
+WORST_LISTED = 20
+
 
 @dataclass(frozen=True)
 class Stats:
-    """All but the first two fields cover the `finite` pairs.
+    """Statistics of the errors. All but the first two fields cover only the pairs in which both are finite.
 
     Means are kept in place of sums, so that float64 data near either end of its range cannot overflow them.
     """
@@ -101,14 +103,11 @@ def dot(first: Array, second: Array) -> float:
     return float((first * second.conj()).real.sum())
 
 
-# MERGED: The most severe elements of a scan.
-
-
-WORST_LISTED = 20
-
-
 class WorstElements:
-    """Keeps those above `floor`. Ties go to the earlier element, so the order of blocks does not matter."""
+    """Keeps the most severe elements above `floor`, from any thread.
+
+    Ties go to the earlier element, so the order in which blocks arrive does not matter.
+    """
 
     def __init__(self, floor: float) -> None:
         self._ranked: list[tuple[float, int]] = []

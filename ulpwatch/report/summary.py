@@ -11,101 +11,8 @@ _RATIO_RULES = ("auto", "allclose", "almost_equal")
 _DIGITS = {"float64": 17, "complex128": 17, "float32": 9, "complex64": 9}
 
 
-def figure(value: Any, digits: int = 3) -> str:
-    """Formats a number from a report: it may be None, "NaN", "Infinity" or a complex pair."""
-    if value is None:
-        return "n/a"
-    if isinstance(value, float) and not math.isfinite(value):
-        value = jsonable(value)
-    if isinstance(value, list):
-        return f"({figure(value[0], digits)}, {figure(value[1], digits)})"
-    if isinstance(value, bool | str):
-        return str(value)
-    return f"{value:,}" if isinstance(value, int) else f"{value:.{digits}g}"
-
-
-def figures_apart(first: Any, second: Any, least: int) -> tuple[str, str]:
-    """With as many digits as it takes for the two figures to compare as the numbers do."""
-    order = _order(first, second)
-    enough = (n for n in range(least, 18) if _order(_rounded(first, n), _rounded(second, n)) == order)
-    digits = next(enough, least)
-    return figure(first, digits), figure(second, digits)
-
-
-def _rounded(value: Any, digits: int) -> Any:
-    if isinstance(value, list):
-        return [_rounded(half, digits) for half in value]
-    return float(f"{value:.{digits}g}") if isinstance(value, float) else value
-
-
-def _order(first: Any, second: Any) -> tuple[bool, bool]:
-    are_real = isinstance(first, int | float) and isinstance(second, int | float)
-    return first == second, are_real and first < second
-
-
-def element_figure(value: Any, dtype: str) -> str:
-    return figure(value, _DIGITS.get(dtype, 6))
-
-
-def element_figures(element: Json, dtype: str) -> tuple[str, str]:
-    """Its `actual` and `expected`. A wider reference may differ only beyond the output's digits."""
-    return figures_apart(element["actual"], element["expected"], _DIGITS.get(dtype, 6))
-
-
-def value_and_limit(check: Json) -> tuple[str, str]:
-    return figures_apart(check["value"], check["limit"], 7 if check["rule"] in ("pcc", "cosine") else 3)
-
-
-def has_stray_write(report: Json) -> bool:
-    """Whether the kernel changed an input or a guard zone."""
-    return bool(report["modified_inputs"]) or any(x["errors"] for x in (report["guards"] or {}).values())
-
-
-def output_failed(report: Json) -> bool:
-    """Whether the report's own output failed, whatever its parts did."""
-    return has_stray_write(report) or not all(check["passed"] for check in report["checks"])
-
-
-def failed_further_output(report: Json) -> str | None:
-    """The first further output that failed, if the main one did not."""
-    if report["shows"] is not None or output_failed(report):
-        return None
-    return next(iter(_failed_parts(report)), None)
-
-
-def main_output(report: Json) -> Json:
-    """The report with the verdict of its own output, whatever its further outputs did."""
-    if output_failed(report):
-        return report
-    checks = [check for check in report["checks"] if check["rule"] != "none"]
-    passed = not any("unchecked" in check["details"] for check in checks)
-    judged = any(check["details"].get("exempt", 0) < report["stats"]["count"] for check in checks)
-    status = "passed" if passed and judged else "unchecked"
-    return {**report, "passed": passed, "status": status, "findings": []}
-
-
-def _failed_parts(report: Json) -> list[str]:
-    return [name for name, part in report["parts"].items() if part["status"] == "failed"]
-
-
-def _why_unchecked(report: Json) -> str:
-    for name, part in report["parts"].items():
-        if not part["passed"]:
-            return f"In {name}: {_why_unchecked(part)}"
-    for check in report["checks"]:
-        if "unchecked" in check["details"]:
-            return str(check["details"]["unchecked"])
-    if not report["stats"]["count"]:
-        return "No element was judged: the output is empty."
-    if rules := [check["rule"] for check in report["checks"] if check["rule"] != "none"]:
-        return f"No element was judged: all are exempt under {' and '.join(rules)}."
-    return "No element was judged: the rule is none."
-
-
-def headline_report(report: Json) -> Json:
-    """The report whose figures and findings stand for the whole result."""
-    name = failed_further_output(report)
-    return report if name is None else dict(report["parts"][name])
+def summarise(report: Json) -> str:
+    return "\n  ".join([*_summary_lines(report), *(f"warning: {x['message']}" for x in report["warnings"])])
 
 
 def headline(report: Json) -> str:
@@ -129,8 +36,10 @@ def headline(report: Json) -> str:
     return _describe_checks(report)
 
 
-def _describe_checks(report: Json) -> str:
-    return "; ".join(describe_check(check, report["stats"]["count"]) for check in report["checks"]) + "."
+def headline_report(report: Json) -> Json:
+    """The report whose figures and findings stand for the whole result."""
+    name = failed_further_output(report)
+    return report if name is None else dict(report["parts"][name])
 
 
 def describe_check(check: Json, count: int) -> str:
@@ -158,17 +67,108 @@ def describe_shrunk(shrunk: Json) -> str:
     return f"{reached} {dims}. There: {shrunk['headline']}" if dims else "The case has no dims to shrink."
 
 
-def summarise(report: Json) -> str:
-    return "\n  ".join([*_lines(report), *(f"warning: {x['message']}" for x in report["warnings"])])
+def has_stray_write(report: Json) -> bool:
+    """Whether the kernel changed an input or a guard zone."""
+    return bool(report["modified_inputs"]) or any(x["errors"] for x in (report["guards"] or {}).values())
 
 
-def _lines(report: Json) -> list[str]:
+def output_failed(report: Json) -> bool:
+    """Whether the report's own output failed, whatever its parts did."""
+    return has_stray_write(report) or not all(check["passed"] for check in report["checks"])
+
+
+def failed_further_output(report: Json) -> str | None:
+    """The name of the first further output (such as GEMM's `amax`) that failed, if the main one did not."""
+    if report["shows"] is not None or output_failed(report):
+        return None
+    return next(iter(_failed_parts(report)), None)
+
+
+def main_output(report: Json) -> Json:
+    """The report with the verdict of its own output, whatever its further outputs did."""
+    if output_failed(report):
+        return report
+    checks = [check for check in report["checks"] if check["rule"] != "none"]
+    passed = not any("unchecked" in check["details"] for check in checks)
+    judged = any(check["details"].get("exempt", 0) < report["stats"]["count"] for check in checks)
+    status = "passed" if passed and judged else "unchecked"
+    return {**report, "passed": passed, "status": status, "findings": []}
+
+
+def figure(value: Any, digits: int = 3) -> str:
+    """Formats a number from a report: it may be None, "NaN", "Infinity" or a complex pair."""
+    if value is None:
+        return "n/a"
+    if isinstance(value, float) and not math.isfinite(value):
+        value = jsonable(value)
+    if isinstance(value, list):
+        return f"({figure(value[0], digits)}, {figure(value[1], digits)})"
+    if isinstance(value, bool | str):
+        return str(value)
+    return f"{value:,}" if isinstance(value, int) else f"{value:.{digits}g}"
+
+
+def figures_apart(first: Any, second: Any, least: int) -> tuple[str, str]:
+    """Formats two numbers with at least `least` digits, and enough that they compare as the numbers do."""
+    order = _ordering(first, second)
+    enough = (n for n in range(least, 18) if _ordering(_rounded(first, n), _rounded(second, n)) == order)
+    digits = next(enough, least)
+    return figure(first, digits), figure(second, digits)
+
+
+def element_figure(value: Any, dtype: str) -> str:
+    return figure(value, _DIGITS.get(dtype, 6))
+
+
+def element_figures(element: Json, dtype: str) -> tuple[str, str]:
+    """Formats an element's `actual` and `expected`, with extra digits if they differ only in those."""
+    return figures_apart(element["actual"], element["expected"], _DIGITS.get(dtype, 6))
+
+
+def value_and_limit(check: Json) -> tuple[str, str]:
+    return figures_apart(check["value"], check["limit"], 7 if check["rule"] in ("pcc", "cosine") else 3)
+
+
+def _rounded(value: Any, digits: int) -> Any:
+    if isinstance(value, list):
+        return [_rounded(half, digits) for half in value]
+    return float(f"{value:.{digits}g}") if isinstance(value, float) else value
+
+
+def _ordering(first: Any, second: Any) -> tuple[bool, bool]:
+    are_real = isinstance(first, int | float) and isinstance(second, int | float)
+    return first == second, are_real and first < second
+
+
+def _failed_parts(report: Json) -> list[str]:
+    return [name for name, part in report["parts"].items() if part["status"] == "failed"]
+
+
+def _why_unchecked(report: Json) -> str:
+    for name, part in report["parts"].items():
+        if not part["passed"]:
+            return f"In {name}: {_why_unchecked(part)}"
+    for check in report["checks"]:
+        if "unchecked" in check["details"]:
+            return str(check["details"]["unchecked"])
+    if not report["stats"]["count"]:
+        return "No element was judged: the output is empty."
+    if rules := [check["rule"] for check in report["checks"] if check["rule"] != "none"]:
+        return f"No element was judged: all are exempt under {' and '.join(rules)}."
+    return "No element was judged: the rule is none."
+
+
+def _describe_checks(report: Json) -> str:
+    return "; ".join(describe_check(check, report["stats"]["count"]) for check in report["checks"]) + "."
+
+
+def _summary_lines(report: Json) -> list[str]:
     further = failed_further_output(report)
     lines = [headline(report)] if further or report["shows"] is not None else _own_lines(report)
     if report["shrunk"]:
         lines.append(describe_shrunk(report["shrunk"]))
     for name, part in report["parts"].items():
-        first, *rest = _lines(part) if part["status"] == "failed" else [headline(part)]
+        first, *rest = _summary_lines(part) if part["status"] == "failed" else [headline(part)]
         lines += [f"{name}: {first}", *(f"  {line}" for line in rest)]
     if further:
         lines.append(f"main output: {_describe_checks(report)}")

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 from pydantic import PrivateAttr
 
-from ulpwatch.error_model.budget import STEADY_SHARES, Emulation, repetition, significand_bins
+from ulpwatch.error_model.budget import SYSTEMATIC_SHARES, Emulation, repetition_probability, significand_bins
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
 from ulpwatch.ops.base import usable
@@ -26,7 +26,7 @@ from ulpwatch.rules.base import (
 from ulpwatch.tensors.blocks import Block, ComplexBlock, IntegerBlock, make_block
 from ulpwatch.tensors.compared import ComparedTensors
 from ulpwatch.tensors.dtypes import Array, Shape, format_of, widen
-from ulpwatch.tensors.parallel import Cut, in_pieces
+from ulpwatch.tensors.parallel import Slicer, map_pieces
 from ulpwatch.tensors.rounding import round_to, spacing
 
 # The limit stops falling long before this many elements.
@@ -54,23 +54,34 @@ class Bias(NamedTuple):
 
 def measure_bias(block: Block, allowance: Array) -> Bias | None:
     """The mean error beyond what a correct kernel's elements may share, or None if too few differ."""
-    steady = block.aux_tensors.get("steady", block.aux_tensors["noise"])
+    systematic_error = block.aux_tensors.get("systematic_error", block.aux_tensors["noise"])
     repeated = (
         float(block.aux_tensors["repetition"][0])
-        if "repetition" in block.aux_tensors and steady.size
+        if "repetition" in block.aux_tensors and systematic_error.size
         else 0.0
     )
     if isinstance(block, IntegerBlock):
         return None
     if isinstance(block, ComplexBlock):
-        block, allowance, steady = _as_real(block), np.tile(allowance, 2), np.tile(steady, 2)
+        block, allowance, systematic_error = (
+            _as_real(block),
+            np.tile(allowance, 2),
+            np.tile(systematic_error, 2),
+        )
     form, reference = format_of(block.actual.dtype), block.wide_expected
     # A reference that is zero, or may be rounded to the end of the range, cannot show a lean.
-    usable = block.finite & (reference != 0) & (np.abs(reference) + steady < form.largest) & (allowance > 0)
+    usable = (
+        block.finite
+        & (reference != 0)
+        & (np.abs(reference) + systematic_error < form.largest)
+        & (allowance > 0)
+    )
     # Elements that may share a large error would drown out the others.
-    sharp = usable & (steady < _SHARP * spacing(reference, form))
+    sharp = usable & (systematic_error < _SHARP * spacing(reference, form))
     subsets = [usable] if np.array_equal(sharp, usable) else [usable, sharp]
-    found = [_measured(block.subset(x), allowance[x], steady[x], repeated) for x in subsets if x.any()]
+    found = [
+        _measured(block.subset(x), allowance[x], systematic_error[x], repeated) for x in subsets if x.any()
+    ]
     biases = [bias for bias in found if bias]
     if not biases:
         return None
@@ -79,32 +90,37 @@ def measure_bias(block: Block, allowance: Array) -> Bias | None:
 
 
 def predicts(block: Block) -> bool:
-    """Whether nearly every output is the rounded reference, give or take `steady`."""
-    above, below = _leans(block, np.ones(()), block.aux_tensors["steady"])[:2]
+    """Whether nearly every output is the rounded reference, give or take `systematic_error`."""
+    above, below = _leans(block, np.ones(()), block.aux_tensors["systematic_error"])[:2]
     return bool(np.mean((above > 0) | (below > 0)) <= _MISPREDICTED)
 
 
-def _measured(block: Block, allowance: Array, steady: Array, repeated: float) -> Bias | None:
+def _measured(block: Block, allowance: Array, systematic_error: Array, repeated: float) -> Bias | None:
     form = format_of(block.actual.dtype)
     bins = significand_bins(block.wide_expected)
-    binned = repetition(np.bincount(bins))
+    binned = repetition_probability(np.bincount(bins))
     repeated = max(repeated, binned)
     if repeated * _FEWEST_INDEPENDENT > 1:
         return None
-    leans, widening = _leans(block, allowance, steady), math.sqrt(repeated / binned)
+    leans, widening = _leans(block, allowance, systematic_error), math.sqrt(repeated / binned)
     most = _STANDARD_ERRORS * max(_DEVIATION, float(leans[0].std())) * math.sqrt(repeated)
     tests = [(float(lean.mean()), _limit(lean, bins, widening, most)) for lean in leans]
     value, limit = max(tests, key=lambda test: test[0] / test[1])
     least = _least_caught(spacing(block.wide_expected, form) / allowance, repeated, widening, most)
-    caught = (least + np.mean(steady / allowance)) / np.mean(np.abs(block.wide_expected) / allowance)
+    caught = (least + np.mean(systematic_error / allowance)) / np.mean(
+        np.abs(block.wide_expected) / allowance
+    )
     return Bias(max(value, 0.0), limit, float(caught))
 
 
-def _leans(block: Block, allowance: Array, steady: Array) -> list[Array]:
+def _leans(block: Block, allowance: Array, systematic_error: Array) -> list[Array]:
     """Each error upwards, downwards, away from zero and towards it."""
     reference, actual = block.wide_expected, block.wide_actual
     # Rounding keeps order, so measuring from these ends makes ties harmless.
-    low, high = (widen(round_to(reference + shift, block.actual.dtype)) for shift in (-steady, steady))
+    low, high = (
+        widen(round_to(reference + shift, block.actual.dtype))
+        for shift in (-systematic_error, systematic_error)
+    )
     above, below = (actual - high) / allowance, (low - actual) / allowance
     return [above, below, np.where(reference > 0, above, below), np.where(reference > 0, below, above)]
 
@@ -152,7 +168,7 @@ class Auto(ElementRule):
     name = "auto"
     judges_whole: ClassVar[bool] = True
     # Each costs as much as the reference, so they are computed only to explain a lean.
-    _emulations: Callable[[Cut], Iterator[Emulation]] | None = PrivateAttr(None)
+    _emulations: Callable[[Slicer], Iterator[Emulation]] | None = PrivateAttr(None)
     _output_shape: Shape = PrivateAttr(())
 
     def resolve(self, subject: CheckContext) -> Self:
@@ -166,11 +182,13 @@ class Auto(ElementRule):
         budget = solved.bound_op.budget(solved.inputs, solved.reference, solved.dtype)
         split = set(budget.parts) != {"arithmetic"}
 
-        def totals(cut: Cut) -> dict[str, Array]:
+        def totals(cut: Slicer) -> dict[str, Array]:
             piece = budget.mapped(cut)
-            return {"noise": usable(piece.noise)} | ({"steady": usable(piece.steady)} if split else {})
+            return {"noise": usable(piece.noise)} | (
+                {"systematic_error": usable(piece.systematic_error)} if split else {}
+            )
 
-        aux_tensors = in_pieces(np.broadcast_shapes(*map(np.shape, budget.parts.values())), totals)
+        aux_tensors = map_pieces(np.broadcast_shapes(*map(np.shape, budget.parts.values())), totals)
         aux_tensors["reserve"] = np.asarray(budget.parts.get("reserve", 0.0))
         if split:
             aux_tensors |= {f"noise.{name}": np.asarray(size) for name, size in budget.terms.items()}
@@ -214,12 +232,12 @@ class Auto(ElementRule):
         return self.verdict_of(tests, failures, certainty=certainty, **at_worst)
 
     def sensitivity(self, evidence: Evidence, verdict: Verdict) -> float:
-        bias = _bias(evidence.compared.spread(ELEMENTS))
+        bias = _bias(evidence.compared.spread_sample(ELEMENTS))
         return bias.sensitivity if bias else math.inf
 
     def _least_bias(self, compared: ComparedTensors) -> Bias | None:
         """Against the reference, or else against the first correct kernel that leans the same way."""
-        numbers = compared.spread_numbers(ELEMENTS)
+        numbers = compared.sample_numbers(ELEMENTS)
         block = compared.at(numbers)
         bias = _bias(block)
         if bias is None or bias.value <= bias.limit or self._emulations is None:
@@ -229,7 +247,9 @@ class Auto(ElementRule):
         where = compared.coordinates(numbers)
         for values, slack in self._emulations(lambda x: np.broadcast_to(x, self._output_shape)[where]):
             emulated = make_block(
-                block.actual, values, {**block.aux_tensors, "steady": block.aux_tensors["steady"] + slack}
+                block.actual,
+                values,
+                {**block.aux_tensors, "systematic_error": block.aux_tensors["systematic_error"] + slack},
             )
             against = predicts(emulated) and measure_bias(emulated, _allowance(block))
             if against and against.value <= against.limit:
@@ -271,7 +291,7 @@ def _allowance(block: Block) -> Array:
 def _terms(element: Block) -> dict[str, float]:
     """The parts of one element's allowance."""
     noise = element.aux_tensors["noise"].item()
-    sources = [name for name in STEADY_SHARES if f"noise.{name}" in element.aux_tensors]
+    sources = [name for name in SYSTEMATIC_SHARES if f"noise.{name}" in element.aux_tensors]
     parts = {name: element.aux_tensors[f"noise.{name}"].item() for name in sources} or {"arithmetic": noise}
     half_step = float(np.ravel(_error_and_half_step(element)[1])[0])
     return {

@@ -11,9 +11,19 @@ from ulpwatch.errors import InputError
 from ulpwatch.ops.base import BoundOp
 from ulpwatch.report.model import Caveat, Verdict
 from ulpwatch.report.stats import Stats
-from ulpwatch.rules import tosa as tosa_bounds
 from ulpwatch.rules.base import CheckContext, EvaluatedOp, Evidence, Outcome
-from ulpwatch.rules.tosa import TosaRule
+from ulpwatch.rules.tosa import (
+    FLOATS,
+    TosaRule,
+    error_limits,
+    floored_bound,
+    plain_bound,
+    require_accumulator,
+    require_dot_product,
+    require_dtype,
+    require_float_inputs,
+    scaled_length,
+)
 from ulpwatch.tensors.blocks import Block
 from ulpwatch.tensors.dtypes import DTYPES, Array, DType, format_of
 from ulpwatch.validation import NonNegative
@@ -46,9 +56,9 @@ class DotRule(TosaRule):
         return np.isinf(self.bound(block)) & np.isfinite(block.wide_expected)
 
     def resolve(self, subject: CheckContext) -> Self:
-        tosa_bounds.require_dtype(self.name, subject.dtype, self.dtypes)
+        require_dtype(self.name, subject.dtype, self.dtypes)
         if subject.bound_op:
-            tosa_bounds.require_dot_product(self.name, subject.bound_op)
+            require_dot_product(self.name, subject.bound_op)
         else:
             self.require_bound(subject)
             self.require_limits()
@@ -130,7 +140,7 @@ class TosaDot2023(DotRule):
         return rule.filled(ks=subject.bound_op.dot_length) if subject.bound_op else rule
 
     def bind(self, solved: EvaluatedOp) -> tuple[Self, dict[str, Array]]:
-        return self, {self.bound_name: tosa_bounds.plain_bound(solved.bound_op, solved.inputs)}
+        return self, {self.bound_name: plain_bound(solved.bound_op, solved.inputs)}
 
     @property
     def limit(self) -> float:
@@ -148,7 +158,7 @@ class TosaDot2023(DotRule):
 
 class TosaDotV1(DotRule):
     name = "tosa_dot_v1"
-    dtypes: ClassVar[tuple[str, ...]] = tosa_bounds.FLOATS
+    dtypes: ClassVar[tuple[str, ...]] = FLOATS
     required: ClassVar[tuple[str, ...]] = ("abs_bound", "variance_bound")
 
     ksb: Length | None = None
@@ -163,18 +173,18 @@ class TosaDotV1(DotRule):
     def resolve(self, subject: CheckContext) -> Self:
         rule = super().resolve(subject)
         if subject.bound_op:
-            tosa_bounds.require_float_inputs(self.name, subject.bound_op)
-            tosa_bounds.require_accumulator(_accumulator(subject.bound_op), subject.dtype)
+            require_float_inputs(self.name, subject.bound_op)
+            require_accumulator(_accumulator(subject.bound_op), subject.dtype)
         return rule
 
     def bind(self, solved: EvaluatedOp) -> tuple[Self, dict[str, Array]]:
         bound_op, accumulator = solved.bound_op, _accumulator(solved.bound_op)
         biased = bool(np.any(solved.inputs.get("bias", 0)))
-        length = tosa_bounds.scaled_length(bound_op.dot_length or 0, accumulator, solved.dtype, biased)
+        length = scaled_length(bound_op.dot_length or 0, accumulator, solved.dtype, biased)
         ksb = length if self.ksb is None else self.ksb
         operands = [tensor.dtype for name, tensor in bound_op.types.items() if name != "bias"]
-        rule = self.filled(ksb=ksb, **tosa_bounds.error_limits(ksb, operands, accumulator))
-        return rule, {self.bound_name: tosa_bounds.floored_bound(bound_op, solved.inputs, self.local_bound)}
+        rule = self.filled(ksb=ksb, **error_limits(ksb, operands, accumulator))
+        return rule, {self.bound_name: floored_bound(bound_op, solved.inputs, self.local_bound)}
 
     @property
     def limit(self) -> float:

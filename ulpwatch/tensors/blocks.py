@@ -1,7 +1,7 @@
-"""A cache-sized run of both tensors, and the per-element quantities that rules and statistics share.
+"""Blocks: cache-sized, flat pieces of an output and its reference, which rules and statistics work on.
 
-Each quantity is plain NumPy, computed on first use. NaN and overflow are routine here, so the scan
-switches NumPy's floating-point warnings off.
+Each per-element quantity is plain NumPy, computed on first use. NaN and overflow are routine here, so the
+scan switches NumPy's floating-point warnings off.
 """
 
 from abc import ABC, abstractmethod
@@ -16,11 +16,14 @@ from ulpwatch.tensors.rounding import round_to
 
 _UINT64_MAX = np.uint64(2**64 - 1)
 # The quantities that are slow to compute and do not depend on the output's values.
-_OF_REFERENCE = ("wide_expected", "wide_rounded")
+_REFERENCE_QUANTITIES = ("wide_expected", "wide_rounded")
 
 
 class Block(ABC):
-    """`aux_tensors` holds the matching run of each further tensor that a rule needs, such as `bound`."""
+    """The same elements of `actual` and `expected`. A `wide_` attribute is float64, or complex128.
+
+    `aux_tensors` holds those elements of each further tensor that a rule needs, such as `bound` or `noise`.
+    """
 
     def __init__(self, actual: Array, expected: Array, aux_tensors: Mapping[str, Array]) -> None:
         self.actual = actual
@@ -30,13 +33,15 @@ class Block(ABC):
     def subset(self, which: Array | slice) -> Self:
         aux_tensors = {name: aux[which] for name, aux in self.aux_tensors.items()}
         block = type(self)(self.actual[which], self.expected[which], aux_tensors)
-        vars(block).update({name: vars(self)[name][which] for name in _OF_REFERENCE if name in vars(self)})
+        vars(block).update(
+            {name: vars(self)[name][which] for name in _REFERENCE_QUANTITIES if name in vars(self)}
+        )
         return block
 
     def with_actual(self, actual: Array) -> Self:
-        """Another output of the same dtype, against the same reference."""
+        """A block for another output of the same dtype, which reuses the work done on the reference."""
         block = type(self)(actual, self.expected, self.aux_tensors)
-        vars(block).update({name: getattr(self, name) for name in _OF_REFERENCE})
+        vars(block).update({name: getattr(self, name) for name in _REFERENCE_QUANTITIES})
         return block
 
     @cached_property
@@ -58,14 +63,14 @@ class Block(ABC):
 
     @cached_property
     def promoted(self) -> "Block":
-        """With actual in a dtype that holds the reference too, so that `rounded` loses nothing."""
+        """This block with `actual` widened, so that `rounded` is the reference without any rounding."""
         if is_integer(self.actual.dtype) and is_integer(self.expected.dtype):
             return self
         return make_block(self.wide_actual, self.expected, self.aux_tensors)
 
     @cached_property
     def finite(self) -> Array:
-        """The pairs that the statistics cover."""
+        """Where both values are finite. The statistics cover these pairs only."""
         return np.isfinite(self.wide_actual) & np.isfinite(self.wide_expected)
 
     @cached_property
@@ -75,6 +80,7 @@ class Block(ABC):
 
     @cached_property
     def error(self) -> Array:
+        """The absolute difference from the unrounded reference."""
         return np.abs(self.difference)
 
     @cached_property
@@ -106,7 +112,10 @@ class FloatBlock(Block):
 
 
 class IntegerBlock(Block):
-    """Exact for all 64 bits. A reference outside the dtype's range neither wraps nor saturates."""
+    """A block with an integer output, exact for all 64 bits.
+
+    A reference outside the dtype's range neither wraps nor saturates.
+    """
 
     @cached_property
     def wide_rounded(self) -> Array:
@@ -136,7 +145,7 @@ class IntegerBlock(Block):
 
 
 class ComplexBlock(Block):
-    """The error is a modulus; the ULP distance is that of the worse part."""
+    """A block with a complex output. The error is a modulus; the ULP distance is that of the worse part."""
 
     @cached_property
     def parts(self) -> tuple[FloatBlock, FloatBlock]:
@@ -174,11 +183,6 @@ def _integer_ordinals(values: Array) -> tuple[Array, Array]:
 
 
 def _distance(first: tuple[Array, Array], second: tuple[Array, Array]) -> Array:
+    """The steps between two values given as (is negative, steps from zero). It saturates at 2**64 - 1."""
     high, low = np.maximum(first[1], second[1]), np.minimum(first[1], second[1])
     return np.where(first[0] == second[0], high - low, high + np.minimum(low, _UINT64_MAX - high))
-
-
-# MERGED: The tensors under judgement, for the questions that need only a few of their elements.
-
-
-# MERGED: A large sample is gathered piece by piece, so that it takes no memory of its size.

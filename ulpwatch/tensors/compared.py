@@ -1,3 +1,5 @@
+"""The whole tensors of a comparison, with ways to read parts of them that make no full-size copy."""
+
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,12 +16,18 @@ SAMPLE_ELEMENTS = 2**12
 
 _BLOCK_ELEMENTS = 2**16
 
-_GOLDEN = (math.sqrt(5) - 1) / 2
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+
+# A gathered array of more elements than this is never held in memory.
+HELD_ELEMENTS = 2**17
 
 
 @dataclass(frozen=True)
 class ComparedTensors:
-    """With `index`, the tensors are flat and hold those elements of the output only."""
+    """An output, its reference and their auxiliary tensors.
+
+    If only a sample is judged, the tensors are flat, and `index` holds their coordinates in the output.
+    """
 
     actual: Array
     expected: Array
@@ -43,19 +51,24 @@ class ComparedTensors:
             aux_tensors = {name: flat_piece(aux, index) for name, aux in self.aux_tensors.items()}
             yield make_block(flat_piece(self.actual, index), flat_piece(self.expected, index), aux_tensors)
 
-    def spread(self, count: int) -> Block:
-        return self.at(self.spread_numbers(count))
+    def spread_sample(self, count: int) -> Block:
+        return self.at(self.sample_numbers(count))
 
-    def spread_numbers(self, count: int) -> Array | None:
-        """One element from each of `count` runs, at offsets that follow no stride. None stands for all."""
+    def sample_numbers(self, count: int) -> Array | None:
+        """The numbers of `count` evenly spread elements, or None if the tensor has no more than that.
+
+        The offsets follow the golden ratio, since a regular stride could fall in step with a kernel's tiles.
+        """
         size = self.actual.size
         if size <= count:
             return None
         edges = np.arange(count + 1) * size // count
-        return np.asarray(edges[:-1] + (np.arange(count) * _GOLDEN % 1 * np.diff(edges)).astype(np.intp))
+        return np.asarray(
+            edges[:-1] + (np.arange(count) * _GOLDEN_RATIO % 1 * np.diff(edges)).astype(np.intp)
+        )
 
     def coordinates(self, numbers: Array | None) -> Index:
-        """Where in the output the elements that `at` gives lie."""
+        """The coordinates in the output of the elements that `at(numbers)` gives."""
         numbers = np.arange(self.actual.size) if numbers is None else numbers
         if self.index is not None:
             return tuple(np.asarray(axis[numbers]) for axis in self.index)
@@ -69,15 +82,16 @@ class ComparedTensors:
 
     @cached_property
     def sample(self) -> Block:
-        return self.spread(SAMPLE_ELEMENTS)
+        return self.spread_sample(SAMPLE_ELEMENTS)
 
     @cached_property
     def zeroed_sample(self) -> Block:
+        """The sample with an all-zero output, to test whether a check would accept that."""
         return self.sample.with_actual(zeroed(self.sample))
 
     @property
     def resolution(self) -> float:
-        """The relative error below which the output would stay the same."""
+        """The relative error below which the rounded output would not change."""
         dtype = dtype_of(self.actual)
         if is_integer(dtype):
             return 0.5 / max(1.0, float(np.fmax.reduce(np.abs(self.sample.wide_expected))))
@@ -91,11 +105,8 @@ def zeroed(block: Block) -> Array:
     return np.where(kept, block.rounded, zeros) if kept.any() else zeros
 
 
-HELD_ELEMENTS = 2**17
-
-
-class _Gathered:
-    """As much of a flat array as a comparison uses."""
+class _LazyArray:
+    """A flat array whose elements are fetched when indexed. It supports only what a comparison uses."""
 
     ndim = 1
 
@@ -119,10 +130,10 @@ class _Gathered:
 
 
 def lazy_gather(size: int, at: Callable[[Array], Array]) -> Array:
-    """The flat array whose elements `at` gives by their numbers."""
-    return at(np.arange(size)) if size <= HELD_ELEMENTS else cast(Array, _Gathered(size, at))
+    """A read-only flat array of `size` elements, which `at` fetches by their numbers."""
+    return at(np.arange(size)) if size <= HELD_ELEMENTS else cast(Array, _LazyArray(size, at))
 
 
 def lazy_take(tensor: Array, index: Index) -> Array:
-    """`tensor[index]`, only to be read."""
+    """`tensor[index]` as a read-only array, which takes no memory if it is large."""
     return lazy_gather(len(index[0]), lambda numbers: tensor[tuple(axis[numbers] for axis in index)])

@@ -20,7 +20,8 @@ _DLPACK_NAMES = {
 }
 # The offset of DLTensor.dtype.code in each kind of capsule, on a 64-bit machine.
 _TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
-# PyTorch exports no tensor that has a gradient or a pending conjugation, and forgets a pending negation.
+# Methods to call before exporting. PyTorch refuses to export a tensor that has a gradient or a pending
+# conjugation, and drops a pending negation.
 _TORCH_PREPARATIONS = ("detach", "resolve_conj", "resolve_neg", "cpu")
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))

@@ -1,4 +1,4 @@
-"""The supported dtypes. A floating-point format is data; nothing else needs to know one by name."""
+"""The supported dtypes. A `FloatFormat` describes each float, so that other code needs no case for each."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +14,13 @@ from ulpwatch.errors import look_up
 Array = NDArray[Any]
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
+
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+
+Tensors = Mapping[str, Array]
+
+# The coordinates of some elements: one array for each axis.
+Index = tuple[Array, ...]
 
 
 @dataclass(frozen=True)
@@ -62,7 +69,8 @@ FORMATS = dict(
         _format(ml_dtypes.float8_e5m2fnuz, has_infinity=False),
     ]
 )
-_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+
+
 DTYPES: dict[str, DType] = {
     dtype.name: dtype for dtype in [*FORMATS, *map(np.dtype, [*_INTEGERS, "bool", "complex64", "complex128"])]
 }
@@ -79,7 +87,7 @@ def dtype_of(array: Array) -> DType:
 
 @lru_cache(maxsize=256)
 def _native(dtype: DType) -> DType:
-    """NumPy works out a dtype's name anew each time, and slowly."""
+    """Cached, because NumPy works out a dtype's name anew each time, and slowly."""
     return parse_dtype(dtype.name)
 
 
@@ -88,12 +96,12 @@ def is_complex(dtype: DType) -> bool:
 
 
 def is_integer(dtype: DType) -> bool:
-    """Bool counts: it is compared as 0 and 1."""
+    """True for bool too, which is compared as 0 and 1."""
     return dtype.kind in "iub"
 
 
 def part_dtype(dtype: DType) -> DType:
-    """The dtype of a complex number's halves; any other dtype is its own."""
+    """The dtype of a complex number's real part. Any other dtype is returned unchanged."""
     return np.dtype(f"f{dtype.itemsize // 2}") if is_complex(dtype) else dtype
 
 
@@ -114,9 +122,3 @@ def widen(array: Array) -> Array:
 def python_values(array: Array) -> Any:
     """Nested lists of Python numbers, with every integer exact."""
     return (array if is_integer(array.dtype) else widen(array)).tolist()
-
-
-Tensors = Mapping[str, Array]
-
-# The coordinates of some elements: one array for each axis.
-Index = tuple[Array, ...]

@@ -1,4 +1,4 @@
-"""Tensor files: tells their format, and reads tensors from them by name. Nothing is unpickled."""
+"""Reading and writing tensor files. The format is detected from the content, and nothing is unpickled."""
 
 import io
 import json
@@ -17,7 +17,7 @@ import numpy as np
 from ulpwatch.errors import InputError, unknown
 from ulpwatch.limits import MAX_UNPACKED_BYTES
 from ulpwatch.tensors.dtypes import FORMATS, Array
-from ulpwatch.tensors.file_formats.base import Entry, StatedType, check_unpacked, view_as
+from ulpwatch.tensors.file_formats.base import StatedType, TensorEntry, check_unpacked, view_as
 from ulpwatch.tensors.file_formats.gguf import GGUF_MAGIC, gguf_entries
 from ulpwatch.tensors.file_formats.npy import NPY_MAGIC, PICKLE_ADVICE, ZIP_MAGIC, npz_entries, read_npy
 from ulpwatch.tensors.file_formats.safetensors import SAFETENSORS_DTYPES, is_safetensors, safetensors_entries
@@ -32,14 +32,38 @@ _PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle")
 _BINARY = re.compile(rb"[\x00-\x08\x0e-\x19]")
 
 
+def load(
+    path: str | os.PathLike[str],
+    *,
+    dtype: str | None = None,
+    shape: Sequence[int] | None = None,
+    name: str | None = None,
+) -> Any:
+    """Reads a tensor file as a read-only array, or one with several tensors as a dict of them by name.
+
+    Args:
+        path: A .npy, .npz, .safetensors, .gguf, text or raw file.
+        dtype: The dtype's name, for a file that does not record it. A file's own dtype wins.
+        shape: The shape, for a file that does not record it. Raw bytes need both this and `dtype`.
+        name: The one tensor to read from a file that names its tensors.
+
+    Raises:
+        InputError: The file is unreadable, damaged, a pickle, or past a size limit.
+    """
+    file = open_file(Path(path), StatedType.parse(dtype, shape), label=str(path)).pick(name)
+    return file.read() if len(file.entries) == 1 else file.read_all()
+
+
 @dataclass(frozen=True)
 class TensorFile:
+    """An opened file, whose tensors are listed but not yet read. `table` is set for text."""
+
     # What messages call the file. It is empty where the path would mean nothing to the user.
     label: str
     format: Format
     stated: StatedType
     # A format without names has one entry, under "".
-    entries: dict[str, Entry]
+    entries: dict[str, TensorEntry]
     table: Table | None = None
 
     @property
@@ -58,7 +82,7 @@ class TensorFile:
         return TensorFile(self.label, self.format, self.stated, {name: self.entries[name]})
 
     def read(self) -> Array:
-        """Its only tensor."""
+        """The file's only tensor. Raises InputError if it has several."""
         if len(self.entries) > 1:
             with label_errors(self.label):
                 names = f"{', '.join(self.entries):.200}"
@@ -76,53 +100,65 @@ class TensorFile:
         return tensors
 
 
-def load(
-    path: str | os.PathLike[str],
-    *,
-    dtype: str | None = None,
-    shape: Sequence[int] | None = None,
-    name: str | None = None,
-) -> Any:
-    """Reads a tensor file as a read-only array, or one with many tensors as a dict of them by name.
-
-    `dtype` and `shape` describe a file that lacks them; a file's own description wins. `name` picks a tensor.
-    """
-    file = open_file(Path(path), StatedType.parse(dtype, shape), label=str(path)).pick(name)
-    return file.read() if len(file.entries) == 1 else file.read_all()
-
-
-def read_tensor(path: Path, dtype_name: str | None, shape: Sequence[int] | None) -> Array:
-    """The one tensor of a file whose path would mean nothing to the user."""
-    return open_file(path, StatedType.parse(dtype_name, shape), label="").read()
-
-
 def open_file(path: Path, stated: StatedType, label: str, known: Format | None = None) -> TensorFile:
-    """Lists the tensors. The file is mapped once, however many it holds."""
+    """Lists a file's tensors. The file is mapped once, however many it holds. `known` skips detection."""
     with label_errors(label):
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise InputError("this is not a regular file")
         content = np.asarray(np.memmap(path, np.uint8, "r")) if status.st_size else np.empty(0, np.uint8)
-        kind = known or _format_of(path, content, stated)
+        kind = known or _detect_format(path, content, stated)
         if kind == "text":
             table = read_table(path)
-            entry = Entry(lambda: text_values(table, stated.dtype).reshape(text_shape(table, stated.shape)))
+            entry = TensorEntry(
+                lambda: text_values(table, stated.dtype).reshape(text_shape(table, stated.shape))
+            )
             return TensorFile(label, kind, stated, {"": entry}, table)
-        entries = _entries(kind, path, content, stated)
+        entries = _list_entries(kind, path, content, stated)
         if not entries:
             raise InputError("the file holds no tensors")
         return TensorFile(label, kind, stated, entries)
 
 
+def read_tensor(path: Path, dtype_name: str | None, shape: Sequence[int] | None) -> Array:
+    """The only tensor of a file. Errors leave out the path, which would mean nothing to the user."""
+    return open_file(path, StatedType.parse(dtype_name, shape), label="").read()
+
+
+@dataclass(frozen=True)
+class OutgoingFile:
+    """A tensor written as a file piece by piece, so that no full-size copy is made."""
+
+    name: str
+    header: bytes
+    tensor: Array
+
+    @classmethod
+    def of(cls, name: str, tensor: Array) -> "OutgoingFile":
+        """Uses .npy, or .safetensors for bfloat16 and float8, which a .npy cannot name."""
+        kind = TensorType.of(tensor)
+        if kind.dtype in FORMATS and not issubclass(kind.dtype.type, np.floating):
+            return cls(f"{name}.safetensors", _safetensors_header(name, kind), tensor)
+        return cls(f"{name}.npy", _npy_header(kind), tensor)
+
+    @property
+    def size(self) -> int:
+        return len(self.header) + self.tensor.nbytes
+
+    def pieces(self) -> Iterator[bytes]:
+        yield self.header
+        yield from map(bytes, islice(canonical_bytes(self.tensor), 1, None))
+
+
 def as_file(name: str, tensor: Array) -> tuple[str, bytes]:
-    """The file's name and content."""
+    """The name and the whole content of a file that holds the tensor."""
     file = OutgoingFile.of(name, tensor)
     return file.name, b"".join(file.pieces())
 
 
 @contextmanager
 def label_errors(label: str) -> Iterator[None]:
-    """Names the file or tensor in any error raised in the block."""
+    """Starts the message of any InputError or OSError from the `with` block with this label."""
     try:
         yield
     except OSError as error:
@@ -133,7 +169,7 @@ def label_errors(label: str) -> Iterator[None]:
         raise InputError(f"{label}: {error}") from error
 
 
-def _format_of(path: Path, content: Array, stated: StatedType) -> Format:
+def _detect_format(path: Path, content: Array, stated: StatedType) -> Format:
     head, suffix = content[:4096].tobytes(), path.suffix.lower()
     if head.startswith(NPY_MAGIC):
         return "npy"
@@ -143,7 +179,7 @@ def _format_of(path: Path, content: Array, stated: StatedType) -> Format:
     has_digits = is_text and re.search(rb"\d|nan|inf", head, re.IGNORECASE)
     may_be_text = has_digits and suffix not in (".bin", ".raw")
     named_otherwise = suffix in (".npz", ".gguf") or (suffix in _TEXT_SUFFIXES and is_text)
-    # Raw values may look like anything, so bytes that fit their description are taken for that.
+    # Raw values may look like anything, so a file of exactly the stated size is taken to be raw.
     if stated.type and stated.type.nbytes == content.size and not named_otherwise:
         return "text" if may_be_text and b"\n" in head and _holds_numbers(path, stated.type.size) else "raw"
     if head.startswith(ZIP_MAGIC):
@@ -158,7 +194,10 @@ def _format_of(path: Path, content: Array, stated: StatedType) -> Format:
 
 
 def _holds_numbers(path: Path, count: int) -> bool:
-    """A `1.5,` is as long as a float32. One raw value can spell a number by chance, but hardly several."""
+    """Whether a file of the stated raw size is really text with `count` values: `1.5,` is 4 bytes too.
+
+    One raw value can spell a number by chance, but hardly several.
+    """
     # Text that is too large to read must not pass for raw bytes.
     check_text_size(path)
     try:
@@ -167,7 +206,7 @@ def _holds_numbers(path: Path, count: int) -> bool:
         return False
 
 
-def _entries(kind: Format, path: Path, content: Array, stated: StatedType) -> dict[str, Entry]:
+def _list_entries(kind: Format, path: Path, content: Array, stated: StatedType) -> dict[str, TensorEntry]:
     if kind == "npz":
         return npz_entries(path, content, stated.dtype)
     if kind == "safetensors":
@@ -175,10 +214,10 @@ def _entries(kind: Format, path: Path, content: Array, stated: StatedType) -> di
     if kind == "gguf":
         return gguf_entries(path)
     if kind == "npy":
-        return {"": Entry(lambda: read_npy(content, stated.dtype))}
+        return {"": TensorEntry(lambda: read_npy(content, stated.dtype))}
     if (described := stated.type) is None:
         raise InputError(_why_unreadable(content[:2].tobytes()))
-    return {"": Entry(lambda: view_as(content, described))}
+    return {"": TensorEntry(lambda: view_as(content, described))}
 
 
 def _why_unreadable(head: bytes) -> str:
@@ -190,32 +229,6 @@ def _why_unreadable(head: bytes) -> str:
         "this is not a .npy, .npz, .safetensors, .gguf or UTF-8 text file; "
         "if it is raw bytes, give both dtype and shape"
     )
-
-
-# MERGED: A tensor as a file, piece by piece, so that no full-size copy is made.
-
-
-@dataclass(frozen=True)
-class OutgoingFile:
-    name: str
-    header: bytes
-    tensor: Array
-
-    @classmethod
-    def of(cls, name: str, tensor: Array) -> "OutgoingFile":
-        """A .npy cannot say that it holds bfloat16 or float8."""
-        kind = TensorType.of(tensor)
-        if kind.dtype in FORMATS and not issubclass(kind.dtype.type, np.floating):
-            return cls(f"{name}.safetensors", _safetensors_header(name, kind), tensor)
-        return cls(f"{name}.npy", _npy_header(kind), tensor)
-
-    @property
-    def size(self) -> int:
-        return len(self.header) + self.tensor.nbytes
-
-    def pieces(self) -> Iterator[bytes]:
-        yield self.header
-        yield from map(bytes, islice(canonical_bytes(self.tensor), 1, None))
 
 
 def _npy_header(kind: TensorType) -> bytes:

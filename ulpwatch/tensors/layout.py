@@ -14,6 +14,8 @@ from ulpwatch.tensors.dtypes import Array, DType, Shape, dtype_of
 
 @dataclass(frozen=True)
 class TensorType:
+    """A tensor's dtype and shape, without its values."""
+
     dtype: DType
     shape: Shape
 
@@ -35,7 +37,10 @@ class TensorType:
 
 @dataclass(frozen=True)
 class Layout:
-    """Strides count elements. `span` runs from the first element to the end of the last row's padding."""
+    """A shape with its strides, which count elements.
+
+    `span` is the number of elements from the first one to the end of the last row's padding.
+    """
 
     shape: Shape
     strides: tuple[int, ...]
@@ -62,13 +67,13 @@ class Layout:
 
     @classmethod
     def of(cls, array: Array) -> Self:
-        """The layout that an array has, in which elements may well overlap."""
+        """The layout of an existing array. Unlike with `strided`, its elements may overlap."""
         strides = tuple(abs(stride) // array.itemsize for stride in array.strides)
         return cls(array.shape, strides, cls(array.shape, strides, 0).allocated)
 
     @property
     def allocated(self) -> int:
-        """From the first element to the last."""
+        """The number of elements from the first to the last, with the padding between them."""
         reaches = ((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return 0 if 0 in self.shape else 1 + sum(reaches)
 

@@ -14,19 +14,21 @@ _LONGEST_TUPLE_OF_NUMBERS = 256
 
 
 class Member(NamedTuple):
+    """One tensor of the actual structure, with its counterparts in the other two."""
+
     actual: object
     expected: object
     bound: object
 
 
 def members(actual: object, expected: object, bound: object) -> dict[str, Member]:
-    """By their paths, such as `0.lse`. Two plain tensors are the one member ""."""
+    """The pairs of tensors by their paths, such as `0.lse`. Two plain tensors give the one path ""."""
     found: dict[str, Member] = {}
     for path, member in _walk("", Member(actual, expected, bound)):
         if path in found:
             raise InputError(f"two members are both called {path!r}; rename a key")
         found[path] = member
-    # With nothing to judge, the report says so.
+    # Empty structures are compared as empty tensors, whose report says that nothing was judged.
     return found or {"": Member([], [], None)}
 
 

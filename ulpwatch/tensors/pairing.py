@@ -1,24 +1,31 @@
-"""Which tensor of one file is judged against which of another, and what text takes from its partner."""
+"""Pairs the tensors of two files. A text file takes its dtype and shape from the other where that is safe."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ulpwatch.errors import InputError
 from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Shape, dtype_of, is_integer
-from ulpwatch.tensors.file_formats.text import holds_large_integers, printed_from, text_shape, text_values
+from ulpwatch.tensors.file_formats.text import (
+    holds_large_integers,
+    text_shape,
+    text_values,
+    values_printed_from,
+)
 from ulpwatch.tensors.files import TensorFile, label_errors
 from ulpwatch.tensors.layout import TensorType
 
 
 @dataclass(frozen=True)
 class FilePair:
+    """The files of one comparison."""
+
     actual: TensorFile
     expected: TensorFile
     bound: TensorFile | None = None
 
     @property
     def by_name(self) -> bool:
-        """Whether there is a result for each name, and not one report."""
+        """Whether tensors are matched by name, with a result for each, instead of giving one report."""
         sides = self.actual, self.expected
         if not all(file.has_names for file in sides):
             return False
@@ -65,19 +72,19 @@ def describe_absence(name: str, lacking: str) -> str:
 
 
 def read_reference(file: TensorFile, actual_dtype: DType | None, actual_shape: Shape | None) -> Array:
-    """Text keeps every digit: it has a narrow dtype only where it was printed from one."""
+    """Reads a reference or a bound. Text stays float64, unless it was printed from a narrower dtype."""
     if file.table is None:
         return file.read()
     stated = file.stated.dtype
     dtype = actual_dtype if stated is None else stated
     with label_errors(file.label):
         shape = text_shape(file.table, file.stated.shape, actual_shape)
-        values = None if dtype is None else printed_from(file.table, dtype, needs_proof=stated is None)
+        values = None if dtype is None else values_printed_from(file.table, dtype, needs_proof=stated is None)
         return (text_values(file.table, None) if values is None else values).reshape(shape)
 
 
 def _read_actual(file: TensorFile, expected_dtype: DType | None, expected_shape: Shape | None) -> Array:
-    """Text takes the reference's dtype, and so its tolerance, only if that rounds no error away."""
+    """Reads an output. Text takes the reference's dtype, and so its tolerance, only if no error is lost."""
     if file.table is None:
         return file.read()
     with label_errors(file.label):
@@ -85,7 +92,7 @@ def _read_actual(file: TensorFile, expected_dtype: DType | None, expected_shape:
         if file.stated.dtype is not None or expected_dtype is None:
             return text_values(file.table, file.stated.dtype).reshape(shape)
         if not is_integer(expected_dtype):
-            values = printed_from(file.table, expected_dtype)
+            values = values_printed_from(file.table, expected_dtype)
             return (text_values(file.table, None) if values is None else values).reshape(shape)
         try:
             return text_values(file.table, expected_dtype).reshape(shape)
@@ -93,12 +100,12 @@ def _read_actual(file: TensorFile, expected_dtype: DType | None, expected_shape:
             raise InputError(f"{error}, which the reference is; give this file's dtype") from None
 
 
-# MERGED: Refuses a stated dtype or shape that described no file.
-# MERGED: Ignoring one would leave the user believing in a tolerance that was not applied. `prefix` starts the name of
-# MERGED: the field, as `--` does on a command line.
-
-
 def refuse_unused(files: FilePair, tensors: Mapping[str, Array], prefix: str = "") -> None:
+    """Refuses a stated dtype or shape that described neither file.
+
+    Ignoring one would leave the user believing in a tolerance that was not applied. `prefix` starts the
+    field's name in the error, as `--` does on a command line.
+    """
     stated, found = files.actual.stated, [TensorType.of(tensor) for tensor in tensors.values()]
     dtypes = [tensor.dtype for tensor in found]
     if stated.dtype is not None and stated.dtype not in dtypes:
@@ -113,6 +120,7 @@ def refuse_unused(files: FilePair, tensors: Mapping[str, Array], prefix: str = "
 
 
 def refuse_unused_by_name(files: FilePair, prefix: str = "") -> None:
+    """As `refuse_unused`, for files whose tensors are matched by name."""
     stated = files.actual.stated
     if stated.shape is not None:
         raise InputError("the files state their own shapes", f"{prefix}shape")

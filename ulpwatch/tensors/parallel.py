@@ -1,4 +1,4 @@
-"""Long element-wise formulas on large arrays: in cache-sized pieces, on threads."""
+"""Evaluates long element-wise formulas on large arrays in cache-sized pieces, on threads."""
 
 import math
 import os
@@ -13,25 +13,31 @@ from ulpwatch.tensors.layout import row_major_pieces
 
 T = TypeVar("T")
 R = TypeVar("R")
-# Gives the piece at hand of anything that broadcasts to the whole.
-Cut = Callable[[Array | float], Array]
+# Selects the current piece from any array or number that broadcasts to the whole shape.
+Slicer = Callable[[Array | float], Array]
 
 THREADS = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 PIECE_ELEMENTS = 2**16
-# Below this, the whole stays in the cache, and is done before threads have started.
+# A smaller array stays in the cache, and is finished before threads would have started.
 SPLIT_FROM_ELEMENTS = 2**19
 
 
-def each(work: Callable[[T], R], items: Iterable[T], elements: int) -> list[R]:
-    """On threads if the work covers enough `elements`. They keep the caller's `np.errstate`."""
+def parallel_map(work: Callable[[T], R], items: Iterable[T], elements: int) -> list[R]:
+    """Maps `work` over `items`, on threads if there are enough `elements` in all.
+
+    The threads keep the caller's `np.errstate`.
+    """
     if elements < SPLIT_FROM_ELEMENTS:
         return list(map(work, items))
     with ThreadPoolExecutor(THREADS) as threads:
         return list(threads.map(np.errstate(**np.geterr())(work), items))
 
 
-def in_pieces(shape: Shape, formula: Callable[[Cut], Mapping[str, Array | float]]) -> dict[str, Array]:
-    """The formula's real results by name. Each broadcasts to `shape`."""
+def map_pieces(shape: Shape, formula: Callable[[Slicer], Mapping[str, Array | float]]) -> dict[str, Array]:
+    """Evaluates `formula` piece by piece, and returns its real results by name.
+
+    The formula passes each of its operands through the slicer. Each result broadcasts to `shape`.
+    """
     if math.prod(shape) < SPLIT_FROM_ELEMENTS:
         return {name: np.asarray(values) for name, values in formula(np.asarray).items()}
     results: dict[str, Array] = {}
@@ -50,5 +56,5 @@ def in_pieces(shape: Shape, formula: Callable[[Cut], Mapping[str, Array | float]
 
     first, *others = (index for _, index in row_major_pieces(shape, PIECE_ELEMENTS))
     fill(first)
-    each(fill, others, math.prod(shape))
+    parallel_map(fill, others, math.prod(shape))
     return results

@@ -1,4 +1,4 @@
-"""Rounding to a dtype, once and to nearest even."""
+"""Rounding to a dtype, once and to nearest even, and the handling of subnormal numbers."""
 
 import ctypes
 import sys
@@ -17,6 +17,10 @@ from ulpwatch.tensors.dtypes import (
     is_integer,
     widen,
 )
+
+# FE_DFL_ENV in glibc and musl, and more room than any processor's fenv_t takes.
+_DEFAULT_ENVIRONMENT = ctypes.c_void_p(-1)
+_ENVIRONMENT_BYTES = 256
 
 
 def spacing(values: Array, float_format: FloatFormat) -> Array:
@@ -62,17 +66,12 @@ def _round_narrow(values: Array, float_format: FloatFormat) -> Array:
     return np.where(np.isinf(values) & float_format.has_infinity, values, clipped)
 
 
-# MERGED: A thread can be set to read subnormal numbers as zero, and would then find 1e-40 equal to 0.
-
-
-# FE_DFL_ENV in glibc and musl, and more room than any processor's fenv_t takes.
-_DEFAULT_ENVIRONMENT = ctypes.c_void_p(-1)
-_ENVIRONMENT_BYTES = 256
-
-
 @contextmanager
 def keep_subnormals() -> Iterator[None]:
-    """Undoes `torch.set_flush_denormal` or a library built with -ffast-math. New threads inherit the mode."""
+    """Makes this thread, and those it starts, compute with subnormal numbers inside the `with` block.
+
+    After `torch.set_flush_denormal`, or loading a library built with -ffast-math, 1e-40 would equal 0.
+    """
     if sys.float_info.min / 2 > 0 or sys.platform != "linux":
         yield
         return

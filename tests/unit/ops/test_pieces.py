@@ -40,7 +40,7 @@ def test_pieces_change_no_allowance(monkeypatch, data, shapes, dtype, precision)
     whole = aids_of(inputs, precision)
     monkeypatch.setattr(pieces, "SPLIT_FROM_ELEMENTS", 1)
     monkeypatch.setattr(pieces, "PIECE_ELEMENTS", 100)
-    monkeypatch.setattr(products, "_STRIP", 8)
+    monkeypatch.setattr(products, "_STRIP_ROWS", 8)
     split = aids_of(inputs, precision)
     assert split.keys() == whole.keys()
     for name, aux in whole.items():

@@ -17,7 +17,7 @@ _SPOOLED_FROM_BYTES = 2**24
 
 @dataclass(frozen=True)
 class StatedType:
-    """What the user says of a tensor whose file does not describe it."""
+    """The dtype and shape that the user gives for a file that does not record them."""
 
     dtype: DType | None = None
     shape: Shape | None = None
@@ -35,11 +35,11 @@ class StatedType:
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One tensor of a file. It is read only when asked for, so its faults and its cost are its own."""
+class TensorEntry:
+    """One tensor of a file. It is read on demand, so a damaged or huge one does not affect the others."""
 
     read: Callable[[], Array]
-    # What decompressing or dequantising it will take.
+    # The size after decompressing or dequantising. 0 if the tensor is mapped in place.
     unpacked_bytes: int = 0
 
 
@@ -57,8 +57,8 @@ def view_as(content: Array, tensor: TensorType, order: Literal["C", "F"] = "C") 
     return content.view(tensor.dtype).reshape(tensor.shape, order=order)
 
 
-def gathered(pieces: Iterable[bytes], size: int) -> Array:
-    """Bytes as they are unpacked. Many go to a temporary file, so that they too are mapped."""
+def join_pieces(pieces: Iterable[bytes], size: int) -> Array:
+    """Joins unpacked pieces into one array of bytes. A large one is a mapped temporary file."""
     if size < _SPOOLED_FROM_BYTES:
         return np.frombuffer(b"".join(pieces), np.uint8)
     with tempfile.TemporaryFile() as spool:
@@ -67,19 +67,19 @@ def gathered(pieces: Iterable[bytes], size: int) -> Array:
         return np.asarray(np.memmap(spool, np.uint8, "r"))
 
 
-def check_count(count: int) -> None:
+def check_tensor_count(count: int) -> None:
     if count > MAX_TENSORS_PER_FILE:
         raise InputError(f"the file holds more tensors than the limit of {MAX_TENSORS_PER_FILE:,}")
 
 
-def check_directory(size: int) -> None:
+def check_directory_size(size: int) -> None:
     if size > MAX_DIRECTORY_BYTES:
         raise InputError(
             f"the file's list of tensors is damaged, or past the limit of {MAX_DIRECTORY_BYTES:,} bytes"
         )
 
 
-def check_unpacked(entries: Iterable[Entry], limit: int) -> None:
+def check_unpacked(entries: Iterable[TensorEntry], limit: int) -> None:
     if (total := sum(entry.unpacked_bytes for entry in entries)) > limit:
         raise InputError(
             f"this unpacks to {total:,} bytes, past the limit of {limit:,}; "

@@ -11,14 +11,14 @@ import numpy as np
 from ulpwatch.errors import InputError
 from ulpwatch.limits import MAX_GGUF_HEADER_VALUES
 from ulpwatch.tensors.dtypes import DTYPES, Array
-from ulpwatch.tensors.file_formats.base import Entry, check_count, gathered
+from ulpwatch.tensors.file_formats.base import TensorEntry, check_tensor_count, join_pieces
 from ulpwatch.tensors.layout import check_shape
 
 GGUF_MAGIC = b"GGUF"
 _PIECE_BLOCKS = 2048
 
 
-def gguf_entries(path: Path) -> dict[str, Entry]:
+def gguf_entries(path: Path) -> dict[str, TensorEntry]:
     try:
         gguf = importlib.import_module("gguf")
     except ImportError:
@@ -31,7 +31,7 @@ def gguf_entries(path: Path) -> dict[str, Entry]:
     except (ValueError, LookupError, ArithmeticError, RecursionError) as error:
         raise InputError(f"the .gguf file is truncated or damaged: {error!s:.200}") from None
     return {
-        tensor.name: Entry(
+        tensor.name: TensorEntry(
             partial(_read, gguf, tensor, swapped=reader.byte_order == "S"),
             tensor.n_elements * 4 if _is_quantised(tensor) else 0,
         )
@@ -40,7 +40,7 @@ def gguf_entries(path: Path) -> dict[str, Entry]:
 
 
 def _bounded_reader(gguf: Any, path: Path) -> Any:
-    """The library reads on past the end of a file, for as long as a damaged count tells it to."""
+    """A `GGUFReader` with limits. The library's own reads past the end of a file with a damaged count."""
     reads = itertools.count()
 
     class Reader(gguf.GGUFReader):  # type: ignore[misc]
@@ -53,7 +53,7 @@ def _bounded_reader(gguf: Any, path: Path) -> Any:
             return np.asarray(found)
 
         def _build_tensor_info(self, offset: int, count: int) -> Any:
-            check_count(count)
+            check_tensor_count(count)
             return super()._build_tensor_info(offset, count)
 
     return Reader(path)
@@ -80,6 +80,6 @@ def _read(gguf: Any, tensor: Any, swapped: bool) -> Array:
     pieces = (gguf.dequantize(flat[at : at + step], kind).tobytes() for at in range(0, flat.size, step))
     try:
         with np.errstate(all="ignore"):
-            return gathered(pieces, tensor.n_elements * 4).view(np.float32).reshape(shape)
+            return join_pieces(pieces, tensor.n_elements * 4).view(np.float32).reshape(shape)
     except NotImplementedError:
         raise InputError(f"the gguf package cannot dequantise {kind.name}") from None

@@ -9,7 +9,7 @@ import safetensors
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
 from ulpwatch.tensors.dtypes import DTYPES, Array
-from ulpwatch.tensors.file_formats.base import Entry, check_count, check_directory, view_as
+from ulpwatch.tensors.file_formats.base import TensorEntry, check_directory_size, check_tensor_count, view_as
 from ulpwatch.tensors.layout import TensorType
 
 _MAX_HEADER = 10**8
@@ -33,19 +33,19 @@ def is_safetensors(head: bytes) -> bool:
     return head[8:10] in (b'{"', b"{}", b"{ ", b"{\n") and int.from_bytes(head[:8], "little") < _MAX_HEADER
 
 
-def safetensors_entries(path: Path, content: Array) -> dict[str, Entry]:
+def safetensors_entries(path: Path, content: Array) -> dict[str, TensorEntry]:
     start = 8 + int.from_bytes(content[:8].tobytes(), "little")
-    check_directory(start)
+    check_directory_size(start)
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             names = list(file.keys())
     except safetensors.SafetensorError as error:
         raise InputError(f"the .safetensors file is truncated or damaged: {error}") from None
-    check_count(len(names))
+    check_tensor_count(len(names))
     header = json.loads(content[8:start].tobytes())
     if not all(isinstance(header[name], dict) for name in names):
         raise InputError("the .safetensors header is damaged")
-    return {name: Entry(partial(_read, header[name], content[start:])) for name in names}
+    return {name: TensorEntry(partial(_read, header[name], content[start:])) for name in names}
 
 
 def _read(described: Json, data: Array) -> Array:
