@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-# By controller, which version 2 leaves empty: its mount, the files of its limit and its usage, and the
-# prefix of the counters that include child groups.
+# For each cgroup controller ("" in cgroup v2): the mount, the limit file, the usage file, and the prefix of
+# the counters that include child groups.
 _CGROUP_FILES = {
     "": ("", "memory.max", "memory.current", ""),
     "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -21,17 +21,19 @@ class OomKillError(MemoryError):
 
 
 def total_bytes(root: Path = Path("/")) -> int:
+    """Physical memory, or the smallest cgroup limit if that is lower."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *(limit for limit, _ in _cgroups(root))])
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """What can still be taken before Linux kills a process. Cached files count as free."""
+    """How much more can be allocated before Linux kills a process. Cached files count as free."""
     on_host = 1024 * _counters(root / "proc/meminfo").get("MemAvailable", 2**50)
     return min([on_host, *(limit - used for limit, used in _cgroups(root))])
 
 
 def used_bytes(pid: int) -> int:
+    """A process's anonymous memory, resident or swapped. Mapped files do not count."""
     status = _counters(Path(f"/proc/{pid}/status"))
     return 1024 * (status.get("RssAnon", 0) + status.get("VmSwap", 0))
 
@@ -44,14 +46,14 @@ def oom_kills() -> int:
 
 
 def be_first_oom_victim() -> None:
-    """When memory runs out, Linux then kills this process or a child of it, and spares the service."""
+    """Asks Linux to kill this process or its children, and not the service, when memory runs out."""
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def return_freed_memory() -> None:
     gc.collect()
-    # Only glibc has it.
+    # Only glibc has malloc_trim.
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -1,4 +1,4 @@
-"""Child processes that cannot outlive this one."""
+"""Child processes that cannot outlive their parent."""
 
 import contextlib
 import ctypes
@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-# For a shell. A kernel may have locked its own folders, and neither program follows a link inside.
+# A shell command. A kernel may have made its folders unreadable. Neither program follows symbolic links.
 DELETE_FOLDER = 'chmod -R u+rwX "$1"; rm -rf -- "$1"'
-# The pipe to this shell closes when its parent dies, however that happens.
+# A shell command. `read` returns when the parent's end of the pipe closes, however the parent dies.
 _WATCHDOG = f'read -r _; kill -s KILL -- "-$2"; {DELETE_FOLDER}'
 _PR_SET_CHILD_SUBREAPER = 36
 _REAP_WITHIN_S = 3
@@ -45,12 +45,13 @@ class TetheredProcess:
         )
 
     def signal_kill(self) -> None:
+        """Sends SIGKILL to the process group, without waiting."""
         # macOS answers EPERM for a group that holds only zombies.
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
 
     def kill(self) -> None:
-        """Ends the process and all that it started."""
+        """Kills the process and everything that it started, and waits for it."""
         self.signal_kill()
         self.process.wait()
         self._watchdog.kill()
@@ -59,7 +60,7 @@ class TetheredProcess:
 
 @contextlib.contextmanager
 def reaping_orphans() -> Iterator[None]:
-    """For a process about to exit: on Linux, waits until all that descended from it has ended."""
+    """On Linux, waits briefly after the block for all descendants to end. Use it only just before exit."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     yield
@@ -71,6 +72,6 @@ def reaping_orphans() -> Iterator[None]:
 
 
 def kernel_environment(folder: Path) -> dict[str, str]:
-    """For a local run: this process's variables, less the service's settings, which hold its secrets."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith("ULPWATCH_")}
-    return {**kept, "TMPDIR": str(folder)}
+    """The environment of a kernel in a local run: ours, without ULPWATCH_* settings, which hold secrets."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("ULPWATCH_")}
+    return {**inherited, "TMPDIR": str(folder)}

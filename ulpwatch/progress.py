@@ -1,4 +1,4 @@
-"""What a running case tells the process that enforces its time limit. Without a listener, nothing is sent."""
+"""How a running case reports its current step to the process that enforces its time limit."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Step(NamedTuple):
-    # Completes "the case was ...".
+    # Words for a timeout's message, which completes "the case was ...".
     activity: str = "starting"
     # Whether this time counts towards the limit.
     timed: bool = False
@@ -15,6 +15,8 @@ class Step(NamedTuple):
 
 
 class Progress:
+    """Sends each new step to `listener`. Without a listener it does nothing."""
+
     def __init__(self) -> None:
         self.listener: Callable[[Step], None] | None = None
         self._step = Step()
@@ -24,7 +26,7 @@ class Progress:
 
     @contextmanager
     def untimed(self, activity: str) -> Iterator[None]:
-        """For work that has a limit of its own, or whose slowness is not the case's fault."""
+        """Stops the clock during work that has its own limit, or whose slowness is not the case's fault."""
         before = self._step._replace(limit_s=None)
         self._move_to(Step(activity))
         try:
@@ -38,5 +40,5 @@ class Progress:
             self.listener(step)
 
 
-# One for the process, since a case process runs one case at a time.
+# One instance is enough, since a case process runs one case at a time.
 progress = Progress()

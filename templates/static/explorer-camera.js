@@ -1,40 +1,40 @@
-// Where a plane lies on the canvas. Every pair here is [down, across].
+// Zoom and pan: maps between positions in a plane and pixels on the canvas. Every pair is [vertical, horizontal].
 "use strict";
 {
   const X = (globalThis.ulpwatchExplorer ??= {});
-  const TALLEST = 512;
+  const MAX_HEIGHT = 512;
   const ROOM_TO_ZOOM = 320;
   const LARGEST_CELL = 80;
   const SMALLEST_CELL = 2;
   const STRETCHED_CELL = 40;
-  const BETWEEN_PANES = 12;
+  const PANE_GAP = 12;
   X.PROFILE = { gap: 10, depth: 28 };
-  // A profile and its title.
+  // Room for a profile, which is the bar chart of each row's or column's worst error, and for its title.
   const MARGIN = X.PROFILE.gap + X.PROFILE.depth + 20;
 
   X.Camera = class Camera {
     // `zoom` is in pixels for each element. With none, the whole plane fits.
     constructor(plane, { width, left, top, panes }, zoom, centre) {
-      const across = Math.floor((width - left - MARGIN - (panes - 1) * BETWEEN_PANES) / panes);
-      const room = [Math.min(TALLEST, Math.max(across, 240)), Math.max(across, 16)];
+      const across = Math.floor((width - left - MARGIN - (panes - 1) * PANE_GAP) / panes);
+      const room = [Math.min(MAX_HEIGHT, Math.max(across, 240)), Math.max(across, 16)];
       this.plane = plane;
       this.fit = Math.min(LARGEST_CELL, ...room.map((pixels, axis) => pixels / plane.lengths[axis]));
       // The short side of a very oblong plane is stretched, or it would be a sliver.
-      this.least = plane.lengths.map((length) => Math.min(STRETCHED_CELL, (0.6 * Math.min(...room)) / length));
-      const [fitted, closest] = [Math.max(this.fit, this.least[0]), LARGEST_CELL].map((x) => x * plane.lengths[0]);
+      this.minScale = plane.lengths.map((length) => Math.min(STRETCHED_CELL, (0.6 * Math.min(...room)) / length));
+      const [fitted, closest] = [Math.max(this.fit, this.minScale[0]), LARGEST_CELL].map((x) => x * plane.lengths[0]);
       this.room = [Math.ceil(Math.min(room[0], closest, Math.max(fitted, Math.min(ROOM_TO_ZOOM, room[1])))), room[1]];
-      this.aim(zoom, centre);
-      const used = panes * this.size[1] + (panes - 1) * BETWEEN_PANES;
+      this.setView(zoom, centre);
+      const used = panes * this.size[1] + (panes - 1) * PANE_GAP;
       const start = left + Math.floor((width - left - MARGIN - used) / 2);
       this.top = top + Math.floor((this.room[0] - this.size[0]) / 2);
-      this.lefts = Array.from({ length: panes }, (_, pane) => start + pane * (this.size[1] + BETWEEN_PANES));
+      this.lefts = Array.from({ length: panes }, (_, pane) => start + pane * (this.size[1] + PANE_GAP));
       this.height = top + this.room[0] + MARGIN;
     }
 
-    aim(zoom, centre) {
+    setView(zoom, centre) {
       const { lengths } = this.plane;
       this.zoom = X.clamp(zoom ?? 0, this.fit, LARGEST_CELL);
-      this.scale = this.least.map((least) => Math.max(least, this.zoom));
+      this.scale = this.minScale.map((minScale) => Math.max(minScale, this.zoom));
       this.size = lengths.map((length, axis) => Math.min(this.room[axis], Math.ceil(length * this.scale[axis] - 1e-6)));
       const half = this.size.map((pixels, axis) => Math.min(pixels / this.scale[axis], lengths[axis]) / 2);
       this.centre = half.map((x, axis) => X.clamp(centre?.[axis] ?? 0, x, lengths[axis] - x));
@@ -54,27 +54,27 @@
     }
 
     // The first and last place in sight, on each axis.
-    get seen() {
+    get visible() {
       return this.origin.map((x, axis) => {
         const end = Math.min(this.plane.lengths[axis], Math.ceil(x + this.size[axis] / this.scale[axis]));
         return [Math.floor(x), end - 1];
       });
     }
 
-    shows(place) {
-      return this.seen.every(([first, last], axis) => place[axis] >= first && place[axis] <= last);
+    shows(position) {
+      return this.visible.every(([first, last], axis) => position[axis] >= first && position[axis] <= last);
     }
 
-    // From a pane's edge.
-    pixel(axis, place) {
-      return (place - this.origin[axis]) * this.scale[axis];
+    // The distance in pixels from a pane's edge to a position.
+    pixel(axis, position) {
+      return (position - this.origin[axis]) * this.scale[axis];
     }
 
     paneAt(x) {
       return Math.max(0, this.lefts.findLastIndex((left) => left <= x));
     }
 
-    // A point of the canvas, from the corner of its pane.
+    // A point of the canvas, relative to the corner of its pane.
     inPane([y, x]) {
       return [y - this.top, x - this.lefts[this.paneAt(x)]];
     }
@@ -83,14 +83,14 @@
       return this.inPane(point).every((pixels, axis) => pixels >= 0 && pixels < this.size[axis]);
     }
 
-    placeAt(point) {
+    positionAt(point) {
       return this.inPane(point).map((pixels, axis) => this.origin[axis] + pixels / this.scale[axis]);
     }
 
-    // The centre that puts `place` under a point of the canvas.
-    centreFor(place, [y, x], pane) {
+    // The centre that puts `position` under a point of the canvas.
+    centreFor(position, [y, x], pane) {
       const pixels = [y - this.top, x - this.lefts[pane]];
-      return place.map((at, axis) => at + (this.size[axis] / 2 - pixels[axis]) / this.scale[axis]);
+      return position.map((at, axis) => at + (this.size[axis] / 2 - pixels[axis]) / this.scale[axis]);
     }
   };
 }

@@ -1,11 +1,11 @@
-// The buttons and fields around the canvas, and the words under it.
+// The buttons and fields around the canvas, and its caption.
 "use strict";
 {
   const X = (globalThis.ulpwatchExplorer ??= {});
 
   function onSlice(field, explorer) {
     const { data, state } = explorer;
-    const near = X.sliceNear(data.shape, state.slice.with(field.dataset.axis, field.valueAsNumber));
+    const near = X.clampSlice(data.shape, state.slice.with(field.dataset.axis, field.valueAsNumber));
     if (near.outOfRange !== null) field.value = near.slice[field.dataset.axis];
     explorer.change(near);
   }
@@ -24,7 +24,7 @@
   }
 
   function onLink(event, root, explorer) {
-    const index = X.indexIn(explorer.data.shape, event.target.closest("a[data-element]")?.dataset.element);
+    const index = X.parseIndex(explorer.data.shape, event.target.closest("a[data-element]")?.dataset.element);
     if (!index || event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
     explorer.jumpTo(index);
@@ -57,7 +57,7 @@
     }
   }
 
-  function layoutWords({ state, data, camera, sliced }) {
+  function describeLayout({ state, data, camera, sliced }) {
     const [long, [rows, columns]] = [X.longAxes(data.shape), camera.plane.lengths];
     if (sliced) return `Slice [${state.slice.map((x, axis) => (state.axes.includes(axis) ? ":" : x)).join(", ")}].`;
     if (long.length > 2) return "The rows run over all axes but the last.";
@@ -66,16 +66,16 @@
 
   function caption(explorer) {
     const { camera, source, scene, data, state: { at, outOfRange } } = explorer;
-    const pinned = explorer.placeOf(at);
+    const pinned = explorer.positionOf(at);
     const cell = scene.sheets.at(-1)?.cell ?? [1, 1];
     return [
       source.failed && "The server did not answer. Move the view to try again.",
       outOfRange !== null && `Axis ${outOfRange} runs from 0 to ${data.shape[outOfRange] - 1}.`,
-      layoutWords(explorer),
+      describeLayout(explorer),
       pinned && !camera.shows(pinned) && "The arrow points to the pinned element.",
       X.product(cell) > 1 && `A cell is the worst of ${cell.join(" × ")} elements.`,
       scene.size > 1 && `The profiles show the worst in sight${scene.scale.limit ? ", with the limit dotted" : ""}.`,
-      scene.grid && ![0, 1].every((axis) => X.gridShows(camera, scene.grid, axis)) && "Zoom in to see the grid.",
+      scene.grid && ![0, 1].every((axis) => X.gridIsVisible(camera, scene.grid, axis)) && "Zoom in to see the grid.",
     ].filter(Boolean).join(" ");
   }
 
@@ -94,9 +94,9 @@
     find('[data-part="worst"]').hidden = scalar || !data.worst.length;
     for (const step of ["previous", "next"]) find(`[data-action="${step}"]`).hidden = data.worst.length < 2;
     find('[data-mark="absent"]').hidden = !data.sampled && !source.fixedPlane(state.view);
-    // A verdict's summary does not tell these apart.
-    const told = source.isRemote(state.view) || source.embedded(state.view).some((sheet) => sheet.readouts);
-    for (const mark of ["nan", "infinity", "unwritten"]) find(`[data-mark="${mark}"]`).hidden = !told;
+    // A report's own heatmap does not distinguish these marks.
+    const hasMarks = source.isRemote(state.view) || source.embedded(state.view).some((sheet) => sheet.readouts);
+    for (const mark of ["nan", "infinity", "unwritten"]) find(`[data-mark="${mark}"]`).hidden = !hasMarks;
     find('[data-mark="zero"]').hidden = state.view === "values";
     find('[data-part="caption"]').textContent = caption(explorer);
     find("canvas").classList.toggle("zoomed", camera.zoomed);

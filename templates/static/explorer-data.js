@@ -1,14 +1,15 @@
-// Sheets of cells and readouts of elements, from the page or from the server.
+// Loads the explorer's data from the page or the server. A sheet is a rectangle of cells with a layer for each
+// measure of error, and a tile is a sheet fetched from the server. See ulpwatch/html/explorer/embedding.py.
 "use strict";
 {
   const X = (globalThis.ulpwatchExplorer ??= {});
-  const TILES_HELD = 96;
-  const TILES_AT_ONCE = 3;
+  const MAX_CACHED_TILES = 96;
+  const MAX_CONCURRENT_FETCHES = 3;
 
   X.MARKS = { nan: 1, infinity: 2, unwritten: 4, rejected: 8 };
   X.keyLayer = (view) => (view === "values" ? "absolute" : view);
   // The server writes non-finite numbers as words.
-  X.number = (text) => Number(String(text).replace(/inf(inity)?/i, "Infinity"));
+  X.parseNumber = (text) => Number(String(text).replace(/inf(inity)?/i, "Infinity"));
 
   function inflate(packed) {
     const bytes = Uint8Array.from(atob(packed), (letter) => letter.charCodeAt(0));
@@ -24,16 +25,16 @@
     return { ...sheet, plane: new X.Plane(sheet.plane), corner: [sheet.row, sheet.col], layers, readouts };
   }
 
-  // The position in a sheet's layers of the cell that holds `place`, or -1.
-  X.cellIn = (sheet, place) => {
-    const at = place?.map((x, axis) => Math.floor((x - sheet.corner[axis]) / sheet.cell[axis]));
+  // The offset in a sheet's layers of the cell that holds `position`, or -1.
+  X.cellIn = (sheet, position) => {
+    const at = position?.map((x, axis) => Math.floor((x - sheet.corner[axis]) / sheet.cell[axis]));
     return at?.every((x, axis) => x >= 0 && x < sheet.shape[axis]) ? at[0] * sheet.shape[1] + at[1] : -1;
   };
 
-  function rearranged(sheet, plane) {
+  function projectOnto(sheet, plane) {
     const [rows, columns] = plane.lengths;
-    const numberOf = (_, cell) => plane.numberAt([Math.floor(cell / columns), cell % columns]);
-    const numbers = Array.from({ length: rows * columns }, numberOf);
+    const flatIndexOf = (_, cell) => plane.flatIndexAt([Math.floor(cell / columns), cell % columns]);
+    const numbers = Array.from({ length: rows * columns }, flatIndexOf);
     const layers = {};
     for (const [name, layer] of Object.entries(sheet.layers)) {
       layers[name] = layer.constructor.from(numbers, (number) => layer[number]);
@@ -44,11 +45,11 @@
   X.Source = class Source {
     tiles = new Map();
     loading = new Set();
-    lastWhole = {};
+    lastComplete = {};
     failed = false;
 
     static async open(data, onArrival) {
-      return Object.assign(new Source(), { data, onArrival, own: await Promise.all(data.sheets.map(unpack)) });
+      return Object.assign(new Source(), { data, onArrival, embeddedSheets: await Promise.all(data.sheets.map(unpack)) });
     }
 
     isRemote(view) {
@@ -56,11 +57,11 @@
     }
 
     embedded(view) {
-      const sheets = this.own.filter((sheet) => (view === "values" ? "actual" : view) in sheet.layers);
+      const sheets = this.embeddedSheets.filter((sheet) => (view === "values" ? "actual" : view) in sheet.layers);
       return sheets.filter((sheet) => sheet.plane.key === sheets[0].plane.key);
     }
 
-    // The only plane that a view can be drawn in, or null where all of its elements are to be had.
+    // The only plane that a view can be drawn in, or null if all elements are available and so any plane will do.
     fixedPlane(view) {
       if (this.isRemote(view)) return null;
       const [first] = this.embedded(view);
@@ -68,35 +69,35 @@
       return complete ? null : first.plane;
     }
 
-    // What can be drawn now, coarsest first. `seen` has the first and last place on each axis.
-    sheets(plane, view, level, seen) {
-      if (this.isRemote(view)) return this.remoteSheets(plane, view, level, seen);
+    // The sheets that can be drawn now, coarsest first. `visible` has the first and last position on each axis.
+    sheets(plane, view, level, visible) {
+      if (this.isRemote(view)) return this.remoteSheets(plane, view, level, visible);
       const sheets = this.embedded(view);
       if (this.fixedPlane(view)) return sheets;
       const key = `${plane.key} ${view}`;
-      if (this.lastWhole.key !== key) this.lastWhole = { key, sheets: [rearranged(sheets.at(-1), plane)] };
-      return this.lastWhole.sheets;
+      if (this.lastComplete.key !== key) this.lastComplete = { key, sheets: [projectOnto(sheets.at(-1), plane)] };
+      return this.lastComplete.sheets;
     }
 
-    remoteSheets(plane, view, level, seen) {
+    remoteSheets(plane, view, level, visible) {
       const span = plane.cell(level).map((extent) => extent * X.TILE_CELLS);
-      const [rows, columns] = seen.map((ends, axis) => ends.map((x) => Math.floor(x / span[axis])));
+      const [rows, columns] = visible.map((ends, axis) => ends.map((x) => Math.floor(x / span[axis])));
       const wanted = [];
       for (let row = rows[0]; row <= rows[1]; row++) {
         for (let col = columns[0]; col <= columns[1]; col++) wanted.push(this.tile(plane, view, level, row, col));
       }
       const key = `${plane.key} ${view}`;
       const ready = wanted.filter(Boolean);
-      if (ready.length === wanted.length) return (this.lastWhole = { key, sheets: ready }).sheets;
+      if (ready.length === wanted.length) return (this.lastComplete = { key, sheets: ready }).sheets;
       const top = this.tile(plane, view, plane.topLevel, 0, 0);
-      return [top, ...(this.lastWhole.key === key ? this.lastWhole.sheets : []), ...ready].filter(Boolean);
+      return [top, ...(this.lastComplete.key === key ? this.lastComplete.sheets : []), ...ready].filter(Boolean);
     }
 
-    // Starts to fetch a tile that is not here. Each arrival redraws, which asks for those still wanted.
+    // A cached tile, or else undefined after starting to fetch it. Each arrival redraws, which asks for the rest.
     tile(...wanted) {
       const address = this.address("tile", ...wanted);
       if (!this.tiles.has(address) && !this.loading.has(address) && !this.failed) {
-        if (this.loading.size < TILES_AT_ONCE) this.load(address);
+        if (this.loading.size < MAX_CONCURRENT_FETCHES) this.load(address);
       }
       const tile = this.tiles.get(address);
       if (this.tiles.delete(address)) this.tiles.set(address, tile);
@@ -105,15 +106,15 @@
 
     async load(address) {
       this.loading.add(address);
-      const sheet = await this.fetched(address);
+      const sheet = await this.fetchJson(address);
       if (sheet) this.tiles.set(address, await unpack(sheet));
-      if (this.tiles.size > TILES_HELD) this.tiles.delete(this.tiles.keys().next().value);
+      if (this.tiles.size > MAX_CACHED_TILES) this.tiles.delete(this.tiles.keys().next().value);
       this.failed ||= !sheet;
       this.loading.delete(address);
       this.onArrival();
     }
 
-    fetched(address) {
+    fetchJson(address) {
       return fetch(address).then((response) => (response.ok ? response.json() : null)).catch(() => null);
     }
 
@@ -122,16 +123,16 @@
       return `${url}/${kind}?${new URLSearchParams({ ...query, plane: plane.key, view, level, row, col })}`;
     }
 
-    // The worst element of the cell at `place`, or null if its elements were not kept.
-    async element(plane, view, level, place) {
-      if (!this.data.remote) return this.embeddedElement(plane.numberAt(place));
-      const at = place.map((x, axis) => Math.floor(x / plane.cell(level)[axis]));
-      return this.fetched(this.address("element", plane, this.isRemote(view) ? view : "absolute", level, ...at));
+    // The worst element of the cell at `position`, or null if its elements were not kept.
+    async element(plane, view, level, position) {
+      if (!this.data.remote) return this.embeddedElement(plane.flatIndexAt(position));
+      const at = position.map((x, axis) => Math.floor(x / plane.cell(level)[axis]));
+      return this.fetchJson(this.address("element", plane, this.isRemote(view) ? view : "absolute", level, ...at));
     }
 
     embeddedElement(number) {
-      const sheet = this.own.find((each) => each.readouts);
-      const cell = sheet ? X.cellIn(sheet, sheet.plane.placeOf(number)) : -1;
+      const sheet = this.embeddedSheets.find((each) => each.readouts);
+      const cell = sheet ? X.cellIn(sheet, sheet.plane.positionOf(number)) : -1;
       if (cell < 0) return null;
       const { marks, allowance, relative } = sheet.layers;
       const texts = Object.fromEntries(Object.entries(sheet.readouts).map(([name, all]) => [name, all[cell]]));

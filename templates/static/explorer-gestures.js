@@ -1,4 +1,4 @@
-// The wheel, pointers and keys.
+// Turns wheel, pointer and key events on the canvas into the explorer's actions.
 "use strict";
 {
   const X = (globalThis.ulpwatchExplorer ??= {});

@@ -3,7 +3,7 @@
 {
   const X = (globalThis.ulpwatchExplorer ??= {});
 
-  // The style sheet owns the colours, and gives them here as the page's theme resolves them.
+  // Reads the colours from the style sheet, so that the canvas follows the page's theme.
   X.themeOf = (root) => {
     const canvas = root.querySelector("canvas");
     const style = getComputedStyle(canvas);
@@ -42,7 +42,7 @@
     context.drawImage(stage, 0, 0);
   }
 
-  // Rounded, a share just above 1 would read as accepted.
+  // A severity just above 1 would round to 1, and look accepted.
   function cellFigure(value, view) {
     if (view === "allowance" && value > 1 && value < 1.05) return ">1";
     return X.figure(value, view === "values" || (view === "ulp" && value < 1000) ? 3 : 2);
@@ -68,19 +68,19 @@
   }
 
   function multiples(camera, axis, step) {
-    const [first, last] = camera.seen[axis];
+    const [first, last] = camera.visible[axis];
     const start = Math.ceil(first / step);
     return Array.from({ length: Math.max(0, Math.floor(last / step) - start + 1) }, (_, n) => (start + n) * step);
   }
 
-  X.gridShows = (camera, grid, axis) => grid[axis] * camera.scale[axis] >= 4;
+  X.gridIsVisible = (camera, grid, axis) => grid[axis] * camera.scale[axis] >= 4;
 
   function paintGrid(context, { camera, theme, grid }) {
     const [height, width] = camera.size;
     Object.assign(context, { strokeStyle: theme.text, globalAlpha: 0.45 });
-    for (const axis of [0, 1].filter((each) => X.gridShows(camera, grid, each))) {
-      for (const place of multiples(camera, axis, grid[axis])) {
-        const at = Math.round(camera.pixel(axis, place)) - 0.5;
+    for (const axis of [0, 1].filter((each) => X.gridIsVisible(camera, grid, each))) {
+      for (const position of multiples(camera, axis, grid[axis])) {
+        const at = Math.round(camera.pixel(axis, position)) - 0.5;
         line(context, ...(axis ? [[at, 0], [at, height]] : [[0, at], [width, at]]));
       }
     }
@@ -89,15 +89,15 @@
 
   // Powers of two, so that ticks fall on the edges of a kernel's tiles.
   function paintTicks(context, { camera, theme, tickLabel }, axis) {
-    const widest = context.measureText(tickLabel(axis, camera.seen[axis][1])).width;
+    const widest = context.measureText(tickLabel(axis, camera.visible[axis][1])).width;
     const step = 2 ** Math.max(0, Math.ceil(Math.log2((axis ? widest + 20 : 28) / camera.scale[axis])));
     Object.assign(context, { fillStyle: theme.quiet, strokeStyle: theme.quiet });
     Object.assign(context, { textAlign: axis ? "center" : "right", textBaseline: axis ? "bottom" : "middle" });
-    for (const place of multiples(camera, axis, step)) {
-      const at = Math.floor(camera.pixel(axis, place + 0.5)) + 0.5;
+    for (const position of multiples(camera, axis, step)) {
+      const at = Math.floor(camera.pixel(axis, position + 0.5)) + 0.5;
       if (at < 0 || at > camera.size[axis]) continue;
       line(context, ...(axis ? [[at, -4], [at, 0]] : [[-4, at], [0, at]]));
-      context.fillText(tickLabel(axis, place), ...(axis ? [at, -5] : [-7, at]));
+      context.fillText(tickLabel(axis, position), ...(axis ? [at, -5] : [-7, at]));
     }
   }
 
@@ -123,15 +123,15 @@
     context.restore();
   }
 
-  function paintCursor(context, { camera, theme }, place, width) {
+  function paintCursor(context, { camera, theme }, position, width) {
     const [height, across] = camera.scale.map((pixels) => Math.max(pixels, 8));
-    const [y, x] = place.map((at, axis) => camera.pixel(axis, at + 0.5));
+    const [y, x] = position.map((at, axis) => camera.pixel(axis, at + 0.5));
     outlined(context, theme, width, () => context.rect(x - across / 2, y - height / 2, across, height));
   }
 
-  // At the pane's edge, towards a place that is out of sight.
-  function paintArrow(context, { camera, theme }, place) {
-    const far = place.map((at, axis) => camera.pixel(axis, at + 0.5));
+  // An arrow at the pane's edge, towards a position that is out of sight.
+  function paintArrow(context, { camera, theme }, position) {
+    const far = position.map((at, axis) => camera.pixel(axis, at + 0.5));
     const [y, x] = far.map((pixels, axis) => X.clamp(pixels, 12, camera.size[axis] - 12));
     context.save();
     context.translate(x, y);
@@ -152,7 +152,7 @@
       }
       for (const { row, column } of small) {
         const [x, y] = [(column.from + column.to) / 2, (row.from + row.to) / 2];
-        // Neighbours share a ring, or theirs would hide them.
+        // Neighbours share one ring, since overlapping rings would hide them.
         if (centres.some((centre) => Math.hypot(x - centre[0], y - centre[1]) < 8)) continue;
         centres.push([x, y]);
         context.moveTo(x + 10, y);

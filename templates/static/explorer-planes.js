@@ -1,4 +1,4 @@
-// The matrices that the explorer draws, as app/explorer/planes.py defines them.
+// The matrices that the explorer draws. This must match ulpwatch/html/explorer/planes.py.
 "use strict";
 {
   const X = (globalThis.ulpwatchExplorer ??= {});
@@ -9,8 +9,8 @@
   X.longAxes = (shape) => [...shape.keys()].filter((axis) => shape[axis] > 1);
 
   const stride = (shape, axis) => X.product(shape.slice(axis + 1));
-  X.numberOf = (shape, index) => index.reduce((total, place, axis) => total + place * stride(shape, axis), 0);
-  X.indexOf = (shape, number) => shape.map((length, axis) => Math.floor(number / stride(shape, axis)) % length);
+  X.flatIndexOf = (shape, index) => index.reduce((total, position, axis) => total + position * stride(shape, axis), 0);
+  X.unravel = (shape, flatIndex) => shape.map((length, axis) => Math.floor(flatIndex / stride(shape, axis)) % length);
 
   const levelsFor = (length) => Math.max(0, Math.ceil(Math.log2(length / X.TILE_CELLS)));
 
@@ -22,7 +22,7 @@
     }
 
     static slice(shape, axes, index) {
-      const first = X.numberOf(shape, index.map((place, axis) => (axes.includes(axis) ? 0 : place)));
+      const first = X.flatIndexOf(shape, index.map((position, axis) => (axes.includes(axis) ? 0 : position)));
       return new Plane([...axes.map((axis) => shape[axis]), ...axes.map((axis) => stride(shape, axis)), first]);
     }
 
@@ -30,17 +30,17 @@
       return this.lengths.map((length) => 2 ** Math.min(level, levelsFor(length)));
     }
 
-    numberAt([row, column]) {
+    flatIndexAt([row, column]) {
       return this.first + row * this.steps[0] + column * this.steps[1];
     }
 
     // Null if the element lies in another slice.
-    placeOf(number) {
+    positionOf(flatIndex) {
       const [slow, fast] = this.steps[0] >= this.steps[1] ? [0, 1] : [1, 0];
-      const place = [];
-      place[slow] = Math.floor((number - this.first) / this.steps[slow]);
-      place[fast] = ((number - this.first) % this.steps[slow]) / this.steps[fast];
-      return place.every((x, axis) => Number.isInteger(x) && x >= 0 && x < this.lengths[axis]) ? place : null;
+      const position = [];
+      position[slow] = Math.floor((flatIndex - this.first) / this.steps[slow]);
+      position[fast] = ((flatIndex - this.first) % this.steps[slow]) / this.steps[fast];
+      return position.every((x, axis) => Number.isInteger(x) && x >= 0 && x < this.lengths[axis]) ? position : null;
     }
   };
 }

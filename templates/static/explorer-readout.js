@@ -1,4 +1,4 @@
-// The figures of one element, and the colour bar.
+// The readout panel, with the values and bits of one element, and the colour bar.
 "use strict";
 {
   const X = (globalThis.ulpwatchExplorer ??= {});
@@ -15,7 +15,7 @@
   const binary = (hex) => [...hex].map((digit) => parseInt(digit, 16).toString(2).padStart(4, "0")).join("");
 
   // Sign, exponent and fraction, or for an integer its bytes. Bits that differ from `other` stand out.
-  function fields(hex, other, fractionBits) {
+  function bitFields(hex, other, fractionBits) {
     const [bits, others] = [binary(hex), binary(other)];
     const starts = (at) => (fractionBits === null ? at % 8 === 0 : at === 1 || at === bits.length - fractionBits);
     return [...bits].flatMap((bit, at) => [at && starts(at) ? " " : "", bit === others[at] ? bit : element("b", bit)]);
@@ -23,7 +23,7 @@
 
   function bitRows(name, words, others, data) {
     const [own, other] = [words.split(" "), others.split(" ")];
-    const drawn = own.map((word, part) => element("dd", fields(word, other[part], data.fraction_bits), "explorer-bits"));
+    const drawn = own.map((word, part) => element("dd", bitFields(word, other[part], data.fraction_bits), "explorer-bits"));
     return [...row(name, own.map((word) => `0x${word}`).join(" ")), ...drawn];
   }
 
@@ -39,20 +39,20 @@
       ...row("actual", found.actual),
       ...row("expected", found.expected),
       ...row("error", found.error.replace("inf", "∞").replace("nan", "NaN")),
-      ...row("relative", X.figure(X.number(found.relative), 4)),
+      ...row("relative", X.figure(X.parseNumber(found.relative), 4)),
       ...row("ULPs", found.ulps.replace("inf", "∞")),
-      ...allowanceRow(found.allowance === undefined ? undefined : X.number(found.allowance)),
+      ...allowanceRow(found.allowance === undefined ? undefined : X.parseNumber(found.allowance)),
       ...bitRows("actual bits", found.actual_bits, found.expected_bits, data),
       ...bitRows("expected bits", found.expected_bits, found.actual_bits, data),
     ];
-    return [element("h3", [indexText(X.indexOf(data.shape, found.number)), element("span", remarks)]), element("dl", rows)];
+    return [element("h3", [indexText(X.unravel(data.shape, found.number)), element("span", remarks)]), element("dl", rows)];
   }
 
-  // Where a cell's elements are not to be had. The report still has the values of the worst few.
+  // The readout of a cell whose elements were not kept. The report still has the values of the worst few.
   function cellReadout(data, { first, last, view, value, listed }) {
-    const [from, to] = [first, last].map((number) => indexText(X.indexOf(data.shape, number)));
+    const [from, to] = [first, last].map((number) => indexText(X.unravel(data.shape, number)));
     const rows = listed ? [...row("actual", listed.actual), ...row("expected", listed.expected)] : [];
-    if (view === "allowance") rows.push(...allowanceRow(listed ? X.number(listed.severity) : value));
+    if (view === "allowance") rows.push(...allowanceRow(listed ? X.parseNumber(listed.severity) : value));
     else if (!listed && !Number.isNaN(value)) rows.push(...row(X.keyLayer(view), X.figure(value, 4)));
     const title = listed ? indexText(listed.index) : first === last ? from : `${from} to ${to}`;
     const missing = data.sampled && !rows.length ? "No element here was sampled." : "Values were not kept here.";
@@ -60,43 +60,43 @@
     return [element("h3", title), element("dl", rows), element("p", note, "quiet")];
   }
 
-  // What the finest sheet that holds `place` says about it.
-  function cellAt(data, { camera: { plane }, sheets, view, size }, place) {
-    const sheet = sheets.findLast((each) => X.cellIn(each, place) >= 0);
+  // What the finest sheet that holds `position` says about it.
+  function cellAt(data, { camera: { plane }, sheets, view, size }, position) {
+    const sheet = sheets.findLast((each) => X.cellIn(each, position) >= 0);
     const cell = sheet?.cell ?? [1, 1];
-    const corner = place.map((x, axis) => x - (x % cell[axis]));
+    const corner = position.map((x, axis) => x - (x % cell[axis]));
     const end = corner.map((x, axis) => Math.min(x + cell[axis], plane.lengths[axis]) - 1);
-    const isAt = ({ index }) => X.numberOf(data.shape, index) === plane.numberAt(place);
-    const value = sheet?.layers[X.keyLayer(view)][X.cellIn(sheet, place)] ?? NaN;
-    const [first, last] = [corner, end].map((at) => Math.min(plane.numberAt(at), size - 1));
+    const isAt = ({ index }) => X.flatIndexOf(data.shape, index) === plane.flatIndexAt(position);
+    const value = sheet?.layers[X.keyLayer(view)][X.cellIn(sheet, position)] ?? NaN;
+    const [first, last] = [corner, end].map((at) => Math.min(plane.flatIndexAt(at), size - 1));
     return { first, last, view, value, listed: data.worst.find(isAt) };
   }
 
-  // Asks for one element at a time, and then for the last that was wanted meanwhile.
+  // Keeps one request in flight. When it ends, only the latest element that was wanted meanwhile is fetched.
   X.Readout = class Readout {
     constructor(panel, data, source) {
       Object.assign(this, { panel, data, source });
     }
 
-    async show(scene, place, level) {
-      const cell = place.map((x, axis) => Math.floor(x / scene.camera.plane.cell(level)[axis]));
-      this.wanted = { scene, place, level, key: [scene.camera.plane.key, scene.view, level, cell].join() };
-      if (this.asking) return;
-      this.asking = true;
+    async show(scene, position, level) {
+      const cell = position.map((x, axis) => Math.floor(x / scene.camera.plane.cell(level)[axis]));
+      this.wanted = { scene, position, level, key: [scene.camera.plane.key, scene.view, level, cell].join() };
+      if (this.fetching) return;
+      this.fetching = true;
       while (this.shown !== this.wanted.key) {
         const { wanted } = this;
         this.panel.replaceChildren(...(await this.content(wanted)));
         this.shown = wanted.key;
       }
-      this.asking = false;
+      this.fetching = false;
     }
 
-    async content({ scene, place, level }) {
+    async content({ scene, position, level }) {
       const { data, source } = this;
       const { plane } = scene.camera;
-      const found = await source.element(plane, scene.view, level, place);
-      if (!found) return cellReadout(data, cellAt(data, scene, place));
-      const rank = data.worst.findIndex(({ index }) => X.numberOf(data.shape, index) === found.number);
+      const found = await source.element(plane, scene.view, level, position);
+      if (!found) return cellReadout(data, cellAt(data, scene, position));
+      const rank = data.worst.findIndex(({ index }) => X.flatIndexOf(data.shape, index) === found.number);
       const listed = rank < 0 ? "" : rank ? `no. ${rank + 1} of the worst` : "the worst";
       return elementReadout(data, found, listed || (level ? "worst of its cell" : ""));
     }

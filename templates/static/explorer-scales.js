@@ -1,4 +1,4 @@
-// From a value to a colour. Every ramp changes in lightness, so that colour blindness loses none of it.
+// The colour scale of each view. Every ramp changes in lightness, so that colour-blind readers can follow it.
 "use strict";
 {
   const X = (globalThis.ulpwatchExplorer ??= {});
@@ -30,14 +30,14 @@
   function ramp(stops, count) {
     const channels = stops.map((hex) => hex.match(/../g).map((pair) => parseInt(pair, 16)));
     return Array.from({ length: count }, (_, step) => {
-      const place = (step / (count - 1)) * (stops.length - 1);
-      const low = Math.min(Math.floor(place), stops.length - 2);
-      return channels[low].map((x, channel) => Math.round(x + (channels[low + 1][channel] - x) * (place - low)));
+      const position = (step / (count - 1)) * (stops.length - 1);
+      const low = Math.min(Math.floor(position), stops.length - 2);
+      return channels[low].map((x, channel) => Math.round(x + (channels[low + 1][channel] - x) * (position - low)));
     });
   }
 
   const step = (share, count = 256) => X.clamp(Math.floor(share * count), 0, count - 1);
-  const topDecade = (largest) => X.clamp(Math.ceil(Math.log10(X.number(largest) || 1)), -30, 38);
+  const topDecade = (largest) => X.clamp(Math.ceil(Math.log10(X.parseNumber(largest) || 1)), -30, 38);
 
   // `shade` picks one of 256 colours. `height` says how bad a value is, in the same range.
   function logarithmic(title, ramps, low, high) {

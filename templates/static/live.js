@@ -1,9 +1,9 @@
 // Keeps the page current until the server stops including this script, which it does once nothing is waiting.
-// An element with data-pulse names a cheap address for itself. The page is then fetched only when that changes.
+// If an element has data-pulse, that cheap URL is polled, and the whole page is fetched only when the answer changes.
 (() => {
   const INTERVAL_MS = 1000;
   // A page that is slow to make is asked for less often, so that it takes a tenth of the server's time at most.
-  const PATIENCE = 10;
+  const BACKOFF_FACTOR = 10;
   let pulse = document.querySelector("[data-pulse]")?.cloneNode(true);
   let stale = true;
   let notBefore = 0;
@@ -12,26 +12,26 @@
 
   async function fetchPage(address) {
     const response = await fetch(address, { cache: "no-store" });
-    // The sign-in has ended.
+    // A redirect means that the session has expired.
     if (response.redirected) location.reload();
     if (!response.ok || response.redirected) throw new Error(response.statusText);
     return new DOMParser().parseFromString(await response.text(), "text/html");
   }
 
   // Changes only what differs, so that focus, typed text, open groups and scroll positions stay.
-  function patch(shown, fresh) {
-    if (shown.isEqualNode(fresh) || (shown === document.activeElement && shown.matches("input, select"))) return;
-    if (shown.nodeType !== Node.ELEMENT_NODE) {
-      shown.nodeValue = fresh.nodeValue;
+  function patch(current, fresh) {
+    if (current.isEqualNode(fresh) || (current === document.activeElement && current.matches("input, select"))) return;
+    if (current.nodeType !== Node.ELEMENT_NODE) {
+      current.nodeValue = fresh.nodeValue;
       return;
     }
-    for (const name of new Set([...shown.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    for (const name of new Set([...current.getAttributeNames(), ...fresh.getAttributeNames()])) {
       const value = fresh.getAttribute(name);
-      if (name === "open" || value === shown.getAttribute(name)) continue;
-      if (value === null) shown.removeAttribute(name);
-      else shown.setAttribute(name, value);
+      if (name === "open" || value === current.getAttribute(name)) continue;
+      if (value === null) current.removeAttribute(name);
+      else current.setAttribute(name, value);
     }
-    patchChildren(shown, [...fresh.childNodes]);
+    patchChildren(current, [...fresh.childNodes]);
   }
 
   function patchChildren(parent, children) {
@@ -40,16 +40,16 @@
     const pairs = children.map((fresh) => [spare.get(kind(fresh))?.shift(), fresh]);
     for (const node of [...spare.values()].flat()) node.remove();
     let next = parent.firstChild;
-    for (const [shown, fresh] of pairs) {
+    for (const [current, fresh] of pairs) {
       // Moving a node would take its focus away, so what stands before it is moved instead.
-      if (shown?.contains(document.activeElement)) next = shown;
-      if (shown && shown === next) next = next.nextSibling;
-      else parent.insertBefore(shown ?? fresh, next);
-      if (shown) patch(shown, fresh);
+      if (current?.contains(document.activeElement)) next = current;
+      if (current && current === next) next = next.nextSibling;
+      else parent.insertBefore(current ?? fresh, next);
+      if (current) patch(current, fresh);
     }
   }
 
-  async function takePulse() {
+  async function pollPulse() {
     const fresh = (await fetchPage(pulse.dataset.pulse)).querySelector("[data-pulse]");
     if (fresh.isEqualNode(pulse)) return;
     [pulse, stale] = [fresh.cloneNode(true), true];
@@ -59,13 +59,13 @@
 
   // Returns whether there is more to wait for.
   async function refresh() {
-    if (pulse) await takePulse();
+    if (pulse) await pollPulse();
     // A tab in the background still gets the verdict, for its title.
     if (document.hidden && pulse?.dataset.ended === undefined) return true;
     const started = performance.now();
     if (!stale || started < notBefore) return true;
     const page = await fetchPage(location.href);
-    [stale, notBefore] = [!pulse, started + PATIENCE * (performance.now() - started)];
+    [stale, notBefore] = [!pulse, started + BACKOFF_FACTOR * (performance.now() - started)];
     if (page.querySelector("[data-reload]") || stylesOf(page) !== stylesOf(document)) {
       location.reload();
       return false;
@@ -76,7 +76,7 @@
   }
 
   async function poll() {
-    // A server that is restarting is worth asking again.
+    // Keep polling after an error, since the server may be restarting.
     if (await refresh().catch(() => true)) setTimeout(poll, INTERVAL_MS);
   }
 

@@ -1,4 +1,4 @@
-// Shortcuts for the run page's forms, which all work without this.
+// Shortcuts for the run page's forms, which also work without JavaScript.
 
 // Arrow keys change a closed select one option at a time, so only a choice made with a pointer is sent at once.
 let pointing = false;

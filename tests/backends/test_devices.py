@@ -49,12 +49,12 @@ def test_a_compiler_that_gives_wrong_answers_does_not_work(monkeypatch):
     assert "a trial kernel gave" in device.detail
 
 
-def test_a_package_that_does_not_import_names_its_extra(tmp_path, monkeypatch):
+def test_a_package_that_does_not_import_is_named(tmp_path, monkeypatch):
     (tmp_path / "pyopencl.py").write_text("import a_missing_library")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     (device,) = probe_devices(["opencl"])
     assert not device.works
-    assert "pip install 'ulpwatch[opencl]'" in device.detail
+    assert "pip install pyopencl" in device.detail
 
 
 def test_a_crash_costs_only_what_was_not_yet_proved(plugins):

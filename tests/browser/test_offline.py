@@ -62,7 +62,7 @@ def test_many_tensors_get_a_table_and_a_report_for_each_failure(folder, page):
 
 
 def test_reports_stop_at_the_budget_and_the_page_says_so(folder, monkeypatch):
-    monkeypatch.setattr(report_page, "REPORTS_BYTES", 1)
+    monkeypatch.setattr(report_page, "MAX_REPORTS_BYTES", 1)
     files = FilePair(*(open_file(folder / name, StatedType(), name) for name in ("out.npz", "ref.npz")))
     text = report_page.render_offline_page(files, None, compare_by_name(files, None))
     assert (text.count("<article"), "the first 1 of 2 failures" in text) == (1, True)

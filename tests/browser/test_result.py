@@ -124,7 +124,7 @@ def test_a_stray_write_is_drawn_beyond_the_output(results, page):
     zones = {"before": (100, []), "inside": (8, []), "after": (80, [60])}
     guards = {key: {"checked": n, "writes": [{"offset": x} for x in at]} for key, (n, at) in zones.items()}
     drawn = guard_diagram_of({"shape": [3, 4], "guards": guards})
-    assert (drawn.span, drawn.start, drawn.end, drawn.strays) == (20, 50, 60, [80.25])
+    assert (drawn.span, drawn.start, drawn.end, drawn.stray_writes) == (20, 50, 60, [80.25])
 
 
 def test_what_if_works_without_javascript_and_leaves_the_record(server, results, browser):
@@ -310,7 +310,7 @@ def test_the_worst_element_is_drawn_above_the_allowance_and_the_rest_below(check
     actual[123_457] += 0.5
     report = ulpwatch.compare(actual, expected, [check]).to_dict()
     chart = scatter_of(Elements(actual, expected, report, rebuild_element_rules(report)))
-    assert chart.worst == [(chart.across.position(float(expected[123_457])), chart.up.position(0.5))]
+    assert chart.worst == [(chart.x_axis.position(float(expected[123_457])), chart.y_axis.position(0.5))]
     above = [y < np.interp(x, *zip(*chart.allowance, strict=True)) for x, y in chart.worst + chart.points]
     assert above == [True] + [False] * len(chart.points)
 
@@ -348,7 +348,7 @@ def test_the_page_accepts_no_drift_where_there_is_none(server, results, signed_i
 def test_the_histogram_puts_each_bin_in_its_place():
     actual = ONES + np.float32(2**-23) * np.array([0, 0, 0, 5], np.float32)
     drawn = histogram_of(ulpwatch.compare(actual, ONES).to_dict()["stats"])
-    assert [(bar.left / drawn.width, bar.counted["count"]) for bar in drawn.bars] == [(0, 9), (3, 3)]
+    assert [(bar.left / drawn.width, bar.bin["count"]) for bar in drawn.bars] == [(0, 9), (3, 3)]
     assert drawn.bars[0].top < drawn.bars[1].top < 100
 
 

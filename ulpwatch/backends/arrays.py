@@ -1,4 +1,4 @@
-"""The shared file's tensors as NumPy arrays."""
+"""NumPy views of a call's buffers, for the backends that need arrays."""
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from ulpwatch.tensors.layout import TensorType
 
 
 def view(call: Call, name: str) -> Array:
+    """The tensor `name`, as a writable view of the shared memory."""
     buffer = call.buffers[name]
     return np.ndarray(buffer.shape, DTYPES[buffer.dtype], call.memory, buffer.offset, buffer.byte_strides)
 
@@ -27,7 +28,10 @@ def input_names(call: Call) -> list[str]:
 
 
 def store(call: Call, name: str, result: Array, origin: str) -> None:
-    """Fills in an output. Nothing is broadcast, and only a reference's values are converted."""
+    """Copies `result` into the buffer `name`. `origin` begins the message if its shape or dtype is wrong.
+
+    Nothing is broadcast, and only a reference's result is converted to the buffer's dtype.
+    """
     out = view(call, name)
     if call.is_reference and result.shape == out.shape and result.dtype != out.dtype:
         result = _converted(result, out)

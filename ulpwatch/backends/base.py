@@ -1,4 +1,8 @@
-"""What a backend is. `load` and `probe` run in a child process, which imports no more than it must."""
+"""The interface of a backend, with helpers to validate a kernel's keys and to pass its arguments.
+
+Every kernel's process imports this, so it must stay light. Validation imports no vendor's package, since the
+API's host may lack it.
+"""
 
 import ctypes
 import mmap
@@ -9,8 +13,18 @@ from typing import Any, NamedTuple
 from ulpwatch.errors import InputError, NoVerdictError, unknown
 from ulpwatch.jsonable import Json
 
-# In a kernel's own folder.
+# Where a backend keeps compiled code, relative to the kernel's working folder.
 BUILD_FOLDER = "build"
+
+# The C type of each scalar in a kernel's `args`.
+SCALAR_TYPES: dict[str, Any] = {
+    "int32": ctypes.c_int32,
+    "int64": ctypes.c_int64,
+    "uint32": ctypes.c_uint32,
+    "uint64": ctypes.c_uint64,
+    "float32": ctypes.c_float,
+    "float64": ctypes.c_double,
+}
 
 
 class Buffer(NamedTuple):
@@ -43,6 +57,8 @@ class Call(NamedTuple):
 
 
 class Loaded(NamedTuple):
+    """A kernel that is ready to launch."""
+
     # Raises NoVerdictError, or UnsupportedError for an op or dtype that the backend declines.
     launch: Callable[[Call], None]
     # The device, driver, compiler, flags and whatever else decided the numbers.
@@ -53,7 +69,7 @@ class Loaded(NamedTuple):
 
 
 class Device(NamedTuple):
-    """What a probe found. A worker takes the cases of each route that works."""
+    """A probe's result for one route, which is a kind of device. A worker takes cases of routes that work."""
 
     route: str
     works: bool
@@ -62,12 +78,15 @@ class Device(NamedTuple):
 
 
 class Backend(NamedTuple):
+    """How to validate, load and probe one kind of kernel. `load` and `probe` run in a child process."""
+
     name: str
+    # The keys of a kernel that this backend needs, and those that it also accepts.
     required: tuple[str, ...]
     optional: tuple[str, ...]
     # Takes the kernel's keys and the case's dtype, and may build in the current folder.
     load: Callable[[Json, str], Loaded]
-    # Really builds or runs something, since a listed device may still not work. It may raise instead.
+    # Runs a trial kernel on each device, since one that is listed may still not work. It may raise.
     probe: Callable[[], Iterable[Device]]
     # Which of the probe's routes a kernel needs. By default it is the backend's name.
     route: Callable[[Json], str] | None = None
@@ -78,13 +97,10 @@ class Backend(NamedTuple):
     # Takes the kernel's keys, the op's name and the inputs. Returns the inputs as the kernel really
     # multiplies them, such as after quantisation, for the reference. It runs outside the child.
     operands: Callable[[Json, str | None, dict[str, Any]], dict[str, Any]] | None = None
-    # Whether kernels work on `Call.memory` itself, so that an inaccessible page stops a stray access.
+    # Whether kernels work on `Call.memory` itself and not on a copy. Guard pages need this.
     in_host_memory: bool = False
     # Whether `load` compiles into BUILD_FOLDER, and uses what an earlier load of the run left there.
     compiles: bool = False
-
-
-# MERGED: Checks of a kernel's keys. They import no backend's packages, which the API's host may lack.
 
 
 def check_choice(kernel: Json, key: str, choices: Collection[str]) -> None:
@@ -102,31 +118,19 @@ def check_entry(kernel: Json) -> None:
 
 
 def check_axes(kernel: Json, key: str, most: int) -> None:
+    """Requires 1 to `most` sizes under `key`, if the kernel has that key."""
     if key in kernel and not 1 <= len(as_list(kernel[key])) <= most:
         expected = "one size" if most == 1 else f"1 to {most} sizes"
         raise InputError(f"expected {expected}, got {len(kernel[key])}", key)
 
 
 def as_list(value: object) -> list[Any]:
-    """A single size needs no brackets."""
+    """Wraps a single value in a list, since a suite may write one size without brackets."""
     return value if isinstance(value, list) else [value]
 
 
-# MERGED: A call's arguments as C values.
-
-
-SCALAR_TYPES: dict[str, Any] = {
-    "int32": ctypes.c_int32,
-    "int64": ctypes.c_int64,
-    "uint32": ctypes.c_uint32,
-    "uint64": ctypes.c_uint64,
-    "float32": ctypes.c_float,
-    "float64": ctypes.c_double,
-}
-
-
 def c_values(call: Call, address_of: Callable[[str], int]) -> list[Any]:
-    """ctypes passes an array as a pointer to its first element."""
+    """A call's arguments as ctypes values. `address_of` gives the address of a buffer by name."""
 
     def c_value(kind: str, value: Any) -> Any:
         if kind == "pointer[]":

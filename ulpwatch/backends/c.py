@@ -16,7 +16,7 @@ from ulpwatch.jsonable import Json
 
 # Without the last flag, a kernel's call to its own `step` or `round` would reach the C library's.
 _DEFAULT_FLAGS = ["-O2", "-shared", "-fPIC", "-fno-semantic-interposition"]
-# How GCC, its linker's driver and Clang say that one of their programs got SIGKILL.
+# How GCC, collect2 and Clang report that one of their subprocesses got SIGKILL.
 _KILLED = re.compile(r"Killed signal terminated program|terminated with signal 9\b|execute command: Killed")
 _PROBE = "void twice(float *x, float *out) { for (int i = 0; i < 4; i++) out[i] = 2 * x[i]; }"
 
@@ -27,9 +27,9 @@ def load(kernel: Json, dtype: str) -> Loaded:
     library, version_file = (Path(BUILD_FOLDER, name).absolute() for name in ("kernel.so", "compiler"))
     if not library.exists():
         library.parent.mkdir(exist_ok=True)
-        version_file.write_text(_run([*compiler, "--version"]).partition("\n")[0], encoding="utf-8")
+        version_file.write_text(_run_compiler([*compiler, "--version"]).partition("\n")[0], encoding="utf-8")
         Path("kernel.c").write_text(kernel["source"], encoding="utf-8")
-        print(_run([*compiler, "kernel.c", *flags, "-lm", "-o", "built.so"]), end="")
+        print(_run_compiler([*compiler, "kernel.c", *flags, "-lm", "-o", "built.so"]), end="")
         Path("built.so").rename(library)
     version, function = version_file.read_text(encoding="utf-8"), _entry_point(library, kernel["entry"])
 
@@ -44,7 +44,7 @@ def probe() -> list[Device]:
     return [try_route(BACKEND, {"source": _PROBE, "entry": "twice"})]
 
 
-def _run(command: list[str]) -> str:
+def _run_compiler(command: list[str]) -> str:
     try:
         done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
     except OSError as error:

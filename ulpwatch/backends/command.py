@@ -1,4 +1,4 @@
-"""A program, such as a simulator or a board's loader, that reads and writes tensor files."""
+"""The command backend: runs a program, such as a simulator or a board's loader, on tensor files."""
 
 import errno
 import shlex
@@ -33,8 +33,8 @@ def load(kernel: Json, dtype: str) -> Loaded:
         ) as folder:
             files = TensorFiles(call, Path(folder), raw=kernel.get("format", "npy").lower() == "raw")
             files.write_inputs()
-            values = {**fixed, **_numbers(call), **files.paths}
-            _run([_filled(word, values) for word in kernel["command"]], Path(folder))
+            values = {**fixed, **_scalar_placeholders(call), **files.paths}
+            _run([_fill_placeholders(word, values) for word in kernel["command"]], Path(folder))
             files.read_back()
 
     environment = {"machine": host_environment()["machine"], "command": shlex.join(kernel["command"])}
@@ -58,7 +58,7 @@ def check(kernel: Json) -> None:
         if not isinstance(word, str) or "\0" in word:
             raise InputError(f"expected text, got {word!r:.60}", f"command[{number}]")
         try:
-            _pieces(word)
+            _parse_placeholders(word)
         except ValueError as error:
             raise InputError(f"{error}; write {{{{ and }}}} for a brace", f"command[{number}]") from None
 
@@ -70,7 +70,7 @@ def _write_script(source: str) -> str:
     return str(script)
 
 
-def _numbers(call: Call) -> dict[str, str]:
+def _scalar_placeholders(call: Call) -> dict[str, str]:
     numbers = {
         name: str(int(value) if isinstance(value, bool) else value) for name, value in call.scalars.items()
     }
@@ -79,16 +79,16 @@ def _numbers(call: Call) -> dict[str, str]:
     return numbers
 
 
-def _pieces(word: str) -> list[tuple[str, str | None]]:
-    """Each run of plain text, with the placeholder that follows it."""
+def _parse_placeholders(word: str) -> list[tuple[str, str | None]]:
+    """Splits a word into pairs of literal text and the name of the placeholder that follows it."""
     pieces = list(Formatter().parse(word))
     if any(name == "" or style or conversion for _, name, style, conversion in pieces):
         raise ValueError("a placeholder is a name in braces")
     return [(text, name) for text, name, _, _ in pieces]
 
 
-def _filled(word: str, values: dict[str, str]) -> str:
-    pieces = _pieces(word)
+def _fill_placeholders(word: str, values: dict[str, str]) -> str:
+    pieces = _parse_placeholders(word)
     for _, name in pieces:
         if name and name not in values:
             raise NoVerdictError("input", unknown("placeholder", name, values))

@@ -30,9 +30,9 @@ class TensorFiles:
                 np.save(self.paths[name], tensor.view("V1") if "float8" in tensor.dtype.name else tensor)
 
     def read_back(self) -> None:
-        """Inputs too, so that a change to one is seen. A program may consume them, though."""
-        kept = [name for name in input_names(self._call) if Path(self.paths[name]).exists()]
-        for name in [*kept, *self._call.outputs]:
+        """Reads the outputs, and the inputs too so that a change is seen. A deleted input is no error."""
+        remaining = [name for name in input_names(self._call) if Path(self.paths[name]).exists()]
+        for name in [*remaining, *self._call.outputs]:
             path = Path(self.paths[name])
             if not path.is_file():
                 raise NoVerdictError("crash", f"the command did not write {path.name}")
@@ -44,9 +44,9 @@ class TensorFiles:
 
     def _read(self, path: Path, wanted: TensorType) -> Array:
         if not self._raw:
-            nameless = wanted.dtype.name.startswith(("bfloat16", "float8"))
-            return read_tensor(path, wanted.dtype.name if nameless else None, None)
-        # Not by content, since raw values may happen to look like a header.
+            npy_lacks_dtype = wanted.dtype.name.startswith(("bfloat16", "float8"))
+            return read_tensor(path, wanted.dtype.name if npy_lacks_dtype else None, None)
+        # The format is not sniffed, since raw values may happen to look like a header.
         if (size := path.stat().st_size) != wanted.nbytes:
             raise InputError(f"{wanted} takes {wanted.nbytes} bytes, but it holds {size}")
         return np.frombuffer(path.read_bytes(), wanted.dtype).reshape(wanted.shape)

@@ -1,4 +1,4 @@
-"""CUDA kernels: their keys. `cuda_compiler` builds them and `cuda_device` runs them."""
+"""The CUDA backend's keys and probe. `cuda_launch` compiles and runs the kernels."""
 
 import pickle
 import shlex
@@ -9,6 +9,7 @@ from ulpwatch.backends.probing import require, try_route
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
 
+_PACKAGES = "'cuda-bindings==13.*' cuda-pathfinder 'nvidia-cuda-nvrtc==13.*' 'nvidia-cuda-runtime==13.*'"
 _PROBE = {
     "source": "__global__ void twice(float *x, float *y) { for (int i = 0; i < 4; i++) y[i] = 2 * x[i]; }",
     "entry": "twice",
@@ -16,17 +17,17 @@ _PROBE = {
 
 
 def load(kernel: Json, dtype: str) -> Loaded:
-    require("cuda.bindings.driver", "ulpwatch[cuda]")
-    from ulpwatch.backends.cuda_launch import Function, compile_kernel, open_device
+    require("cuda.bindings.driver", _PACKAGES)
+    from ulpwatch.backends.cuda_launch import CudaKernel, compile_kernel, open_device
 
     architecture, environment = open_device(kernel.get("device", 0))
-    product = Path(BUILD_FOLDER, f"sm_{architecture}.pickle")
-    if not product.exists():
-        product.parent.mkdir(exist_ok=True)
-        product.write_bytes(pickle.dumps(compile_kernel(kernel, dtype, architecture)))
-    built = pickle.loads(product.read_bytes())
-    environment |= {"compiler": built.compiler, "flags": shlex.join(built.flags)}
-    return Loaded(Function(built.image, built.symbol).launch, environment)
+    cached = Path(BUILD_FOLDER, f"sm_{architecture}.pickle")
+    if not cached.exists():
+        cached.parent.mkdir(exist_ok=True)
+        cached.write_bytes(pickle.dumps(compile_kernel(kernel, dtype, architecture)))
+    compiled = pickle.loads(cached.read_bytes())
+    environment |= {"compiler": compiled.compiler, "flags": shlex.join(compiled.flags)}
+    return Loaded(CudaKernel(compiled.image, compiled.symbol).launch, environment)
 
 
 def probe() -> list[Device]:

@@ -1,4 +1,7 @@
-"""Compiles CUDA C++ with NVRTC, which needs no GPU."""
+"""Compiles CUDA C++ with NVRTC, which needs no GPU, and launches it through the driver API.
+
+The tensors are copied to device memory and back together with their guard zones.
+"""
 
 import ctypes
 import itertools
@@ -15,8 +18,13 @@ from ulpwatch.jsonable import Json
 
 _ARCHITECTURE_FLAGS = ("-arch", "--gpu-architecture")
 
+_SUCCESS = driver.CUresult.CUDA_SUCCESS
+_MAJOR = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+_MINOR = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+_SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
-class Built(NamedTuple):
+
+class Compiled(NamedTuple):
     # A cubin, or PTX for the driver to finish.
     image: bytes
     # The entry's mangled name.
@@ -25,37 +33,37 @@ class Built(NamedTuple):
     flags: list[str]
 
 
-def compile_kernel(kernel: Json, dtype: str, architecture: int) -> Built:
+def compile_kernel(kernel: Json, dtype: str, architecture: int) -> Compiled:
     """`architecture` is the compute capability, such as 90."""
-    compiler = _version()
+    compiler = _nvrtc_version()
     flags = [f"-DULPWATCH_{dtype.upper()}", *kernel.get("flags", [])]
     if not any(flag.startswith(_ARCHITECTURE_FLAGS) for flag in flags):
-        flags.append(f"--gpu-architecture={_target(architecture, compiler)}")
+        flags.append(f"--gpu-architecture={_target_architecture(architecture, compiler)}")
     entry = kernel["entry"].encode()
-    (program,) = _checked(nvrtc.nvrtcCreateProgram(kernel["source"].encode(), b"kernel.cu", 0, [], []))
+    (program,) = _check_nvrtc(nvrtc.nvrtcCreateProgram(kernel["source"].encode(), b"kernel.cu", 0, [], []))
     try:
         # This finds C++ and extern "C" names alike, and instantiates a template.
-        _checked(nvrtc.nvrtcAddNameExpression(program, entry))
+        _check_nvrtc(nvrtc.nvrtcAddNameExpression(program, entry))
         _compile(program, [*flags, *_include_flags()])
-        (symbol,) = _checked(nvrtc.nvrtcGetLoweredName(program, entry))
-        image = _read(program, "CUBIN") or _read(program, "PTX")
+        (symbol,) = _check_nvrtc(nvrtc.nvrtcGetLoweredName(program, entry))
+        image = _read_nvrtc(program, "CUBIN") or _read_nvrtc(program, "PTX")
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-    return Built(image, symbol, compiler, flags)
+    return Compiled(image, symbol, compiler, flags)
 
 
-def _version() -> str:
+def _nvrtc_version() -> str:
     try:
-        major, minor = _checked(nvrtc.nvrtcVersion())
+        major, minor = _check_nvrtc(nvrtc.nvrtcVersion())
     except RuntimeError as error:
-        message = f"cannot load NVRTC ({error}): pip install 'ulpwatch[cuda]'"
+        message = f"cannot load NVRTC ({error}): pip install 'nvidia-cuda-nvrtc==13.*'"
         raise NoVerdictError("infrastructure", message) from None
     return f"NVRTC {major}.{minor}"
 
 
-def _target(architecture: int, compiler: str) -> str:
-    """Machine code where NVRTC knows the GPU, since a driver refuses PTX from a newer compiler."""
-    (known,) = _checked(nvrtc.nvrtcGetSupportedArchs())
+def _target_architecture(architecture: int, compiler: str) -> str:
+    """Prefers machine code to PTX, since a driver refuses PTX from a compiler newer than itself."""
+    (known,) = _check_nvrtc(nvrtc.nvrtcGetSupportedArchs())
     if architecture in known:
         return f"sm_{architecture}"
     if architecture < min(known):
@@ -71,55 +79,50 @@ def _include_flags() -> list[str]:
 
 def _compile(program: Any, flags: list[str]) -> None:
     (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
-    log = _read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+    log = _read_nvrtc(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise NoVerdictError("compile", log or status.name)
     print(log, end="")
 
 
-def _read(program: Any, product: str) -> bytes:
-    (size,) = _checked(getattr(nvrtc, f"nvrtcGet{product}Size")(program))
+def _read_nvrtc(program: Any, product: str) -> bytes:
+    (size,) = _check_nvrtc(getattr(nvrtc, f"nvrtcGet{product}Size")(program))
     data = bytearray(size)
     if size:
-        _checked(getattr(nvrtc, f"nvrtcGet{product}")(program, data))
+        _check_nvrtc(getattr(nvrtc, f"nvrtcGet{product}")(program, data))
     return bytes(data)
 
 
-def _checked(reply: tuple[Any, ...]) -> tuple[Any, ...]:
+def _check_nvrtc(reply: tuple[Any, ...]) -> tuple[Any, ...]:
     if reply[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise NoVerdictError("compile", f"NVRTC failed with {reply[0].name}")
     return reply[1:]
 
 
-# MERGED: Launches a kernel through CUDA's driver API, with its tensors and their guard zones in device memory.
-
-
-_SUCCESS = driver.CUresult.CUDA_SUCCESS
-_MAJOR = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
-_MINOR = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
-_SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-
-
 def open_device(number: int) -> tuple[int, dict[str, str]]:
     """Makes the GPU current. Returns its compute capability, such as 90, and its description."""
     try:
-        _call("infrastructure", "cuInit", 0)
+        _call_driver("infrastructure", "cuInit", 0)
     except RuntimeError as error:
         raise NoVerdictError("infrastructure", f"there is no NVIDIA driver: {error}") from None
-    device = _call("infrastructure", "cuDeviceGet", number)
-    _call("infrastructure", "cuCtxSetCurrent", _call("infrastructure", "cuDevicePrimaryCtxRetain", device))
-    major, minor = (
-        _call("infrastructure", "cuDeviceGetAttribute", part, device) for part in (_MAJOR, _MINOR)
+    device = _call_driver("infrastructure", "cuDeviceGet", number)
+    _call_driver(
+        "infrastructure",
+        "cuCtxSetCurrent",
+        _call_driver("infrastructure", "cuDevicePrimaryCtxRetain", device),
     )
-    name = _call("infrastructure", "cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
-    version = _call("infrastructure", "cuDriverGetVersion")
+    major, minor = (
+        _call_driver("infrastructure", "cuDeviceGetAttribute", part, device) for part in (_MAJOR, _MINOR)
+    )
+    name = _call_driver("infrastructure", "cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
+    version = _call_driver("infrastructure", "cuDriverGetVersion")
     return 10 * major + minor, {"device": name, "driver": f"CUDA {version // 1000}.{version % 1000 // 10}"}
 
 
-class Function:
+class CudaKernel:
     def __init__(self, image: bytes, symbol: bytes) -> None:
-        module = _call("infrastructure", "cuModuleLoadData", image)
-        self._function = _call("compile", "cuModuleGetFunction", module, symbol)
+        module = _call_driver("infrastructure", "cuModuleLoadData", image)
+        self._function = _call_driver("compile", "cuModuleGetFunction", module, symbol)
         self._parameter_sizes = _parameter_sizes(self._function)
 
     def launch(self, call: Call) -> None:
@@ -128,15 +131,15 @@ class Function:
         with ExitStack() as allocations:
             pointers = {}
             for start, data in host.items():
-                pointers[start] = _call("infrastructure", "cuMemAlloc", data.nbytes)
+                pointers[start] = _call_driver("infrastructure", "cuMemAlloc", data.nbytes)
                 allocations.callback(driver.cuMemFree, pointers[start])
-                _call("infrastructure", "cuMemcpyHtoD", pointers[start], data.ctypes.data, data.nbytes)
+                _call_driver("infrastructure", "cuMemcpyHtoD", pointers[start], data.ctypes.data, data.nbytes)
             tensors = {
                 name: int(pointers[at.start]) + at.offset - at.start for name, at in call.buffers.items()
             }
             self._run(c_values(call, tensors.__getitem__), call.sizes)
             for start, data in host.items():
-                _call("crash", "cuMemcpyDtoH", data.ctypes.data, pointers[start], data.nbytes)
+                _call_driver("crash", "cuMemcpyDtoH", data.ctypes.data, pointers[start], data.nbytes)
 
     def _run(self, values: list[Any], sizes: dict[str, list[int]]) -> None:
         # The driver would read past a short list, or past a narrow value.
@@ -149,10 +152,10 @@ class Function:
             return
         (shared,) = sizes.get("shared_bytes", [0])
         # Without this, a block gets 48 KiB at most.
-        _call("input", "cuFuncSetAttribute", self._function, _SHARED_LIMIT, min(shared, 2**31 - 1))
+        _call_driver("input", "cuFuncSetAttribute", self._function, _SHARED_LIMIT, min(shared, 2**31 - 1))
         parameters = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         stream = driver.CUstream(0)
-        _call(
+        _call_driver(
             "input",
             "cuLaunchKernel",
             self._function,
@@ -163,17 +166,17 @@ class Function:
             ctypes.addressof(parameters),
             0,
         )
-        _call("crash", "cuCtxSynchronize")
+        _call_driver("crash", "cuCtxSynchronize")
 
 
 def _parameter_sizes(function: Any) -> list[int]:
-    """The driver tells their number only by refusing the index past the last."""
+    """The size of each parameter. The driver gives no count, so this asks until it refuses an index."""
     replies = (driver.cuFuncGetParamInfo(function, index) for index in itertools.count())
     return [size for _, _, size in itertools.takewhile(lambda reply: reply[0] == _SUCCESS, replies)]
 
 
-def _call(kind: ErrorKind, name: str, *arguments: Any) -> Any:
-    """Returns the call's one result, if it has any."""
+def _call_driver(kind: ErrorKind, name: str, *arguments: Any) -> Any:
+    """Calls the driver, and returns the result if there is one. A failure is a NoVerdictError of `kind`."""
     status, *results = getattr(driver, name)(*arguments)
     if status != _SUCCESS:
         short_of_memory = status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY

@@ -1,10 +1,11 @@
-"""ggml's own kernels: their keys and routes. `ggml_device` runs them."""
+"""The ggml backend's keys, routes and probe. It tests ggml's own kernels, which `ggml_launch` runs."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from ulpwatch.backends.base import Backend, Device, Loaded, check_choice, check_text
 from ulpwatch.backends.probing import require, try_route
+from ulpwatch.errors import NoVerdictError
 from ulpwatch.jsonable import Json
 
 # The softmax of the trial's input.
@@ -13,9 +14,10 @@ _PROBE_ANSWER = (0.4404, 0.0596, 0.4404, 0.0596)
 
 def load(kernel: Json, dtype: str) -> Loaded:
     _require_packages()
-    from ulpwatch.backends.ggml_launch import GgmlDevice
+    from ulpwatch.backends.ggml_launch import GgmlDevice, list_devices
 
-    device = GgmlDevice(_device(kernel), _quantize(kernel))
+    name = _device(kernel)
+    device = GgmlDevice(_find_device(name, list_devices()), name, _quantize(kernel))
     # ggml allocates its own tensors, so there are no guard zones to examine.
     return Loaded(device.launch, device.environment, writes_output=False)
 
@@ -24,14 +26,14 @@ def probe() -> Iterator[Device]:
     _require_packages()
     from ulpwatch.backends.ggml_launch import list_devices
 
-    for kind in sorted(set(map(kind_of, list_devices())), key=lambda kind: (kind != "cpu", kind)):
+    for kind in sorted(set(map(_kind_of, list_devices())), key=lambda kind: (kind != "cpu", kind)):
         # BLAS is a helper that only multiplies large matrices.
         if kind != "blas":
             yield try_route(BACKEND, {"device": kind}, "softmax", _PROBE_ANSWER)
 
 
 def route(kernel: Json) -> str:
-    kind = kind_of(_device(kernel))
+    kind = _kind_of(_device(kernel))
     return "ggml" if kind == "cpu" else f"ggml-{kind}"
 
 
@@ -50,15 +52,24 @@ def operands(kernel: Json, op: str | None, inputs: dict[str, Any]) -> dict[str, 
     return {"a": activations, "b": weights.mT} if op == "matmul" else {"a": weights, "b": activations}
 
 
-def kind_of(device: str) -> str:
-    """ggml numbers the devices of a kind, as in CUDA0, and calls Metal's MTL0."""
+def _kind_of(device: str) -> str:
+    """A device's name without its number: `cuda` for CUDA0, and `metal` for MTL0."""
     kind = device.lower().rstrip("0123456789")
     return "metal" if kind == "mtl" else kind
 
 
+def _find_device(wanted: str, devices: dict[str, Any]) -> Any:
+    """The device of this name, or the first of this kind."""
+    for name, device in devices.items():
+        number = name[len(name.rstrip("0123456789")) :]
+        if wanted in (name, _kind_of(name), _kind_of(name) + number):
+            return device
+    raise NoVerdictError("infrastructure", f"this build of ggml has no {wanted}; it has {', '.join(devices)}")
+
+
 def _require_packages() -> None:
     for module in ("ggml", "gguf"):
-        require(module, "ulpwatch[ggml]")
+        require(module, "ggml-python gguf")
 
 
 def _device(kernel: Json) -> str:

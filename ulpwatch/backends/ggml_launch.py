@@ -1,4 +1,8 @@
-"""Each op as a ggml graph. ggml aborts on what it cannot do, so that is declined here first."""
+"""Builds a ggml graph for an op, and computes it on one device.
+
+ggml aborts on what it cannot do, so such cases are declined first. No ggml scheduler is used, so nothing
+falls back to the CPU unnoticed.
+"""
 
 import ctypes
 from collections.abc import Callable
@@ -12,16 +16,79 @@ import numpy as np
 
 from ulpwatch.backends.arrays import input_names, view
 from ulpwatch.backends.base import Call
-from ulpwatch.backends.ggml import kind_of
 from ulpwatch.backends.ggml_quants import quantized, split_operands
 from ulpwatch.errors import NoVerdictError, UnsupportedError
 from ulpwatch.tensors.dtypes import Array, Shape
 
 _TYPES = {"float32": ggml.GGML_TYPE_F32, "float16": ggml.GGML_TYPE_F16}
 
+_MAX_TENSORS = 16
+_CPU_FEATURES = ("avx2", "avx512", "fma", "f16c", "neon", "sve", "llamafile")
+
+
+def list_devices() -> dict[str, Any]:
+    devices = map(ggml.ggml_backend_dev_get, range(ggml.ggml_backend_dev_count()))
+    return {ggml.ggml_backend_dev_name(device).decode().lower(): device for device in devices}
+
+
+class GgmlDevice:
+    def __init__(self, device: Any, name: str, quantize: str | None) -> None:
+        self._quantize = quantize
+        self._backend: Any = ggml.ggml_backend_dev_init(device, None)
+        if not self._backend:
+            raise NoVerdictError("infrastructure", f"ggml cannot start {name}")
+        self.environment = {
+            "device": ggml.ggml_backend_dev_description(device).decode().strip(),
+            "driver": f"ggml {ggml.ggml_version().decode()}",
+            "backend": ggml.ggml_backend_name(self._backend).decode(),
+            "ggml-python": version("ggml-python"),
+        }
+        if name == "cpu":
+            built_with = (feature for feature in _CPU_FEATURES if getattr(ggml, f"ggml_cpu_has_{feature}")())
+            self.environment["flags"] = " ".join(built_with)
+
+    def launch(self, call: Call) -> None:
+        size = _MAX_TENSORS * ggml.ggml_tensor_overhead() + ggml.ggml_graph_overhead()
+        with ExitStack() as resources:
+            context: Any = ggml.ggml_init(
+                ggml.ggml_init_params(mem_size=size, mem_buffer=None, no_alloc=True)
+            )
+            resources.callback(ggml.ggml_free, context)
+            graph = Graph(context, call, self._quantize)
+            nodes = self._nodes(graph)
+            if not (memory := ggml.ggml_backend_alloc_ctx_tensors(context, self._backend)):
+                raise NoVerdictError("infrastructure", "ggml cannot allocate the tensors")
+            resources.callback(ggml.ggml_backend_buffer_free, memory)
+            # NaN in both float types, so that an element that is never written stands out.
+            ggml.ggml_backend_buffer_clear(memory, 0xFF)
+            self._compute(graph, nodes, call)
+
+    def _nodes(self, graph: "Graph") -> Any:
+        nodes = ggml.ggml_new_graph(graph.context)
+        ggml.ggml_build_forward_expand(nodes, graph.result)
+        for number in range(ggml.ggml_graph_n_nodes(nodes)):
+            node = ggml.ggml_graph_node(nodes, number)
+            if not ggml.ggml_backend_supports_op(self._backend, node):
+                raise UnsupportedError(f"this ggml device declines {ggml.ggml_op_desc(node).decode()}")
+        return nodes
+
+    def _compute(self, graph: "Graph", nodes: Any, call: Call) -> None:
+        for tensor, data in graph.leaves:
+            ggml.ggml_backend_tensor_set(tensor, data.ctypes.data, 0, data.nbytes)
+        if status := ggml.ggml_backend_graph_compute(self._backend, nodes):
+            raise NoVerdictError("crash", f"ggml's computation failed with status {status}")
+        out = view(call, "out")
+        result = np.empty(out.shape, out.dtype)
+        if (size := ggml.ggml_nbytes(graph.result)) != result.nbytes:
+            raise NoVerdictError(
+                "crash", f"ggml's result has {size} bytes, but the output has {result.nbytes}"
+            )
+        ggml.ggml_backend_tensor_get(graph.result, result.ctypes.data, 0, size)
+        out[...] = result
+
 
 class Graph:
-    """`result` is the last node, and `leaves` are the tensors to upload, each with its data."""
+    """An op's ggml graph. `result` is the last node, and `leaves` pairs each input tensor with its data."""
 
     def __init__(self, context: Any, call: Call, quantize: str | None) -> None:
         if call.op is None or call.op not in _BUILDERS:
@@ -61,7 +128,7 @@ def _pad_reflect_1d(graph: Graph) -> Any:
 def _mul_mat(graph: Graph) -> Any:
     weights, activations = split_operands(graph.op, graph.inputs, graph.quantize)
     batches = zip_longest(weights.shape[-3::-1], activations.shape[-3::-1], fillvalue=1)
-    if any(theirs % ours for ours, theirs in batches):
+    if any(activation_count % weight_count for weight_count, activation_count in batches):
         raise UnsupportedError("ggml repeats the weights over the activations' batches, but not the reverse")
     if graph.quantize:
         kind = getattr(ggml, f"GGML_TYPE_{graph.quantize}")
@@ -100,82 +167,3 @@ _BUILDERS: dict[str, Callable[[Graph], Any]] = {
     "rms_norm": _norm(ggml.ggml_rms_norm),
     "layer_norm": _norm(ggml.ggml_norm),
 }
-
-
-# MERGED: Computes a ggml graph on one device. No scheduler is used, so nothing falls back to the CPU unseen.
-
-
-_MAX_TENSORS = 16
-_CPU_FEATURES = ("avx2", "avx512", "fma", "f16c", "neon", "sve", "llamafile")
-
-
-def list_devices() -> dict[str, Any]:
-    devices = map(ggml.ggml_backend_dev_get, range(ggml.ggml_backend_dev_count()))
-    return {ggml.ggml_backend_dev_name(device).decode().lower(): device for device in devices}
-
-
-def _find_device(wanted: str) -> Any:
-    """By its name, or the first of a kind."""
-    devices = list_devices()
-    for name, device in devices.items():
-        number = name[len(name.rstrip("0123456789")) :]
-        if wanted in (name, kind_of(name), kind_of(name) + number):
-            return device
-    raise NoVerdictError("infrastructure", f"this build of ggml has no {wanted}; it has {', '.join(devices)}")
-
-
-class GgmlDevice:
-    def __init__(self, name: str, quantize: str | None) -> None:
-        device = _find_device(name)
-        self._quantize = quantize
-        self._backend: Any = ggml.ggml_backend_dev_init(device, None)
-        if not self._backend:
-            raise NoVerdictError("infrastructure", f"ggml cannot start {name}")
-        self.environment = {
-            "device": ggml.ggml_backend_dev_description(device).decode().strip(),
-            "driver": f"ggml {ggml.ggml_version().decode()}",
-            "backend": ggml.ggml_backend_name(self._backend).decode(),
-            "ggml-python": version("ggml-python"),
-        }
-        if name == "cpu":
-            built_with = (feature for feature in _CPU_FEATURES if getattr(ggml, f"ggml_cpu_has_{feature}")())
-            self.environment["flags"] = " ".join(built_with)
-
-    def launch(self, call: Call) -> None:
-        size = _MAX_TENSORS * ggml.ggml_tensor_overhead() + ggml.ggml_graph_overhead()
-        with ExitStack() as held:
-            context: Any = ggml.ggml_init(
-                ggml.ggml_init_params(mem_size=size, mem_buffer=None, no_alloc=True)
-            )
-            held.callback(ggml.ggml_free, context)
-            graph = Graph(context, call, self._quantize)
-            nodes = self._nodes(graph)
-            if not (memory := ggml.ggml_backend_alloc_ctx_tensors(context, self._backend)):
-                raise NoVerdictError("infrastructure", "ggml cannot allocate the tensors")
-            held.callback(ggml.ggml_backend_buffer_free, memory)
-            # NaN in both float types, so that an element that is never written stands out.
-            ggml.ggml_backend_buffer_clear(memory, 0xFF)
-            self._compute(graph, nodes, call)
-
-    def _nodes(self, graph: Graph) -> Any:
-        nodes = ggml.ggml_new_graph(graph.context)
-        ggml.ggml_build_forward_expand(nodes, graph.result)
-        for number in range(ggml.ggml_graph_n_nodes(nodes)):
-            node = ggml.ggml_graph_node(nodes, number)
-            if not ggml.ggml_backend_supports_op(self._backend, node):
-                raise UnsupportedError(f"this ggml device declines {ggml.ggml_op_desc(node).decode()}")
-        return nodes
-
-    def _compute(self, graph: Graph, nodes: Any, call: Call) -> None:
-        for tensor, data in graph.leaves:
-            ggml.ggml_backend_tensor_set(tensor, data.ctypes.data, 0, data.nbytes)
-        if status := ggml.ggml_backend_graph_compute(self._backend, nodes):
-            raise NoVerdictError("crash", f"ggml's computation failed with status {status}")
-        out = view(call, "out")
-        result = np.empty(out.shape, out.dtype)
-        if (size := ggml.ggml_nbytes(graph.result)) != result.nbytes:
-            raise NoVerdictError(
-                "crash", f"ggml's result has {size} bytes, but the output has {result.nbytes}"
-            )
-        ggml.ggml_backend_tensor_get(graph.result, result.ctypes.data, 0, size)
-        out[...] = result

@@ -1,4 +1,4 @@
-"""What ggml's mul_mat does to its operands before it multiplies them."""
+"""How ggml's mul_mat quantises its operands. The reference needs this too, so it does not import ggml."""
 
 import platform
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from ulpwatch.backends.probing import require
 from ulpwatch.errors import UnsupportedError
 from ulpwatch.tensors.dtypes import Array
 
-_BLOCK = 32
+_BLOCK_SIZE = 32
 
 
 def split_operands(op: str, inputs: Mapping[str, Array], quantize: str | None) -> tuple[Array, Array]:
@@ -17,14 +17,16 @@ def split_operands(op: str, inputs: Mapping[str, Array], quantize: str | None) -
     a, b = inputs["a"], inputs["b"]
     if not all(x.dtype.name in ("float32", "float16") and 2 <= x.ndim <= 4 and x.size for x in (a, b)):
         raise UnsupportedError("ggml multiplies non-empty float32 and float16 tensors of 2 to 4 dimensions")
-    if quantize and a.shape[-1] % _BLOCK:
-        raise UnsupportedError(f"{quantize} needs K to be a multiple of {_BLOCK}, and it is {a.shape[-1]}")
+    if quantize and a.shape[-1] % _BLOCK_SIZE:
+        raise UnsupportedError(
+            f"{quantize} needs K to be a multiple of {_BLOCK_SIZE}, and it is {a.shape[-1]}"
+        )
     return (b.mT, a) if op == "matmul" else (a, b)
 
 
 def quantized(weights: Array, quantize: str) -> Array:
-    """The bytes of each row, as a model file holds them."""
-    gguf = require("gguf", "ulpwatch[ggml]")
+    """The quantised bytes of each row of weights, as a model file holds them."""
+    gguf = require("gguf", "gguf")
     rows = np.ascontiguousarray(weights, np.float32)
     with np.errstate(all="ignore"):
         return np.asarray(gguf.quantize(rows, gguf.GGMLQuantizationType[quantize]))
@@ -33,10 +35,13 @@ def quantized(weights: Array, quantize: str) -> Array:
 def as_multiplied(
     weights: Array, activations: Array, quantize: str | None, on_cpu: bool
 ) -> tuple[Array, Array]:
-    """Only the CPU's treatment of the activations is known: a GPU's depends on the shape."""
+    """The weights and activations after the rounding that ggml applies before it multiplies.
+
+    Activations are rounded only for the CPU, since what a GPU does to them depends on the shape.
+    """
     with np.errstate(all="ignore"):
         if quantize:
-            gguf = require("gguf", "ulpwatch[ggml]")
+            gguf = require("gguf", "gguf")
             restored = gguf.dequantize(quantized(weights, quantize), gguf.GGMLQuantizationType[quantize])
             return restored, _through_q8_0(activations) if on_cpu else activations
         if on_cpu and weights.dtype == np.float16:
@@ -45,8 +50,8 @@ def as_multiplied(
 
 
 def _through_q8_0(a: Array) -> Array:
-    """As the CPU's vector code does it. gguf's plain version rounds ties away from zero, and this to even."""
-    blocks = a.astype(np.float32).reshape(-1, _BLOCK)
+    """Rounds to Q8_0 and back as ggml's SIMD code does, with ties to even, unlike gguf's own code."""
+    blocks = a.astype(np.float32).reshape(-1, _BLOCK_SIZE)
     largest = np.abs(blocks).max(-1, keepdims=True)
     scale = largest / np.float32(127)
     # These can differ in the last bit, which is enough to move a value to the next integer.

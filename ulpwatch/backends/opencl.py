@@ -1,4 +1,4 @@
-"""OpenCL kernels: their keys and routes. `opencl_device` runs them."""
+"""The OpenCL backend's keys, routes and probe. `opencl_launch` builds and runs the kernels."""
 
 import os
 from collections.abc import Iterator
@@ -26,17 +26,17 @@ _PROBE = {
 
 
 def load(kernel: Json, dtype: str) -> Loaded:
-    # Projects share no compile cache. The probe starts PoCL before this, and so keeps its quick, usual one.
+    # Projects must not share a compile cache. The probe starts PoCL earlier, so it keeps the default cache.
     os.environ["POCL_CACHE_DIR"] = str(Path(BUILD_FOLDER, "pocl").absolute())
-    require("pyopencl", "ulpwatch[opencl]")
-    from ulpwatch.backends.opencl_launch import Program, find_device
+    require("pyopencl", "pyopencl")
+    from ulpwatch.backends.opencl_launch import OpenclKernel, find_device
 
-    program = Program(find_device(_device(kernel)), kernel, dtype)
-    return Loaded(program.launch, program.environment)
+    built = OpenclKernel(find_device(_device(kernel)), kernel, dtype)
+    return Loaded(built.launch, built.environment)
 
 
 def probe() -> Iterator[Device]:
-    require("pyopencl", "ulpwatch[opencl]")
+    require("pyopencl", "pyopencl")
     from ulpwatch.backends.opencl_launch import find_device, kind_of, list_devices
 
     default_kind = kind_of(find_device(""))

@@ -33,7 +33,7 @@ def list_devices() -> list[Any]:
 
 
 def find_device(wanted: str) -> Any:
-    """The first of a kind, or the first whose name or platform's name contains `wanted`."""
+    """The first device of the kind `wanted`, or else the first whose name or platform contains `wanted`."""
     if not (devices := list_devices()):
         message = "there is no OpenCL device; install a driver, such as Debian's pocl-opencl-icd"
         raise NoVerdictError("infrastructure", message)
@@ -45,7 +45,7 @@ def find_device(wanted: str) -> Any:
     raise NoVerdictError("infrastructure", f"no OpenCL device matches {wanted!r}; there is {present}")
 
 
-class Program:
+class OpenclKernel:
     def __init__(self, device: Any, kernel: Json, dtype: str) -> None:
         flags = ["-cl-kernel-arg-info", f"-DULPWATCH_{dtype.upper()}", *kernel.get("flags", [])]
         with _failing_as("infrastructure"):
@@ -66,7 +66,7 @@ class Program:
         with _failing_as("infrastructure"):
             flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
             whole = {start: cl.Buffer(self._context, flags, hostbuf=data) for start, data in host.items()}
-            # By start, since a kernel's use of two overlapping sub-buffers is undefined.
+            # Aliased names share one sub-buffer, since using two that overlap is undefined behaviour.
             tensors = {
                 at.start: whole[at.start].get_sub_region(at.offset - at.start, at.stop - at.offset)
                 for at in call.buffers.values()
@@ -104,7 +104,7 @@ def _build(context: Any, source: str, entry: str, flags: list[str]) -> Any:
 
 
 def _check_arguments(kernel: Any, call: Call) -> None:
-    """Drivers check only an argument's size, so they would take an integer's bits for a float."""
+    """Checks the declared types. Drivers check only sizes, and would take an integer's bits for a float."""
     if kernel.num_args != len(call.arguments):
         message = f"the kernel takes {kernel.num_args} arguments, but `args` has {len(call.arguments)}"
         raise NoVerdictError("input", message)
@@ -120,7 +120,7 @@ def _check_arguments(kernel: Any, call: Call) -> None:
 def _fits(kind: str, declared: str) -> bool:
     if kind == "pointer" or declared.endswith("*"):
         return kind == "pointer" and declared.endswith("*")
-    # A typedef's name says nothing.
+    # Any other name is a typedef, whose type is unknown.
     built_in = declared in ("float", "double", "int", "uint", "long", "ulong")
     return not built_in or kind.startswith("float") == (declared in ("float", "double"))
 

@@ -12,13 +12,13 @@ _PROBE = {"source": "def kernel(x): return x + x"}
 
 
 def load(kernel: Json, dtype: str) -> Loaded:
-    # Imported here, so that a C kernel's process starts without them.
+    # Imported here, so that a C kernel's process starts without NumPy.
     import numpy as np
 
-    from ulpwatch.backends.python_launch import Function, TorchDevice
+    from ulpwatch.backends.python_launch import PythonKernel, TorchDevice
 
     device = TorchDevice(_device(kernel)) if _uses_torch(kernel) else None
-    function = Function(kernel["source"], kernel.get("entry", "kernel"), device)
+    function = PythonKernel(kernel["source"], kernel.get("entry", "kernel"), device)
     environment = {**host_environment(), "python": platform.python_version(), "numpy": np.__version__}
     environment |= device.environment() if device else {}
     return Loaded(function.launch, environment, function.takes_an_output)

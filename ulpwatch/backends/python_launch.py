@@ -1,4 +1,4 @@
-"""A call's buffers as PyTorch tensors on a device, with their guard zones around them there too."""
+"""Calls a Python kernel with NumPy arrays or PyTorch tensors, and stores what it returns."""
 
 import inspect
 import sys
@@ -17,7 +17,46 @@ from ulpwatch.tensors.convert import as_array
 from ulpwatch.tensors.dtypes import Array
 
 
+class PythonKernel:
+    """A kernel's function. It gets PyTorch tensors if there is a device, and otherwise NumPy arrays."""
+
+    def __init__(self, source: str, entry: str, device: "TorchDevice | None") -> None:
+        self._function = _import_function(source, entry)
+        self._device = device
+        self._parameters = inspect.signature(self._function).parameters
+
+    def takes_an_output(self, call: Call) -> bool:
+        return any(name in self._parameters for name in call.outputs)
+
+    def launch(self, call: Call) -> None:
+        if self._device is None:
+            results = self._results(call, {name: view(call, name) for name in call.buffers})
+        else:
+            tensors, memory = self._device.upload(call)
+            results = self._results(call, tensors)
+            with _blaming_the_kernel("crash"):
+                self._device.download(call, memory)
+        for name, result in results.items():
+            store(call, name, result, "the kernel returned")
+
+    def _results(self, call: Call, tensors: dict[str, Any]) -> dict[str, Array]:
+        takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
+        scalars = {
+            name: value for name, value in call.scalars.items() if takes_kwargs or name in self._parameters
+        }
+        passed = [*input_names(call), *(name for name in call.outputs if name in self._parameters)]
+        with _blaming_the_kernel("crash"):
+            returned = self._function(**{name: tensors[name] for name in passed}, **scalars)
+        passed_buffers = {call.buffers[name].start for name in passed}
+        must_return = [name for name in call.outputs if call.buffers[name].start not in passed_buffers]
+        named = _name_results(returned, call.outputs, must_return)
+        # An output that the function was handed is judged as it left it, whatever it returns.
+        return {name: _copy(value) for name, value in named.items() if name not in self._parameters}
+
+
 class TorchDevice:
+    """Moves a call's buffers to a PyTorch device and back, together with their guard zones."""
+
     def __init__(self, name: str) -> None:
         self._torch = require("torch", "torch")
         try:
@@ -42,7 +81,9 @@ class TorchDevice:
 
     def upload(self, call: Call) -> tuple[dict[str, Any], dict[int, Any]]:
         """The tensors by name, and the memory that holds them. On `cpu` that is the shared file itself."""
-        if self._device != self._torch.device("cpu") and not all(map(_has_zones, call.buffers.values())):
+        if self._device != self._torch.device("cpu") and not all(
+            map(_has_guard_zones, call.buffers.values())
+        ):
             raise NoVerdictError("input", f"guard pages need host memory, and {self._device} works on a copy")
         memory = {
             start: self._torch.from_numpy(data).to(self._device) for start, data in regions(call).items()
@@ -67,85 +108,45 @@ class TorchDevice:
         return elements.as_strided(buffer.shape, strides, (buffer.offset - buffer.start) // dtype.itemsize)
 
 
-def _has_zones(buffer: Buffer) -> bool:
-    """A tensor that lies against a guard page has no zone on that side."""
-    last = sum(
-        max(size - 1, 0) * stride for size, stride in zip(buffer.shape, buffer.byte_strides, strict=True)
-    )
-    return 0 < buffer.offset - buffer.start <= buffer.stop - buffer.offset - last
-
-
 def accelerator() -> str | None:
     """The kind of accelerator that PyTorch finds here, such as `cuda` or `mps`."""
     found = require("torch", "torch").accelerator
     return str(found.current_accelerator().type) if found.is_available() else None
 
 
-# MERGED: Calls a Python kernel: its arguments, and what it returns.
+def _has_guard_zones(buffer: Buffer) -> bool:
+    """False for a tensor that lies against a guard page, which leaves no zone on that side."""
+    last = sum(
+        max(size - 1, 0) * stride for size, stride in zip(buffer.shape, buffer.byte_strides, strict=True)
+    )
+    return 0 < buffer.offset - buffer.start <= buffer.stop - buffer.offset - last
 
 
-class Function:
-    """Gets PyTorch tensors if it has a device, and otherwise NumPy arrays."""
-
-    def __init__(self, source: str, entry: str, device: TorchDevice | None) -> None:
-        self._function = _import_function(source, entry)
-        self._device = device
-        self._parameters = inspect.signature(self._function).parameters
-
-    def takes_an_output(self, call: Call) -> bool:
-        return any(name in self._parameters for name in call.outputs)
-
-    def launch(self, call: Call) -> None:
-        if self._device is None:
-            results = self._results(call, {name: view(call, name) for name in call.buffers})
-        else:
-            tensors, memory = self._device.upload(call)
-            results = self._results(call, tensors)
-            with _blaming_the_kernel("crash"):
-                self._device.download(call, memory)
-        for name, result in results.items():
-            store(call, name, result, "the kernel returned")
-
-    def _results(self, call: Call, tensors: dict[str, Any]) -> dict[str, Array]:
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
-        scalars = {
-            name: value for name, value in call.scalars.items() if takes_any or name in self._parameters
-        }
-        passed = [*input_names(call), *(name for name in call.outputs if name in self._parameters)]
-        with _blaming_the_kernel("crash"):
-            returned = self._function(**{name: tensors[name] for name in passed}, **scalars)
-        reachable = {call.buffers[name].start for name in passed}
-        owed = [name for name in call.outputs if call.buffers[name].start not in reachable]
-        named = _by_name(returned, call.outputs, owed)
-        # An output that the function was handed is judged as it left it, whatever it returns.
-        return {name: _copy(value) for name, value in named.items() if name not in self._parameters}
-
-
-def _by_name(returned: object, outputs: list[str], owed: list[str]) -> dict[str, object]:
-    """`owed` are the outputs that the function could not have written in place."""
+def _name_results(returned: object, outputs: list[str], must_return: list[str]) -> dict[str, object]:
+    """Matches what the function returned to the outputs. It had no way to write `must_return` in place."""
     named: dict[str, object]
     if returned is None:
         named = {}
     elif isinstance(returned, Mapping):
         named = dict(returned)
     elif isinstance(returned, tuple) or (isinstance(returned, list) and len(outputs) > 1):
-        names = owed if len(returned) == len(owed) else outputs
+        names = must_return if len(returned) == len(must_return) else outputs
         if len(returned) != len(names):
             raise NoVerdictError(
                 "crash", f"the kernel returned {len(returned)} values for the outputs {outputs}"
             )
         named = dict(zip(names, returned, strict=True))
     else:
-        named = {(owed or outputs)[0]: returned}
-    if strangers := [name for name in named if name not in outputs]:
-        raise NoVerdictError("crash", f"the kernel returned {strangers}, but the outputs are {outputs}")
-    if missing := [name for name in owed if name not in named]:
+        named = {(must_return or outputs)[0]: returned}
+    if unknown_names := [name for name in named if name not in outputs]:
+        raise NoVerdictError("crash", f"the kernel returned {unknown_names}, but the outputs are {outputs}")
+    if missing := [name for name in must_return if name not in named]:
         raise NoVerdictError("crash", f"the kernel must return its output {missing[0]!r}")
     return named
 
 
 def _copy(value: object) -> Array:
-    """A result may be a view of a buffer that storing another one overwrites."""
+    """Copies a result, which may be a view of a buffer that storing another result will overwrite."""
     try:
         return as_array(value).copy()
     except InputError as error:
@@ -172,15 +173,16 @@ def _import_function(source: str, entry: str) -> Callable[..., Any]:
 
 @contextmanager
 def _blaming_the_kernel(kind: ErrorKind) -> Iterator[None]:
+    """Turns any exception into a NoVerdictError whose traceback shows only the kernel's own frames."""
     try:
         yield
     except BaseException as error:
         trace = traceback.TracebackException.from_exception(error)
-        ours = (
+        internal_files = (
             __file__,
             "contextlib.py",
             "<frozen importlib._bootstrap>",
             "<frozen importlib._bootstrap_external>",
         )
-        trace.stack[:] = [frame for frame in trace.stack if not frame.filename.endswith(ours)]
+        trace.stack[:] = [frame for frame in trace.stack if not frame.filename.endswith(internal_files)]
         raise NoVerdictError(kind, "".join(trace.format()).replace(f"{Path.cwd()}/", "")) from None

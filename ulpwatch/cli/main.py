@@ -1,4 +1,4 @@
-"""The `ulpwatch` command. Each subcommand imports what it needs when it runs, so that --help is quick."""
+"""The entry point of `ulpwatch`: it registers the commands, and turns errors into an exit status."""
 
 import io
 import sys
@@ -15,7 +15,7 @@ from ulpwatch.cli.commands.history import acknowledge, compare_runs, history
 from ulpwatch.cli.commands.importing import import_results
 from ulpwatch.cli.commands.repro import repro
 from ulpwatch.cli.commands.run import run
-from ulpwatch.cli.output import NO_VERDICT, complain
+from ulpwatch.cli.output import EXIT_NO_VERDICT, print_error
 from ulpwatch.errors import InputError, ServerError
 
 # The full distribution supplies these through entry points. `ulpwatch-client` has none of them.
@@ -83,9 +83,9 @@ def main() -> None:
     try:
         build()(prog_name="ulpwatch")
     except (InputError, OSError, ServerError) as error:
-        complain(str(error))
-        sys.exit(NO_VERDICT)
+        print_error(str(error))
+        sys.exit(EXIT_NO_VERDICT)
     except Exception:
         # Python would exit with 1, which here means that a kernel is wrong.
         traceback.print_exc()
-        sys.exit(NO_VERDICT)
+        sys.exit(EXIT_NO_VERDICT)

@@ -1,4 +1,4 @@
-"""How commands name a server, and a project or a result on it."""
+"""Options that several commands share, and the lookup of the project or result that they name."""
 
 import re
 from pathlib import Path
@@ -19,8 +19,16 @@ DataOption = Annotated[Path | None, typer.Option(help="A local server's data fol
 ProjectOption = Annotated[str | None, typer.Option(help="The project.", show_default="the only one")]
 
 
+Gate = Annotated[
+    Literal["any", "new"],
+    typer.Option(case_sensitive=False, help="Fail on any failure, or only on one that is new and not known."),
+]
+JunitFile = Annotated[Path | None, typer.Option(help="Write the results to this file as JUnit XML.")]
+NoDetect = Annotated[bool, typer.Option("--no-detect", help="Take nothing from git or the CI service.")]
+
+
 def locate_result(text: str, server: str) -> tuple[str, int]:
-    """The server and the id. An address names its own server."""
+    """Parses a result's id or its page's URL into a server and an id. A URL overrides `server`."""
     given = re.fullmatch(r"(?:(.+?)(?:/api/v1)?/results/)?([0-9]{1,18})/?(?:[?#].*)?", text.strip())
     if given is None:
         raise InputError(f"{text!r} is neither a result's id nor the address of its page")
@@ -28,11 +36,12 @@ def locate_result(text: str, server: str) -> tuple[str, int]:
 
 
 def choose_project(client: "Client", wanted: str | None) -> str:
+    """The project named `wanted`, or the server's only project if none is named."""
     from ulpwatch.client.http import RefusedError
 
     names = [project["name"] for page in client.pages("/projects") for project in page["items"]]
     if wanted and wanted not in names:
-        # With no token the list holds only public projects, and asking by name brings the demand for one.
+        # Without a token only public projects are listed. Asking by name makes the server demand one.
         try:
             if re.fullmatch(r"\w[\w.-]*", wanted):
                 return str(client.get(f"/projects/{wanted}")["name"])
@@ -45,13 +54,3 @@ def choose_project(client: "Client", wanted: str | None) -> str:
     if not wanted and len(names) > 1:
         raise InputError(f"the server has several projects. Choose from: {', '.join(names)}.", "--project")
     return wanted or str(names[0])
-
-
-Gate = Annotated[
-    Literal["any", "new"],
-    typer.Option(case_sensitive=False, help="Fail on any failure, or only on one that is new and not known."),
-]
-
-JunitFile = Annotated[Path | None, typer.Option(help="Write the results to this file as JUnit XML.")]
-
-NoDetect = Annotated[bool, typer.Option("--no-detect", help="Take nothing from git or the CI service.")]

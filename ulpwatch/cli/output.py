@@ -1,4 +1,4 @@
-"""What the commands print, and how they exit."""
+"""Terminal output for the commands: errors, JSON, plain tables, progress bars and the exit status."""
 
 import json
 import re
@@ -9,17 +9,23 @@ from typing import TYPE_CHECKING, NoReturn
 
 import typer
 
-NO_VERDICT = 2
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+EXIT_NO_VERDICT = 2
 _EXIT_CODES = {"passed": 0, "failed": 1}
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
+# A smaller scan is over before a bar could be read.
+_SHOWN_FROM_ELEMENTS = 2**24
+
 
 def plain_text(text: str) -> str:
-    """A compiler's or a kernel's words must not drive the terminal."""
+    """Removes control characters, so that a compiler's or a kernel's output cannot drive the terminal."""
     return _CONTROL_CHARACTERS.sub("", text)
 
 
-def complain(message: str) -> None:
+def print_error(message: str) -> None:
     print(f"error: {plain_text(message)}", file=sys.stderr)
 
 
@@ -28,10 +34,7 @@ def print_json(document: object) -> None:
 
 
 def exit_with(status: str) -> NoReturn:
-    raise typer.Exit(_EXIT_CODES.get(status, NO_VERDICT))
-
-
-# MERGED: Tables as plain text, which reads the same in a terminal, a pipe and a CI log.
+    raise typer.Exit(_EXIT_CODES.get(status, EXIT_NO_VERDICT))
 
 
 def one_line(value: object) -> str:
@@ -39,23 +42,14 @@ def one_line(value: object) -> str:
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """Nothing is cut or wrapped, so that a name can be copied."""
+    """A plain table, the same in a terminal and a log. Nothing is cut or wrapped, so names can be copied."""
     cells = [[one_line("-" if cell is None else cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-# MERGED: Progress bars, which show only on a terminal.
-
-
-if TYPE_CHECKING:
-    from rich.progress import Progress
-
-# A smaller scan is over before a bar could be read.
-_SHOWN_FROM_ELEMENTS = 2**24
-
-
 def progress_bar() -> "Progress":
+    """A bar on stderr, which shows only on a terminal."""
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
@@ -65,7 +59,7 @@ def progress_bar() -> "Progress":
 
 
 @contextmanager
-def showing_scans() -> Iterator[None]:
+def scan_progress_bars() -> Iterator[None]:
     """One bar for each large scan, for as long as it lasts."""
     from ulpwatch.scan import scanner
 

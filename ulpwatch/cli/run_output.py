@@ -1,3 +1,5 @@
+"""How `run` and `import` end: they print the finished run, write its CI reports, and exit by the gate."""
+
 import os
 import sys
 import textwrap
@@ -6,10 +8,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from ulpwatch.cli.output import exit_with, plain_text, print_json
-from ulpwatch.client.junit import write_junit
+from ulpwatch.client.ci_reports import append_step_summary, write_junit
 from ulpwatch.client.run_summary import (
     CHANGE_TITLES,
-    append_step_summary,
     describe_change,
     describe_commit,
     describe_counts,
@@ -24,7 +25,9 @@ from ulpwatch.jsonable import Json
 _CHANGES_SHOWN = 5
 
 
-def finish(finished: Json, gate: str = "any", junit: Path | None = None, as_json: bool = False) -> NoReturn:
+def report_and_exit(
+    finished: Json, gate: str = "any", junit: Path | None = None, as_json: bool = False
+) -> NoReturn:
     if as_json:
         print_json(finished)
     else:
@@ -40,7 +43,7 @@ def finish(finished: Json, gate: str = "any", junit: Path | None = None, as_json
 
 
 def _write_step_summary(finished: Json, gate: str) -> None:
-    """Nobody asked for it, so it must not cost the verdict."""
+    """A failure here is only a warning, since the user did not ask for the summary."""
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             append_step_summary(Path(path), finished, gate)
@@ -49,7 +52,7 @@ def _write_step_summary(finished: Json, gate: str) -> None:
 
 
 def _describe_run(finished: Json) -> str:
-    """Passes first, so that the failures are what stays on the screen."""
+    """Lists the passes first, so that the failures stay on the screen."""
     results = sorted(finished["results"], key=lambda result: result["status"] != "passed")
     changes = _describe_changes(finished["changes"]) if finished["changes"] else []
     total = f"\n{finished['status'].upper()}: {describe_counts(finished)}"

@@ -1,4 +1,7 @@
-"""What each CI service says about the job that is running."""
+"""Detects a run's commit, branch and other labels from git and the CI service.
+
+To support another service, write a function that returns its `Job`, and call it from `_current_job`.
+"""
 
 import json
 import os
@@ -17,8 +20,10 @@ _JENKINS_COMMITTER = "nobody@nowhere"
 
 @dataclass(frozen=True)
 class Job:
+    """What a CI service says about the job that is running."""
+
     commit: str | None = None
-    # A pull request merged into its target for this job alone. No history will ever hold it.
+    # The temporary merge of a pull request into its target, made for this job. No branch will contain it.
     trial_merge: str | None = None
     branch: str | None = None
     # Where the branch was before a push that may have been forced.
@@ -30,7 +35,119 @@ class Job:
     workspace: str | None = None
 
 
-def current_job(checkout: Checkout) -> Job | None:
+def detect(
+    folder: Path, commit: str | None = None, branch: str | None = None, suite: str | None = None
+) -> Json:
+    """Returns the labels for `POST /runs` that can be detected in `folder`.
+
+    `commit` and `branch` override what is detected. `suite` names a file in `folder`, all of whose cases are
+    being run. If a label is withheld, as for uncommitted changes, the reason goes to stderr.
+    """
+    checkout = Checkout(folder)
+    if checkout.refusal:
+        print(f"git gives no history: {checkout.refusal}", file=sys.stderr)
+    ci_job, head = _current_job(checkout), checkout.commit("HEAD")
+    job = _as_checked_out(ci_job, checkout, head)
+    job = _with_commit(commit, job, checkout) if commit else job
+    builds_on = _merge_target(job, head)
+    if head and not (commit or ci_job or _in_any_ci() or checkout.is_clean()):
+        print(
+            "Tracked files have uncommitted changes, so this run has no commit and stays out of the history. "
+            "--commit HEAD files it anyway.",
+            file=sys.stderr,
+        )
+        job, builds_on = replace(job, commit=None, branch=None), head.sha
+    tested, branch = checkout.commit(job.commit), branch or _valid_label(_branch_of(job))
+    graph: Json = {}
+    for tip in filter(None, [checkout.commit(builds_on), tested]):
+        graph |= checkout.parents(tip)
+    found = {
+        "commit": tested.sha if tested else job.commit,
+        "branch": branch,
+        # The server keeps these links for ever, so they come from commit objects and are never inferred.
+        "ancestors": tested and checkout.ancestors(tested),
+        "parents": graph,
+        "builds_on": builds_on,
+        "replaces": tested and branch and _replaced_commits(ci_job, checkout, branch, tested, graph),
+        # A file that a job generates may hold other cases in the next job.
+        "suite": suite and _valid_label(checkout.tracked_name(suite)),
+        "committed_at": tested and tested.committed_at,
+        "pull_request": _valid_label(job.pull_request),
+        "build_url": _valid_link(job.url),
+        "default_branch": _valid_label(job.default_branch),
+    }
+    return {key: value for key, value in found.items() if value}
+
+
+def _as_checked_out(job: Job | None, checkout: Checkout, head: Commit | None) -> Job:
+    """Corrects a job by the checkout, which may be of another commit than the one that started the job."""
+    if head is None:
+        return job or Job()
+    if job is None:
+        return Job(commit=head.sha, branch=checkout.branch(), default_branch=checkout.default_branch())
+    named = checkout.commit(job.commit)
+    is_workspace = job.workspace and Path(job.workspace).resolve() == checkout.root
+    if (job.commit or job.trial_merge) and not (named or is_workspace or checkout.commit(job.trial_merge)):
+        # The folder is in some other repository, such as a submodule.
+        return job
+    job = replace(job, default_branch=job.default_branch or checkout.default_branch())
+    if head.sha == job.trial_merge or (job.pull_request and head.parents[1:] and job.commit in head.parents):
+        return replace(job, trial_merge=head.sha)
+    if job.commit is None or named == head:
+        return replace(job, commit=head.sha)
+    local = checkout.branch()
+    # The pull request's branch has moved on since the job was queued.
+    if job.pull_request and local and local == job.branch != job.target_branch:
+        return replace(job, commit=head.sha)
+    return replace(job, commit=head.sha, trial_merge=None, branch=local, pull_request=None)
+
+
+def _with_commit(commit: str, job: Job, checkout: Checkout) -> Job:
+    """Applies --commit. Unless it is the job's own commit, the branch and pull request are dropped."""
+    tested = checkout.commit(commit)
+    sha = tested.sha if tested else commit
+    if sha in (job.commit, job.trial_merge):
+        return replace(job, commit=sha)
+    return replace(job, commit=sha, branch=None, pull_request=None)
+
+
+def _merge_target(job: Job, head: Commit | None) -> str | None:
+    """The commit that a pull request was merged into, if its trial merge is what is checked out."""
+    if head is None or head.sha != job.trial_merge or head.sha == job.commit:
+        return None
+    return next((parent for parent in head.parents if parent != job.commit), None)
+
+
+def _replaced_commits(
+    job: Job | None, checkout: Checkout, branch: str, commit: Commit, graph: Json
+) -> list[str]:
+    """The commits that a reset or force push removed from the branch.
+
+    In CI the reflog is ignored, since a service moves the branch back to retry an old job.
+    """
+    if job is None:
+        return checkout.dropped_from(branch, commit)
+    is_ancestor = any(job.former_tip in parents for parents in graph.values())
+    return [job.former_tip] if job.former_tip and job.commit == commit.sha and not is_ancestor else []
+
+
+def _branch_of(job: Job) -> str | None:
+    """The job's branch. A pull request from a fork's `main` becomes `pull/N`, so as not to pass for ours."""
+    if job.pull_request and job.branch and job.branch in (job.target_branch, job.default_branch):
+        return f"pull/{job.pull_request}"
+    return job.branch
+
+
+def _valid_label(text: str | None) -> str | None:
+    """Drops a label for which the server would refuse the whole run."""
+    return text if text and text.isprintable() and len(text) <= MAX_NAME_LENGTH else None
+
+
+def _valid_link(text: str | None) -> str | None:
+    return text if text and text.isprintable() and re.fullmatch(r"https?://\S{1,1990}", text) else None
+
+
+def _current_job(checkout: Checkout) -> Job | None:
     if _variable("GITHUB_ACTIONS"):
         return _github(checkout)
     if _variable("GITLAB_CI"):
@@ -42,19 +159,8 @@ def current_job(checkout: Checkout) -> Job | None:
     return None
 
 
-def in_some_ci() -> bool:
+def _in_any_ci() -> bool:
     return (_variable("CI") or "0").lower() not in ("0", "false")
-
-
-def _variable(name: str) -> str | None:
-    """Services write what does not apply as empty text, or as "false"."""
-    value = os.environ.get(name, "").strip()
-    return None if value in ("", "false") else value
-
-
-def _sha(text: str | None) -> str | None:
-    """Zeros stand for no commit."""
-    return text if text and text.strip("0") and re.fullmatch(r"[0-9a-fA-F]{4,64}", text) else None
 
 
 def _github(checkout: Checkout) -> Job:
@@ -64,32 +170,34 @@ def _github(checkout: Checkout) -> Job:
     job = Job(
         commit=_sha(_variable("GITHUB_SHA")),
         branch=reference.removeprefix("refs/heads/") if reference.startswith("refs/heads/") else None,
-        former_tip=_sha(_at(event, "before")) if _at(event, "forced") == "True" else None,
+        former_tip=_sha(_json_field(event, "before")) if _json_field(event, "forced") == "True" else None,
         pull_request=(numbered[1] or numbered[2]) if numbered else None,
-        default_branch=_at(event, "repository", "default_branch"),
+        default_branch=_json_field(event, "repository", "default_branch"),
         url=server and repository and run and f"{server}/{repository}/actions/runs/{run}",
         workspace=_variable("GITHUB_WORKSPACE"),
     )
-    head = _sha(_at(event, "pull_request", "head", "sha"))
-    on_base = _variable("GITHUB_EVENT_NAME") == "pull_request_target"
-    landed = job.branch and not on_base and _at(event, "pull_request", "merged") == "True"
-    if landed or not (head or reference.startswith("refs/pull/")):
+    head = _sha(_json_field(event, "pull_request", "head", "sha"))
+    runs_on_base = _variable("GITHUB_EVENT_NAME") == "pull_request_target"
+    merged = job.branch and not runs_on_base and _json_field(event, "pull_request", "merged") == "True"
+    if merged or not (head or reference.startswith("refs/pull/")):
         return job
-    merge = None if on_base else job.commit
+    merge = None if runs_on_base else job.commit
     if not head and (found := checkout.commit(merge)) and found.parents[1:]:
         head = found.parents[1]
     return replace(
         job,
         commit=head,
         trial_merge=merge,
-        branch=_at(event, "pull_request", "head", "ref") or _variable("GITHUB_HEAD_REF"),
-        pull_request=_at(event, "pull_request", "number") or _at(event, "number") or job.pull_request,
-        target_branch=_variable("GITHUB_BASE_REF") or _at(event, "pull_request", "base", "ref"),
+        branch=_json_field(event, "pull_request", "head", "ref") or _variable("GITHUB_HEAD_REF"),
+        pull_request=_json_field(event, "pull_request", "number")
+        or _json_field(event, "number")
+        or job.pull_request,
+        target_branch=_variable("GITHUB_BASE_REF") or _json_field(event, "pull_request", "base", "ref"),
     )
 
 
 def _github_event() -> Any:
-    """A container may be handed the variable and not the file."""
+    """The job's event, or None. A container may get the variable without the file that it names."""
     path = _variable("GITHUB_EVENT_PATH")
     try:
         return path and json.loads(Path(path).read_bytes())
@@ -98,7 +206,7 @@ def _github_event() -> Any:
         return None
 
 
-def _at(document: Any, *keys: str) -> str | None:
+def _json_field(document: Any, *keys: str) -> str | None:
     for key in keys:
         document = document.get(key) if isinstance(document, dict) else None
     return str(document) if isinstance(document, str | int) else None
@@ -154,110 +262,12 @@ def _jenkins(checkout: Checkout) -> Job:
     return job
 
 
-# MERGED: Which commit a run is about, from git and the CI service.
+def _variable(name: str) -> str | None:
+    """An environment variable, or None if it is empty or "false", as services write what does not apply."""
+    value = os.environ.get(name, "").strip()
+    return None if value in ("", "false") else value
 
 
-def detect(
-    folder: Path, commit: str | None = None, branch: str | None = None, suite: str | None = None
-) -> Json:
-    """The known ones of a run's labels, for `POST /runs`. What it holds back, it explains on stderr.
-
-    `suite` is the name of a file in `folder`, all of whose cases are being run.
-    """
-    checkout = Checkout(folder)
-    if checkout.refusal:
-        print(f"git gives no history: {checkout.refusal}", file=sys.stderr)
-    announced, head = current_job(checkout), checkout.commit("HEAD")
-    job = _as_checked_out(announced, checkout, head)
-    job = _about(commit, job, checkout) if commit else job
-    builds_on = _merge_target(job, head)
-    if head and not (commit or announced or in_some_ci() or checkout.is_clean()):
-        print(
-            "Tracked files have uncommitted changes, so this run has no commit and stays out of the history. "
-            "--commit HEAD files it anyway.",
-            file=sys.stderr,
-        )
-        job, builds_on = replace(job, commit=None, branch=None), head.sha
-    known, branch = checkout.commit(job.commit), branch or _label(_branch_of(job))
-    graph: Json = {}
-    for tip in filter(None, [checkout.commit(builds_on), known]):
-        graph |= checkout.parents(tip)
-    found = {
-        "commit": known.sha if known else job.commit,
-        "branch": branch,
-        # The server keeps these links for ever, so they come from commit objects and are never inferred.
-        "ancestors": known and checkout.ancestors(known),
-        "parents": graph,
-        "builds_on": builds_on,
-        "replaces": known and branch and _replaced(announced, checkout, branch, known, graph),
-        # A file that a job generates may hold other cases in the next job.
-        "suite": suite and _label(checkout.tracked_name(suite)),
-        "committed_at": known and known.committed_at,
-        "pull_request": _label(job.pull_request),
-        "build_url": _link(job.url),
-        "default_branch": _label(job.default_branch),
-    }
-    return {key: value for key, value in found.items() if value}
-
-
-def _as_checked_out(job: Job | None, checkout: Checkout, head: Commit | None) -> Job:
-    """A job may check out something other than what started it, and that is then what it tests."""
-    if head is None:
-        return job or Job()
-    if job is None:
-        return Job(commit=head.sha, branch=checkout.branch(), default_branch=checkout.default_branch())
-    named = checkout.commit(job.commit)
-    is_workspace = job.workspace and Path(job.workspace).resolve() == checkout.root
-    if (job.commit or job.trial_merge) and not (named or is_workspace or checkout.commit(job.trial_merge)):
-        # The folder is in some other repository, such as a submodule.
-        return job
-    job = replace(job, default_branch=job.default_branch or checkout.default_branch())
-    if head.sha == job.trial_merge or (job.pull_request and head.parents[1:] and job.commit in head.parents):
-        return replace(job, trial_merge=head.sha)
-    if job.commit is None or named == head:
-        return replace(job, commit=head.sha)
-    local = checkout.branch()
-    # The pull request's branch has moved on since the job was queued.
-    if job.pull_request and local and local == job.branch != job.target_branch:
-        return replace(job, commit=head.sha)
-    return replace(job, commit=head.sha, trial_merge=None, branch=local, pull_request=None)
-
-
-def _about(commit: str, job: Job, checkout: Checkout) -> Job:
-    """The job's branch and pull request belong to the job's commit, and to no other."""
-    known = checkout.commit(commit)
-    sha = known.sha if known else commit
-    if sha in (job.commit, job.trial_merge):
-        return replace(job, commit=sha)
-    return replace(job, commit=sha, branch=None, pull_request=None)
-
-
-def _merge_target(job: Job, head: Commit | None) -> str | None:
-    """What the pull request was merged into, if that trial merge is what is checked out."""
-    if head is None or head.sha != job.trial_merge or head.sha == job.commit:
-        return None
-    return next((parent for parent in head.parents if parent != job.commit), None)
-
-
-def _replaced(job: Job | None, checkout: Checkout, branch: str, commit: Commit, graph: Json) -> list[str]:
-    """A CI service's reflog is no evidence, since it moves the branch back to retry an old job."""
-    if job is None:
-        return checkout.dropped_from(branch, commit)
-    is_kept = any(job.former_tip in parents for parents in graph.values())
-    return [job.former_tip] if job.former_tip and job.commit == commit.sha and not is_kept else []
-
-
-def _branch_of(job: Job) -> str | None:
-    """A pull request from a fork's main must not pass for the project's own."""
-    if job.pull_request and job.branch and job.branch in (job.target_branch, job.default_branch):
-        return f"pull/{job.pull_request}"
-    return job.branch
-
-
-def _label(text: str | None) -> str | None:
-    """A detail that the server would refuse is not worth the run."""
-    return text if text and text.isprintable() and len(text) <= MAX_NAME_LENGTH else None
-
-
-def _link(text: str | None) -> str | None:
-    return text if text and text.isprintable() and re.fullmatch(r"https?://\S{1,1990}", text) else None
+def _sha(text: str | None) -> str | None:
+    """A commit's hash, or None. Services write all zeros for no commit."""
+    return text if text and text.strip("0") and re.fullmatch(r"[0-9a-fA-F]{4,64}", text) else None

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 TOKEN_FILE = "token"
-# The state of such a socket in /proc/net/tcp.
+# The state of a listening socket in /proc/net/tcp.
 _LISTENING = "0A"
 
 
@@ -25,7 +25,7 @@ def is_loopback(host: str) -> bool:
 
 
 def local_listeners(port: int) -> set[int]:
-    """The users who listen on this port of this host. Only Linux says."""
+    """The ids of the users who listen on this local port. Always empty except on Linux."""
     users = set()
     for table in ("tcp", "tcp6"):
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""A series' history as CSV."""
+"""One case's history as CSV, for `ulpwatch history --csv` and the server's download."""
 
 import csv
 import io
@@ -6,7 +6,7 @@ import io
 from ulpwatch.jsonable import Json
 
 _STATISTICS = ("max_abs", "mean_abs", "mean_signed", "rmse", "max_rel", "max_ulp", "cosine")
-# New columns go at the end: programs read these.
+# Add new columns at the end, since users' programs may read these by position.
 _COLUMNS = (
     *("case", "device", "branch", "commit", "committed_at", "status", "tolerance_used", *_STATISTICS),
     *("changed", "drift_statistic", "drift_before", "drift_after", "drift_factor", "flaky", "results"),
@@ -23,28 +23,28 @@ def history_csv(history: Json) -> str:
     writer.writerow(_COLUMNS)
     for item in history["items"]:
         row = _flatten(history, item)
-        writer.writerow(_inert(row.get(column)) for column in _COLUMNS)
+        writer.writerow(_escape_formula(row.get(column)) for column in _COLUMNS)
     return text.getvalue()
 
 
 def _flatten(history: Json, item: Json) -> Json:
-    stats, drift, known = item["stats"] or {}, item["drift"] or {}, item["acknowledgement"] or {}
+    stats, drift, acknowledgement = item["stats"] or {}, item["drift"] or {}, item["acknowledgement"] or {}
     return {
         **item,
         **{name: stats.get(name) for name in _STATISTICS},
         **{f"drift_{name}": value for name, value in drift.items()},
-        **{name: known.get(name) for name in ("note", "link", "author")},
+        **{name: acknowledgement.get(name) for name in ("note", "link", "author")},
         "case": history["case"],
         "device": history["device"],
         "changed": " ".join(item["changed"]),
         "flaky": int(item["flaky"]),
         "results": len(item["results"]),
-        "acknowledged": known.get("kind"),
+        "acknowledged": acknowledgement.get("kind"),
     }
 
 
-def _inert(cell: object) -> object:
-    """An apostrophe keeps text from running as a formula. A number keeps its sign."""
+def _escape_formula(cell: object) -> object:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula. Numbers are unchanged."""
     risky = isinstance(cell, str) and (
         cell.startswith(("\t", "\r")) or cell.lstrip().startswith(_FORMULA_SIGNS)
     )

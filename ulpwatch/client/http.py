@@ -1,4 +1,4 @@
-"""The calls that the commands make to a server."""
+"""The HTTP client of a ulpwatch server, with retries and the search for a token."""
 
 import json
 import os
@@ -22,16 +22,20 @@ from ulpwatch.tensors.files import read_tensor
 from ulpwatch.tensors.identity import canonical_bytes
 from ulpwatch.tensors.layout import TensorType
 
+# The field in which a saved run carries its Idempotency-Key header.
 IDEMPOTENCY_KEY = "idempotency_key"
 _RETRY_DELAYS_S = (0.2, 0.5, 1.0, 2.0)
 _LARGEST_PAGE = 500
-_PASSING_FAULTS = (429, 502, 503, 504)
-# A server that never answered is probably a wrong address. One that did is probably restarting.
+_RETRIED_STATUSES = (429, 502, 503, 504)
+# How long to retry. If the server has never answered the address is probably wrong, and otherwise it is
+# probably restarting.
 _FIRST_CONTACT_S = 4
-_PATIENCE_S = 120
+_RETRY_FOR_S = 120
 
 
 class RefusedError(ServerError):
+    """The server answered with an error of its own."""
+
     def __init__(self, status: int, problem: Json) -> None:
         hint = " Set ULPWATCH_TOKEN." if status == 401 else ""
         super().__init__(f"the server answered {status}: {problem['detail']}{hint}")
@@ -40,7 +44,10 @@ class RefusedError(ServerError):
 
 class Client:
     def __init__(self, server: str, data_folder: Path | None = None, writes: bool = True) -> None:
-        """A local server keeps its token in the data folder. A reader sends that one only on demand."""
+        """The token is ULPWATCH_TOKEN, or for a local server the one in `data_folder`.
+
+        A client that only reads (`writes=False`) sends the data folder's token only after a 401.
+        """
         try:
             url = httpx.URL(server if "://" in server else f"http://{server}")
         except httpx.InvalidURL as error:
@@ -65,10 +72,10 @@ class Client:
             timeout=httpx.Timeout(300, connect=5),
             trust_env=not local,
         )
-        self._patience_s = _FIRST_CONTACT_S
+        self._retry_for_s = _FIRST_CONTACT_S
 
     def _local_token(self) -> str:
-        """It is offered once. On a shared host, another user's server must not learn it."""
+        """Reads the data folder's token, at most once. It is never sent to another user's server."""
         path, self._token_file = self._token_file, None
         if not (path and path.is_file()):
             return ""
@@ -82,7 +89,7 @@ class Client:
         self._http.close()
 
     def upload(self, project: str, identifier: str, tensor: Array) -> None:
-        """Sends a tensor unless the project has it."""
+        """Uploads a tensor, unless the project already has it."""
         if self._send("HEAD", f"/tensors/{identifier}", params={"project": project}).is_success:
             return
         described = TensorType.of(tensor)
@@ -95,11 +102,11 @@ class Client:
         self._call("POST", "/tensors", params=query, content=_RawBytes(tensor))
 
     def ping(self) -> None:
-        """Storing a large run takes a while, so a hung server is found by a question that takes none."""
+        """A quick request with a short timeout. It detects a hung server, which a slow `submit` could not."""
         self._call("GET", "/runs", params={"limit": 1}, timeout=_FIRST_CONTACT_S)
 
     def submit(self, run: Json) -> Json:
-        """A saved run brings its own idempotency key, under `KEY`."""
+        """Posts a run, under its own IDEMPOTENCY_KEY if it has one."""
         headers = {
             "Idempotency-Key": run.get(IDEMPOTENCY_KEY) or str(uuid.uuid4()),
             "Content-Type": "application/json",
@@ -125,7 +132,7 @@ class Client:
             yield page
 
     def joined_pages(self, path: str, limit: int | None, **given: object) -> Json:
-        """The first page, with the items of as many others as `limit` needs."""
+        """Fetches up to `limit` items, or all of them, and returns them as one page."""
         # An unset variable in a script arrives as empty text.
         query = {key: value or None for key, value in given.items()}
         left = limit or sys.maxsize
@@ -174,7 +181,11 @@ class Client:
             ) from None
 
     def _send(self, method: str, path: str, **options: Any) -> httpx.Response:
-        """Any request may repeat: a run has an idempotency key, and the other writes go by content."""
+        """Sends a request, and retries through an outage.
+
+        Every request is safe to repeat: a run has an idempotency key, and other writes are identified by
+        their content.
+        """
         delays = chain(_RETRY_DELAYS_S, repeat(_RETRY_DELAYS_S[-1]))
         failing_since = None
         while True:
@@ -187,22 +198,22 @@ class Client:
                 if response.status_code == 401 and (token := self._local_token()):
                     self._http.headers["Authorization"] = f"Bearer {token}"
                     continue
-                asked = _retry_after_s(response)
-                if asked or not response.is_server_error:
-                    self._patience_s = _PATIENCE_S
-                if response.status_code not in _PASSING_FAULTS:
+                retry_after_s = _retry_after_s(response)
+                if retry_after_s or not response.is_server_error:
+                    self._retry_for_s = _RETRY_FOR_S
+                if response.status_code not in _RETRIED_STATUSES:
                     return response
-                delay = max(delay, asked)
+                delay = max(delay, retry_after_s)
                 fault = f"it answered {response.status_code}"
-                fault += f", and asks for a wait of {asked:,.0f} s" if asked else ""
+                fault += f", and asks for a wait of {retry_after_s:,.0f} s" if retry_after_s else ""
             failing_since = failing_since or time.monotonic()
-            if time.monotonic() + delay - failing_since > self._patience_s:
+            if time.monotonic() + delay - failing_since > self._retry_for_s:
                 raise ServerError(f"cannot reach the server at {self.server}: {fault}")
             time.sleep(delay)
 
 
 def _retry_after_s(response: httpx.Response) -> float:
-    """The header holds seconds or a date."""
+    """The wait that Retry-After asks for, in seconds or as a date. Zero if there is none."""
     text = response.headers.get("Retry-After", "")
     try:
         seconds = float(text) if text.isdecimal() else parsedate_to_datetime(text).timestamp() - time.time()

@@ -1,4 +1,7 @@
-"""From a file of results to runs that are ready to post. Their keys follow from their content."""
+"""Reads a saved run, or ggml's output, into runs that are ready to post.
+
+A run's idempotency key is a digest of its content, so importing a file twice gives one run.
+"""
 
 import json
 from collections import defaultdict
@@ -17,11 +20,11 @@ from ulpwatch.limits import MAX_TEXT_BYTES
 # Takes a commit and a branch, where they are given, and adds what else is known of them.
 Detect = Callable[[str | None, str | None], Json]
 
-_OF_THE_COMMIT = ("ancestors", "parents", "builds_on", "replaces", "committed_at", "pull_request")
+_COMMIT_FIELDS = ("ancestors", "parents", "builds_on", "replaces", "committed_at", "pull_request")
 
 
 def read_runs(path: Path, given: Json, detect: Detect) -> list[Json]:
-    """`given` holds those of project, commit, branch and device that replace the file's."""
+    """The runs in a file. `given` may hold a project, commit, branch and device to replace the file's."""
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             text = file.read(MAX_TEXT_BYTES + 1)
@@ -55,9 +58,9 @@ def _relabelled(run: Json, given: Json, detect: Detect) -> Json:
         return run
     run = {**run, **changed}
     if "commit" in changed:
-        kept = {key: value for key, value in run.items() if key not in _OF_THE_COMMIT}
+        kept = {key: value for key, value in run.items() if key not in _COMMIT_FIELDS}
         run = {**kept, **detect(run["commit"], given.get("branch"))}
-    # Under other labels it is another run.
+    # With other labels it is a different run, and needs a different key.
     return {**run, IDEMPOTENCY_KEY: digest(run)}
 
 

@@ -1,4 +1,7 @@
-"""From a comparison that was made here to a case for a server: its report, digests and a little evidence."""
+"""Turns comparisons that were judged locally into the bodies of `POST /runs`.
+
+Each case has its report, its digests and a little evidence: a heatmap, and for a failure some elements.
+"""
 
 import json
 import math
@@ -28,22 +31,30 @@ from ulpwatch.tensors.dtypes import DTYPES, Array
 from ulpwatch.tensors.identity import tensor_id
 from ulpwatch.tensors.layout import folded_shape
 
-_WHOLE_BYTES = 2**18
+_MAX_WHOLE_TENSOR_BYTES = 2**18
 _WINDOW_SIDE = 16
 _COARSE_CELLS = 32
-# All but two bits of a float32's fraction, which is as much as a colour shows.
+# Heatmap cells keep two bits of a float32's fraction, which is as much as a colour can show.
 _DROPPED_BITS = np.uint32(2**21 - 1)
-_LARGEST_KEPT = np.float32(1.75 * 2.0**127)
+_LARGEST_CELL = np.float32(1.75 * 2.0**127)
+
+# A server's default limit on a request's size, less room for the labels.
+_MAX_RUN_BYTES = 2**25 - 2**20
+_URGENCY = {"passed": 1, "error": 2, "failed": 3}
 
 
 class Reporter:
-    """Failures get their fine heatmaps, and small ones their whole tensors, until the budget is spent."""
+    """Builds cases from comparisons.
+
+    Until `budget_bytes` is spent, a failure gets its full heatmap, and a small one its whole tensors. After
+    that it gets a coarse heatmap and a window around the worst element.
+    """
 
     def __init__(self, budget_bytes: int) -> None:
         self._budget_bytes = budget_bytes
 
     def case_of(self, comparison: Comparison) -> Json:
-        """It has no name yet."""
+        """The case for a comparison. The caller adds its name."""
         heatmaps, evidence = {}, {}
         for part, output in comparison.outputs.items():
             heatmaps[part], evidence[part] = self._evidence(output)
@@ -66,17 +77,17 @@ class Reporter:
         report, actual, expected = output[:3]
         if not report.stats.count:
             return report.heatmap, {}
-        generous = report.failed and self._budget_bytes > 0
-        heatmap = report.heatmap if generous else _coarse(report.heatmap)
-        packed = {"heatmap": pack(rounded_up(heatmap.cells))}
+        in_full = report.failed and self._budget_bytes > 0
+        heatmap = report.heatmap if in_full else _coarse_heatmap(report.heatmap)
+        packed = {"heatmap": pack(round_up_cells(heatmap.cells))}
         corner: Json = {}
         if report.failed and expected is not None:
-            small = actual.nbytes + expected.nbytes <= _WHOLE_BYTES
-            if actual.size > _WINDOW_SIDE**2 and not (generous and small):
+            small = actual.nbytes + expected.nbytes <= _MAX_WHOLE_TENSOR_BYTES
+            if actual.size > _WINDOW_SIDE**2 and not (in_full and small):
                 corner, index = _window(report)
                 actual, expected = actual[index], expected[index]
             packed |= {"actual": pack(actual), "expected": pack(expected)}
-        self._budget_bytes -= sum(len(tensor["data"]) for tensor in packed.values()) if generous else 0
+        self._budget_bytes -= sum(len(tensor["data"]) for tensor in packed.values()) if in_full else 0
         return heatmap, {**packed, **corner}
 
 
@@ -84,14 +95,44 @@ def case_without_report(status: str, message: str) -> Json:
     return {"status": status, "message": storable_text(message)[:MAX_MESSAGE_LENGTH]}
 
 
-def rounded_up(cells: Array) -> Array:
-    """Fewer digits compress better. Zero, one, infinity and NaN stay, so no cell changes its verdict."""
-    finite = np.abs(np.where(np.isfinite(cells), np.minimum(cells, _LARGEST_KEPT), 0), dtype=np.float32)
+def status_of(case: Json) -> str:
+    return str(case.get("report", case)["status"])
+
+
+def split_into_runs(
+    labels: Json, cases: Sequence[Json], key: str, tests: Mapping[str, str] | None = None
+) -> list[Json]:
+    """Splits cases into as few runs as the server's limits allow. `tests` maps test names to outcomes.
+
+    If there are several runs, the last has the failures, since the newest run is seen first.
+    """
+    listed = dict(islice((tests or {}).items(), MAX_TESTS_PER_RUN))
+    room = _MAX_RUN_BYTES - len(json.dumps(listed))
+    batches = list(_batches(cases, room))
+    if len(batches) > 1:
+        urgent_first = sorted(cases, key=lambda case: -_URGENCY.get(status_of(case), 0))
+        batches = list(_batches(urgent_first, room))[::-1]
+    if listed and not batches:
+        batches = [[]]
+    runs = [
+        {IDEMPOTENCY_KEY: f"{key}-{number}", **labels, "cases": batch}
+        for number, batch in enumerate(batches, 1)
+    ]
+    if listed:
+        # A test whose result is in another run must not get a second one in this.
+        elsewhere = {case["name"] for batch in batches[:-1] for case in batch}
+        runs[-1]["tests"] = {name: outcome for name, outcome in listed.items() if name not in elsewhere}
+    return runs
+
+
+def round_up_cells(cells: Array) -> Array:
+    """Rounds cells up to few digits, to compress better. No cell crosses 1 and changes its verdict."""
+    finite = np.abs(np.where(np.isfinite(cells), np.minimum(cells, _LARGEST_CELL), 0), dtype=np.float32)
     rounded = ((finite.view(np.uint32) + _DROPPED_BITS) & ~_DROPPED_BITS).view(np.float32)
     return np.where(np.isfinite(cells), rounded, cells).astype(DTYPES["bfloat16"])
 
 
-def _coarse(heatmap: Heatmap) -> Heatmap:
+def _coarse_heatmap(heatmap: Heatmap) -> Heatmap:
     rows, columns = (cell_extent(length, _COARSE_CELLS) for length in heatmap.cells.shape)
     cell_shape = heatmap.cell_shape[0] * rows, heatmap.cell_shape[1] * columns
     return Heatmap(heatmap.metric, cell_shape, max_pool(heatmap.cells, (rows, columns), maximum=np.fmax))
@@ -116,7 +157,7 @@ def _window(report: Report) -> tuple[Json, tuple[Array, ...]]:
 
 def _digests(comparison: Comparison) -> Json:
     outputs = {part: tensor_id(output.actual) for part, output in comparison.outputs.items()}
-    # The report does not say whether such a limit was stated or derived.
+    # The report does not say whether these limits were stated or derived, so the digest records it.
     stated = [
         {key: str(check[key]) for key in DERIVED_FROM_INPUTS & check.keys()}
         for check in comparison.checks or []
@@ -128,41 +169,6 @@ def _digests(comparison: Comparison) -> Json:
             [list(filter(None, stated)), comparison.precision.model_dump(exclude_defaults=True)]
         ),
     }
-
-
-# MERGED: A run that is ready to post: the body of `POST /runs`, and its `idempotency_key`.
-
-
-# A server's default limit, less room for the labels.
-_MAX_BYTES = 2**25 - 2**20
-_URGENCY = {"passed": 1, "error": 2, "failed": 3}
-
-
-def status_of(case: Json) -> str:
-    return str(case.get("report", case)["status"])
-
-
-def split_into_runs(
-    labels: Json, cases: Sequence[Json], key: str, tests: Mapping[str, str] | None = None
-) -> list[Json]:
-    """As few as the limits allow. Of several, the last has the failures, as the newest run is seen first."""
-    listed = dict(islice((tests or {}).items(), MAX_TESTS_PER_RUN))
-    room = _MAX_BYTES - len(json.dumps(listed))
-    batches = list(_batches(cases, room))
-    if len(batches) > 1:
-        urgent_first = sorted(cases, key=lambda case: -_URGENCY.get(status_of(case), 0))
-        batches = list(_batches(urgent_first, room))[::-1]
-    if listed and not batches:
-        batches = [[]]
-    runs = [
-        {IDEMPOTENCY_KEY: f"{key}-{number}", **labels, "cases": batch}
-        for number, batch in enumerate(batches, 1)
-    ]
-    if listed:
-        # A test whose result is in another run must not get a second one in this.
-        elsewhere = {case["name"] for batch in batches[:-1] for case in batch}
-        runs[-1]["tests"] = {name: outcome for name, outcome in listed.items() if name not in elsewhere}
-    return runs
 
 
 def _batches(cases: Sequence[Json], room: int) -> Iterator[list[Json]]:

@@ -1,4 +1,4 @@
-"""A heatmap's cells as a picture, and what a page draws around it."""
+"""Draws a report's heatmap as a PNG, with its colour scale and the marker of the worst element."""
 
 import io
 import math
@@ -12,7 +12,7 @@ from ulpwatch.report.heatmap import cell_extent, max_pool
 from ulpwatch.tensors.dtypes import Array
 from ulpwatch.tensors.layout import folded_shape
 
-# Pale blues against strong reds: apart in lightness as well as hue, so colour blindness keeps them apart.
+# Pale blues and strong reds differ in lightness as well as hue, so colour-blind readers can tell them apart.
 _EXACT = (250, 251, 253)
 _COOL = [(232, 239, 247), (198, 216, 236), (150, 184, 219)]
 _WARM = [(240, 130, 20), (214, 48, 31), (128, 0, 38)]
@@ -24,7 +24,7 @@ _MIN_CELL_PIXELS = 2
 
 @dataclass(frozen=True)
 class ColourScale:
-    """Logarithmic: cool for the decades up to `pivot`, and warm for those above it."""
+    """A logarithmic scale with cool colours up to `pivot`, and warm ones above it."""
 
     pivot: float
 
@@ -32,7 +32,7 @@ class ColourScale:
     def of(cls, report: Json) -> "ColourScale":
         if report["heatmap"]["metric"] == "allowance":
             return cls(1.0)
-        # No element has a limit of its own, so a failure's largest errors are the warm ones.
+        # Without an allowance for each element, a failure's top two decades of error are drawn warm.
         largest = np.fmax(np.fmin(float(report["stats"]["max_abs"] or 1), 1e38), 1e-33)
         return cls(
             10.0 ** math.ceil(math.log10(largest) + 1e-6) / (100 if report["status"] == "failed" else 1)
@@ -67,10 +67,10 @@ def _ramp(stops: list[tuple[int, int, int]], position: Array) -> Array:
 
 
 def render_png(cells: Array, report: Json, size: int) -> bytes:
-    """At most `size` pixels a side. Cells are merged by their maximum, never by resampling."""
+    """A picture of at most `size` pixels a side. Cells are merged by their maximum, never by resampling."""
     rows, columns = (cell_extent(length, size // _MIN_CELL_PIXELS) for length in cells.shape)
     cells = max_pool(cells, (rows, columns), maximum=np.fmax)
-    width, height = picture_size(cells.shape, size)
+    width, height = _picture_size(cells.shape, size)
     picture = Image.fromarray(ColourScale.of(report).colours(cells)).resize(
         (width, height), Image.Resampling.NEAREST
     )
@@ -79,8 +79,8 @@ def render_png(cells: Array, report: Json, size: int) -> bytes:
     return buffer.getvalue()
 
 
-def picture_size(cells: tuple[int, ...], size: int) -> tuple[int, int]:
-    """Cells are square, unless that would leave a sliver."""
+def _picture_size(cells: tuple[int, ...], size: int) -> tuple[int, int]:
+    """The width and height in pixels. Cells are square, unless the picture would then be too thin."""
     height, width = (length * max(size // max(cells), size // 4 // length, 1) for length in cells)
     return width, height
 
@@ -95,7 +95,7 @@ def worst_position(report: Json) -> tuple[int, int] | None:
 
 
 def heatmap_frame(report: Json, size: int) -> Json:
-    """What the result page needs to frame the picture. The marker is in percent of its width and height."""
+    """What a page draws around the picture. `marker` is in percent of its height and width."""
     heatmap, position = report["heatmap"], worst_position(report)
     marker = position and [
         100 * (place // extent + 0.5) / cells
@@ -103,7 +103,7 @@ def heatmap_frame(report: Json, size: int) -> Json:
     ]
     return {
         "size": size,
-        "pixels": picture_size(tuple(heatmap["shape"]), size),
+        "pixels": _picture_size(tuple(heatmap["shape"]), size),
         "folded": folded_shape(tuple(report["shape"])),
         "marker": marker,
         "legend": ColourScale.of(report).legend(),

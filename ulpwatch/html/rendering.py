@@ -1,4 +1,4 @@
-"""Server-rendered pages. Everything that a template prints is escaped."""
+"""The Jinja environment, with its filters. Everything that a template prints is escaped."""
 
 import re
 import zlib
@@ -18,12 +18,12 @@ from ulpwatch.report import summary
 # Failures first: the order of results on a run's page, and of the counts beside a run.
 STATUS_ORDER = ("failed", "error", "running", "queued", "unsupported", "unchecked", "cancelled", "passed")
 
-_LINKED = {
+_LINK_TAGS = {
     "css": Markup('<link rel="stylesheet" href="{}">'),
     "js": Markup('<script src="{}" defer></script>'),
 }
-# A module waits for the document, as `defer` does.
-_INLINE = {"css": Markup("<style>{}</style>"), "js": Markup('<script type="module">{}</script>')}
+# An inline script cannot have `defer`, but a module waits for the document in the same way.
+_INLINE_TAGS = {"css": Markup("<style>{}</style>"), "js": Markup('<script type="module">{}</script>')}
 
 
 class Viewer(NamedTuple):
@@ -47,40 +47,42 @@ current_viewer = ContextVar("current_viewer", default=_ANONYMOUS)
 
 
 @cache
-def _static(name: str) -> str:
+def _read_static(name: str) -> str:
     return (files("ulpwatch.templates") / "static" / name).read_text("utf-8")
 
 
 @jinja2.pass_context
 def _assets(context: jinja2.runtime.Context, *names: str) -> Markup:
-    """Style sheets and scripts. A page with `offline` set holds them itself."""
+    """Tags for style sheets and scripts: links, or their whole text if the page has `offline` set."""
     tags = []
     for name in names:
-        kind, text = name.rpartition(".")[2], _static(name)
+        kind, text = name.rpartition(".")[2], _read_static(name)
         address = f"/static/{name}?{zlib.crc32(text.encode()):x}"
         tags.append(
-            _INLINE[kind].format(Markup(text)) if context["offline"] else _LINKED[kind].format(address)
+            _INLINE_TAGS[kind].format(Markup(text))
+            if context["offline"]
+            else _LINK_TAGS[kind].format(address)
         )
     return Markup("\n").join(tags)
 
 
-def _plain(figure: str) -> str:
-    """2.1e+05 reads 210,000, and 1.2e-06 reads 1.2e-6, as on the charts."""
+def _readable(figure: str) -> str:
+    """Writes 2.1e+05 as 210,000 and 1.2e-06 as 1.2e-6, as the charts do."""
     if re.fullmatch(r"-?([\d.]+e\+0[1-5]|\d{4,6})", figure):
         return f"{float(figure):,.0f}"
     return re.sub(r"e\+?(-?)0*(?=\d)", r"e\1", figure).replace("Infinity", "∞")
 
 
 def _figure(value: Any, digits: int = 3) -> str:
-    return _plain(summary.figure(value, digits))
+    return _readable(summary.figure(value, digits))
 
 
 def _value_and_limit(check: Json) -> list[str]:
-    return [_plain(figure) for figure in summary.value_and_limit(check)]
+    return [_readable(figure) for figure in summary.value_and_limit(check)]
 
 
 def _figures_apart(pair: list[Any]) -> list[str]:
-    return [_plain(figure) for figure in summary.figures_apart(pair[0], pair[1], 3)]
+    return [_readable(figure) for figure in summary.figures_apart(pair[0], pair[1], 3)]
 
 
 def _minute(moment: datetime) -> str:
@@ -96,7 +98,7 @@ _templates = jinja2.Environment(
 )
 _templates.globals.update(
     STATUS_ORDER=STATUS_ORDER,
-    ICON=f"data:image/svg+xml,{quote(_static('icon.svg'))}",
+    ICON=f"data:image/svg+xml,{quote(_read_static('icon.svg'))}",
     assets=_assets,
     offline=False,
     viewer=current_viewer.get,

@@ -1,4 +1,4 @@
-"""What the sections of a report need, on the server's page and in a file alike."""
+"""What the templates need to draw a report, and the self-contained page of `ulpwatch compare --html`."""
 
 import base64
 import re
@@ -22,9 +22,16 @@ from ulpwatch.jsonable import Json
 from ulpwatch.report.summary import element_figures
 from ulpwatch.tensors.pairing import FilePair
 
+# Limits on the full reports in a page of many tensors. Its table always lists every tensor.
+MAX_REPORTS = 50
+MAX_REPORTS_BYTES = 2**23
+_THUMBNAIL_SIZE = 512
+
 
 @dataclass(frozen=True)
 class ReportContext:
+    """A report with its charts, as templates/report.html takes it. `part` names one of several outputs."""
+
     report: Json
     # None where the page has no explorer for this report.
     embedding: Json | None
@@ -40,7 +47,7 @@ class ReportContext:
         return cls(report, embedding, part, histogram_of(report["stats"]), scatter, guard_diagram_of(report))
 
     def aligned_values(self, entries: list[Json], side: int) -> list[str]:
-        """Actual (0) or expected (1). Padded, so that set flush right in a fixed pitch the points line up."""
+        """The entries' actual (side 0) or expected (side 1) values, padded so that decimal points line up."""
         texts = [element_figures(entry, self.report["dtype"])[side] for entry in entries]
         tails = [len(re.sub(r"^[^.\d]*[\d,]*", "", text)) for text in texts]
         return [text + " " * (max(tails) - tail) for text, tail in zip(texts, tails, strict=True)]
@@ -50,24 +57,17 @@ class ReportContext:
         return f"?{part}{element_query(index)}#explorer"
 
 
-# MERGED: The result page as one file, for `ulpwatch compare --html`.
-
-
-# For the reports of many tensors together. The table lists every tensor whatever it takes.
-MAX_REPORTS = 50
-REPORTS_BYTES = 2**23
-_THUMBNAIL_SIZE = 512
-
-
-class Picture(NamedTuple):
+class _Thumbnail(NamedTuple):
     address: str
     legend: list[tuple[str, str]]
 
 
 def render_offline_page(files: FilePair, checks: Checks | None, found: Assessed | Json) -> str:
-    """`found` is one comparison, or the results of many."""
+    """The page for one comparison, or for the results of many that were matched by name."""
     if isinstance(found, Assessed):
-        return render_text("result/file.html", offline=True, files=files, report_context=_shown(found, True))
+        return render_text(
+            "result/file.html", offline=True, files=files, report_context=_report_context(found, True)
+        )
     results = sorted(found["results"], key=lambda result: STATUS_ORDER.index(result["status"]))
     failed = [result["name"] for result in results if result["status"] == "failed"]
     counts = Counter(result["status"] for result in results)
@@ -78,32 +78,39 @@ def render_offline_page(files: FilePair, checks: Checks | None, found: Assessed 
         status=found["status"],
         results=results,
         tally={"counts": counts},
-        reports=dict(_reports(files, checks, failed)),
+        reports=dict(_failure_sections(files, checks, failed)),
     )
 
 
-def _reports(files: FilePair, checks: Checks | None, names: list[str]) -> Iterator[tuple[str, Markup]]:
-    """Each pair is judged again, so that only one is in memory. The first has the page's explorer."""
-    spent = 0
+def _failure_sections(
+    files: FilePair, checks: Checks | None, names: list[str]
+) -> Iterator[tuple[str, Markup]]:
+    """Renders each named failure. Only the first gets an explorer, and the others a thumbnail.
+
+    Each pair is judged again, so that only one is in memory at a time.
+    """
+    total_bytes = 0
     for number, name in enumerate(names[:MAX_REPORTS]):
-        if spent > REPORTS_BYTES:
+        if total_bytes > MAX_REPORTS_BYTES:
             return
         judged = judge_pair(files.pick(name).read(), checks)
-        shown = _shown(judged, explored=number == 0)
-        picture = _picture(judged, shown.report) if number and judged.report.stats.count else None
-        text = render_text("result/tensor.html", offline=True, report_context=shown, picture=picture)
-        spent += len(text)
+        context = _report_context(judged, with_explorer=number == 0)
+        picture = _thumbnail(judged, context.report) if number and judged.report.stats.count else None
+        text = render_text("result/tensor.html", offline=True, report_context=context, picture=picture)
+        total_bytes += len(text)
         yield name, Markup(text)
 
 
-def _shown(judged: Assessed, explored: bool) -> ReportContext:
+def _report_context(judged: Assessed, with_explorer: bool) -> ReportContext:
     report, actual, expected = judged[:3]
     assert expected is not None, "two files are never sampled"
-    embedding = offline_embedding(report, actual, expected) if explored else None
+    embedding = offline_embedding(report, actual, expected) if with_explorer else None
     described = report.to_dict()
     return ReportContext.of(described, embedding, scatter_of(elements_of(judged, described)))
 
 
-def _picture(judged: Assessed, report: Json) -> Picture:
+def _thumbnail(judged: Assessed, report: Json) -> _Thumbnail:
     png = render_png(judged.report.heatmap.cells, report, _THUMBNAIL_SIZE)
-    return Picture(f"data:image/png;base64,{base64.b64encode(png).decode()}", ColourScale.of(report).legend())
+    return _Thumbnail(
+        f"data:image/png;base64,{base64.b64encode(png).decode()}", ColourScale.of(report).legend()
+    )

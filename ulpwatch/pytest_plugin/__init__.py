@@ -1,4 +1,7 @@
-"""The pytest plugin. Every pytest session loads this file, so it imports the rest only when asked to."""
+"""The pytest plugin: `recording` runs beside the tests, and `posting` in the main process.
+
+Every pytest session loads this file, so it imports the rest only when --ulpwatch-server is given.
+"""
 
 from __future__ import annotations
 

@@ -16,17 +16,17 @@ from ulpwatch.jsonable import Json
 from ulpwatch.observers import OBSERVERS, Comparison
 from ulpwatch.pytest_plugin import MARKER
 
-# The attribute of a test's report, and the key of a worker's output, that carry cases as JSON text.
-CARRIER = "ulpwatch_cases"
-DESELECTED = "ulpwatch_deselected"
+# Cases reach the main process as JSON text under this name, on a test's report or in a worker's output.
+CASES_KEY = "ulpwatch_cases"
+DESELECTED_KEY = "ulpwatch_deselected"
 SESSION = "pytest session"
 _EVIDENCE_BYTES = 2**23
-_EXPECTED = "The comparison did not pass, as the test expects."
+_EXPECTED_FAILURE = "The comparison did not pass, as the test expects."
 
 
 @dataclass(eq=False)
 class _Owner:
-    """A test, fixture or module. Each xdist worker goes through a `shared` one again."""
+    """The test, fixture or module that names a comparison. Every xdist worker repeats a `shared` one."""
 
     name: str
     shared: bool = False
@@ -34,8 +34,8 @@ class _Owner:
     comparisons: int = 0
 
 
-def plain_id(node_id: str) -> str:
-    """Without the group that `--dist loadgroup` appends."""
+def plain_node_id(node_id: str) -> str:
+    """A node id without the group that `--dist loadgroup` appends."""
     return re.sub(r"(::.*)@[^\]@]*$", r"\1", node_id)
 
 
@@ -44,35 +44,35 @@ class Recorder:
         workers = getattr(config, "workerinput", {}).get("workercount", 1)
         self._reporter = Reporter(_EVIDENCE_BYTES // workers)
         self._owners = [_Owner(SESSION, shared=True)]
-        self._runner = threading.current_thread()
+        self._test_thread = threading.current_thread()
         self._lock = threading.Lock()
         self.deselected = False
         self._pending: list[tuple[str, _Owner, Json]] = []
         OBSERVERS.append(self._observe)
         config.add_cleanup(lambda: OBSERVERS.remove(self._observe))
         # For each open `raises` block, the cases in it that did not pass.
-        self._raising: dict[int, list[Json]] = {}
+        self._open_raises_blocks: dict[int, list[Json]] = {}
         patches = pytest.MonkeyPatch()
         config.add_cleanup(patches.undo)
         for block in (pytest.raises(AssertionError), unittest.TestCase().assertRaises(AssertionError)):  # noqa: PT027
-            self._watch(type(block), patches)
+            self._patch_raises(type(block), patches)
 
-    def _watch(self, kind: Any, patches: pytest.MonkeyPatch) -> None:
-        """pytest has no hook for `raises`, and only the block knows that a failure was wanted."""
+    def _patch_raises(self, kind: Any, patches: pytest.MonkeyPatch) -> None:
+        """Patches a `raises` block, for which pytest has no hook, so that a failure it catches passes."""
         enter, leave = kind.__enter__, kind.__exit__
 
         def entered(block: object) -> object:
-            self._raising[id(block)] = []
+            self._open_raises_blocks[id(block)] = []
             return enter(block)
 
         def left(block: object, raised: object, error: object, traceback: object) -> object:
             __tracebackhide__ = True
-            cases = self._raising.pop(id(block), [])
+            cases = self._open_raises_blocks.pop(id(block), [])
             caught = leave(block, raised, error, traceback)
             for case in cases if caught and isinstance(error, AssertionError) else ():
                 digests = case["digests"]
                 case.clear()
-                case.update(case_without_report("passed", _EXPECTED), digests=digests)
+                case.update(case_without_report("passed", _EXPECTED_FAILURE), digests=digests)
             return caught
 
         patches.setattr(kind, "__enter__", entered)
@@ -83,15 +83,15 @@ class Recorder:
         if owner.ignored:
             return
         case = self._reporter.case_of(comparison)
-        # Other threads race, so theirs are numbered by their inputs and not as they arrive.
-        order = "" if threading.current_thread() is self._runner else json.dumps(case["digests"])
+        # Other threads finish in any order, so their comparisons are numbered by their digests.
+        order = "" if threading.current_thread() is self._test_thread else json.dumps(case["digests"])
         with self._lock:
             self._pending.append((order, owner, case))
-        for cases in () if comparison.report.passed else list(self._raising.values()):
+        for cases in () if comparison.report.passed else list(self._open_raises_blocks.values()):
             cases.append(case)
 
     def take(self) -> str:
-        """What was compared since the last call."""
+        """Removes and returns, as JSON, the cases recorded since the last call."""
         with self._lock:
             pending, self._pending = self._pending, []
         entries = []
@@ -120,19 +120,19 @@ class Recorder:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, object, object]:
         # Each attempt at a test begins here, and counts from one.
-        self._runner = threading.current_thread()
-        self._owners[1:] = [_Owner(plain_id(item.nodeid), ignored=bool(item.get_closest_marker(MARKER)))]
+        self._test_thread = threading.current_thread()
+        self._owners[1:] = [_Owner(plain_node_id(item.nodeid), ignored=bool(item.get_closest_marker(MARKER)))]
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
-        """A wide fixture is not named after the test that happens to need it first."""
+        """Names a fixture's comparisons after the fixture, and not after the test that first needs it."""
         shared = request.scope != "function"
-        place = plain_id(request.node.nodeid) or fixturedef.baseid or SESSION
+        place = plain_node_id(request.node.nodeid) or fixturedef.baseid or SESSION
         param = f"[{request.param_index}]" if shared and hasattr(request, "param") else ""
         ignored = bool(request.node.get_closest_marker(MARKER))
         owner = _Owner(f"{place}::{fixturedef.argname}{param}", shared, ignored)
-        # Finalizers run last first, so these two enclose the fixture's own.
+        # Finalizers run in reverse order, so these two enclose the fixture's own teardown.
         request.addfinalizer(lambda: self._leave(owner))
         try:
             with self._owned_by(owner):
@@ -143,7 +143,7 @@ class Recorder:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        setattr(report, CARRIER, self.take())
+        setattr(report, CASES_KEY, self.take())
         return report
 
     def pytest_deselected(self, items: list[pytest.Item]) -> None:
@@ -152,4 +152,4 @@ class Recorder:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if hasattr(session.config, "workeroutput"):
-            session.config.workeroutput |= {CARRIER: self.take(), DESELECTED: self.deselected}
+            session.config.workeroutput |= {CASES_KEY: self.take(), DESELECTED_KEY: self.deselected}

@@ -1,4 +1,4 @@
-"""What a worker allows the code that it is sent. docs/explanation/security.md describes it."""
+"""What a worker allows a submitted kernel: resource limits, environment variables and visible files."""
 
 import os
 import re
@@ -11,13 +11,14 @@ from typing import Literal
 
 Isolation = Literal["bubblewrap", "none"]
 
+# The environment variables that a kernel inherits by default.
 _SYSTEM = "PATH HOME USER LOGNAME TZ LANG LANGUAGE LC_* LD_LIBRARY_PATH DYLD_LIBRARY_PATH"
 _COMPILERS = "CC CXX CPATH C_INCLUDE_PATH CPLUS_INCLUDE_PATH LIBRARY_PATH SDKROOT DEVELOPER_DIR"
 _GPUS = "CUDA_* CUBLAS_* CUDNN_* NVIDIA_* ROCM_* ROCR_* ROCBLAS_* HIP_* HSA_* MIOPEN_* GPU_* ZE_* VK_*"
 _OPENCL = "OCL_* OPENCL_* POCL_* PYOPENCL_* RUSTICL_*"
 _THREADS = "OMP_* GOMP_* KMP_* MKL_* OPENBLAS_* NVPL_*"
 _PYTHON = "PYTHON[A-Z]* VIRTUAL_ENV CONDA_PREFIX NPY_* TORCH_* PYTORCH_* ATEN_* TRITON_* GGML_*"
-_USUAL_VARIABLES = " ".join((_SYSTEM, _COMPILERS, _GPUS, _OPENCL, _THREADS, _PYTHON)).split()
+_DEFAULT_VARIABLES = " ".join((_SYSTEM, _COMPILERS, _GPUS, _OPENCL, _THREADS, _PYTHON)).split()
 # Vendors' prefixes also cover such names as NVIDIA_API_KEY.
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL")
 
@@ -30,7 +31,7 @@ _MISSING_FILE_HINT = (
 
 @dataclass(frozen=True)
 class Limits:
-    """Each holds for one kernel, with its compiler and all else that it starts."""
+    """Limits on one kernel, together with its compiler and every other process that it starts."""
 
     memory_bytes: int
     processes: int
@@ -40,8 +41,10 @@ class Limits:
 
 @dataclass(frozen=True)
 class Bubblewrap:
+    """The installed `bwrap` program, and the host's paths that it shows and hides."""
+
     program: str
-    # Of the options that older versions lack, those that this one has.
+    # Which of `bubblewrap.NEWER_OPTIONS` this version supports.
     newer_options: tuple[str, ...]
     shown: tuple[Path, ...]
     hidden: tuple[Path, ...]
@@ -49,10 +52,10 @@ class Bubblewrap:
 
 @dataclass(frozen=True)
 class Sandbox:
-    """Without bubblewrap the limits and the choice of variables remain, which stop only mistakes."""
+    """Without bubblewrap only the limits and the filter on variables apply, which stop only mistakes."""
 
     limits: Limits
-    # Names or patterns, beyond the usual ones.
+    # Names or patterns of further environment variables to pass on.
     variables: tuple[str, ...]
     bubblewrap: Bubblewrap | None
 
@@ -61,22 +64,22 @@ class Sandbox:
         return "bubblewrap" if self.bubblewrap else "none"
 
     def environment(self, folder: Path) -> dict[str, str]:
-        kept = {name: value for name, value in os.environ.items() if self._passes(name, value)}
+        inherited = {name: value for name, value in os.environ.items() if self._is_inherited(name, value)}
         if self.bubblewrap:
             # Python finds the user's own packages from HOME.
-            kept |= {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
-        return {**kept, "TMPDIR": str(folder)}
+            inherited |= {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
+        return {**inherited, "TMPDIR": str(folder)}
 
     def explained(self, message: str, log: str = "") -> str:
-        """An error's message, with the way out if the sandbox may be its cause."""
+        """Adds a hint to an error's message if the sandbox may have hidden a file that was needed."""
         if self.bubblewrap and _MISSING_FILE.search(message + log):
             return f"{message}\n{_MISSING_FILE_HINT}"
         return message
 
-    def _passes(self, name: str, value: str) -> bool:
+    def _is_inherited(self, name: str, value: str) -> bool:
         if _matches(name, self.variables):
             return not name.upper().startswith("ULPWATCH_")
-        return _matches(name, _USUAL_VARIABLES) and not _SECRET_NAME.search(name) and "://" not in value
+        return _matches(name, _DEFAULT_VARIABLES) and not _SECRET_NAME.search(name) and "://" not in value
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

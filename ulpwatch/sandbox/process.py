@@ -1,4 +1,8 @@
-"""A process that runs a kernel or a probe: in a worker's sandbox, or with none in a local run."""
+"""The process of a kernel or a probe, and the monitor that holds it to a worker's limits.
+
+Usage is polled from /proc, because resource limits do not suffice: RLIMIT_AS counts address space that CUDA
+and PyTorch only reserve, and RLIMIT_NPROC does not apply to root.
+"""
 
 import contextlib
 import os
@@ -19,9 +23,18 @@ from ulpwatch.sandbox.policy import Limits, Sandbox
 from ulpwatch.sandbox.untrusted_files import folder_bytes
 
 _MEASURE_EVERY_S = 0.1
+_STATUS_FIELDS = re.compile(rb"^(PPid|Threads|RssAnon|RssShmem|VmSwap):\s*(\d+)", re.MULTILINE)
+_LIMIT_UNITS = {
+    "memory_bytes": "bytes of memory",
+    "processes": "processes and threads",
+    "disk_bytes": "bytes of files",
+    "output_bytes": "bytes of printed output",
+}
 
 
 class KernelProcess:
+    """Runs in a worker's sandbox, or unconfined if `sandbox` is None, as in a local run."""
+
     def __init__(
         self,
         command: Sequence[str],
@@ -31,19 +44,19 @@ class KernelProcess:
         pass_fds: Sequence[int],
     ) -> None:
         """`command` is a Python module and its arguments. `output` gets all that it prints."""
-        self._breach: NoVerdictError | None = None
+        self._violation: NoVerdictError | None = None
         self._measuring = threading.Lock()
         self._ended = threading.Event()
-        self._reports: IO[bytes] | None = None
+        self._status_pipe: IO[bytes] | None = None
         wrapper: list[str] = []
-        with contextlib.ExitStack() as handed_over:
+        with contextlib.ExitStack() as child_fds:
             if sandbox:
-                limits, report_sink = sandbox.limits, -1
+                limits, status_sink = sandbox.limits, -1
                 if sandbox.bubblewrap:
                     wrapper = bubblewrap_command(sandbox.bubblewrap, folder, limits.memory_bytes)
-                    report_sink = self._open_reports(handed_over)
-                    pass_fds = [*pass_fds, report_sink]
-                numbers = map(str, (limits.disk_bytes, limits.processes, report_sink))
+                    status_sink = self._open_status_pipe(child_fds)
+                    pass_fds = [*pass_fds, status_sink]
+                numbers = map(str, (limits.disk_bytes, limits.processes, status_sink))
                 command = ["ulpwatch.sandbox.start", *numbers, *command]
             environment = sandbox.environment(folder) if sandbox else kernel_environment(folder)
             self._child = TetheredProcess(
@@ -57,55 +70,59 @@ class KernelProcess:
                 stdout=output,
                 stderr=subprocess.STDOUT,
             )
-        self._usage = Usage(self._child.process.pid, folder, sandbox) if sandbox else None
+        self._monitor = _UsageMonitor(self._child.process.pid, folder, sandbox) if sandbox else None
         if sandbox:
-            # Also between launches, when what a kernel started may still be running.
+            # Measured between launches too, since a kernel may leave processes running.
             threading.Thread(target=self._watch, daemon=True).start()
 
     @property
     def alive(self) -> bool:
-        return self._breach is None and self._child.process.poll() is None
+        return self._violation is None and self._child.process.poll() is None
 
     def wait(self, timeout_s: float | None = None) -> int:
-        """Its exit status, or minus its signal. Raises NoVerdictError if a limit or the sandbox ended it."""
+        """Returns the exit status, or minus the signal's number.
+
+        Raises NoVerdictError if the process passed a limit, or if the sandbox itself failed.
+        """
         status = self._child.process.wait(timeout_s)
-        if self._breach:
-            raise self._breach
-        if self._reports is None:
+        if self._violation:
+            raise self._violation
+        if self._status_pipe is None:
             return status
-        if reported := self._reports.read(16):
+        if reported := self._status_pipe.read(16):
             return int(reported)
-        # A kernel can reach neither bubblewrap nor the process that reports.
+        # No status came. A kernel cannot signal bubblewrap or the sandbox's init, so it is not to blame.
         if status in (-signal.SIGKILL, 128 + signal.SIGKILL):
             return -signal.SIGKILL
         raise NoVerdictError("infrastructure", f"bubblewrap ended with status {status}")
 
     def check_limits(self) -> None:
+        """Measures now. Past a limit, kills the process and raises NoVerdictError."""
         with self._measuring:
-            if self._usage and not self._breach and not self._ended.is_set():
+            if self._monitor and not self._violation and not self._ended.is_set():
                 try:
-                    self._usage.check()
+                    self._monitor.check()
                 except NoVerdictError as error:
-                    self._breach = error
+                    self._violation = error
                 except OSError as error:
-                    self._breach = NoVerdictError("infrastructure", f"cannot measure the kernel: {error}")
-                if self._breach:
+                    self._violation = NoVerdictError("infrastructure", f"cannot measure the kernel: {error}")
+                if self._violation:
                     self._child.signal_kill()
-        if self._breach:
-            raise self._breach
+        if self._violation:
+            raise self._violation
 
     def kill(self) -> None:
         with self._measuring:
             self._ended.set()
         self._child.kill()
-        if self._reports:
-            self._reports.close()
+        if self._status_pipe:
+            self._status_pipe.close()
 
-    def _open_reports(self, handed_over: contextlib.ExitStack) -> int:
+    def _open_status_pipe(self, child_fds: contextlib.ExitStack) -> int:
         source, sink = os.pipe()
-        handed_over.callback(os.close, sink)
+        child_fds.callback(os.close, sink)
         os.set_blocking(source, False)
-        self._reports = os.fdopen(source, "rb", buffering=0)
+        self._status_pipe = os.fdopen(source, "rb", buffering=0)
         return sink
 
     def _watch(self) -> None:
@@ -114,26 +131,14 @@ class KernelProcess:
                 self.check_limits()
 
 
-# MERGED: Measures a kernel against its limits.
-# MERGED: RLIMIT_AS would count the address space that CUDA and PyTorch only reserve, and RLIMIT_NPROC spares root.
-
-
-_FIELDS = re.compile(rb"^(PPid|Threads|RssAnon|RssShmem|VmSwap):\s*(\d+)", re.MULTILINE)
-_NAMES = {
-    "memory_bytes": "bytes of memory",
-    "processes": "processes and threads",
-    "disk_bytes": "bytes of files",
-    "output_bytes": "bytes of printed output",
-}
-
-
-def past_limit(limits: Limits, name: str) -> NoVerdictError:
-    limit = f"{getattr(limits, name):,} {_NAMES[name]} (ULPWATCH_SANDBOX_{name.upper()})"
+def limit_error(limits: Limits, name: str) -> NoVerdictError:
+    """The error for a kernel that passed the limit in the field `name`."""
+    limit = f"{getattr(limits, name):,} {_LIMIT_UNITS[name]} (ULPWATCH_SANDBOX_{name.upper()})"
     return NoVerdictError("crash", f"the kernel passed this worker's limit of {limit}")
 
 
-class Usage:
-    """Of the process `leader`, which leads a session, and all that descends from it."""
+class _UsageMonitor:
+    """Measures the session leader `leader` and all its descendants."""
 
     def __init__(self, leader: int, folder: Path, sandbox: Sandbox) -> None:
         self._leader = leader
@@ -146,25 +151,25 @@ class Usage:
         """Raises NoVerdictError past a limit."""
         members = {pid: _status(pid) for pid in self._members()} if sys.platform == "linux" else {}
         if _total(members, b"Threads") > self._limits.processes:
-            raise past_limit(self._limits, "processes")
-        # A mapped file of /dev/shm is in both.
+            raise limit_error(self._limits, "processes")
+        # A mapped file in /dev/shm counts in both figures, so they are not added.
         shared_bytes = max(1024 * _total(members, b"RssShmem"), self._scratch_bytes(members))
         if 1024 * _total(members, b"RssAnon", b"VmSwap") + shared_bytes > self._limits.memory_bytes:
-            raise past_limit(self._limits, "memory_bytes")
+            raise limit_error(self._limits, "memory_bytes")
         if folder_bytes(self._folder) > self._limits.disk_bytes:
-            raise past_limit(self._limits, "disk_bytes")
+            raise limit_error(self._limits, "disk_bytes")
 
     def _scratch_bytes(self, members: dict[int, dict[bytes, int]]) -> int:
         inside = members.keys() - {self._leader} if self._has_scratch else set()
         for pid in inside:
-            # Bubblewrap has the host's root, as has its child until the sandbox is built.
+            # Only a grandchild surely sees the sandbox's root. Bubblewrap and its child start on the host's.
             if members[pid].get(b"PPid") in inside:
                 with contextlib.suppress(OSError):
                     return sum(shutil.disk_usage(f"/proc/{pid}/root{path}").used for path in SCRATCH)
         return 0
 
     def _members(self) -> list[int]:
-        """Each of the host's processes is read only until it is known whose it is."""
+        """The ids of the kernel's processes. Each process on the host is classified once, and remembered."""
         running = {int(name) for name in os.listdir("/proc") if name.isdigit()}  # noqa: PTH208 (speed)
         known = {0: False} | {pid: ours for pid, ours in self._is_ours.items() if pid in running}
         for pid in sorted(running - known.keys()):
@@ -183,11 +188,11 @@ def _status(pid: int) -> dict[bytes, int]:
         text = Path(f"/proc/{pid}/status").read_bytes()
     except OSError:
         return {}
-    return {name: int(value) for name, value in _FIELDS.findall(text)}
+    return {name: int(value) for name, value in _STATUS_FIELDS.findall(text)}
 
 
 def _session(pid: int) -> int | None:
-    """It still marks an orphan, which without bubblewrap becomes a child of the host's init."""
+    """A process's session. It identifies an orphan, which without bubblewrap the host's init adopts."""
     try:
         return os.getsid(pid)
     except OSError:

@@ -1,4 +1,4 @@
-"""Reads and deletes a folder that a kernel may be changing. No link is followed, and no FIFO waited on."""
+"""Measures, copies and deletes a folder that a kernel may be changing, without following links or FIFOs."""
 
 import contextlib
 import errno
@@ -15,7 +15,7 @@ from ulpwatch.processes import DELETE_FOLDER
 
 MAX_ENTRIES = 10_000
 MAX_DEPTH = 32
-_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+_READ_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _CHUNK_BYTES = 2**20
 
 
@@ -27,12 +27,12 @@ class _Entry(NamedTuple):
 
 
 def folder_bytes(folder: Path) -> int:
-    """Holes count, as they would in a copy, and so does room that is only reserved."""
+    """The size of a folder's contents, counting holes in sparse files and space that is only reserved."""
     return sum(max(entry.status.st_size, 512 * entry.status.st_blocks) for entry in _entries(folder))
 
 
 def copy_folder(source: Path, target: Path) -> None:
-    """Copies files, folders and the text of links."""
+    """Replaces `target` with a copy of `source`. Links stay links, and special files are left out."""
     delete_folder(target)
     target.mkdir()
     for entry in _entries(source):
@@ -73,12 +73,12 @@ def _entries(folder: Path) -> Iterator[_Entry]:
 def _walk(parent: int, relative: Path) -> Iterator[_Entry]:
     with os.scandir(parent) as found:
         for item in found:
-            # A compiler's files come and go.
+            # A compiler's temporary files may vanish during the walk.
             with contextlib.suppress(FileNotFoundError), _blaming_the_kernel(item.name):
                 status = item.stat(follow_symlinks=False)
                 yield _Entry(parent, relative / item.name, status)
                 if stat.S_ISDIR(status.st_mode):
-                    inner = os.open(item.name, _READ | os.O_DIRECTORY, dir_fd=parent)
+                    inner = os.open(item.name, _READ_FLAGS | os.O_DIRECTORY, dir_fd=parent)
                     try:
                         yield from _walk(inner, relative / item.name)
                     finally:
@@ -88,7 +88,7 @@ def _walk(parent: int, relative: Path) -> Iterator[_Entry]:
 @contextlib.contextmanager
 def _opened(name: str, flags: int, parent: int | None) -> Iterator[int]:
     with _blaming_the_kernel(name):
-        descriptor = os.open(name, _READ | flags, dir_fd=parent)
+        descriptor = os.open(name, _READ_FLAGS | flags, dir_fd=parent)
     try:
         yield descriptor
     finally:
@@ -97,6 +97,7 @@ def _opened(name: str, flags: int, parent: int | None) -> Iterator[int]:
 
 @contextlib.contextmanager
 def _blaming_the_kernel(name: str) -> Iterator[None]:
+    """Turns the errors that a kernel can cause, by permissions or special files, into its `crash`."""
     try:
         yield
     except OSError as error:

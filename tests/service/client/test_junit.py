@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.service.client.finished import result
-from ulpwatch.client.junit import write_junit
+from ulpwatch.client.ci_reports import write_junit
 
 
 @pytest.fixture

@@ -18,8 +18,8 @@ from tests.server import ulpwatch as command
 from tests.service.client.repositories import git
 from ulpwatch import observers as observing
 from ulpwatch.cases.reported import ReportedCase, check_evidence
-from ulpwatch.client.reporting import Reporter, rounded_up, split_into_runs
-from ulpwatch.pytest_plugin.posting import Ledger
+from ulpwatch.client.reporting import Reporter, round_up_cells, split_into_runs
+from ulpwatch.pytest_plugin.posting import SessionResults
 
 HEAD = """
 import os, threading
@@ -319,10 +319,10 @@ def test_modules():
 
 
 def test_a_rerun_hides_no_earlier_attempt():
-    ledger = Ledger()
+    results = SessionResults()
     for name, status in [("t\n\ud800", "failed"), ("t\n\ud800", "passed"), ("t\n\ud800 #repeat 2", "passed")]:
-        ledger.add(json.dumps([{"case": {"name": name, "status": status}, "shared": False}]), "t")
-    assert [(case["name"], case["status"]) for case in ledger.cases()] == [
+        results.add(json.dumps([{"case": {"name": name, "status": status}, "shared": False}]), "t")
+    assert [(case["name"], case["status"]) for case in results.cases()] == [
         (r"t\n\ud800", "failed"),
         (r"t\n\ud800 #repeat 2", "passed"),
         (r"t\n\ud800 #repeat 2 #repeat 2", "passed"),
@@ -352,7 +352,7 @@ def test_rounding_changes_no_cell_s_verdict():
     single = np.finfo(np.float32)
     cells = np.float32([0, single.tiny, 0.99, 1, 1 + single.eps, single.max, np.inf, np.nan])
     expected = [0, single.tiny, 1, 1, 1.25, 1.75 * 2.0**127, np.inf, np.nan]
-    np.testing.assert_array_equal(rounded_up(cells).astype(np.float64), expected)
+    np.testing.assert_array_equal(round_up_cells(cells).astype(np.float64), expected)
 
 
 @pytest.mark.parametrize("budget", [0, 2**23])

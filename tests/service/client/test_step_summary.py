@@ -2,7 +2,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tests.service.client.finished import change, finished, result
-from ulpwatch.client.run_summary import CHANGE_TITLES, append_step_summary
+from ulpwatch.client.ci_reports import append_step_summary
+from ulpwatch.client.run_summary import CHANGE_TITLES
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from ulpwatch.cli.output import exit_with, plain_text, print_json, showing_scans
+from ulpwatch.cli.output import exit_with, plain_text, print_json, scan_progress_bars
 from ulpwatch.errors import InputError, within
 from ulpwatch.rules import parse_check_text
 
@@ -61,7 +61,7 @@ def compare(
         _compare_many(files, checks, as_json, html)
     tensors = files.read()
     refuse_unused(files, tensors, "--")
-    with showing_scans():
+    with scan_progress_bars():
         judged = judge_pair(tensors, checks)
     if as_json:
         print_json(judged.report.to_dict())
@@ -78,7 +78,7 @@ def _compare_many(files: "FilePair", checks: "Checks | None", as_json: bool, htm
     from ulpwatch.tensors.pairing import refuse_unused_by_name
 
     refuse_unused_by_name(files, "--")
-    with showing_scans():
+    with scan_progress_bars():
         finished = compare_by_name(files, checks)
     if as_json:
         print_json(finished)
@@ -94,7 +94,7 @@ def _compare_many(files: "FilePair", checks: "Checks | None", as_json: bool, htm
 
 
 def _check_writable(page: Path, inputs: list[Path]) -> None:
-    """Leaves the path as it was, so that a refused comparison spoils no earlier page."""
+    """Fails early if the page cannot be written. An existing page is left as it is."""
     existed = os.path.lexists(page)
     try:
         if page.exists() and any(path.exists() and page.samefile(path) for path in inputs):

@@ -1,4 +1,4 @@
-"""A series' history, for a terminal."""
+"""The commands that work with a server's history: `history`, `acknowledge` and `compare-runs`."""
 
 import getpass
 import re
@@ -23,84 +23,24 @@ from ulpwatch.client.data_folder import default_data_folder
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
 
-_HEADER = ("commit", "committed (UTC)", "status", "max_abs", "rmse", "tolerance used", "result", "notes")
+if TYPE_CHECKING:
+    from ulpwatch.client.http import Client
+
+_HISTORY_HEADER = (
+    "commit",
+    "committed (UTC)",
+    "status",
+    "max_abs",
+    "rmse",
+    "tolerance used",
+    "result",
+    "notes",
+)
 _UNTESTED_SHOWN = 20
 
-
-def describe_history(history: Json) -> str:
-    branch = f", branch {history['branch']}" if history["branch"] else ""
-    title = one_line(f"{history['case']} on {history['device']}{branch}")
-    if not history["items"]:
-        return f"{title}\nNo commit here has a result. A run joins the history when it names its commit."
-    table = format_table(_HEADER, [_row(history, item) for item in history["items"]])
-    return "\n".join([title, "", table, *map(one_line, _describe_break(history))])
-
-
-def describe_acknowledgement(known: Json) -> str:
-    kind = known["kind"].replace("_", " ")
-    return f"{kind} ({known['author'] or known['token']}): {known['note']} {known['link'] or ''}"
-
-
-def _row(history: Json, item: Json) -> list[object]:
-    stats = item["stats"] or {}
-    return [
-        _short(item["commit"]),
-        item["committed_at"] and item["committed_at"][:16].replace("T", " "),
-        item["status"],
-        _figure(stats.get("max_abs")),
-        _figure(stats.get("rmse")),
-        _figure(item["tolerance_used"]),
-        item["result_id"],
-        "; ".join(_notes(history, item)),
-    ]
-
-
-def _notes(history: Json, item: Json) -> Iterator[str]:
-    found = history.get("last_break") or history
-    first_bad = "FIRST SEEN FAILING" if found["untested"] else "FIRST BAD"
-    marks = {"first_bad": first_bad, "last_good": "LAST GOOD", "fixed_at": "FIXED"}
-    yield from (words for key, words in marks.items() if found.get(key) == item["commit"])
-    if drift := item["drift"]:
-        yield f"DRIFT: {drift['statistic']} from {_figure(drift['before'])} to {_figure(drift['after'])}"
-    if item["flaky"]:
-        yield "FLAKY"
-    if item["changed"]:
-        yield f"changed: {', '.join(item['changed'])}"
-    if len(item["results"]) > 1:
-        statuses = [result["status"] for result in item["results"]]
-        yield "runs: " + ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
-    if item["acknowledgement"]:
-        yield describe_acknowledgement(item["acknowledgement"])
-
-
-def _describe_break(history: Json) -> Iterator[str]:
-    found = history.get("last_break") or history
-    if found["first_bad"] is None:
-        return
-    yield ""
-    if "fixed_at" in found:
-        yield f"It was broken, and passed again at {found['fixed_at']}."
-    yield f"{'First seen failing' if found['untested'] else 'First bad'}: {found['first_bad']}"
-    yield f"Last good: {found['last_good'] or 'none is known'}"
-    if untested := found["untested"]:
-        listed = " ".join(map(_short, untested[:_UNTESTED_SHOWN]))
-        more = f" and {len(untested) - _UNTESTED_SHOWN:,} more" if len(untested) > _UNTESTED_SHOWN else ""
-        yield f"Untested between them, so the break may be in: {listed}{more}"
-
-
-def _short(commit: str) -> str:
-    """Only a hash can spare its end."""
-    return commit[:10] if re.fullmatch(r"[0-9a-f]{40,}", commit) else commit
-
-
-def _figure(value: float | str | None) -> str:
-    return "-" if value is None else f"{float(value):.3g}"
-
-
-# MERGED: `ulpwatch history`.
-
-
 _COMMITS_SHOWN = 30
+
+_CASES_SHOWN = 30
 
 
 def history(
@@ -139,9 +79,80 @@ def history(
     elif as_csv:
         _print_csv(found)
     else:
-        print(describe_history(found) if case else _describe_series(found))
+        print(_describe_history(found) if case else _describe_series(found))
         if found["next"] is not None:
             print("There are more: raise --limit.")
+
+
+def _describe_history(history: Json) -> str:
+    branch = f", branch {history['branch']}" if history["branch"] else ""
+    title = one_line(f"{history['case']} on {history['device']}{branch}")
+    if not history["items"]:
+        return f"{title}\nNo commit here has a result. A run joins the history when it names its commit."
+    table = format_table(_HISTORY_HEADER, [_history_row(history, item) for item in history["items"]])
+    return "\n".join([title, "", table, *map(one_line, _describe_break(history))])
+
+
+def _describe_acknowledgement(acknowledgement: Json) -> str:
+    kind = acknowledgement["kind"].replace("_", " ")
+    author = acknowledgement["author"] or acknowledgement["token"]
+    return f"{kind} ({author}): {acknowledgement['note']} {acknowledgement['link'] or ''}"
+
+
+def _history_row(history: Json, item: Json) -> list[object]:
+    stats = item["stats"] or {}
+    return [
+        _short_commit(item["commit"]),
+        item["committed_at"] and item["committed_at"][:16].replace("T", " "),
+        item["status"],
+        _figure(stats.get("max_abs")),
+        _figure(stats.get("rmse")),
+        _figure(item["tolerance_used"]),
+        item["result_id"],
+        "; ".join(_commit_notes(history, item)),
+    ]
+
+
+def _commit_notes(history: Json, item: Json) -> Iterator[str]:
+    found = history.get("last_break") or history
+    first_bad = "FIRST SEEN FAILING" if found["untested"] else "FIRST BAD"
+    marks = {"first_bad": first_bad, "last_good": "LAST GOOD", "fixed_at": "FIXED"}
+    yield from (words for key, words in marks.items() if found.get(key) == item["commit"])
+    if drift := item["drift"]:
+        yield f"DRIFT: {drift['statistic']} from {_figure(drift['before'])} to {_figure(drift['after'])}"
+    if item["flaky"]:
+        yield "FLAKY"
+    if item["changed"]:
+        yield f"changed: {', '.join(item['changed'])}"
+    if len(item["results"]) > 1:
+        statuses = [result["status"] for result in item["results"]]
+        yield "runs: " + ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
+    if item["acknowledgement"]:
+        yield _describe_acknowledgement(item["acknowledgement"])
+
+
+def _describe_break(history: Json) -> Iterator[str]:
+    found = history.get("last_break") or history
+    if found["first_bad"] is None:
+        return
+    yield ""
+    if "fixed_at" in found:
+        yield f"It was broken, and passed again at {found['fixed_at']}."
+    yield f"{'First seen failing' if found['untested'] else 'First bad'}: {found['first_bad']}"
+    yield f"Last good: {found['last_good'] or 'none is acknowledgement'}"
+    if untested := found["untested"]:
+        listed = " ".join(map(_short_commit, untested[:_UNTESTED_SHOWN]))
+        more = f" and {len(untested) - _UNTESTED_SHOWN:,} more" if len(untested) > _UNTESTED_SHOWN else ""
+        yield f"Untested between them, so the break may be in: {listed}{more}"
+
+
+def _short_commit(commit: str) -> str:
+    """Abbreviates a full hash, and leaves any other label of a commit whole."""
+    return commit[:10] if re.fullmatch(r"[0-9a-f]{40,}", commit) else commit
+
+
+def _figure(value: float | str | None) -> str:
+    return "-" if value is None else f"{float(value):.3g}"
 
 
 def _print_csv(found: Json) -> None:
@@ -155,13 +166,6 @@ def _print_csv(found: Json) -> None:
 def _describe_series(found: Json) -> str:
     rows = [(series["device"], series["name"]) for series in found["items"]]
     return format_table(("device", "case"), rows) if rows else "There are no such results."
-
-
-# MERGED: `ulpwatch acknowledge`.
-
-
-if TYPE_CHECKING:
-    from ulpwatch.client.http import Client
 
 
 def acknowledge(
@@ -186,20 +190,24 @@ def acknowledge(
         if note or link or author:
             raise InputError("--note, --link and --author go with a result")
         with closing(Client(server, data or default_data_folder(), writes=not listing)) as client:
-            print(_withdraw(client, withdraw) if withdraw else _list(client, project))
+            print(_withdraw(client, withdraw) if withdraw else _list_acknowledgements(client, project))
         return
     server, result_id = locate_result(result, server)
     if not (note and note.strip()):
         raise InputError("say why, for whoever meets this result next", "--note")
     with closing(Client(server, data or default_data_folder())) as client:
-        print(_add(client, result_id, {"note": note, "link": link or None, "author": author or _user()}))
+        print(
+            _add_acknowledgement(
+                client, result_id, {"note": note, "link": link or None, "author": author or _user_name()}
+            )
+        )
 
 
-def _add(client: "Client", result_id: int, remarks: Json) -> str:
+def _add_acknowledgement(client: "Client", result_id: int, remarks: Json) -> str:
     stored = client.result(result_id)
     kind = "accepted_drift" if stored["status"] == "passed" else "known_failure"
     made = client.post(f"/results/{result_id}/acknowledgements", {"kind": kind, **remarks})
-    summary = one_line(f"{made['name']} on {made['device']}: {describe_acknowledgement(made)}")
+    summary = one_line(f"{made['name']} on {made['device']}: {_describe_acknowledgement(made)}")
     return f"{summary}\nThis is acknowledgement {made['id']}. `--withdraw {made['id']}` undoes it."
 
 
@@ -208,23 +216,23 @@ def _withdraw(client: "Client", identifier: int) -> str:
     return f"Withdrew acknowledgement {identifier}."
 
 
-def _list(client: "Client", project: str | None) -> str:
+def _list_acknowledgements(client: "Client", project: str | None) -> str:
     pages = client.pages(f"/projects/{choose_project(client, project)}/acknowledgements")
     rows = [
         (
-            *(known[key] for key in ("id", "name", "device", "result_id")),
-            known["created_at"][:10],
-            known["withdrawn_at"] and known["withdrawn_at"][:10],
-            describe_acknowledgement(known),
+            *(acknowledgement[key] for key in ("id", "name", "device", "result_id")),
+            acknowledgement["created_at"][:10],
+            acknowledgement["withdrawn_at"] and acknowledgement["withdrawn_at"][:10],
+            _describe_acknowledgement(acknowledgement),
         )
         for page in pages
-        for known in page["items"]
+        for acknowledgement in page["items"]
     ]
     header = "id", "case", "device", "result", "made", "withdrawn", "note"
     return format_table(header, rows) if rows else "Nothing has been acknowledged."
 
 
-def _user() -> str | None:
+def _user_name() -> str | None:
     import subprocess
 
     with suppress(OSError):
@@ -235,12 +243,6 @@ def _user() -> str | None:
     with suppress(OSError, KeyError):
         return getpass.getuser()
     return None
-
-
-# MERGED: `ulpwatch compare-runs`.
-
-
-_CASES_SHOWN = 30
 
 
 def compare_runs(
@@ -266,12 +268,15 @@ def compare_runs(
     if as_json:
         print_json(found)
     else:
-        print(_describe(found))
+        print(_describe_comparison(found))
 
 
-def _describe(found: Json) -> str:
+def _describe_comparison(found: Json) -> str:
     sides = (f"{found['metric']} in run {found[key]}" for key in ("other_id", "run_id"))
-    rows = [(x["name"], _side(x["before"]), _side(x["after"]), _ratio(x)) for x in found["items"]]
+    rows = [
+        (x["name"], _describe_side(x["before"]), _describe_side(x["after"]), _describe_ratio(x))
+        for x in found["items"]
+    ]
     lines = [format_table(("case", *sides, "ratio"), rows), ""]
     lines += [f"{found['titles'][name]}: {count:,}" for name, count in found["counts"].items() if count]
     if not found["finished"]:
@@ -281,7 +286,7 @@ def _describe(found: Json) -> str:
     return "\n".join([*lines, found["url"]])
 
 
-def _side(side: Json | None) -> str | None:
+def _describe_side(side: Json | None) -> str | None:
     if side is None:
         return None
     figure = side["error_kind"] if side["value"] is None else f"{float(side['value']):.3g}"
@@ -290,7 +295,7 @@ def _side(side: Json | None) -> str | None:
     return f"{side['status']} on {side['device']}" + (f", {figure}" if figure else "")
 
 
-def _ratio(pair: Json) -> str | None:
+def _describe_ratio(pair: Json) -> str | None:
     if pair["difference"] == "nonfinite":
         return "NaN or infinity"
     if pair["ratio"] is None:

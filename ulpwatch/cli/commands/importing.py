@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ulpwatch.cli.options import Gate, JunitFile, NoDetect
+from ulpwatch.cli.options import LOCAL_SERVER, DataOption, Gate, JunitFile, NoDetect
 from ulpwatch.jsonable import Json
 
 
@@ -17,12 +17,12 @@ def import_results(
     ],
     server: Annotated[
         str, typer.Option(envvar="ULPWATCH_SERVER", help="The server to post to.")
-    ] = "http://127.0.0.1:8000",
+    ] = LOCAL_SERVER,
     project: Annotated[str | None, typer.Option(help="Not the saved run's, or `ggml`, but this.")] = None,
     commit: Annotated[str | None, typer.Option(help="Use this commit, and not the file's.")] = None,
     branch: Annotated[str | None, typer.Option(help="Its branch.")] = None,
     device: Annotated[str | None, typer.Option(help="Use this device label, and not the file's.")] = None,
-    data: Annotated[Path | None, typer.Option(help="A local server's data folder, for its token.")] = None,
+    data: DataOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
     junit: JunitFile = None,
     gate: Gate = "any",
@@ -30,13 +30,13 @@ def import_results(
 ) -> None:
     """Post results that were judged elsewhere. The same file twice gives the same run."""
     from ulpwatch.cases.schema import RunLabels
-    from ulpwatch.cli.run_output import finish
-    from ulpwatch.cli.running import wait_for_run
+    from ulpwatch.cli.run_output import report_and_exit
+    from ulpwatch.cli.runs import wait_for_run
     from ulpwatch.client.ci import detect
+    from ulpwatch.client.ci_reports import start_junit
     from ulpwatch.client.data_folder import default_data_folder
     from ulpwatch.client.http import IDEMPOTENCY_KEY, Client
     from ulpwatch.client.importing import read_runs
-    from ulpwatch.client.junit import start_junit
 
     if junit:
         start_junit(junit)
@@ -53,27 +53,27 @@ def import_results(
         client.ping()
         accepted = [client.submit(run) for run in runs.values()]
         finished = [wait_for_run(client, run) for run in accepted]
-    finish(_as_one(finished), gate, junit, as_json)
+    report_and_exit(_combine_runs(finished), gate, junit, as_json)
 
 
-def _as_one(runs: list[Json]) -> Json:
-    """It has the address and the baseline of the run that fared worst."""
+def _combine_runs(runs: list[Json]) -> Json:
+    """Merges finished runs into one, which has the URL and the baseline of the run that fared worst."""
     from ulpwatch.client.run_summary import CHANGE_TITLES
     from ulpwatch.execution.result import run_status, status_of_results
 
     results = [result for run in runs for result in run["results"]]
     status = status_of_results(results)
-    lead = next((run for run in runs if run["status"] == status), runs[0])
+    worst = next((run for run in runs if run["status"] == status), runs[0])
     changes = None
     if all(run["changes"] for run in runs):
-        # A device that supports nothing has no verdict, and takes none from the others.
+        # A device that supports no case has no verdict, which must not override the other devices' verdicts.
         decided = [
             run for run in runs if {x["status"] for x in run["results"]} - {"unsupported", "unchecked"}
         ]
         new = run_status(Counter(run["changes"]["gate"]["new"] for run in decided))
-        changes = {**lead["changes"], "gate": {"any": status, "new": new}}
+        changes = {**worst["changes"], "gate": {"any": status, "new": new}}
         changes |= {kind: [item for run in runs for item in run["changes"][kind]] for kind in CHANGE_TITLES}
         present = {(result["name"], result["device"]) for result in results}
         changes["missing"] = [x for x in changes["missing"] if (x["name"], x["device"]) not in present]
     listed = [{key: run[key] for key in ("id", "url", "status")} for run in runs]
-    return {**lead, "status": status, "results": results, "changes": changes, "runs": listed}
+    return {**worst, "status": status, "results": results, "changes": changes, "runs": listed}

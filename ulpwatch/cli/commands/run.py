@@ -1,4 +1,4 @@
-"""What a command does with a finished run: it prints it, writes the reports, and exits by the gate."""
+"""`ulpwatch run`."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,11 +6,8 @@ from typing import Annotated
 
 import typer
 
-from ulpwatch.cli.options import Gate, JunitFile, NoDetect
-from ulpwatch.cli.run_output import finish
+from ulpwatch.cli.options import DataOption, Gate, JunitFile, NoDetect
 from ulpwatch.errors import InputError
-
-# MERGED: `ulpwatch run`.
 
 
 def run(
@@ -26,7 +23,7 @@ def run(
     ] = None,
     branch: Annotated[str | None, typer.Option(help="Its branch.")] = None,
     device: Annotated[str | None, typer.Option(help="The device label of cases that have none.")] = None,
-    data: Annotated[Path | None, typer.Option(help="A local server's data folder, for its token.")] = None,
+    data: DataOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
     junit: JunitFile = None,
     gate: Gate = "any",
@@ -34,8 +31,9 @@ def run(
 ) -> None:
     """Run a suite, here or on a server."""
     from ulpwatch.cases.suite import read_suite
-    from ulpwatch.cli.running import label_run, run_here, run_on_server
-    from ulpwatch.client.junit import start_junit
+    from ulpwatch.cli.run_output import report_and_exit
+    from ulpwatch.cli.runs import run_labels, run_locally, run_on_server
+    from ulpwatch.client.ci_reports import start_junit
 
     if junit:
         start_junit(junit)
@@ -46,8 +44,8 @@ def run(
     if local or not server:
         if gate == "new":
             raise InputError("`new` compares with a server's history, so it needs --server", "--gate")
-        finished = run_here(loaded, device)
+        finished = run_locally(loaded, device)
     else:
         given = {"project": project or loaded.project, "commit": commit, "branch": branch, "device": device}
-        finished = run_on_server(loaded, server, data, label_run(given, None if no_detect else suite))
-    finish(finished, gate, junit, as_json)
+        finished = run_on_server(loaded, server, data, run_labels(given, None if no_detect else suite))
+    report_and_exit(finished, gate, junit, as_json)

@@ -1,4 +1,4 @@
-"""The parent's end of a kernel's process: requests, deadlines, deaths and printed output."""
+"""The parent's connection to a kernel's process: requests, timeouts, crashes and printed output."""
 
 import contextlib
 import json
@@ -11,21 +11,24 @@ import time
 from pathlib import Path
 
 from ulpwatch.errors import NoVerdictError, require_room
-from ulpwatch.execution.kernels.replies import MAX_LOG_BYTES, MAX_REPLY_BYTES, Log, garbled, read_reply
+from ulpwatch.execution.kernels.replies import MAX_LOG_BYTES, MAX_REPLY_BYTES, Log, garbled_reply, read_reply
 from ulpwatch.jsonable import Json
 from ulpwatch.sandbox.policy import Sandbox
-from ulpwatch.sandbox.process import KernelProcess, past_limit
+from ulpwatch.sandbox.process import KernelProcess, limit_error
 
 _POLL_S = 0.2
-# A longer gap between two looks means that this process was paused, and the kernel with it.
+# A longer gap between two polls means that this process was suspended, and the kernel with it. The excess
+# does not count towards a timeout.
 MAX_POLL_GAP_S = 0.5
 
 
 class StoppedError(Exception):
-    """Nobody wants this case's verdict any more."""
+    """The case was cancelled, or its lease was lost, so its verdict is no longer wanted."""
 
 
 class Channel:
+    """Starts a kernel's process in `folder`, and exchanges one JSON line each way for every request."""
+
     def __init__(self, folder: Path, stop: threading.Event, sandbox: Sandbox | None) -> None:
         self._folder = folder
         self._stop = stop
@@ -35,15 +38,15 @@ class Channel:
         self._requests.setblocking(False)
         self._replies, reply_sink = os.pipe()
         self._output, output_sink = os.pipe()
-        theirs = (request_source.detach(), reply_sink)
+        child_fds = (request_source.detach(), reply_sink)
         try:
-            command = ["ulpwatch.execution.kernels.child", *map(str, theirs)]
-            self._child = KernelProcess(command, folder, sandbox, output_sink, theirs)
+            command = ["ulpwatch.execution.kernels.child", *map(str, child_fds)]
+            self._child = KernelProcess(command, folder, sandbox, output_sink, child_fds)
         except BaseException:
-            self._close_ours()
+            self._close_parent_fds()
             raise
         finally:
-            for descriptor in (*theirs, output_sink):
+            for descriptor in (*child_fds, output_sink):
                 os.close(descriptor)
 
     @property
@@ -51,10 +54,10 @@ class Channel:
         return self._child.alive
 
     def ask(self, request: Json, timeout_s: float, log: Log, tensors_fd: int | None = None) -> Json:
-        """Loads a kernel or, given its tensors, launches it. After a NoVerdictError, close the channel."""
+        """Loads a kernel, or launches it if `tensors_fd` is given. Close after a NoVerdictError."""
         launching = tensors_fd is not None
         self._printed_bytes = 0
-        with contextlib.suppress(ConnectionError, BlockingIOError):  # the wait for the reply then says why
+        with contextlib.suppress(ConnectionError, BlockingIOError):  # _exchange reports the cause
             socket.send_fds(self._requests, [b" "], [] if tensors_fd is None else [tensors_fd])
         try:
             unsent = json.dumps(request).encode() + b"\n"
@@ -69,16 +72,16 @@ class Channel:
 
     def close(self) -> None:
         self._child.kill()
-        self._close_ours()
+        self._close_parent_fds()
 
-    def _close_ours(self) -> None:
+    def _close_parent_fds(self) -> None:
         self._requests.close()
         os.close(self._replies)
         os.close(self._output)
 
     def _exchange(self, unsent: bytes, activity: str, timeout_s: float, log: Log) -> bytes:
-        """Nothing here blocks, so a process that stops reading still meets its deadline."""
-        waited_s, looked = 0.0, time.monotonic()
+        """Sends a request and reads the reply without blocking, so that a stuck process still times out."""
+        waited_s, polled_at = 0.0, time.monotonic()
         line = b""
         pipes = select.poll()
         for descriptor in (self._output, self._replies):
@@ -95,19 +98,19 @@ class Channel:
                     pipes.unregister(descriptor)
                     open_pipes -= 1
                 elif descriptor == self._output:
-                    self._take_output(data, log)
+                    self._record_output(data, log)
                 elif len(line := line + data) > MAX_REPLY_BYTES:
-                    raise garbled()
+                    raise garbled_reply()
             if died and not ready:
-                raise self._death(self._child.wait(), activity)
-            before, looked = looked, time.monotonic()
-            waited_s += min(looked - before, MAX_POLL_GAP_S)
+                raise self._exit_error(self._child.wait(), activity)
+            before, polled_at = polled_at, time.monotonic()
+            waited_s += min(polled_at - before, MAX_POLL_GAP_S)
             if waited_s > timeout_s and not line.endswith(b"\n"):
                 raise NoVerdictError("timeout", f"the kernel was still {activity} after {timeout_s:g} s")
         return line
 
     def _send(self, data: bytes) -> bytes:
-        """Returns what is left to send."""
+        """Sends what fits without blocking, and returns the rest."""
         try:
             return data[self._requests.send(data) :]
         except BlockingIOError:
@@ -115,13 +118,13 @@ class Channel:
         except ConnectionError:
             return b""
 
-    def _take_output(self, data: bytes, log: Log) -> None:
+    def _record_output(self, data: bytes, log: Log) -> None:
         log.add(data)
         self._printed_bytes += len(data)
         if self._sandbox and self._printed_bytes > self._sandbox.limits.output_bytes:
-            raise past_limit(self._sandbox.limits, "output_bytes")
+            raise limit_error(self._sandbox.limits, "output_bytes")
 
-    def _death(self, status: int, activity: str) -> NoVerdictError:
+    def _exit_error(self, status: int, activity: str) -> NoVerdictError:
         if status >= 0:
             message = f"the kernel's process exited with status {status} while {activity}"
             return NoVerdictError("crash", message)
@@ -129,7 +132,7 @@ class Channel:
             message = f"SIGKILL ended the kernel while {activity}; was memory short?"
             return NoVerdictError("infrastructure", message)
         if -status == signal.SIGXFSZ and self._sandbox:
-            return past_limit(self._sandbox.limits, "disk_bytes")
+            return limit_error(self._sandbox.limits, "disk_bytes")
         name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
         message = f"the kernel died of {name} ({signal.strsignal(-status)}) while {activity}"
         return NoVerdictError("crash", message)

@@ -1,4 +1,4 @@
-"""The kernel's process. It loads one kernel, then launches it for each request, one JSON line each way."""
+"""The main module of a kernel's process. The first request loads the kernel, and later ones launch it."""
 
 import ctypes
 import json
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from ulpwatch.backends import BACKENDS
 from ulpwatch.backends.base import Buffer, Call, Loaded
 from ulpwatch.errors import NoVerdictError, UnsupportedError
-from ulpwatch.execution.kernels.replies import shortened
+from ulpwatch.execution.kernels.replies import truncated
 from ulpwatch.jsonable import Json
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -28,12 +28,12 @@ def main(request_fd: int, reply_fd: int) -> None:
             try:
                 if loaded is None:
                     loaded = BACKENDS[request["kernel"]["backend"]].load(request["kernel"], request["dtype"])
-                    found = {key: shortened(str(value)) for key, value in loaded.environment.items()}
-                    reply: Json = {"environment": found}
+                    environment = {key: truncated(str(value)) for key, value in loaded.environment.items()}
+                    reply: Json = {"environment": environment}
                 else:
                     reply = _launch(loaded, request, files[0])
             except NoVerdictError as error:
-                reply = {"error": error.kind, "message": shortened(error.message)}
+                reply = {"error": error.kind, "message": truncated(error.message)}
             except OSError as error:
                 reply = {"error": "infrastructure", "message": f"{type(error).__name__}: {error}"}
             except UnsupportedError as error:
@@ -43,7 +43,10 @@ def main(request_fd: int, reply_fd: int) -> None:
 
 
 def _requests(descriptor: int) -> Iterator[tuple[Json, list[int]]]:
-    """A byte precedes each line. For a launch it carries the tensors' file, which has no name."""
+    """Yields each request with its file descriptors.
+
+    One byte precedes each JSON line. For a launch, it carries the descriptor of the file of tensors.
+    """
     with socket.socket(fileno=descriptor) as connection, connection.makefile("rb") as lines:
         while (received := socket.recv_fds(connection, 1, 1))[0]:
             yield json.loads(lines.readline()), received[1]
@@ -53,7 +56,7 @@ def _launch(loaded: Loaded, request: Json, tensors_fd: int) -> Json:
     buffers = {name: Buffer(*fields) for name, fields in request["buffers"].items()}
     with os.fdopen(tensors_fd, "r+b") as file:
         memory = mmap.mmap(file.fileno(), 0)
-    _forbid_gaps(memory, buffers)
+    _protect_gaps(memory, buffers)
     call = Call(memory, buffers, **request["call"])
     writes_output = loaded.writes_output(call) if callable(loaded.writes_output) else loaded.writes_output
     started = time.perf_counter()
@@ -61,8 +64,8 @@ def _launch(loaded: Loaded, request: Json, tensors_fd: int) -> Json:
     return {"seconds": time.perf_counter() - started, "writes_output": writes_output}
 
 
-def _forbid_gaps(memory: mmap.mmap, buffers: dict[str, Buffer]) -> None:
-    """Makes an access beyond the guard zones fault, where it would otherwise go unseen."""
+def _protect_gaps(memory: mmap.mmap, buffers: dict[str, Buffer]) -> None:
+    """Makes the memory between buffers inaccessible, so that an access beyond a guard zone faults."""
     base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     edges = sorted(
         {0, len(memory), *(edge for buffer in buffers.values() for edge in (buffer.start, buffer.stop))}

@@ -1,4 +1,4 @@
-"""What really works on this host. Each backend is probed in its own process: drivers crash and hang."""
+"""Finds which backends work on this host. Each is probed in its own process, as drivers crash and hang."""
 
 import contextlib
 import json
@@ -26,7 +26,7 @@ _MAX_DETAIL_LENGTH = 500
 
 
 def probe_devices(backends: Collection[str] | None = None, sandbox: Sandbox | None = None) -> list[Device]:
-    """The routes of these backends, or of all. One that fails is listed with the reason."""
+    """Probes the named backends, or all of them. A route that fails is listed with the reason."""
     names = list(BACKENDS if backends is None else dict.fromkeys(backends))
     for name in names:
         if name not in BACKENDS:
@@ -36,7 +36,10 @@ def probe_devices(backends: Collection[str] | None = None, sandbox: Sandbox | No
 
 
 def run_module(command: list[str], sandbox: Sandbox | None, *files: IO[bytes]) -> tuple[str | None, str]:
-    """As a kernel is run, and so with its devices. Returns how it failed, if it did, and its last words."""
+    """Runs a Python module as a kernel is run, so that it sees the same files and devices.
+
+    Returns how it failed, or None if it did not, and the end of its output.
+    """
     with contextlib.ExitStack() as stack:
         folder = Path(tempfile.mkdtemp(prefix="ulpwatch-probe-")).resolve()
         stack.callback(delete_folder, folder)
@@ -62,16 +65,16 @@ def _failure(child: KernelProcess) -> str | None:
 
 def _probe(sandbox: Sandbox | None, name: str) -> list[Device]:
     with tempfile.TemporaryFile() as report:
-        failure, last_words = run_module([__name__, name, str(report.fileno())], sandbox, report)
+        failure, output_tail = run_module([__name__, name, str(report.fileno())], sandbox, report)
         report.seek(0)
-        # What was proved before a crash stands: a broken PyTorch must not take NumPy kernels with it.
-        found = list(_devices(report.read(MAX_REPLY_BYTES)))
-    found = found or [Device(name, False, f"the probe {failure or 'found no device'}. {last_words}")]
+        # Devices reported before a crash still count: a broken PyTorch must not disable NumPy kernels.
+        found = list(_parse_report(report.read(MAX_REPLY_BYTES)))
+    found = found or [Device(name, False, f"the probe {failure or 'found no device'}. {output_tail}")]
     explained = sandbox.explained if sandbox else str
     return [device._replace(detail=explained(_one_line(device.detail))) for device in found]
 
 
-def _devices(report: bytes) -> Iterator[Device]:
+def _parse_report(report: bytes) -> Iterator[Device]:
     for line in report.splitlines():
         with contextlib.suppress(ValueError, RecursionError):
             match json.loads(line):
@@ -83,7 +86,8 @@ def _one_line(text: str) -> str:
     return " ".join(text.replace("\0", " ").split())[:_MAX_DETAIL_LENGTH]
 
 
-def _report(name: str, descriptor: int) -> None:
+def _write_report(name: str, descriptor: int) -> None:
+    """Runs in the probe's process. Writes a JSON line for each device as soon as it is found."""
     with os.fdopen(descriptor, "w") as file:
         reported = set()
         try:
@@ -91,14 +95,14 @@ def _report(name: str, descriptor: int) -> None:
                 print(json.dumps(device), file=file, flush=True)
                 reported.add(device.route)
         except Exception as error:
-            worded = isinstance(error, NoVerdictError | InputError)
+            has_message = isinstance(error, NoVerdictError | InputError)
             if name not in reported:
-                detail = str(error) if worded else f"{type(error).__name__}: {error}"
+                detail = str(error) if has_message else f"{type(error).__name__}: {error}"
                 print(json.dumps(Device(name, False, detail)), file=file)
 
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    _report(sys.argv[1], int(sys.argv[2]))
+    _write_report(sys.argv[1], int(sys.argv[2]))
     # Unloading PyTorch or a driver is slow, and a worker's start waits for it.
     os._exit(0)

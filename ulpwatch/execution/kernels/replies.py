@@ -1,4 +1,7 @@
-"""What comes back from a kernel's process. The kernel can write any of it, so all is bounded and checked."""
+"""Parses the replies and output of a kernel's process.
+
+A kernel can forge any of it, so everything is bounded and checked.
+"""
 
 import json
 from typing import cast, get_args
@@ -17,50 +20,51 @@ class Log:
     """Keeps the start and the end of what a kernel prints, however much that is."""
 
     def __init__(self) -> None:
-        self._kept = b""
+        self._data = b""
         self._dropped = 0
 
     def add(self, data: bytes) -> None:
-        self._kept += data
-        if (excess := len(self._kept) - MAX_LOG_BYTES) > 0:
-            self._kept = self._kept[: MAX_LOG_BYTES // 2] + self._kept[MAX_LOG_BYTES // 2 + excess :]
+        self._data += data
+        if (excess := len(self._data) - MAX_LOG_BYTES) > 0:
+            self._data = self._data[: MAX_LOG_BYTES // 2] + self._data[MAX_LOG_BYTES // 2 + excess :]
             self._dropped += excess
 
     def __str__(self) -> str:
         gap = f"\n[{self._dropped:,} bytes left out]\n".encode() if self._dropped else b""
-        text = self._kept[: MAX_LOG_BYTES // 2] + gap + self._kept[MAX_LOG_BYTES // 2 :]
+        text = self._data[: MAX_LOG_BYTES // 2] + gap + self._data[MAX_LOG_BYTES // 2 :]
         return storable(text.decode(errors="replace"))
 
 
-def shortened(message: str) -> str:
+def truncated(message: str) -> str:
+    """A message cut to the size of a log."""
     log = Log()
     log.add(message.strip().encode(errors="replace"))
     return str(log)
 
 
 def storable(text: str) -> str:
-    """PostgreSQL stores no NUL in text, and no database half of a surrogate pair."""
+    """Replaces NUL, which PostgreSQL cannot store as text, and lone surrogates, which no database can."""
     return text.encode(errors="replace").decode().replace("\0", "\N{REPLACEMENT CHARACTER}")
 
 
-def read_reply(line: bytes, to_a_launch: bool) -> Json:
-    """Raises the error that the reply tells of."""
+def read_reply(line: bytes, launching: bool) -> Json:
+    """Parses the reply to a load or a launch. If it reports an error, raises that error."""
     try:
         reply = json.loads(line)
     except (ValueError, RecursionError):
-        raise garbled() from None
+        raise garbled_reply() from None
     match reply:
         case {"error": str(kind), "message": str(message)} if kind in get_args(ErrorKind):
             raise NoVerdictError(cast(ErrorKind, kind), storable(message[:_MAX_MESSAGE_LENGTH]))
         case {"unsupported": str(message)}:
             raise UnsupportedError(storable(message[:_MAX_MESSAGE_LENGTH]))
-        case {"seconds": float(seconds), "writes_output": bool(writes_output)} if to_a_launch:
+        case {"seconds": float(seconds), "writes_output": bool(writes_output)} if launching:
             if 0 <= seconds < _MAX_SECONDS:
                 return {"seconds": seconds, "writes_output": writes_output}
-        case {"environment": dict(found)} if not to_a_launch and len(line) <= _MAX_ENVIRONMENT_BYTES:
+        case {"environment": dict(found)} if not launching and len(line) <= _MAX_ENVIRONMENT_BYTES:
             return {"environment": {storable(key): storable(str(value)) for key, value in found.items()}}
-    raise garbled()
+    raise garbled_reply()
 
 
-def garbled() -> NoVerdictError:
+def garbled_reply() -> NoVerdictError:
     return NoVerdictError("crash", "the kernel's process sent a garbled reply; did it write to a stray file?")

@@ -1,4 +1,7 @@
-"""Each element's error over its allowance, by the verdict's own arithmetic."""
+"""The values that the explorer draws: a layer for each measure of error, by element or pooled into cells.
+
+An element's severity is its error over its allowance, computed by the same code as the verdict.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,66 +23,12 @@ from ulpwatch.tensors.layout import flat_piece, row_major_pieces
 
 # With larger blocks, half the time goes to the page faults of their temporaries.
 BLOCK_ELEMENTS = 2**14
-_SINGLE = np.finfo(np.float32)
+_FLOAT32 = np.finfo(np.float32)
 
-
-def rebuild_element_rules(report: Json) -> list[ElementRule]:
-    """The report's element rules, if actual and expected are all that they need. Otherwise none."""
-    if report["sampling"] or any(check["rule"] not in RULES for check in report["checks"]):
-        return []
-    one = np.ones(1, parse_dtype(report["dtype"]))
-    try:
-        rules = element_rules([_rule_again(check, one.dtype) for check in report["checks"]])
-        # A rule that wants an aid asks for it by name.
-        severity_of(make_block(one, one, {}), rules)
-    except (InputError, KeyError):
-        return []
-    return [] if any(type(rule).bind is not Rule.bind for rule in rules) else rules
-
-
-def _rule_again(check: Json, dtype: DType) -> Rule:
-    rule = RULES[check["rule"]].parse(check["params"]).resolve(CheckContext(dtype))
-    return rule.unrounded(bool(check["details"].get("unrounded")))
-
-
-def element_rules(rules: Sequence[Rule]) -> list[ElementRule]:
-    return [rule for rule in rules if isinstance(rule, ElementRule)]
-
-
-def severity_of(block: Block, rules: Sequence[ElementRule]) -> Array:
-    severity = np.zeros(block.actual.size)
-    with np.errstate(all="ignore"):
-        for rule in rules:
-            apply_rule(rule, block, severity)
-    return narrowed(severity)
-
-
-def severities(actual: Array, solution: Reference) -> Array:
-    """Flat. Only whoever judged has the aids in `solution`."""
-    found, rules = np.empty(actual.size, np.float32), element_rules(solution.rules)
-    for start, index in row_major_pieces(actual.shape, BLOCK_ELEMENTS):
-        aux_tensors = {name: flat_piece(aux, index) for name, aux in solution.aux_tensors.items()}
-        block = make_block(flat_piece(actual, index), flat_piece(solution.expected, index), aux_tensors)
-        found[start : start + block.actual.size] = severity_of(block, rules)
-    return found
-
-
-def narrowed(values: Array) -> Array:
-    """As float32, in which no error becomes zero and no finite one infinite."""
-    with np.errstate(all="ignore"):
-        single = values.astype(np.float32)
-        if (lost := ((single == 0) | np.isinf(single)) & (single != values)).any():
-            single[lost] = np.sign(values[lost]) * np.clip(np.abs(values[lost]), _SINGLE.tiny, _SINGLE.max)
-    return single
-
-
-# MERGED: What each view draws of an element, and how a cell takes the worst of its elements.
-
-
-# By name, and always with "marks".
+# Arrays by name. There is always a layer "marks", of the bit flags below.
 Layers = dict[str, Array]
 
-# The first layer of a view says which element is the worst.
+# The layers of each view. The first decides which element of a cell is the worst.
 VIEWS = {
     "allowance": ("allowance",),
     "absolute": ("absolute",),
@@ -117,51 +66,55 @@ _MEASURES: dict[str, Callable[[Block], Array]] = {
 
 @dataclass(frozen=True)
 class Elements:
-    """Flat tensors, which may be mapped files. The allowance comes from `severity`, or else from `rules`."""
+    """An output and its reference as flat arrays, which may be mapped files.
+
+    The allowance view uses `severity` if that is given, and otherwise applies `rules`.
+    """
 
     actual: Array
     expected: Array
     report: Json
     rules: Sequence[ElementRule]
     severity: Array | None = None
-    # From a remote store, each of these downloads one tensor's elements before they are read.
+    # For a remote store: each downloads the given elements of one tensor, before they are read.
     fetchers: Sequence[Callable[[Array], None]] = ()
 
     @property
     def views(self) -> list[str]:
         return available_views(bool(self.rules) or self.severity is not None)
 
-    def fetch(self, numbers: Array) -> None:
+    def fetch(self, indices: Array) -> None:
         for fetch in self.fetchers:
-            fetch(numbers)
+            fetch(indices)
 
-    def block(self, numbers: Array) -> Block:
-        self.fetch(numbers)
-        return make_block(_taken(self.actual, numbers), _taken(self.expected, numbers), {})
+    def block(self, indices: Array) -> Block:
+        self.fetch(indices)
+        return make_block(_take(self.actual, indices), _take(self.expected, indices), {})
 
-    def measure(self, numbers: Array, names: Sequence[str]) -> Layers:
-        block = self.block(numbers)
+    def measure(self, indices: Array, names: Sequence[str]) -> Layers:
+        """The named layers at these flat indices, in the shape of `indices`."""
+        block = self.block(indices)
         with np.errstate(all="ignore"):
-            layers = {name: narrowed(_MEASURES[name](block)) for name in names if name != "allowance"}
-            severity = self._severity(block, numbers)
+            layers = {name: _to_float32(_MEASURES[name](block)) for name in names if name != "allowance"}
+            severity = self._severity(block, indices)
             layers["marks"] = self._marks(block, severity)
         if severity is not None and "allowance" in names:
             layers["allowance"] = severity
-        # The end of a wrapped line's last row.
-        if numbers.flat[-1] >= self.actual.size:
+        # The last row of a wrapped vector may run past the tensor's end.
+        if indices.flat[-1] >= self.actual.size:
             for layer in layers.values():
-                layer[numbers.ravel() >= self.actual.size] = 0
-        return {name: layer.reshape(numbers.shape) for name, layer in layers.items()}
+                layer[indices.ravel() >= self.actual.size] = 0
+        return {name: layer.reshape(indices.shape) for name, layer in layers.items()}
 
     def pooled(self, plane: Plane, region: Region, cell: tuple[int, int], names: Sequence[str]) -> Layers:
-        """A few cells at a time, so that memory holds little more than the answer."""
+        """A region's layers, pooled into cells. It works in pieces, to bound its memory."""
         rows, columns = region
         width = min(len(columns), max(cell[1], BLOCK_ELEMENTS // cell[0]))
         height = max(1, BLOCK_ELEMENTS // width // cell[0]) * cell[0]
 
         def piece(top: int, left: int) -> Layers:
-            numbers = plane.flat_indices((rows[top : top + height], columns[left : left + width]))
-            return pool_layers(self.measure(numbers, names), cell)
+            indices = plane.flat_indices((rows[top : top + height], columns[left : left + width]))
+            return pool_layers(self.measure(indices, names), cell)
 
         # Many pieces are fetched together, since each fetch waits for the network.
         ahead, pieces = max(1, RAW_ELEMENTS // len(columns) // height) * height, []
@@ -171,24 +124,42 @@ class Elements:
             pieces.append([piece(top, left) for left in range(0, len(columns), width)])
         return {name: np.block([[each[name] for each in band] for band in pieces]) for name in pieces[0][0]}
 
-    def _severity(self, block: Block, numbers: Array) -> Array | None:
+    def _severity(self, block: Block, indices: Array) -> Array | None:
         if self.severity is not None:
-            return _taken(self.severity, numbers)
-        return severity_of(block, self.rules) if self.rules else None
+            return _take(self.severity, indices)
+        return _block_severity(block, self.rules) if self.rules else None
 
     def _marks(self, block: Block, severity: Array | None) -> Array:
-        """A NaN or an infinity that should be there, as in a mask, has no mark."""
+        """Each element's flags. A NaN or infinity that the reference has too, as in a mask, gets none."""
         wrong = ~block.same if severity is None else severity > 1
         marks = np.zeros(wrong.size, np.uint8) if severity is None else wrong * REJECTED
-        if (odd := wrong & ~block.finite).any():
-            shown = np.where(np.isfinite(block.wide_actual), block.wide_expected, block.wide_actual)
-            marks |= odd * np.where(np.isnan(shown), NAN, INFINITY)
+        if (nonfinite := wrong & ~block.finite).any():
+            culprit = np.where(np.isfinite(block.wide_actual), block.wide_expected, block.wide_actual)
+            marks |= nonfinite * np.where(np.isnan(culprit), NAN, INFINITY)
         # A kernel can also overflow to the poison's very bits, and then the two cannot be told apart here.
         causes = {finding["cause"] for finding in self.report["findings"]}
         if "unwritten" in causes and "nonfinite" not in causes:
-            left = wrong & (bit_patterns(block.actual) == bit_patterns(poison(block.actual.dtype, True))[0])
-            marks[left] = marks[left] & REJECTED | UNWRITTEN
+            unwritten = wrong & (
+                bit_patterns(block.actual) == bit_patterns(poison(block.actual.dtype, True))[0]
+            )
+            marks[unwritten] = marks[unwritten] & REJECTED | UNWRITTEN
         return marks
+
+
+def elements_of(output: Assessed, report: Json) -> Elements:
+    assert output.expected is not None
+    rules, severity = rebuild_element_rules(report), None
+    if not rules and output.solution and _element_rules(output.solution.rules):
+        severity = _reference_severity(output.actual, output.solution)
+    return Elements(flat_piece(output.actual, ()), flat_piece(output.expected, ()), report, rules, severity)
+
+
+def overview(elements: Elements, plane: Plane, level: int, views: list[str]) -> Layers:
+    return elements.pooled(plane, plane.full_region, plane.cell(level), layer_names(views))
+
+
+def worst_index(report: Json) -> Shape:
+    return tuple(report["mismatches"][0]["index"]) if report["mismatches"] else (0,) * len(report["shape"])
 
 
 def available_views(allowance: bool) -> list[str]:
@@ -199,12 +170,63 @@ def layer_names(views: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(name for view in views for name in VIEWS[view]))
 
 
-def _taken(flat: Array, numbers: Array) -> Array:
+def rebuild_element_rules(report: Json) -> list[ElementRule]:
+    """Rebuilds a report's element rules. Empty if any of them needs more than actual and expected."""
+    if report["sampling"] or any(check["rule"] not in RULES for check in report["checks"]):
+        return []
+    one = np.ones(1, parse_dtype(report["dtype"]))
+    try:
+        rules = _element_rules([_rebuild_rule(check, one.dtype) for check in report["checks"]])
+        # A rule that needs an auxiliary tensor raises KeyError here.
+        _block_severity(make_block(one, one, {}), rules)
+    except (InputError, KeyError):
+        return []
+    return [] if any(type(rule).bind is not Rule.bind for rule in rules) else rules
+
+
+def _rebuild_rule(check: Json, dtype: DType) -> Rule:
+    rule = RULES[check["rule"]].parse(check["params"]).resolve(CheckContext(dtype))
+    return rule.unrounded(bool(check["details"].get("unrounded")))
+
+
+def _element_rules(rules: Sequence[Rule]) -> list[ElementRule]:
+    return [rule for rule in rules if isinstance(rule, ElementRule)]
+
+
+def _block_severity(block: Block, rules: Sequence[ElementRule]) -> Array:
+    severity = np.zeros(block.actual.size)
+    with np.errstate(all="ignore"):
+        for rule in rules:
+            apply_rule(rule, block, severity)
+    return _to_float32(severity)
+
+
+def _reference_severity(actual: Array, reference: Reference) -> Array:
+    """Every element's severity, flat. It needs the auxiliary tensors, which exist only while judging."""
+    found, rules = np.empty(actual.size, np.float32), _element_rules(reference.rules)
+    for start, index in row_major_pieces(actual.shape, BLOCK_ELEMENTS):
+        aux_tensors = {name: flat_piece(aux, index) for name, aux in reference.aux_tensors.items()}
+        block = make_block(flat_piece(actual, index), flat_piece(reference.expected, index), aux_tensors)
+        found[start : start + block.actual.size] = _block_severity(block, rules)
+    return found
+
+
+def _to_float32(values: Array) -> Array:
+    """Converts to float32, clamping so that no error underflows to zero or overflows to infinity."""
+    with np.errstate(all="ignore"):
+        single = values.astype(np.float32)
+        if (lost := ((single == 0) | np.isinf(single)) & (single != values)).any():
+            single[lost] = np.sign(values[lost]) * np.clip(np.abs(values[lost]), _FLOAT32.tiny, _FLOAT32.max)
+    return single
+
+
+def _take(flat: Array, indices: Array) -> Array:
     # As bytes, because `take` would copy the whole of a file whose elements are not aligned.
-    return np.asarray(flat.view(f"V{flat.itemsize}").take(numbers.ravel(), mode="clip")).view(flat.dtype)
+    return np.asarray(flat.view(f"V{flat.itemsize}").take(indices.ravel(), mode="clip")).view(flat.dtype)
 
 
 def pool_layers(layers: Layers, cell: tuple[int, int]) -> Layers:
+    """Merges elements into cells of the shape `cell`, whose sides are powers of two. The worst one wins."""
     for axis, extent in enumerate(cell):
         for _ in range(extent.bit_length() - 1):
             layers = _halved(layers, axis)
@@ -212,7 +234,7 @@ def pool_layers(layers: Layers, cell: tuple[int, int]) -> Layers:
 
 
 def _halved(layers: Layers, axis: int) -> Layers:
-    """A cell's actual and expected are those of one element: the one with the largest error."""
+    """Merges neighbours along `axis`. Actual and expected come from the element with the larger error."""
     pairs = {name: _neighbours(layer, axis) for name, layer in layers.items()}
     halved = {}
     for name, (first, second) in pairs.items():
@@ -231,19 +253,3 @@ def _neighbours(layer: Array, axis: int) -> tuple[Array, Array]:
     if layer.shape[axis] % 2:
         layer = np.concatenate([layer, layer.take([-1], axis)], axis)
     return (layer[:, ::2], layer[:, 1::2]) if axis else (layer[::2], layer[1::2])
-
-
-def overview(elements: Elements, plane: Plane, level: int, views: list[str]) -> Layers:
-    return elements.pooled(plane, plane.full_region, plane.cell(level), layer_names(views))
-
-
-def worst_index(report: Json) -> Shape:
-    return tuple(report["mismatches"][0]["index"]) if report["mismatches"] else (0,) * len(report["shape"])
-
-
-def elements_of(output: Assessed, report: Json) -> Elements:
-    assert output.expected is not None
-    rules, severity = rebuild_element_rules(report), None
-    if not rules and output.solution and element_rules(output.solution.rules):
-        severity = severities(output.actual, output.solution)
-    return Elements(flat_piece(output.actual, ()), flat_piece(output.expected, ()), report, rules, severity)

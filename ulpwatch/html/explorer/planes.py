@@ -1,4 +1,7 @@
-"""The matrices that the explorer draws, and their levels of zoom. static/explorer-planes.js follows this."""
+"""How a tensor is laid out as a matrix in the explorer, and that matrix's zoom levels.
+
+templates/static/explorer-planes.js repeats this arithmetic, and must change with it.
+"""
 
 import math
 from typing import NamedTuple, Self
@@ -11,16 +14,20 @@ from ulpwatch.tensors.dtypes import Array, Shape
 from ulpwatch.tensors.layout import Layout
 
 TILE_CELLS = 256
-# The most elements that one tile reads. Further out, tiles are cut from an overview.
+# The most elements that one tile reads. At coarser levels, tiles are cut from a precomputed overview.
 RAW_ELEMENTS = 2**20
 _OVERVIEW_CELLS = 2**21
 _UNWRAPPED_LENGTH = 16
 
+# Rows and columns.
 Region = tuple[range, range]
 
 
 class Plane(NamedTuple):
-    """A slice, a folded tensor or a wrapped line. Steps count elements in row-major order."""
+    """A matrix of a tensor's elements: a slice, the tensor folded to two axes, or a vector wrapped into rows.
+
+    The element at (row, column) has the row-major index `first + row * row_step + column * column_step`.
+    """
 
     rows: int
     columns: int
@@ -39,7 +46,7 @@ class Plane(NamedTuple):
         return plane
 
     def _lies_in(self, size: int) -> bool:
-        """Only the last row may be short."""
+        """Whether the plane fits a tensor of `size` elements. Only its last row may be incomplete."""
         last_row = self.first + (self.rows - 1) * self.row_step
         return last_row < size and (self.rows - 1) * self.columns < size
 
@@ -49,8 +56,8 @@ class Plane(NamedTuple):
 
     @classmethod
     def whole(cls, shape: Shape) -> Self:
-        """Every element. A line is wrapped at a power of two, so that a kernel's periods stand upright."""
-        size, axes = math.prod(shape), long_axes(shape)
+        """The plane of all elements. A vector wraps at a power of two, so periodic errors form columns."""
+        size, axes = math.prod(shape), _long_axes(shape)
         if len(axes) > 1:
             return cls.matrix(size // shape[axes[-1]], shape[axes[-1]])
         width = size if size <= _UNWRAPPED_LENGTH else 2 ** round(math.log2(size) / 2 + 0.1)
@@ -59,7 +66,7 @@ class Plane(NamedTuple):
     @classmethod
     def slice_at(cls, shape: Shape, index: Shape) -> Self:
         """The slice over the last two axes that holds `index`."""
-        if len(axes := long_axes(shape)) < 3:
+        if len(axes := _long_axes(shape)) < 3:
             return cls.whole(shape)
         strides, (down, across) = Layout.row_major(shape).strides, axes[-2:]
         first = sum(index[axis] * strides[axis] for axis in axes[:-2])
@@ -78,16 +85,16 @@ class Plane(NamedTuple):
 
     @property
     def top_level(self) -> int:
-        """Where one tile holds the whole plane."""
+        """The zoom level at which one tile holds the whole plane. At level 0 a cell is one element."""
         return cell_extent(max(self.rows, self.columns), TILE_CELLS).bit_length() - 1
 
     def cell(self, level: int) -> tuple[int, int]:
-        """Cells double with each level, but along a short axis only until it fits one tile."""
+        """A cell's height and width. They double with each level, until their axis fits in one tile."""
         height, width = (min(2**level, cell_extent(length, TILE_CELLS)) for length in self[:2])
         return height, width
 
     def region(self, level: int, row: int, column: int, cells: int) -> Region:
-        """The square of `cells` cells a side that is at this row and column of all such squares."""
+        """Cuts the plane into squares of `cells` cells a side, and returns the one at `row` and `column`."""
         rows, columns = (
             range(place * cells * extent, min((place + 1) * cells * extent, length))
             for place, extent, length in zip((row, column), self.cell(level), self[:2], strict=True)
@@ -98,7 +105,7 @@ class Plane(NamedTuple):
 
     @property
     def overview_level(self) -> int | None:
-        """None where no tile needs an overview."""
+        """The finest level to precompute, or None if every tile can be read straight from the tensor."""
         for level in range(self.top_level + 1):
             elements = math.prod(map(len, self.region(level, 0, 0, TILE_CELLS)))
             cells = self.rows * self.columns // math.prod(self.cell(level))
@@ -107,5 +114,5 @@ class Plane(NamedTuple):
         return None
 
 
-def long_axes(shape: Shape) -> list[int]:
+def _long_axes(shape: Shape) -> list[int]:
     return [axis for axis, length in enumerate(shape) if length > 1]

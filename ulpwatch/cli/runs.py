@@ -1,4 +1,4 @@
-"""The two ways to run a suite. Both give `{"status", "results", "changes"}`, for `finishing.finish`."""
+"""Runs a suite locally or on a server. Both return `{"status", "results", "changes"}` for `run_output`."""
 
 import sys
 import time
@@ -32,7 +32,7 @@ _POLL_S = 0.25
 
 
 class _LocalRunner:
-    """Lives in the case process."""
+    """Runs cases. It lives in the case process, which is killed if a case passes its limits."""
 
     def __init__(self, save: Save) -> None:
         self._save = save
@@ -54,7 +54,7 @@ def _run_limited(process: CaseProcess, point: Point, suite: Suite) -> Json:
     return result
 
 
-def run_here(suite: Suite, device: str | None) -> Json:
+def run_locally(suite: Suite, device: str | None) -> Json:
     plans = plan_run([*suite.cases, *suite.unpaired], suite.describe)
     by_name = {}
     with closing(CaseProcess(_LocalRunner)) as process, progress_bar() as progress:
@@ -72,14 +72,14 @@ def run_here(suite: Suite, device: str | None) -> Json:
 
 
 def _by_kernel(plans: list[Planned]) -> list[Planned]:
-    """Brings together those that can share a kernel's process."""
+    """Reorders plans so that those that can share a kernel's process are adjacent."""
     groups: dict[tuple[str | None, str], list[Planned]] = defaultdict(list)
     for plan in plans:
         groups[kernel_digest(plan.point.case), plan.dtype.name].append(plan)
     return [plan for group in groups.values() for plan in group]
 
 
-def label_run(given: Json, suite: Path | None) -> Json:
+def run_labels(given: Json, suite: Path | None) -> Json:
     """Checks the user's project, commit, branch and device, and adds what is detected about `suite`."""
     if not given["project"]:
         raise InputError(
@@ -127,7 +127,7 @@ def wait_for_run(client: Client, run: Json) -> Json:
 
 
 def _changes(client: Client, run_id: int) -> Json | None:
-    """The run has its verdict without them. An older server has no such route."""
+    """A run's changes from its baseline. If the server cannot give them, the run keeps its verdict."""
     try:
         return client.get(f"/runs/{run_id}/changes")
     except ServerError as error:
