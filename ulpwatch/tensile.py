@@ -9,7 +9,7 @@ from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError, look_up, within
 from ulpwatch.ops import bind_op, parse_op
 from ulpwatch.ops.base import BoundOp, ReferenceRequest
-from ulpwatch.ops.gemm import is_eligible
+from ulpwatch.ops.gemm import fast_path_is_eligible
 from ulpwatch.tensors.convert import as_array
 from ulpwatch.tensors.dtypes import Array, Tensors, parse_dtype
 from ulpwatch.tensors.layout import TensorType
@@ -73,7 +73,7 @@ def is_fast_path_eligible(
         for name in further_outputs:
             look_up("output", name, bound_op.op.further_outputs())
     request = ReferenceRequest(result.dtype, _strides({**tensors, "out": result}), bound_op.precision)
-    return not further_outputs and is_eligible(tensors, result.shape, request)
+    return not further_outputs and fast_path_is_eligible(tensors, result.shape, request)
 
 
 def _bind_gemm(inputs: object, params: object, precision: object) -> tuple[Tensors, BoundOp]:

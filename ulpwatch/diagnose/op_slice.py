@@ -11,7 +11,7 @@ import numpy as np
 from ulpwatch.diagnose.failure import Failure, Points, distinct, spread
 from ulpwatch.ops.activations import Glu
 from ulpwatch.ops.attention import Attention
-from ulpwatch.ops.base import Op, Types, padded
+from ulpwatch.ops.base import Op, Types, with_rank
 from ulpwatch.ops.convolution import Conv2d
 from ulpwatch.ops.elementwise import Binary, Unary
 from ulpwatch.ops.matmul import Matmul, MulMatId
@@ -201,7 +201,7 @@ def _cut_rows(index: Index, axis: int, call: Call) -> Call:
         return Call(op, {**x, "x": rows[:, None], "positions": x["positions"][index[-2]]})
     if isinstance(op, SoftMax) and "mask" in x:
         # Each row takes its head's slope along, in its mask.
-        mask = padded(x["mask"], x["x"].ndim)
+        mask = with_rank(x["mask"], x["x"].ndim)
         masks = widen(np.atleast_2d(mask[tuple(map(np.mod, index, mask.shape))]))
         slopes = op.slopes(x["x"].shape[-3])[index[-2], None] if len(index) > 1 else op.slopes(1)
         return Call(SoftMax(scale=op.scale), {"x": rows, "mask": masks * slopes})
@@ -231,4 +231,4 @@ def _cut_queries(heads: Array, run: slice, call: Call) -> Call:
 
 
 def _with_heads(call: Call) -> list[Array]:
-    return [padded(call.inputs[name], 3) for name in call.op.inputs]
+    return [with_rank(call.inputs[name], 3) for name in call.op.inputs]

@@ -96,11 +96,8 @@ class _Operand:
         self.scale, self.values = unit / _SCALED_MAXIMUM, _as_float32_if_safe(scaled) if real else scaled
         self.extremes = extremes / self.scale if real else np.zeros(0)
         self.squares = squared(self.values)
-        self.correlation, self.quantum, self.repetition = (
-            profile.correlation(u),
-            profile.quantum,
-            profile.repetition,
-        )
+        self.correlation = profile.correlation(u)
+        self.quantum, self.repetition = profile.quantum, profile.repetition
         self.quantiles = profile.quantile(_QUANTILES)
 
 
@@ -216,7 +213,7 @@ def _as_float32_if_safe(values: Array) -> Array:
     return values if small.any() and values[small].any() else single
 
 
-def _capped_budget(name: str, relative: float, likely: Array, largest_partial: Array) -> Budget:
+def _capped_budget(name: str, relative: float, likely: Array, worst: Array) -> Budget:
     """A budget of `relative` times the likely size, with the rest of the worst case as reserve."""
-    size = np.minimum(likely, largest_partial)
-    return Budget(**{name: relative * size}, reserve=relative * (largest_partial - size))
+    size = np.minimum(likely, worst)
+    return Budget(**{name: relative * size}, reserve=relative * (worst - size))

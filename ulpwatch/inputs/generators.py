@@ -1,4 +1,7 @@
-"""Generated inputs. They are regenerated, not stored, so a released stream must never change."""
+"""Generated inputs, hard shapes and values, and inputs written out in a case.
+
+Inputs are regenerated, not stored, so a released stream must never change.
+"""
 
 import hashlib
 import math
@@ -35,6 +38,10 @@ GENERATORS: dict[str, Callable[[Stream, int], Array]] = {
 }
 _RANDOM = ("normal", "uniform")
 
+# Kinds of values that break faulty kernels, while a correct one still passes.
+HARD_KINDS = ("plain", "large", "tiny", "cancelling", "nonfinite")
+_SMALL_PRIME = 7
+
 
 def seeded_stream(seed: int | str, input_name: str) -> Stream:
     digest = hashlib.sha256(f"{seed}\0{input_name}".encode()).digest()
@@ -56,7 +63,7 @@ def generate(init: str, tensor: TensorType, stream: Stream, scale: float = 1.0, 
 
 
 def generate_indices(tensor: TensorType, stream: Stream, limit: int, distinct: bool) -> Array:
-    """From 0 up to `limit`. With `distinct`, no row repeats a value."""
+    """Random indices from 0 to `limit - 1`. With `distinct`, no row repeats a value."""
     rows, length = folded_shape(tensor.shape)
     if tensor.size and limit < (length if distinct else 1):
         raise InputError(f"cannot draw {length} {'distinct ' * distinct}indices from {limit} values")
@@ -67,25 +74,11 @@ def generate_indices(tensor: TensorType, stream: Stream, limit: int, distinct: b
     return values.astype(tensor.dtype).reshape(tensor.shape)
 
 
-# MERGED: Shapes and values at which kernels break, yet at which a correct one still passes.
-
-
-HARD_KINDS = ("plain", "large", "tiny", "cancelling", "nonfinite")
-_SMALL_PRIME = 7
-
-
-def prime_from(least: int) -> int:
-    return next(n for n in count(max(least, 2)) if all(n % factor for factor in range(2, math.isqrt(n) + 1)))
-
-
-def edge_sizes(tiles: Iterable[int]) -> set[int]:
-    """1, a small prime, each tile size with its two neighbours, and a prime that spans several tiles."""
-    around = {size for tile in tiles for size in (tile - 1, tile, tile + 1, prime_from(2 * tile + 1))}
-    return {1, _SMALL_PRIME, *around} - {0}
-
-
 def apply_hard_kind(kind: str, tensor: Array, stream: Stream, is_first: bool) -> Array:
-    """Changes a generated float tensor. Scaling every input would overflow or underflow a correct product."""
+    """Turns a generated float tensor into one of the `HARD_KINDS`.
+
+    Only an op's first input is scaled, since scaling them all would overflow or underflow a correct product.
+    """
     form, values = format_of(tensor.dtype), widen(tensor).reshape(folded_shape(tensor.shape))
     if kind == "large" and is_first:
         # Past where exp overflows, and where a float16 square does.
@@ -103,6 +96,40 @@ def apply_hard_kind(kind: str, tensor: Array, stream: Stream, is_first: bool) ->
     return round_to(values, tensor.dtype).reshape(tensor.shape)
 
 
+def edge_sizes(tiles: Iterable[int]) -> set[int]:
+    """1, a small prime, each tile size with its two neighbours, and a prime that spans several tiles."""
+    around = {size for tile in tiles for size in (tile - 1, tile, tile + 1, prime_from(2 * tile + 1))}
+    return {1, _SMALL_PRIME, *around} - {0}
+
+
+def prime_from(least: int) -> int:
+    return next(n for n in count(max(least, 2)) if all(n % factor for factor in range(2, math.isqrt(n) + 1)))
+
+
+def parse_literal(values: object, dtype: DType, shape: Shape | None) -> Array:
+    """Reads nested lists. A number may be text, such as "NaN", "-Infinity" or "1+2j"."""
+    nested = np.array(values, dtype=object)
+    if nested.ndim > MAX_RANK:
+        raise InputError(f"a tensor has at most {MAX_RANK} dimensions")
+    numbers = [_parse_number(value, dtype) for value in nested.flat]
+    if is_integer(dtype):
+        return reshape_literal(np.array(numbers, dtype).reshape(nested.shape), shape)
+    exact = np.array(numbers)
+    rounded = round_to(exact, dtype)
+    if (overflowed := np.isfinite(exact) & np.isinf(widen(rounded))).any():
+        raise InputError(f"{exact[overflowed][0]} is beyond the range of {dtype.name}")
+    return reshape_literal(rounded.reshape(nested.shape), shape)
+
+
+def reshape_literal(values: Array, shape: Shape | None) -> Array:
+    """Gives the values this shape. They must already have it, or be flat."""
+    if shape is None:
+        return values
+    if values.shape not in (shape, (math.prod(shape),)):
+        raise InputError(f"values of shape {list(values.shape)} do not fill shape {list(shape)}")
+    return values.reshape(shape)
+
+
 def _cancelling(values: Array, size: float, is_first: bool) -> Array:
     """Even rows alternate in sign, so that their sums cancel. Odd rows have a mean far above their spread.
 
@@ -114,34 +141,7 @@ def _cancelling(values: Array, size: float, is_first: bool) -> Array:
     return np.asarray(values + np.where((rows % 2 == 0) & (columns % 2 == 1), -size, size))
 
 
-# MERGED: Inputs whose values are written in the case.
-
-
-def parse_literal(values: object, dtype: DType, shape: Shape | None) -> Array:
-    """Reads nested lists. A number may be text, such as "NaN", "-Infinity" or "1+2j"."""
-    nested = np.array(values, dtype=object)
-    if nested.ndim > MAX_RANK:
-        raise InputError(f"a tensor has at most {MAX_RANK} dimensions")
-    numbers = [_number(value, dtype) for value in nested.flat]
-    if is_integer(dtype):
-        return reshape_literal(np.array(numbers, dtype).reshape(nested.shape), shape)
-    exact = np.array(numbers)
-    rounded = round_to(exact, dtype)
-    if (overflowed := np.isfinite(exact) & np.isinf(widen(rounded))).any():
-        raise InputError(f"{exact[overflowed][0]} is beyond the range of {dtype.name}")
-    return reshape_literal(rounded.reshape(nested.shape), shape)
-
-
-def reshape_literal(values: Array, shape: Shape | None) -> Array:
-    """The values have that shape, or are flat."""
-    if shape is None:
-        return values
-    if values.shape not in (shape, (math.prod(shape),)):
-        raise InputError(f"values of shape {list(values.shape)} do not fill shape {list(shape)}")
-    return values.reshape(shape)
-
-
-def _number(value: object, dtype: DType) -> complex:
+def _parse_number(value: object, dtype: DType) -> complex:
     if isinstance(value, list):
         raise InputError("the rows have different lengths")
     try:

@@ -38,7 +38,8 @@ def _random_limited(stream: Stream, dtype: DType, layout: Layout) -> Array:
     )
 
 
-def _numbers(layout: Layout) -> Array:
+def _element_numbers(layout: Layout) -> Array:
+    """Each element's number in memory order."""
     slowest_first = layout.axes_fastest_first[::-1]
     numbers = np.arange(math.prod(layout.shape)).reshape([layout.shape[axis] for axis in slowest_first])
     return numbers.transpose(np.argsort(slowest_first).tolist())
@@ -69,14 +70,14 @@ PATTERNS: dict[str, Pattern] = {
     "random": _random,
     "random_narrow": _random_narrow,
     "random_neg_pos_limited": _random_limited,
-    "serial_idx": lambda _, __, layout: _numbers(layout),
+    "serial_idx": lambda _, __, layout: _element_numbers(layout),
     "serial_dim0": lambda _, __, layout: _coordinate(layout, 0),
     "serial_dim1": lambda _, __, layout: _coordinate(layout, 1),
     "identity": lambda _, __, layout: np.equal(_coordinate(layout, 0), _coordinate(layout, 1)),
-    "trig_sin": lambda _, __, layout: np.sin(_numbers(layout)),
-    "trig_cos": lambda _, __, layout: np.cos(_numbers(layout)),
-    "trig_abs_sin": lambda _, __, layout: np.abs(np.sin(_numbers(layout))),
-    "trig_abs_cos": lambda _, __, layout: np.abs(np.cos(_numbers(layout))),
+    "trig_sin": lambda _, __, layout: np.sin(_element_numbers(layout)),
+    "trig_cos": lambda _, __, layout: np.cos(_element_numbers(layout)),
+    "trig_abs_sin": lambda _, __, layout: np.abs(np.sin(_element_numbers(layout))),
+    "trig_abs_cos": lambda _, __, layout: np.abs(np.cos(_element_numbers(layout))),
 }
 _FLOATS_ONLY = ("denorm_min", "denorm_max", "nan", "inf", "random_narrow")
 # In a complex tensor these fill both parts. The others leave the imaginary part 0.

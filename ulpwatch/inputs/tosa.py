@@ -27,26 +27,15 @@ _LARGEST = {
 }
 
 
-@dataclass(frozen=True)
-class _Operand:
-    """`positions` broadcasts to `shape`, and holds each element's place in its dot product."""
-
-    number: int
-    shape: tuple[int, ...]
-    length: int
-    positions: Array
-    largest: float
-
-    def draw(self, stream: int) -> Array:
-        return _stream(stream, math.prod(self.shape)).reshape(self.shape)
-
-    def draw_pair(self, stream: int) -> tuple[Array, Array]:
-        values = _stream(stream, 2 * math.prod(self.shape))
-        return values[::2].reshape(self.shape), values[1::2].reshape(self.shape)
-
-    def draw_choice(self, stream: int) -> Array:
-        """Where an input is chosen, the weight of the same number is not."""
-        return np.asarray((self.draw(stream) < 0) == (self.number == _WEIGHT))
+def tosa_input(bound_op: BoundOp, name: str, output: DType, data_set: int) -> Array:
+    """The op's input `name` from this data set, for an output of the dtype `output`."""
+    check_tosa_input(bound_op, name, output, data_set)
+    tensor, number = bound_op.types[name], _OPERANDS[bound_op.op.name].index(name)
+    if tensor.size == 0 or (number == _BIAS and data_set != 1):
+        return np.zeros(tensor.shape, tensor.dtype)
+    largest = _LARGEST[tensor.dtype.name, output.name]
+    operand = _Operand(number, tensor.shape, bound_op.dot_length or 0, _positions(bound_op, name), largest)
+    return round_to(_DATA_SETS[data_set](operand).astype(np.float32), tensor.dtype)
 
 
 def check_tosa_input(bound_op: BoundOp, name: str, output: DType, data_set: int) -> None:
@@ -67,15 +56,29 @@ def check_tosa_input(bound_op: BoundOp, name: str, output: DType, data_set: int)
         raise InputError("TOSA's data sets need a dot product of at least one term")
 
 
-def tosa_input(bound_op: BoundOp, name: str, output: DType, data_set: int) -> Array:
-    """The input `name` of `bound_op`, whose output has the dtype `output`."""
-    check_tosa_input(bound_op, name, output, data_set)
-    tensor, number = bound_op.types[name], _OPERANDS[bound_op.op.name].index(name)
-    if tensor.size == 0 or (number == _BIAS and data_set != 1):
-        return np.zeros(tensor.shape, tensor.dtype)
-    largest = _LARGEST[tensor.dtype.name, output.name]
-    operand = _Operand(number, tensor.shape, bound_op.dot_length or 0, _positions(bound_op, name), largest)
-    return round_to(_DATA_SETS[data_set](operand).astype(np.float32), tensor.dtype)
+@dataclass(frozen=True)
+class _Operand:
+    """One operand to generate. `number` is its place among the op's inputs.
+
+    `positions` broadcasts to `shape`, and holds each element's place in its dot product.
+    """
+
+    number: int
+    shape: tuple[int, ...]
+    length: int
+    positions: Array
+    largest: float
+
+    def draw(self, stream: int) -> Array:
+        return _stream(stream, math.prod(self.shape)).reshape(self.shape)
+
+    def draw_pair(self, stream: int) -> tuple[Array, Array]:
+        values = _stream(stream, 2 * math.prod(self.shape))
+        return values[::2].reshape(self.shape), values[1::2].reshape(self.shape)
+
+    def draw_choice(self, stream: int) -> Array:
+        """A random mask. The input and the weight get opposite masks, so their products are zero."""
+        return np.asarray((self.draw(stream) < 0) == (self.number == _WEIGHT))
 
 
 def _positions(bound_op: BoundOp, name: str) -> Array:

@@ -1,4 +1,8 @@
-"""The ops, by name. docs/reference/ops.md defines each."""
+"""The ops, by name. An op gives a float64 reference and a model of a correct kernel's error.
+
+To add one, subclass `base.Op` (or `elementwise.Unary`) in the module for its kind, and list it in
+`_BUILT_IN`. docs/ops.md defines each.
+"""
 
 from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError, look_up, unknown, within
@@ -47,6 +51,7 @@ OPS = Registry("ulpwatch.ops", {op.name: op for op in _BUILT_IN})
 
 
 def parse_op(name: object, params: object) -> Op:
+    """The op of this name, with its parameters validated."""
     with within("op"):
         op = look_up("op", name, OPS)
     with within("params"):
@@ -54,7 +59,7 @@ def parse_op(name: object, params: object) -> Op:
 
 
 def bind_op(op: Op, types: Types, precision: Precision) -> BoundOp:
-    """Checks that `op` can take these inputs."""
+    """Binds `op` to inputs of these types. Raises InputError if it cannot take them."""
     known = op.inputs + op.optional_inputs
     with within("inputs"):
         for name, tensor in types.items():

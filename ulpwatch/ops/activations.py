@@ -1,4 +1,7 @@
-"""The smooth activations. Each reference avoids the cancellation that its usual kernels have."""
+"""The smooth activations and the gated linear units.
+
+Each reference avoids the cancellation that its usual kernels have.
+"""
 
 import math
 from collections.abc import Iterator
@@ -9,13 +12,15 @@ import numpy as np
 from ulpwatch.error_model.budget import Budget, Emulation
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Budgeted, Op, Types
+from ulpwatch.ops.base import BudgetedOp, Op, Types
 from ulpwatch.ops.elementwise import Relu, Unary, exp_error, map_scalar
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors
 from ulpwatch.tensors.parallel import Slicer
 from ulpwatch.validation import AnyCase, Finite, NonNegative
 
 QUICK_SLOPE = 1.702
+
+Variant = Literal["reglu", "geglu", "geglu_erf", "geglu_quick", "swiglu", "swiglu_oai"]
 
 
 def sigmoid(x: Array) -> Array:
@@ -149,11 +154,6 @@ class HardSwish(Unary):
 ACTIVATIONS: list[type[Op]] = [Sigmoid, Silu, Gelu, GeluQuick, Elu, Xielu, Softplus, HardSigmoid, HardSwish]
 
 
-# MERGED: Gated linear units, in ggml's two-tensor form.
-
-
-Variant = Literal["reglu", "geglu", "geglu_erf", "geglu_quick", "swiglu", "swiglu_oai"]
-
 _GATES: dict[str, Unary] = {
     "reglu": Relu(),
     "geglu": Gelu(approximate="tanh"),
@@ -163,8 +163,11 @@ _GATES: dict[str, Unary] = {
 }
 
 
-class Glu(Budgeted):
-    """An activation of a, times b. `alpha` and `limit` belong to swiglu_oai."""
+class Glu(BudgetedOp):
+    """A gated linear unit in ggml's form: an activation of a, times b.
+
+    Only swiglu_oai uses `alpha` and `limit`.
+    """
 
     name = "glu"
     inputs: ClassVar[tuple[str, ...]] = ("a", "b")

@@ -18,7 +18,7 @@ from ulpwatch.error_model.budget import (
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.error_model.products import RowProfile, product_budget
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Budgeted, Types
+from ulpwatch.ops.base import BudgetedOp, Types
 from ulpwatch.ops.normalisation import below_maximum, denominator_budget, softmax, weight_errors
 from ulpwatch.tensors.dtypes import Array, FloatFormat, Shape, Tensors
 from ulpwatch.tensors.parallel import Slicer
@@ -28,7 +28,7 @@ from ulpwatch.validation import AnyCase, Finite
 _SCORES_AT_ONCE = 2**20
 
 
-class Attention(Budgeted):
+class Attention(BudgetedOp):
     """On [..., heads, seq, dim]. Query heads may share key heads. A query that sees no key gives zeros."""
 
     name = "attention"
@@ -65,7 +65,9 @@ class Attention(Budgeted):
             weights = raw / total
             own = Budget(arithmetic=weight_errors(scores, -1, arithmetic))
             shifts = (self._score_budget(q, k, arithmetic) + own).times(weights)
-            piece = _carried(shifts, v, result) + product_budget(weights, v, arithmetic, unscaled=False)
+            piece = _propagate_weight_errors(shifts, v, result) + product_budget(
+                weights, v, arithmetic, unscaled=False
+            )
             piece += denominator_budget(raw, -1, arithmetic).times(np.abs(result))
             # Vectorised exps return 0 in place of a subnormal weight.
             lost = np.minimum(weights, arithmetic.accumulator.smallest_normal)
@@ -85,7 +87,7 @@ class Attention(Budgeted):
         return budget + Budget(correlated_error=correlated_share(repetition_probability(counts)) * size)
 
     def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
-        """The weights are rounded before their division, with or without the sum seeing that, or after it."""
+        """The weights are rounded before their division (summed unrounded or rounded), or after it."""
         outputs = np.zeros((3, *x["q"].shape[:-1], x["v"].shape[-1]))
         for where, _, _, v, scores in self._strips(x):
             raw = np.exp(below_maximum(scores, -1))
@@ -114,28 +116,33 @@ class Attention(Budgeted):
     def _strips(self, x: Tensors) -> Iterator[tuple[tuple[int | slice, ...], Array, Array, Array, Array]]:
         """For a few queries of one head: their place in the output, q, k, v and the masked scores."""
         queries, keys = x["q"].shape[-2], x["k"].shape[-2]
-        reach = keys - queries if self.align == "bottom_right" else 0
-        first_seeing = max(0, -reach) if self.causal else 0
+        diagonal = keys - queries if self.align == "bottom_right" else 0
+        first_seeing = max(0, -diagonal) if self.causal else 0
         step = max(1, _SCORES_AT_ONCE // max(keys, 1))
         for head in np.ndindex(x["q"].shape[:-2]):
             shared = (*head[:-1], head[-1] * x["k"].shape[-3] // x["q"].shape[-3]) if head else ()
             k, v = x["k"][shared], x["v"][shared]
             starts = set(range(first_seeing, queries, step))
             if self.causal:
-                # A weight of 0 would not silence a NaN, so all of a strip's queries see it, or none does.
-                hostile = np.flatnonzero(~(np.isfinite(k).all(-1) & np.isfinite(v).all(-1))) - reach
-                starts.update(hostile[(hostile > first_seeing) & (hostile < queries)].tolist())
+                # A weight of 0 would not cancel a NaN, so strips are cut where a NaN key becomes visible.
+                nonfinite_keys = np.flatnonzero(~(np.isfinite(k).all(-1) & np.isfinite(v).all(-1))) - diagonal
+                starts.update(
+                    nonfinite_keys[(nonfinite_keys > first_seeing) & (nonfinite_keys < queries)].tolist()
+                )
             for first, end in pairwise([*sorted(starts), queries]):
                 where = (*head, slice(first, end))
-                q, seen = x["q"][where], min(keys, end + reach) if self.causal else keys
+                q, seen = x["q"][where], min(keys, end + diagonal) if self.causal else keys
                 scores = q @ k[:seen].T * self._scale(q.shape[-1])
                 if self.causal:
-                    scores[np.arange(seen) > np.arange(first, end)[:, None] + reach] = -np.inf
+                    scores[np.arange(seen) > np.arange(first, end)[:, None] + diagonal] = -np.inf
                 yield where, q, k[:seen], v[:seen], scores
 
 
-def _carried(shifts: Budget, v: Array, result: Array) -> Budget:
-    """A shift of one weight moves the denominator too, so it acts on the distance from v to the result."""
+def _propagate_weight_errors(shifts: Budget, v: Array, result: Array) -> Budget:
+    """Carries errors in the softmax weights to the output.
+
+    An error in one weight moves the denominator too, so it acts on the distance from v to the result.
+    """
     mean = v.mean(0)
     centre = np.where(np.abs(mean) > v.std(0), mean, 0.0)
     values, result = np.abs(v - centre), np.abs(result - centre)
@@ -143,14 +150,14 @@ def _carried(shifts: Budget, v: Array, result: Array) -> Budget:
 
 
 def _narrowed_weights(weights: Array, v: Array, arithmetic: Arithmetic, form: FloatFormat) -> Budget:
-    """From rounding the weights to 16 bits. Those errors are independent, unless weights are alike."""
+    """The error of rounding the weights to 16 bits. The errors are independent unless weights are equal."""
     errors, profile = arithmetic.intermediate_error(weights), RowProfile(weights)
     seen, net = np.maximum(np.count_nonzero(weights, axis=-1, keepdims=True), 1), np.abs(errors @ v)
     # Both the numerator and the denominator may see the roundings. This is a bound, so it needs no margin.
     worst = (errors @ np.abs(v) + errors.sum(-1, keepdims=True) * np.abs(weights @ v)) / 2
-    # Twice this is six deviations.
+    # The allowance, which is twice this, is six standard deviations.
     scattered = 1.75 * np.sqrt((1 + profile.repetition * seen) * (np.square(errors) @ np.square(v)))
-    together = profile.correlation(form.unit_roundoff / seen) * net
-    lopsided = np.abs(np.where(weights < form.smallest_normal, errors, 0.0) @ v)
-    likely = np.minimum(np.maximum(scattered, together) + lopsided, worst)
-    return Budget(intermediate=likely, correlated_error=lopsided, reserve=worst - likely)
+    correlated = profile.correlation(form.unit_roundoff / seen) * net
+    subnormal_error = np.abs(np.where(weights < form.smallest_normal, errors, 0.0) @ v)
+    likely = np.minimum(np.maximum(scattered, correlated) + subnormal_error, worst)
+    return Budget(intermediate=likely, correlated_error=subnormal_error, reserve=worst - likely)

@@ -1,4 +1,4 @@
-"""What an op is. An instance holds the op's parameters."""
+"""The base classes of ops, `BoundOp` (an op with its input types), and shape helpers that ops share."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
@@ -31,7 +31,11 @@ Types = Mapping[str, TensorType]
 
 @dataclass(frozen=True)
 class ReferenceRequest:
-    """How an output is to be checked. `strides` count elements, for each input and for `out`."""
+    """What an op needs to know of the output in order to compute its reference.
+
+    `strides` count elements, for each input and for `out`. `index` holds the sampled elements, or None for
+    all.
+    """
 
     dtype: DType
     strides: Mapping[str, tuple[int, ...]]
@@ -41,12 +45,18 @@ class ReferenceRequest:
 
 
 class Op(Model):
+    """An operation with a reference and an error model. An instance holds the op's parameters.
+
+    A subclass sets `name` and `inputs`, declares its parameters as pydantic fields, and implements
+    `output_shape`, `reference` and `noise`. Everything else is optional.
+    """
+
     name: ClassVar[str]
     inputs: ClassVar[tuple[str, ...]]
     optional_inputs: ClassVar[tuple[str, ...]] = ()
     # Whether the op only adds and multiplies. It then takes complex numbers, and keeps integers exact.
     polynomial: ClassVar[bool] = False
-    # Whether it only moves values, so that it computes none.
+    # Whether the op only copies values, and computes none.
     moves: ClassVar[bool] = False
     # Inputs that hold indices. They stay integers, and their generated values are in `index_range`.
     index_inputs: ClassVar[tuple[str, ...]] = ()
@@ -54,14 +64,14 @@ class Op(Model):
     side_inputs: ClassVar[tuple[str, ...]] = ()
     # Whether an integer output stops at the ends of its range.
     saturates: ClassVar[bool] = False
-    # Parameters whose one value is a list, so that only a list of lists sweeps.
+    # Parameters whose single value is a list. To sweep one, a suite must give a list of lists.
     list_params: ClassVar[tuple[str, ...]] = ()
     # The input that holds the output's old contents, if the op changes only part of it.
     destination: ClassVar[str | None] = None
 
     @abstractmethod
     def output_shape(self, types: Types) -> Shape:
-        """Refuses inputs that do not fit together or do not fit the parameters."""
+        """The output's shape. Raises InputError for inputs that do not fit together or fit the parameters."""
 
     @abstractmethod
     def reference(self, x: Tensors) -> Array:
@@ -72,21 +82,25 @@ class Op(Model):
 
     @abstractmethod
     def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array | float:
-        """The size of a correct kernel's error at each element, before the output is rounded."""
+        """The size of a correct kernel's error at each element, before the output is rounded.
+
+        `auto` allows twice this. A value that is negative or not finite allows nothing.
+        """
 
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
-        """The noise by source. Left unsplit, it all counts as error that the elements may have in common."""
+        """The noise split by source. By default it is one part, all of which may be systematic."""
         return Budget(arithmetic=self.noise(x, reference, arithmetic))
 
     def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
-        """The results of correct kernels that keep a value in 16 bits. The bias test accepts their lean.
+        """The results of correct kernels that store an intermediate value in 16 bits.
 
-        `at` picks the wanted elements from anything that broadcasts to the output.
+        The bias test accepts an output that matches one. `at` picks the wanted elements from anything that
+        broadcasts to the output.
         """
         yield from ()
 
     def out_of_range(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array | None:
-        """The outputs that a correct kernel may lose to overflow or underflow on the way, if any."""
+        """A mask of the outputs that a correct kernel may lose to intermediate overflow or underflow."""
         return None
 
     def dot_length(self, types: Types) -> int | None:
@@ -106,7 +120,10 @@ class Op(Model):
         return {}
 
     def at(self, inputs: Tensors, index: Index) -> tuple["Op", Tensors] | None:
-        """A smaller problem whose flattened output is this one's at `index`, if that saves work."""
+        """A smaller op and its inputs, whose flattened output is this one's at `index`.
+
+        None means that the whole output must be computed.
+        """
         return None
 
     def working_reference(self, inputs: Tensors, request: ReferenceRequest) -> Array | None:
@@ -118,8 +135,8 @@ class Op(Model):
         return self.model_dump()
 
 
-class Budgeted(Op):
-    """An op that tells the sources of its noise apart."""
+class BudgetedOp(Op):
+    """An op that implements `budget`, and so splits its noise by source, in place of `noise`."""
 
     @abstractmethod
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget: ...
@@ -128,49 +145,10 @@ class Budgeted(Op):
         return self.budget(x, reference, arithmetic).noise
 
 
-def checked_axis(axis: int, shape: Shape) -> int:
-    if not -len(shape) <= axis < len(shape):
-        raise InputError(f"axis {axis} is out of range for shape {list(shape)}")
-    return axis % len(shape)
-
-
-def broadcast(first: Shape, second: Shape, what: str) -> Shape:
-    rank = max(len(first), len(second))
-    pairs = list(zip((1,) * (rank - len(first)) + first, (1,) * (rank - len(second)) + second, strict=True))
-    if any(a != b and 1 not in (a, b) for a, b in pairs):
-        raise InputError(f"{what} {list(first)} and {list(second)} are unequal and do not broadcast")
-    return tuple(b if a == 1 else a for a, b in pairs)
-
-
-def repeats_into(small: Shape, large: Shape) -> bool:
-    """ggml's broadcasting: counted from the last axis, each size divides its counterpart."""
-    pairs = zip(reversed(small), reversed(large), strict=False)
-    return len(small) <= len(large) and all(a == b or (a > 0 and b % a == 0) for a, b in pairs)
-
-
-def padded(values: Array, rank: int) -> Array:
-    """With leading axes of size 1, up to this rank."""
-    return values.reshape((1,) * (rank - values.ndim) + values.shape)
-
-
-def tiled(values: Array, shape: Shape) -> Array:
-    """Each axis repeated end to end, or cut short, to fit `shape`."""
-    values = padded(values, len(shape))
-    return values[np.ix_(*(np.arange(size) % own for size, own in zip(shape, values.shape, strict=True)))]
-
-
-def checked_indices(indices: Array, count: int, name: str) -> Array:
-    outside = indices[(indices < 0) | (indices >= count)]
-    if outside.size:
-        raise InputError(f"the index {outside[0]} is out of range for a size of {count}", f"inputs.{name}")
-    return indices.astype(np.intp)
-
-
-# MERGED: An op applied to inputs of known types: everything that the checks need from it.
-
-
 @dataclass(frozen=True)
 class BoundOp:
+    """An op bound to inputs of known dtypes and shapes, and to a declared precision. `bind_op` makes one."""
+
     op: Op
     types: Types
     precision: Precision
@@ -191,12 +169,13 @@ class BoundOp:
             raise InputError(f"{self.op.name} gives numbers, which a bool output cannot hold")
 
     def widened(self, inputs: Tensors) -> Tensors:
+        """The inputs in float64, apart from indices and 64-bit integers that are only copied."""
         kept = self._moves_long_integers
         return {name: x if kept or name in self.op.index_inputs else widen(x) for name, x in inputs.items()}
 
     @property
     def _moves_long_integers(self) -> bool:
-        """Float64 cannot hold them all, and moving them needs no arithmetic."""
+        """Whether the op only copies 64-bit integers, which float64 could not hold exactly."""
         dtypes = {x.dtype for name, x in self.types.items() if name not in self.op.index_inputs}
         return self.op.moves and dtypes in ({np.dtype(np.int64)}, {np.dtype(np.uint64)})
 
@@ -212,7 +191,7 @@ class BoundOp:
         return np.clip(reference, *integer_range(output)) if saturates else reference
 
     def noise(self, wide: Tensors, reference: Array, output: DType) -> Array:
-        return usable(self.budget(wide, reference, output).noise)
+        return sanitise_noise(self.budget(wide, reference, output).noise)
 
     def budget(self, wide: Tensors, reference: Array, output: DType) -> Budget:
         if self._is_integer_arithmetic(output):
@@ -220,12 +199,12 @@ class BoundOp:
         with np.errstate(all="ignore"):
             budget = self.op.budget(wide, reference, self.arithmetic(output))
             if self.precision.flush_to_zero:
-                budget += Budget(flush=self._flushed(wide, reference, output) / 2)
+                budget += Budget(flush=self._flush_error(wide, reference, output) / 2)
         return budget
 
     def arithmetic(self, output: DType) -> Arithmetic:
-        aside = self.op.index_inputs + self.op.side_inputs
-        numbers = [tensor.dtype for name, tensor in self.types.items() if name not in aside]
+        ignored = self.op.index_inputs + self.op.side_inputs
+        numbers = [tensor.dtype for name, tensor in self.types.items() if name not in ignored]
         return Arithmetic.derive(self.precision, numbers, output)
 
     def _is_integer_arithmetic(self, output: DType) -> bool:
@@ -234,12 +213,52 @@ class BoundOp:
         )
         return integers and self.op.polynomial and self.precision.accumulate in (None, "int32")
 
-    def _flushed(self, wide: Tensors, reference: Array, output: DType) -> Array:
+    def _flush_error(self, wide: Tensors, reference: Array, output: DType) -> Array:
+        """How far the result moves if subnormal inputs and outputs are flushed to zero."""
         flushed = {name: flush_to_zero(values, self.types[name].dtype) for name, values in wide.items()}
         lost = np.abs(flush_to_zero(np.asarray(self.op.reference(flushed)), output) - reference)
         return np.asarray(np.maximum(lost, np.abs(flush_to_zero(reference, output) - reference)))
 
 
-def usable(noise: Array) -> Array:
-    """An overflowed or undefined allowance must not accept everything, nor may a negative one."""
+def sanitise_noise(noise: Array) -> Array:
+    """Zeroes noise that is negative or not finite, since an infinite allowance would accept anything."""
     return np.where(np.isfinite(noise), np.maximum(noise, 0.0), 0.0)
+
+
+def checked_axis(axis: int, shape: Shape) -> int:
+    if not -len(shape) <= axis < len(shape):
+        raise InputError(f"axis {axis} is out of range for shape {list(shape)}")
+    return axis % len(shape)
+
+
+def broadcast(first: Shape, second: Shape, what: str) -> Shape:
+    """NumPy's broadcast of two shapes. `what` names them in the error."""
+    rank = max(len(first), len(second))
+    pairs = list(zip((1,) * (rank - len(first)) + first, (1,) * (rank - len(second)) + second, strict=True))
+    if any(a != b and 1 not in (a, b) for a, b in pairs):
+        raise InputError(f"{what} {list(first)} and {list(second)} are unequal and do not broadcast")
+    return tuple(b if a == 1 else a for a, b in pairs)
+
+
+def repeats_into(small: Shape, large: Shape) -> bool:
+    """ggml's broadcasting: counted from the last axis, each size divides its counterpart."""
+    pairs = zip(reversed(small), reversed(large), strict=False)
+    return len(small) <= len(large) and all(a == b or (a > 0 and b % a == 0) for a, b in pairs)
+
+
+def with_rank(values: Array, rank: int) -> Array:
+    """With leading axes of size 1, up to this rank."""
+    return values.reshape((1,) * (rank - values.ndim) + values.shape)
+
+
+def tiled(values: Array, shape: Shape) -> Array:
+    """Each axis repeated end to end, or cut short, to fit `shape`."""
+    values = with_rank(values, len(shape))
+    return values[np.ix_(*(np.arange(size) % own for size, own in zip(shape, values.shape, strict=True)))]
+
+
+def checked_indices(indices: Array, count: int, name: str) -> Array:
+    outside = indices[(indices < 0) | (indices >= count)]
+    if outside.size:
+        raise InputError(f"the index {outside[0]} is out of range for a size of {count}", f"inputs.{name}")
+    return indices.astype(np.intp)

@@ -11,7 +11,7 @@ from ulpwatch.error_model.budget import Budget
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.error_model.products import product_budget
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Budgeted, Types
+from ulpwatch.ops.base import BudgetedOp, Types
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors
 from ulpwatch.tensors.layout import row_major_pieces
 
@@ -19,7 +19,7 @@ _TERMS_AT_ONCE = 2**21
 _PARTS = {"pad": ("top", "bottom", "left", "right"), "stride": ("y", "x"), "dilation": ("y", "x")}
 
 
-class Conv2d(Budgeted):
+class Conv2d(BudgetedOp):
     """Cross-correlates x [N, IH, IW, IC] with weight [OC, KH, KW, IC], giving [N, OH, OW, OC]."""
 
     name = "conv2d"

@@ -1,4 +1,4 @@
-"""Arithmetic on pairs of elements."""
+"""Element-wise ops: arithmetic on pairs, the functions of a maths library, and exact piecewise functions."""
 
 import math
 from abc import abstractmethod
@@ -17,7 +17,7 @@ from ulpwatch.tensors.parallel import Slicer
 
 
 class Binary(Op):
-    """The inputs broadcast, as in NumPy."""
+    """An op on two inputs, which broadcast as in NumPy."""
 
     inputs: ClassVar[tuple[str, ...]] = ("a", "b")
     polynomial: ClassVar[bool] = True
@@ -53,11 +53,8 @@ class Mul(Binary):
         return np.where(exact, 0.0, 2 * arithmetic.u * np.abs(reference) + arithmetic.underflow)
 
 
-# MERGED: The functions of a maths library.
-
-
 class Unary(Op):
-    """By default a function is good to a few ULPs of its result."""
+    """A function of one input. A subclass implements `function`, and `error` if a few ULPs are too few."""
 
     inputs: ClassVar[tuple[str, ...]] = ("x",)
 
@@ -86,6 +83,8 @@ class Cancelling(Unary):
 
 
 class Periodic(Unary):
+    """A function whose fast forms lose accuracy in proportion to the argument."""
+
     def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array | float:
         # Fast forms reduce the argument in working precision.
         reduction = arithmetic.function_error + 2 * arithmetic.u * np.abs(x) if arithmetic.fast_math else 0.0
@@ -208,29 +207,28 @@ class Sqr(Unary):
 FUNCTIONS: list[type[Op]] = [Exp, Expm1, Log, Tanh, Erf, Sin, Cos, Reciprocal, Sqrt, Rsqrt, Sqr]
 
 
-# MERGED: Functions that only compare and select, and so must be exact.
+class ExactUnary(Unary):
+    """A function that only compares and selects, and so must be exact."""
 
-
-class Exact(Unary):
     def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array | float:
         return 0.0
 
 
-class Abs(Exact):
+class Abs(ExactUnary):
     name = "abs"
 
     def function(self, x: Array) -> Array:
         return np.abs(x)
 
 
-class Neg(Exact):
+class Neg(ExactUnary):
     name = "neg"
 
     def function(self, x: Array) -> Array:
         return -x
 
 
-class Sgn(Exact):
+class Sgn(ExactUnary):
     """NaN gives 0."""
 
     name = "sgn"
@@ -239,7 +237,7 @@ class Sgn(Exact):
         return np.where(x > 0, 1.0, np.where(x < 0, -1.0, 0.0))
 
 
-class Step(Exact):
+class Step(ExactUnary):
     """Zero and NaN give 0."""
 
     name = "step"
@@ -248,7 +246,7 @@ class Step(Exact):
         return np.where(x > 0, 1.0, 0.0)
 
 
-class Relu(Exact):
+class Relu(ExactUnary):
     """NaN gives 0, as in ggml and Tensile."""
 
     name = "relu"
@@ -257,28 +255,28 @@ class Relu(Exact):
         return np.where(x > 0, x, 0.0)
 
 
-class Floor(Exact):
+class Floor(ExactUnary):
     name = "floor"
 
     def function(self, x: Array) -> Array:
         return np.floor(x)
 
 
-class Ceil(Exact):
+class Ceil(ExactUnary):
     name = "ceil"
 
     def function(self, x: Array) -> Array:
         return np.ceil(x)
 
 
-class Trunc(Exact):
+class Trunc(ExactUnary):
     name = "trunc"
 
     def function(self, x: Array) -> Array:
         return np.trunc(x)
 
 
-class Round(Exact):
+class Round(ExactUnary):
     """Ties go away from zero, as in C and ggml."""
 
     name = "round"
@@ -288,7 +286,7 @@ class Round(Exact):
         return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
 
 
-class Clamp(Exact):
+class Clamp(ExactUnary):
     """NaN stays NaN."""
 
     name = "clamp"

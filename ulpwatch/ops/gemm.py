@@ -1,4 +1,8 @@
-"""The two ways to a GEMM's sums in its compute type, and the choice between them."""
+"""Tensile's GEMM with its epilogue. docs/gemm.md gives the steps.
+
+Besides the float64 reference it has a working reference, in the kernel's compute type. That takes a fast path
+(BLAS in float32) where Tensile would, and otherwise adds the products with k ascending.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,8 +14,8 @@ from ulpwatch.error_model.budget import Budget
 from ulpwatch.error_model.precision import Arithmetic, Precision
 from ulpwatch.error_model.products import product_budget
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Budgeted, Op, ReferenceRequest, Types
-from ulpwatch.ops.gemm_params import GEMM_ACTIVATIONS, GemmProblem
+from ulpwatch.ops.base import BudgetedOp, Op, ReferenceRequest, Types
+from ulpwatch.ops.gemm_params import GEMM_ACTIVATIONS, GemmParams
 from ulpwatch.tensors.dtypes import (
     DTYPES,
     Array,
@@ -28,69 +32,9 @@ from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tensors.rounding import round_to
 
 _FAST_DTYPES = ("float32", "float16", "bfloat16")
-_GENERAL_ONLY = {"scale_c", "scale_d", "e", "amax"}
+_GENERAL_PATH_ONLY = {"scale_c", "scale_d", "e", "amax"}
 # Sums are built up in strips that stay in the cache.
 _SUMS_AT_ONCE = 2**16
-
-
-def is_eligible(inputs: Tensors, shape: Shape, request: ReferenceRequest) -> bool:
-    """Whether the fast path can take this problem. `request.strides` names any further outputs."""
-    dtypes = [request.dtype, *(inputs[name].dtype for name in "abc" if name in inputs)]
-    shapes = {"a": inputs["a"].shape, "b": inputs["b"].shape, "out": shape}
-    a, b, out = (_unit_strides(shapes[name], request.strides.get(name, ())) for name in shapes)
-    return (
-        all(dtype.name in _FAST_DTYPES for dtype in dtypes)
-        and request.precision.inputs is None
-        and inputs["a"].ndim == 3
-        and _GENERAL_ONLY.isdisjoint([*inputs, *request.strides])
-        and any(a)
-        and any(b)
-        and any(out[:1])
-    )
-
-
-def _unit_strides(shape: Shape, strides: tuple[int, ...]) -> list[bool]:
-    """For the rows and the columns. An axis of size 1 counts, since libraries give it any stride."""
-    return [1 in pair for pair in zip(shape[-2:], strides[-2:], strict=False)]
-
-
-def is_worthwhile(elements_to_validate: int, size: int) -> bool:
-    """Whether so many elements are checked that computing all of them at once is quicker."""
-    return elements_to_validate == -1 or 5 * elements_to_validate >= size
-
-
-def converted(values: Array, compute: DType) -> Array:
-    return values.astype(compute, copy=False) if is_integer(compute) else round_to(values, compute)
-
-
-def narrowed(operand: Array, precision: Precision) -> Array:
-    """A float32 or complex64 operand as a tf32 or bfloat16 matrix unit sees it."""
-    if precision.inputs is None or operand.dtype.name not in ("float32", "complex64"):
-        return operand
-    parts = np.ascontiguousarray(operand, dtype_of(operand)).view(np.float32)
-    if precision.inputs == "tf32":
-        parts = (parts.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
-    else:
-        parts = round_to(parts, DTYPES["bfloat16"]).astype(np.float32)
-    return parts.view(dtype_of(operand))
-
-
-def ascending_product(a: Array, b: Array) -> Array:
-    """a @ b with k ascending, and every product and partial sum rounded to their dtype."""
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    sums = np.zeros((*batch, a.shape[-2], b.shape[-1]), a.dtype)
-    columns = np.ascontiguousarray(np.moveaxis(a, -1, 0))[..., None]
-    rows = np.ascontiguousarray(np.moveaxis(b, -2, 0))[..., None, :]
-    height = max(1, _SUMS_AT_ONCE // max(1, sums[..., :1, :].size))
-    for first in range(0, a.shape[-2], height):
-        strip = sums[..., first : first + height, :]
-        for column, row in zip(columns[..., first : first + height, :], rows, strict=True):
-            strip += column * row
-    return sums
-
-
-# MERGED: Tensile's GEMM with its epilogue. docs/reference/tensile.md gives the steps.
-
 
 Multiply = Callable[[Array, Array], Array]
 
@@ -98,9 +42,9 @@ _TERMS_AT_ONCE = 2**22
 _UNNARROWED = Precision()
 
 
-class Gemm(GemmProblem, Budgeted):
+class Gemm(GemmParams, BudgetedOp):
     name = "gemm"
-    # Whether the fast path gives this output.
+    # Whether the fast path can compute this output. The further outputs cannot use it.
     has_fast_path: ClassVar[bool] = True
 
     def further_outputs(self) -> dict[str, Op]:
@@ -115,7 +59,7 @@ class Gemm(GemmProblem, Budgeted):
             return round_to(whole if request.index is None else whole[request.index], request.dtype)
         compute = self.compute_type({name: TensorType.of(x) for name, x in inputs.items()}, request.precision)
         if request.index is None:
-            result = self._solve(inputs, compute, ascending_product, request.precision)
+            result = self._solve(inputs, compute, _ascending_product, request.precision)
         else:
             result = self._solve_at(inputs, request.index, compute, request.precision)
         return round_to(result, request.dtype)
@@ -125,12 +69,12 @@ class Gemm(GemmProblem, Budgeted):
         return (
             self.has_fast_path
             and self.fast_path
-            and is_eligible(inputs, shape, request)
-            and is_worthwhile(request.elements_to_validate, math.prod(shape))
+            and fast_path_is_eligible(inputs, shape, request)
+            and _fast_path_is_worthwhile(request.elements_to_validate, math.prod(shape))
         )
 
     def at(self, inputs: Tensors, index: Index) -> tuple[Op, Tensors] | None:
-        return self._gathered(inputs, index)
+        return self._as_batch_of_elements(inputs, index)
 
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         _, budget = self._activated_with_budget(x, arithmetic)
@@ -138,7 +82,7 @@ class Gemm(GemmProblem, Budgeted):
             return budget
         return budget.times(np.abs(x["scale_d"])) + Budget(arithmetic=arithmetic.u * np.abs(reference))
 
-    def _gathered(self, inputs: Tensors, index: Index) -> tuple["Gemm", Tensors]:
+    def _as_batch_of_elements(self, inputs: Tensors, index: Index) -> tuple["Gemm", Tensors]:
         """Each element as a 1 x 1 problem of its own, all in one batch."""
         shape = self.product_shape(inputs["a"].shape, inputs["b"].shape)
         *batch, rows, columns = index
@@ -155,14 +99,14 @@ class Gemm(GemmProblem, Budgeted):
         step = max(1, _TERMS_AT_ONCE // max(1, self.matrices(inputs)[0].shape[-1]))
         for first in range(0, len(result), step):
             part = slice(first, first + step)
-            op, operands = self._gathered(inputs, tuple(axis[part] for axis in index))
-            result[part] = op._solve(operands, compute, ascending_product, precision).ravel()
+            op, operands = self._as_batch_of_elements(inputs, tuple(axis[part] for axis in index))
+            result[part] = op._solve(operands, compute, _ascending_product, precision).ravel()
         return result
 
     def _solve(
         self, x: Tensors, compute: DType, multiply: Multiply, precision: Precision = _UNNARROWED
     ) -> Array:
-        terms = {name: converted(values, compute) for name, values in self.aligned(x).items()}
+        terms = {name: _to_compute_type(values, compute) for name, values in self.aligned(x).items()}
         product = self._factor(terms, compute) * self._sums(x, compute, multiply, precision)
         if "alpha_vec" in terms:
             product = product * terms["alpha_vec"]
@@ -171,7 +115,7 @@ class Gemm(GemmProblem, Budgeted):
     def _sums(self, x: Tensors, compute: DType, multiply: Multiply, precision: Precision) -> Array:
         if not self.alpha:
             return np.zeros(self.product_shape(x["a"].shape, x["b"].shape), compute)
-        a, b = (converted(narrowed(matrix, precision), compute) for matrix in self.matrices(x))
+        a, b = (_to_compute_type(_narrow_operand(matrix, precision), compute) for matrix in self.matrices(x))
         if is_complex(compute):
             a, b = a.conj() if self.conj_a else a, b.conj() if self.conj_b else b
         return multiply(a, b)
@@ -261,10 +205,66 @@ class _Amax(Gemm):
         return Budget(arithmetic=likely, reserve=worst - likely)
 
     def _solve_at(self, inputs: Tensors, index: Index, compute: DType, precision: Precision) -> Array:
-        return self._solve(inputs, compute, ascending_product, precision)[index]
+        return self._solve(inputs, compute, _ascending_product, precision)[index]
 
     def _finish(self, before: Array, terms: Tensors) -> Array:
         return _largest(np.abs(widen(self._activate(before))))
+
+
+def fast_path_is_eligible(inputs: Tensors, shape: Shape, request: ReferenceRequest) -> bool:
+    """Whether the fast path can take this problem. `request.strides` names any further outputs."""
+    dtypes = [request.dtype, *(inputs[name].dtype for name in "abc" if name in inputs)]
+    shapes = {"a": inputs["a"].shape, "b": inputs["b"].shape, "out": shape}
+    a, b, out = (_unit_strides(shapes[name], request.strides.get(name, ())) for name in shapes)
+    return (
+        all(dtype.name in _FAST_DTYPES for dtype in dtypes)
+        and request.precision.inputs is None
+        and inputs["a"].ndim == 3
+        and _GENERAL_PATH_ONLY.isdisjoint([*inputs, *request.strides])
+        and any(a)
+        and any(b)
+        and any(out[:1])
+    )
+
+
+def _unit_strides(shape: Shape, strides: tuple[int, ...]) -> list[bool]:
+    """For the rows and the columns. An axis of size 1 counts, since libraries give it any stride."""
+    return [1 in pair for pair in zip(shape[-2:], strides[-2:], strict=False)]
+
+
+def _fast_path_is_worthwhile(elements_to_validate: int, size: int) -> bool:
+    """Whether so many elements are checked that computing all of them at once is quicker."""
+    return elements_to_validate == -1 or 5 * elements_to_validate >= size
+
+
+def _to_compute_type(values: Array, compute: DType) -> Array:
+    return values.astype(compute, copy=False) if is_integer(compute) else round_to(values, compute)
+
+
+def _narrow_operand(operand: Array, precision: Precision) -> Array:
+    """A float32 or complex64 operand as a tf32 or bfloat16 matrix unit sees it."""
+    if precision.inputs is None or operand.dtype.name not in ("float32", "complex64"):
+        return operand
+    parts = np.ascontiguousarray(operand, dtype_of(operand)).view(np.float32)
+    if precision.inputs == "tf32":
+        parts = (parts.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+    else:
+        parts = round_to(parts, DTYPES["bfloat16"]).astype(np.float32)
+    return parts.view(dtype_of(operand))
+
+
+def _ascending_product(a: Array, b: Array) -> Array:
+    """a @ b with k ascending, and every product and partial sum rounded to their dtype."""
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    sums = np.zeros((*batch, a.shape[-2], b.shape[-1]), a.dtype)
+    columns = np.ascontiguousarray(np.moveaxis(a, -1, 0))[..., None]
+    rows = np.ascontiguousarray(np.moveaxis(b, -2, 0))[..., None, :]
+    height = max(1, _SUMS_AT_ONCE // max(1, sums[..., :1, :].size))
+    for first in range(0, a.shape[-2], height):
+        strip = sums[..., first : first + height, :]
+        for column, row in zip(columns[..., first : first + height, :], rows, strict=True):
+            strip += column * row
+    return sums
 
 
 def _largest(magnitudes: Array) -> Array:

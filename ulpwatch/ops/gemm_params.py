@@ -1,4 +1,4 @@
-"""The activations of Tensile's GEMM, in float64. Each takes x and the arguments p and q."""
+"""A GEMM's parameters and operands: what they mean, which fit together, and the epilogue's activations."""
 
 import cmath
 from collections.abc import Callable, Mapping
@@ -19,9 +19,17 @@ from ulpwatch.validation import AnyCase, Finite
 
 _GELU = Gelu(approximate="tanh")
 
+ROWS, COLUMNS = -2, -1
+SCALES = ("scale_a", "scale_b", "scale_c", "scale_d")
+VECTORS = (*SCALES, "alpha_vec", "bias")
+
+ComputeName = Literal["float64", "float32", "float16", "bfloat16", "int32", "complex64", "complex128"]
+
 
 @dataclass(frozen=True)
 class Activation:
+    """An activation in float64. `function` takes x, p and q; `arguments` says how many of p and q count."""
+
     function: Callable[[Array, float, float], Array]
     arguments: int = 0
     # The error of evaluating it, from x, the result and p. None if it only selects or multiplies.
@@ -66,25 +74,27 @@ GEMM_ACTIVATIONS = {
     "leaky_relu": Activation(lambda x, p, q: np.where(x > 0, x, p * x), 1),
     "clipped_relu": Activation(lambda x, p, q: np.where(x > p, np.minimum(x, q), min(0.0, q)), 2),
     "clamp": Activation(_clamp, 2),
-    "sigmoid": Activation(lambda x, p, q: sigmoid(x), 0, lambda x, y, p, on: sigmoid_error(x, on)),
-    "silu": Activation(lambda x, p, q: x * sigmoid(x), 0, lambda x, y, p, on: swish_error(x, 1, on)),
+    "sigmoid": Activation(
+        lambda x, p, q: sigmoid(x), 0, lambda x, y, p, arithmetic: sigmoid_error(x, arithmetic)
+    ),
+    "silu": Activation(
+        lambda x, p, q: x * sigmoid(x), 0, lambda x, y, p, arithmetic: swish_error(x, 1, arithmetic)
+    ),
     "tanh": Activation(lambda x, p, q: q * np.tanh(p * x), 2, _tanh_error),
-    "exp": Activation(lambda x, p, q: np.exp(x), 0, lambda x, y, p, on: exp_error(x, on) * y + on.underflow),
+    "exp": Activation(
+        lambda x, p, q: np.exp(x),
+        0,
+        lambda x, y, p, arithmetic: exp_error(x, arithmetic) * y + arithmetic.underflow,
+    ),
     "gelu": Activation(lambda x, p, q: _GELU.function(x), 0, _gelu_error),
     "gelu_scaling": Activation(
-        lambda x, p, q: p * _GELU.function(x), 1, lambda x, y, p, on: _GELU.error(p * x, y, on)
+        lambda x, p, q: p * _GELU.function(x),
+        1,
+        lambda x, y, p, arithmetic: _GELU.error(p * x, y, arithmetic),
     ),
     # Its terms are near 1/2 and cancel, so the error is absolute.
-    "dgelu": Activation(_dgelu, 0, lambda x, y, p, on: on.function_error * (1 + np.abs(y))),
+    "dgelu": Activation(_dgelu, 0, lambda x, y, p, arithmetic: arithmetic.function_error * (1 + np.abs(y))),
 }
-
-
-# MERGED: What a GEMM's parameters and operands mean, and which of them fit together.
-
-
-ROWS, COLUMNS = -2, -1
-SCALES = ("scale_a", "scale_b", "scale_c", "scale_d")
-VECTORS = (*SCALES, "alpha_vec", "bias")
 
 
 def _as_complex(value: Any) -> complex:
@@ -107,11 +117,10 @@ def _known_activation(name: str) -> str:
 
 
 Number = Annotated[complex, BeforeValidator(_as_complex)]
-ComputeName = Literal["float64", "float32", "float16", "bfloat16", "int32", "complex64", "complex128"]
 
 
-class GemmProblem(Op):
-    """On [batch, rows, cols] or [rows, cols]. A batch of 1 is shared."""
+class GemmParams(Op):
+    """The parameters of `gemm`. Matrices are [batch, rows, cols] or [rows, cols]; a batch of 1 is shared."""
 
     inputs: ClassVar[tuple[str, ...]] = ("a", "b")
     optional_inputs: ClassVar[tuple[str, ...]] = ("c", *VECTORS)
@@ -201,6 +210,7 @@ class GemmProblem(Op):
         return p, q
 
     def beta_given(self, has_c: bool) -> complex:
+        """`beta`, which defaults to 1 if there is a `c` and to 0 otherwise."""
         return complex(has_c) if self.beta is None else self.beta
 
     def matrices(self, x: Tensors) -> tuple[Array, Array]:

@@ -1,3 +1,5 @@
+"""Matrix products: NumPy's matmul, and ggml's mul_mat and mul_mat_id."""
+
 from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
@@ -9,18 +11,21 @@ from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.error_model.products import product_budget
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import (
-    Budgeted,
+    BudgetedOp,
     Op,
     Types,
     broadcast,
     checked_indices,
-    padded,
     repeats_into,
+    with_rank,
 )
 from ulpwatch.tensors.dtypes import Array, Index, Shape, Tensors
 
+# A region of the output, and the two matrices whose product fills it.
+Products = Iterator[tuple[tuple[int | Array, ...], Array, Array]]
 
-class Matmul(Budgeted):
+
+class Matmul(BudgetedOp):
     """a @ b, with NumPy's treatment of batches and vectors."""
 
     name = "matmul"
@@ -54,11 +59,9 @@ class Matmul(Budgeted):
         return product_budget(a, b, arithmetic).reshaped(reference.shape)
 
 
-# A region of the output, and the two matrices whose product fills it.
-Products = Iterator[tuple[tuple[int | Array, ...], Array, Array]]
+class RowProducts(BudgetedOp):
+    """The base of ggml's matrix products, in which both operands have K as their last axis."""
 
-
-class RowProducts(Budgeted):
     polynomial: ClassVar[bool] = True
 
     def dot_length(self, types: Types) -> int:
@@ -67,7 +70,7 @@ class RowProducts(Budgeted):
     @abstractmethod
     def products(self, x: Tensors) -> Products: ...
 
-    def filled(self, x: Tensors, shape: Shape) -> Array:
+    def _multiply_all(self, x: Tensors, shape: Shape) -> Array:
         output = np.zeros(shape, np.result_type(x["a"], x["b"]))
         for where, left, right in self.products(x):
             output[where] = left @ right
@@ -96,16 +99,16 @@ class MulMat(RowProducts):
         return (*b[:-1], a[-2])
 
     def reference(self, x: Tensors) -> Array:
-        return self.filled(x, (*x["b"].shape[:-1], x["a"].shape[-2]))
+        return self._multiply_all(x, (*x["b"].shape[:-1], x["a"].shape[-2]))
 
     def products(self, x: Tensors) -> Products:
-        a, b = padded(x["a"], x["b"].ndim), x["b"]
+        a, b = with_rank(x["a"], x["b"].ndim), x["b"]
         for batch in np.ndindex(b.shape[:-2]):
             shared = tuple(i * a.shape[axis] // b.shape[axis] for axis, i in enumerate(batch))
             yield batch, b[batch], a[shared].T
 
     def at(self, inputs: Tensors, index: Index) -> tuple[Op, Tensors]:
-        a, b = padded(inputs["a"], inputs["b"].ndim), inputs["b"]
+        a, b = with_rank(inputs["a"], inputs["b"].ndim), inputs["b"]
         shared = (i * a.shape[axis] // b.shape[axis] for axis, i in enumerate(index[:-2]))
         return Matmul(), {"a": a[(*shared, index[-1])][:, None, :], "b": b[index[:-1]][:, :, None]}
 
@@ -131,7 +134,7 @@ class MulMatId(RowProducts):
         return types["a"].shape[0]
 
     def reference(self, x: Tensors) -> Array:
-        return self.filled(x, (*x["ids"].shape, x["a"].shape[1]))
+        return self._multiply_all(x, (*x["ids"].shape, x["a"].shape[1]))
 
     def products(self, x: Tensors) -> Products:
         a, b = x["a"], x["b"]

@@ -47,7 +47,7 @@ class PadReflect1d(Copy):
 
 
 class Cont(Copy):
-    """A copy. What it tests lies in the strides of its input."""
+    """A contiguous copy. It tests that a kernel follows the strides of its input."""
 
     name = "cont"
     inputs: ClassVar[tuple[str, ...]] = ("x",)

@@ -11,38 +11,13 @@ from ulpwatch.error_model.budget import Budget, Emulation
 from ulpwatch.error_model.precision import Arithmetic, rounding_error
 from ulpwatch.error_model.sums import sum_budget
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Budgeted, Types, checked_axis, repeats_into, tiled
+from ulpwatch.ops.base import BudgetedOp, Types, checked_axis, repeats_into, tiled
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors
 from ulpwatch.tensors.parallel import Slicer
 from ulpwatch.validation import Finite, NonNegative
 
 
-def below_maximum(values: Array, axis: int) -> Array:
-    return np.asarray(values - values.max(axis, keepdims=True, initial=-np.inf))
-
-
-def softmax(values: Array, axis: int) -> Array:
-    weights = np.exp(below_maximum(values, axis))
-    return np.asarray(weights / weights.sum(axis, keepdims=True))
-
-
-def weight_errors(values: Array, axis: int, arithmetic: Arithmetic) -> Array:
-    """The relative error of exp(x - max), which is exact at a masked, infinitely negative x."""
-    distance = np.abs(below_maximum(values, axis))
-    return np.where(np.isinf(distance), 0.0, arithmetic.function_error + 2 * arithmetic.u * distance)
-
-
-def denominator_budget(weights: Array, axis: int, arithmetic: Arithmetic) -> Budget:
-    """The relative error of adding up exp(x - max). A whole row shares it."""
-    total = weights.sum(axis, keepdims=True)
-    # An online softmax rescales its sum so far at each new maximum, and on a ramp always by the same factor.
-    rises = np.diff(np.maximum.accumulate(weights, axis), axis=axis, prepend=0) > 0
-    rescaled = np.where(rises, np.cumsum(weights, axis) - weights, 0).sum(axis, keepdims=True)
-    budget = sum_budget(weights, axis, arithmetic) + Budget(drift=arithmetic.u * rescaled)
-    return budget.times(1 / total).as_shared()
-
-
-class Softmax(Budgeted):
+class Softmax(BudgetedOp):
     name = "softmax"
     inputs: ClassVar[tuple[str, ...]] = ("x",)
 
@@ -62,146 +37,17 @@ class Softmax(Budgeted):
         # Vectorised exps return 0 in place of a subnormal weight.
         lost = np.minimum(reference, arithmetic.accumulator.smallest_normal)
         summing = denominator_budget(weights, self.axis, arithmetic).times(reference)
-        narrowed = _stored_weights(weights, self.axis, arithmetic)
+        narrowed = _rounded_weights_budget(weights, self.axis, arithmetic)
         return summing + narrowed + Budget(arithmetic=reference * relative + lost)
 
     def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
         weights = np.exp(below_maximum(x["x"], self.axis))
-        yield Emulation(
-            arithmetic.round_intermediate(at(weights)) / at(weights.sum(self.axis, keepdims=True))
-        )
+        total = weights.sum(self.axis, keepdims=True)
+        yield Emulation(arithmetic.round_intermediate(at(weights)) / at(total))
 
 
-def _stored_weights(weights: Array, axis: int, arithmetic: Arithmetic) -> Budget:
-    """PyTorch, on any axis but the last, keeps the weights in the 16-bit output until it has their sum."""
-    if arithmetic.intermediate is None:
-        return Budget()
-    total = weights.sum(axis, keepdims=True)
-    # The sum may be that of the rounded weights.
-    shift = np.abs(rounding_error(weights, arithmetic.intermediate).sum(axis, keepdims=True)) / total
-    # One rounding has a hard bound, and needs a margin only for crossing a power of two.
-    own = arithmetic.intermediate_budget(weights)
-    own.parts["intermediate"] *= 0.75
-    own += Budget(drift=0.75 * shift * weights)
-    return own.times(1 / total)
-
-
-class Norm(Budgeted):
-    """Normalises the last axis."""
-
-    inputs: ClassVar[tuple[str, ...]] = ("x",)
-
-    eps: NonNegative
-
-    def centred(self, values: Array) -> Array:
-        return values
-
-    def reference(self, x: Tensors) -> Array:
-        centred = self.centred(x["x"])
-        weighted = centred * _inverse_rms(centred, self.eps) * x.get("weight", 1.0)
-        return np.asarray(weighted + x["bias"] if "bias" in x else weighted)
-
-    def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
-        whole, rounded = self.centred(x["x"]), arithmetic.round_intermediate
-        exact, weight, bias = _inverse_rms(whole, self.eps), at(x.get("weight", 1.0)), at(x.get("bias", 0.0))
-        scales = [exact, *_stored_scales(exact, whole.shape[-1], arithmetic)]
-        for centred, scale in product((at(whole), rounded(at(whole))), map(at, scales)):
-            for weighted in (
-                centred * scale * weight,
-                rounded(centred * scale) * weight,
-                rounded(centred * weight) * scale,
-                centred * rounded(scale * weight),
-            ):
-                yield Emulation(weighted + bias)
-                if "bias" in x:
-                    yield Emulation(rounded(weighted) + bias)
-
-    def scaling_budget(self, x: Tensors, values: Array, arithmetic: Arithmetic) -> Budget:
-        """From the sum of squares, its inverse root, and rounding to 16 bits before the weight."""
-        scale = _inverse_rms(values, self.eps)
-        normalised, length = np.abs(values) * scale, values.shape[-1]
-        squares = sum_budget(values * values, -1, arithmetic).times(scale * scale / (2 * length))
-        relative = squares.as_shared() + Budget(arithmetic=arithmetic.function_error)
-        # Alone, a 16-bit scale fits the allowance of the normalised value, which is then not rounded.
-        if arithmetic.intermediate and len(x) > 1:
-            lost = np.abs(np.stack(_stored_scales(scale, length, arithmetic)) - scale).max(0)
-            relative += Budget(
-                intermediate=np.minimum(lost / scale, arithmetic.intermediate.unit_roundoff) / 2
-            )
-        return relative.times(normalised) + arithmetic.intermediate_budget(values * scale)
-
-    def output_shape(self, types: Types) -> Shape:
-        shape = types["x"].shape
-        if not shape:
-            raise InputError(f"{self.name} needs at least one axis", "x")
-        for name in self.optional_inputs:
-            if name in types and types[name].shape != shape[-1:]:
-                raise InputError(f"the shape must be {list(shape[-1:])}, got {list(types[name].shape)}", name)
-        return shape
-
-
-def _row_mean(values: Array) -> Array:
-    return np.asarray(values.sum(-1, keepdims=True) / values.shape[-1])
-
-
-def _inverse_rms(values: Array, eps: float) -> Array:
-    return np.asarray(1 / np.sqrt(_row_mean(values * values) + eps))
-
-
-def _stored_scales(scale: Array, length: int, arithmetic: Arithmetic) -> list[Array]:
-    """A kernel may keep the scale in 16 bits, or the root that it divides by. Near a tie, either way."""
-    error = arithmetic.u * math.sqrt(length) + arithmetic.function_error
-    found: list[Array] = []
-    for computed in (scale, scale * (1 - error), scale * (1 + error)):
-        for rounded in (
-            arithmetic.round_intermediate(computed),
-            1 / arithmetic.round_intermediate(1 / computed),
-        ):
-            if not any(np.array_equal(rounded, other, equal_nan=True) for other in found):
-                found.append(rounded)
-    return found
-
-
-class RmsNorm(Norm):
-    name = "rms_norm"
-    optional_inputs: ClassVar[tuple[str, ...]] = ("weight",)
-
-    eps: NonNegative = 1e-6
-
-    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
-        budget = self.scaling_budget(x, x["x"], arithmetic).times(np.abs(x.get("weight", 1.0)))
-        return budget + Budget(arithmetic=arithmetic.underflow)
-
-
-class LayerNorm(Norm):
-    """The variance is over n, not n - 1."""
-
-    name = "layer_norm"
-    optional_inputs: ClassVar[tuple[str, ...]] = ("weight", "bias")
-
-    eps: NonNegative = 1e-5
-
-    def centred(self, values: Array) -> Array:
-        return np.asarray(values - _row_mean(values))
-
-    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
-        centred, size = self.centred(x["x"]), np.abs(x["x"])
-        scale = _inverse_rms(centred, self.eps)
-        centring = sum_budget(x["x"], -1, arithmetic).times(scale / size.shape[-1]).as_shared()
-        # A running variance inherits the rounding of the running mean.
-        inherited = arithmetic.u * _row_mean(size) * scale * (1 + np.abs(centred) * scale)
-        budget = centring + self.scaling_budget(x, centred, arithmetic)
-        budget += Budget(arithmetic=inherited + arithmetic.u * size * scale)
-        weight, bias = x.get("weight", 1.0), x.get("bias", 0.0)
-        adding = Budget(arithmetic=arithmetic.u * (np.abs(reference) + np.abs(bias)) + arithmetic.underflow)
-        return budget.times(np.abs(weight)) + adding
-
-
-# MERGED: ggml's fused softmax.
-
-
-class SoftMax(Budgeted):
-    """softmax(scale x + slope mask) along the rows of x [..., heads, rows, n], with ALiBi's slopes."""
+class SoftMax(BudgetedOp):
+    """ggml's softmax(scale x + slope mask) on the rows of x [..., heads, rows, n], with ALiBi's slopes."""
 
     name = "soft_max"
     inputs: ClassVar[tuple[str, ...]] = ("x",)
@@ -258,6 +104,162 @@ class SoftMax(Budgeted):
         leading, head = 2 ** (max(heads, 1).bit_length() - 1), np.arange(heads)
         steps = np.where(head < leading, head + 1, head - leading + 0.5)
         return np.asarray(np.exp2(-self.max_bias * steps / leading))
+
+
+class Norm(BudgetedOp):
+    """Normalises the last axis."""
+
+    inputs: ClassVar[tuple[str, ...]] = ("x",)
+
+    eps: NonNegative
+
+    def centred(self, values: Array) -> Array:
+        return values
+
+    def reference(self, x: Tensors) -> Array:
+        centred = self.centred(x["x"])
+        weighted = centred * _inverse_rms(centred, self.eps) * x.get("weight", 1.0)
+        return np.asarray(weighted + x["bias"] if "bias" in x else weighted)
+
+    def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
+        whole, rounded = self.centred(x["x"]), arithmetic.round_intermediate
+        exact, weight, bias = _inverse_rms(whole, self.eps), at(x.get("weight", 1.0)), at(x.get("bias", 0.0))
+        scales = [exact, *_rounded_scales(exact, whole.shape[-1], arithmetic)]
+        for centred, scale in product((at(whole), rounded(at(whole))), map(at, scales)):
+            for weighted in (
+                centred * scale * weight,
+                rounded(centred * scale) * weight,
+                rounded(centred * weight) * scale,
+                centred * rounded(scale * weight),
+            ):
+                yield Emulation(weighted + bias)
+                if "bias" in x:
+                    yield Emulation(rounded(weighted) + bias)
+
+    def scaling_budget(self, x: Tensors, values: Array, arithmetic: Arithmetic) -> Budget:
+        """The error of the sum of squares, its inverse root, and rounding to 16 bits before the weight."""
+        scale = _inverse_rms(values, self.eps)
+        normalised, length = np.abs(values) * scale, values.shape[-1]
+        squares = sum_budget(values * values, -1, arithmetic).times(scale * scale / (2 * length))
+        relative = squares.as_shared() + Budget(arithmetic=arithmetic.function_error)
+        # Alone, a 16-bit scale fits the allowance of the normalised value, which is then not rounded.
+        if arithmetic.intermediate and len(x) > 1:
+            lost = np.abs(np.stack(_rounded_scales(scale, length, arithmetic)) - scale).max(0)
+            relative += Budget(
+                intermediate=np.minimum(lost / scale, arithmetic.intermediate.unit_roundoff) / 2
+            )
+        return relative.times(normalised) + arithmetic.intermediate_budget(values * scale)
+
+    def output_shape(self, types: Types) -> Shape:
+        shape = types["x"].shape
+        if not shape:
+            raise InputError(f"{self.name} needs at least one axis", "x")
+        for name in self.optional_inputs:
+            if name in types and types[name].shape != shape[-1:]:
+                raise InputError(f"the shape must be {list(shape[-1:])}, got {list(types[name].shape)}", name)
+        return shape
+
+
+class RmsNorm(Norm):
+    name = "rms_norm"
+    optional_inputs: ClassVar[tuple[str, ...]] = ("weight",)
+
+    eps: NonNegative = 1e-6
+
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
+        budget = self.scaling_budget(x, x["x"], arithmetic).times(np.abs(x.get("weight", 1.0)))
+        return budget + Budget(arithmetic=arithmetic.underflow)
+
+
+class LayerNorm(Norm):
+    """The variance is over n, not n - 1."""
+
+    name = "layer_norm"
+    optional_inputs: ClassVar[tuple[str, ...]] = ("weight", "bias")
+
+    eps: NonNegative = 1e-5
+
+    def centred(self, values: Array) -> Array:
+        return np.asarray(values - _row_mean(values))
+
+    def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
+        centred, size = self.centred(x["x"]), np.abs(x["x"])
+        scale = _inverse_rms(centred, self.eps)
+        centring = sum_budget(x["x"], -1, arithmetic).times(scale / size.shape[-1]).as_shared()
+        # A running variance inherits the rounding of the running mean.
+        inherited = arithmetic.u * _row_mean(size) * scale * (1 + np.abs(centred) * scale)
+        budget = centring + self.scaling_budget(x, centred, arithmetic)
+        budget += Budget(arithmetic=inherited + arithmetic.u * size * scale)
+        weight, bias = x.get("weight", 1.0), x.get("bias", 0.0)
+        adding = Budget(arithmetic=arithmetic.u * (np.abs(reference) + np.abs(bias)) + arithmetic.underflow)
+        return budget.times(np.abs(weight)) + adding
+
+
+def below_maximum(values: Array, axis: int) -> Array:
+    return np.asarray(values - values.max(axis, keepdims=True, initial=-np.inf))
+
+
+def softmax(values: Array, axis: int) -> Array:
+    weights = np.exp(below_maximum(values, axis))
+    return np.asarray(weights / weights.sum(axis, keepdims=True))
+
+
+def weight_errors(values: Array, axis: int, arithmetic: Arithmetic) -> Array:
+    """The relative error of exp(x - max), which is exact at a masked, infinitely negative x."""
+    distance = np.abs(below_maximum(values, axis))
+    return np.where(np.isinf(distance), 0.0, arithmetic.function_error + 2 * arithmetic.u * distance)
+
+
+def denominator_budget(weights: Array, axis: int, arithmetic: Arithmetic) -> Budget:
+    """The relative error of adding up exp(x - max). A whole row shares it."""
+    total = weights.sum(axis, keepdims=True)
+    # An online softmax rescales its sum so far at each new maximum, and on a ramp always by the same factor.
+    rises = np.diff(np.maximum.accumulate(weights, axis), axis=axis, prepend=0) > 0
+    rescaled = np.where(rises, np.cumsum(weights, axis) - weights, 0).sum(axis, keepdims=True)
+    budget = sum_budget(weights, axis, arithmetic) + Budget(drift=arithmetic.u * rescaled)
+    return budget.times(1 / total).as_shared()
+
+
+def _rounded_weights_budget(weights: Array, axis: int, arithmetic: Arithmetic) -> Budget:
+    """The error of storing the weights in the 16-bit output until their sum is known.
+
+    PyTorch does that on any axis but the last.
+    """
+    if arithmetic.intermediate is None:
+        return Budget()
+    total = weights.sum(axis, keepdims=True)
+    # The sum may be that of the rounded weights.
+    shift = np.abs(rounding_error(weights, arithmetic.intermediate).sum(axis, keepdims=True)) / total
+    # One rounding has a hard bound, and needs a margin only for crossing a power of two.
+    own = arithmetic.intermediate_budget(weights)
+    own.parts["intermediate"] *= 0.75
+    own += Budget(drift=0.75 * shift * weights)
+    return own.times(1 / total)
+
+
+def _row_mean(values: Array) -> Array:
+    return np.asarray(values.sum(-1, keepdims=True) / values.shape[-1])
+
+
+def _inverse_rms(values: Array, eps: float) -> Array:
+    return np.asarray(1 / np.sqrt(_row_mean(values * values) + eps))
+
+
+def _rounded_scales(scale: Array, length: int, arithmetic: Arithmetic) -> list[Array]:
+    """The scales that a kernel may use if it rounds the scale, or the root it divides by, to 16 bits.
+
+    Near a tie, both neighbours are included.
+    """
+    error = arithmetic.u * math.sqrt(length) + arithmetic.function_error
+    found: list[Array] = []
+    for computed in (scale, scale * (1 - error), scale * (1 + error)):
+        for rounded in (
+            arithmetic.round_intermediate(computed),
+            1 / arithmetic.round_intermediate(1 / computed),
+        ):
+            if not any(np.array_equal(rounded, other, equal_nan=True) for other in found):
+                found.append(rounded)
+    return found
 
 
 def _heads(x: Array) -> int:

@@ -1,4 +1,4 @@
-"""Dot products, and reductions along an axis."""
+"""Reductions along an axis: sums, products and means."""
 
 import math
 from typing import ClassVar
@@ -10,13 +10,14 @@ from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.error_model.sums import sum_budget
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import (
-    Budgeted,
+    BudgetedOp,
     Op,
     Types,
     checked_axis,
 )
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors, is_complex
 
+# The usual vector widths. A product that is split over lanes has other partial results.
 _LANES = (2, 4, 8, 16, 32)
 
 
@@ -34,7 +35,7 @@ class Reduction(Op):
         return shape[:axis] + shape[axis + 1 :]
 
 
-class Sum(Reduction, Budgeted):
+class Sum(Reduction, BudgetedOp):
     name = "sum"
 
     def dot_length(self, types: Types) -> int:
@@ -51,7 +52,7 @@ class Sum(Reduction, Budgeted):
         return budget
 
 
-class Prod(Reduction, Budgeted):
+class Prod(Reduction, BudgetedOp):
     name = "prod"
 
     def reference(self, x: Tensors) -> Array:
@@ -80,7 +81,7 @@ class Prod(Reduction, Budgeted):
         return np.asarray(over | under) if np.any(over | under) else None
 
 
-class SumRows(Budgeted):
+class SumRows(BudgetedOp):
     """Sums along the last axis and keeps it, as ggml does."""
 
     name = "sum_rows"
@@ -100,7 +101,7 @@ class SumRows(Budgeted):
         return Sum().budget(x, reference[..., 0], arithmetic).mapped(lambda size: size[..., None])
 
 
-class Mean(Budgeted):
+class Mean(BudgetedOp):
     """Averages along the last axis and keeps it, as ggml does."""
 
     name = "mean"
@@ -121,6 +122,3 @@ class Mean(Budgeted):
             summing += Budget(flush=arithmetic.underflow / 2)
         dividing = arithmetic.function_error * np.abs(reference) + arithmetic.underflow
         return summing + Budget(arithmetic=dividing)
-
-
-# MERGED: ggml's matrix products, in which both operands have K as their last axis.

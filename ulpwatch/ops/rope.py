@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_
 from ulpwatch.error_model.budget import Budget, Emulation
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Budgeted, Types
+from ulpwatch.ops.base import BudgetedOp, Types
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors
 from ulpwatch.tensors.parallel import Slicer
 from ulpwatch.validation import AnyCase, Finite
@@ -25,7 +25,7 @@ def _mode_name(value: object) -> object:
     return next((name for name, number in _MODE_NUMBERS.items() if number == value), value)
 
 
-class Rope(Budgeted):
+class Rope(BudgetedOp):
     """Rotates pairs among the first `n_dims` of x [..., tokens, heads, dim], and copies the rest."""
 
     name = "rope"

@@ -1,4 +1,8 @@
-"""The rules, by name. docs/reference/rules.md defines each."""
+"""The rules, by name. A rule decides whether an output is close enough to its reference.
+
+To add one, subclass `base.ElementRule` (or `base.Rule`, to judge the tensor as a whole) and list it in
+`_BUILT_IN`. docs/rules.md defines each.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -36,10 +40,10 @@ _BUILT_IN: list[type[Rule]] = [
 RULES = Registry("ulpwatch.rules", {rule.name: rule for rule in _BUILT_IN})
 
 
-def resolve_checks(checks: object, subject: CheckContext) -> list[Rule]:
+def resolve_checks(checks: object, context: CheckContext) -> list[Rule]:
     """Reads `[{"rule": name, ...parameters}]`. None stands for `auto` given an op, and else `allclose`."""
     if checks is None:
-        checks = [{"rule": "auto" if subject.bound_op else "allclose"}]
+        checks = [{"rule": "auto" if context.bound_op else "allclose"}]
     if isinstance(checks, str) or not isinstance(checks, Sequence):
         raise InputError('expected a list such as [{"rule": "allclose"}]', "checks")
     if not checks:
@@ -49,7 +53,7 @@ def resolve_checks(checks: object, subject: CheckContext) -> list[Rule]:
     rules = []
     for number, check in enumerate(checks):
         with within(f"checks[{number}]"):
-            rules.append(_parse_check(check).resolve(subject))
+            rules.append(_parse_check(check).resolve(context))
     return rules
 
 

@@ -1,4 +1,13 @@
-"""What a rule is. An instance holds the rule's parameters, so it is a check."""
+"""The base classes of rules. An instance of a rule holds its parameters, and is called a check.
+
+A check goes through these steps, of which a rule overrides only those it needs:
+
+1. `resolve`, when the dtypes and the op are known.
+2. `bind`, when the op's inputs and reference are known. It is skipped if there is no op.
+3. `fit`, when the output is known too.
+4. `judge` and `summarise`, for each block of the scan.
+5. `conclude`, which gives the verdict.
+"""
 
 import math
 from abc import abstractmethod
@@ -25,14 +34,14 @@ CompiledForm = tuple[str, *tuple[float, ...]]
 
 @dataclass(frozen=True)
 class CheckContext:
-    """What a check will be asked to judge, known before any value is."""
+    """What is known of an output before any of its values are."""
 
     dtype: DType
     bound_op: BoundOp | None = None
     has_bound: bool = False
     # The TOSA data set that the inputs were generated from.
     data_set: int | None = None
-    # Whether the case measures the aid `noise` itself, by running its own reference in the working precision.
+    # Whether the case measures `noise` itself, by running its own reference in the working precision.
     calibrated: bool = False
 
 
@@ -60,6 +69,8 @@ def first_failure(outcomes: Sequence[Outcome]) -> Outcome | None:
 
 
 class ElementTally(NamedTuple):
+    """How many elements a rule rejected, and the largest value that it gave any element."""
+
     failures: int = 0
     worst: float = 0.0
 
@@ -87,36 +98,44 @@ class Rule(Model):
     takes_bound: ClassVar[bool] = False
     # Whether the rule can fail with no element rejected.
     judges_whole: ClassVar[bool] = True
-    # Rounding the reference to the output's dtype would add to a tolerance that the caller gave.
+    # Whether to judge against the reference as given. Rounding it to the output's dtype would add to a
+    # tolerance that the caller stated.
     _unrounded: bool = PrivateAttr(False)
 
-    def resolve(self, subject: CheckContext) -> Self:
-        """Fills in what depends on the dtype or the op, and refuses a subject that the rule cannot judge."""
+    def resolve(self, context: CheckContext) -> Self:
+        """Fills in what depends on the dtype or the op. Raises InputError if the rule cannot judge this."""
         return self
 
-    def bind(self, solved: EvaluatedOp) -> tuple[Self, dict[str, Array]]:
-        """Given an op, derives what depends on the values: the rule's last parameters, and `Block.aux_tensors`.
+    def bind(self, evaluated: EvaluatedOp) -> tuple[Self, dict[str, Array]]:
+        """Derives what depends on an op's values: the rule's last parameters, and `Block.aux_tensors`.
 
-        Each aid broadcasts to the reference's shape. The checks of a case share one set of names.
+        Each auxiliary tensor broadcasts to the reference's shape. The checks of a case share one set of
+        names.
         """
         return self, {}
 
     def fit(self, compared: ComparedTensors) -> Self:
         """Derives what depends on the tensors' values."""
-        return self.unrounded(self._unrounded and dtype_of(compared.expected) != dtype_of(compared.actual))
+        return self.with_unrounded(
+            self._unrounded and dtype_of(compared.expected) != dtype_of(compared.actual)
+        )
 
-    def unrounded(self, wanted: bool) -> Self:
-        """The same check, against the reference as it was given if `wanted`."""
+    def with_unrounded(self, wanted: bool) -> Self:
+        """A copy of the check that judges against the unrounded reference if `wanted`."""
         rule = self.model_copy()
         rule._unrounded = wanted
         return rule
 
-    def as_given(self, tolerance: str, subject: CheckContext) -> Self:
-        """For an upstream rule. Its CPU run has the output's dtype, which an op's reference stands in for."""
-        given = tolerance in self.model_fields_set and getattr(self, "mode", None) == "strict"
-        return self.unrounded(given and subject.bound_op is None)
+    def unrounded_if_given(self, tolerance: str, context: CheckContext) -> Self:
+        """Judges against the unrounded reference if the caller stated this tolerance, in strict mode.
 
-    def seen(self, block: Block) -> Block:
+        With an op the reference is still rounded, since it stands in for ggml's or Tensile's CPU run, which
+        has the output's dtype.
+        """
+        given = tolerance in self.model_fields_set and getattr(self, "mode", None) == "strict"
+        return self.with_unrounded(given and context.bound_op is None)
+
+    def as_judged(self, block: Block) -> Block:
         """The block whose `rounded` is the reference that this rule judges by."""
         return block.promoted if self._unrounded else block
 
@@ -149,24 +168,27 @@ class Rule(Model):
         failures: int | None = None,
         **details: Any,
     ) -> Verdict:
-        """A pass if there is no `reason`."""
+        """This check's verdict, which is a pass if `reason` is None."""
         details |= {"unrounded": True} if self._unrounded else {}
         return Verdict(self.name, reason is None, failures, value, limit, reason, self.model_dump(), details)
 
-    def verdict_of(self, tests: Sequence[Outcome], failures: int, **details: Any) -> Verdict:
+    def verdict_of_tests(self, tests: Sequence[Outcome], failures: int, **details: Any) -> Verdict:
         """For a rule of several tests. The figures are those of the first that failed, or else the first."""
         failed = first_failure(tests)
         shown, listed = failed or tests[0], [test._asdict() for test in tests]
         reason = failed.test if failed else None
         return self.verdict(reason, shown.value, shown.limit, failures, tests=listed, **details)
 
-    def require_real(self, subject: CheckContext) -> None:
-        if is_complex(subject.dtype):
-            raise InputError(f"{self.name} is not defined for {subject.dtype.name}")
+    def require_real(self, context: CheckContext) -> None:
+        if is_complex(context.dtype):
+            raise InputError(f"{self.name} is not defined for {context.dtype.name}")
 
 
 class ElementRule(Rule):
-    """Accepts or rejects each element on its own."""
+    """A rule that accepts or rejects each element on its own.
+
+    A subclass sets `name`, declares its parameters as pydantic fields, and implements `judge` and `limit`.
+    """
 
     judges_whole: ClassVar[bool] = False
 
@@ -177,17 +199,21 @@ class ElementRule(Rule):
 
     @abstractmethod
     def judge(self, block: Block) -> tuple[Array, Array]:
-        """Each element's non-negative value, and whether it is accepted. The value may be NaN."""
+        """Two arrays: each element's non-negative value, which may be NaN, and whether it is accepted.
 
-    def first_rejected(self, sample: Block) -> float | None:
-        """The smallest uniform relative error at which `judge` rejects one of these, in closed form.
+        It is called from several threads, with NumPy's floating-point warnings off.
+        """
 
-        They are real floats, with references that are finite and not zero. None asks for a search.
+    def smallest_rejected_error(self, sample: Block) -> float | None:
+        """The smallest uniform relative error at which `judge` rejects an element of the sample.
+
+        The sample has real floats, with references that are finite and not zero. Return None if there is no
+        closed form, and the error is found by a search.
         """
         return None
 
     def compiled_form(self) -> CompiledForm | None:
-        """The judge in jit/judges.py that equals `judge` on real floats, and its parameters."""
+        """The name in `scan.compiled.rules.JUDGES` that equals `judge` on real floats, then its arguments."""
         return None
 
     def conclude(self, evidence: Evidence) -> Verdict:
@@ -195,8 +221,8 @@ class ElementRule(Rule):
         return self.verdict("element" if failures else None, worst, self.limit, failures)
 
 
-def first_beyond(sample: Block, allowance: Array) -> float:
-    """`first_rejected`, for a rule that accepts the rounded reference and errors within this allowance."""
+def smallest_error_beyond(sample: Block, allowance: Array) -> float:
+    """`smallest_rejected_error` for a rule that accepts the rounded reference and this allowance."""
     size, form = np.abs(sample.wide_expected), format_of(sample.actual.dtype)
     edge = np.maximum(size + allowance, np.abs(sample.wide_rounded))
     step = spacing(edge, form)

@@ -1,4 +1,7 @@
-"""What `allclose` allows when it is given no tolerance. docs/reference/rules.md explains the figures."""
+"""The everyday rules: none, exact, ulp and allclose, with allclose's default tolerances.
+
+docs/rules.md explains the figures.
+"""
 
 import math
 from collections.abc import Iterable
@@ -10,119 +13,22 @@ from pydantic import PrivateAttr
 
 from ulpwatch.report.model import Verdict
 from ulpwatch.report.stats import dot, normalised
-from ulpwatch.rules.base import CheckContext, CompiledForm, ElementRule, Evidence, Rule, first_beyond
+from ulpwatch.rules.base import CheckContext, CompiledForm, ElementRule, Evidence, Rule, smallest_error_beyond
 from ulpwatch.tensors.blocks import Block
 from ulpwatch.tensors.compared import SAMPLE_ELEMENTS, ComparedTensors
 from ulpwatch.tensors.dtypes import Array, DType, dtype_of, format_of, is_integer, part_dtype
 from ulpwatch.tensors.rounding import spacing
 from ulpwatch.validation import NonNegative
 
-
-class _Defaults(NamedTuple):
-    # PyTorch's. It has none for float8: there rtol is one step, as it is for float16.
-    rtol: float
-    atol: float
-    # The largest atol, as a share of the reference's RMS.
-    share: float
-
-
-_DEFAULTS = {
-    "float64": _Defaults(1e-7, 1e-7, 1e-6),
-    "float32": _Defaults(1.3e-6, 1e-5, 5e-5),
-    "float16": _Defaults(1e-3, 1e-5, 2e-3),
-    "bfloat16": _Defaults(1.6e-2, 1e-5, 1.6e-2),
-    "float8_e4m3fn": _Defaults(0.125, 1e-5, 0.125),
-    "float8_e4m3fnuz": _Defaults(0.125, 1e-5, 0.125),
-    "float8_e5m2": _Defaults(0.25, 1e-5, 0.25),
-    "float8_e5m2fnuz": _Defaults(0.25, 1e-5, 0.25),
-}
-# With fewer values of a sign, nothing shows that they come from terms that cancel.
+# With fewer values of either sign, there is no evidence that they are sums whose terms cancel.
 _FEWEST_OF_A_SIGN = 8
-# Up to this RMS, PyTorch's atol has room for such terms.
-_LARGE = 2.0
-# The worst of millions of rounding errors, over their upper quartile, with a margin.
+# Up to this RMS, PyTorch's atol already has room for the error of such sums.
+_LARGE_RMS = 2.0
+# The ratio of the worst of millions of rounding errors to their upper quartile, with a margin.
 _NOISE_PEAK = 16
-# A few hundred roundings of float64 values near 1.
+# What a difference that should be zero leaves in float64: a few hundred roundings of values near 1, with few
+# significant bits.
 _RESIDUE, _RESIDUE_BITS = 2.0**-44, 8
-
-
-def rtol(dtype: DType) -> float:
-    return 0.0 if is_integer(dtype) else _DEFAULTS[part_dtype(dtype).name].rtol
-
-
-def atol(compared: ComparedTensors) -> float:
-    """PyTorch's for data of size 1, less for small data, and more for large sums that cancel."""
-    dtype = dtype_of(compared.actual)
-    if is_integer(dtype):
-        return 0.0
-    _, usual, share = _DEFAULTS[part_dtype(dtype).name]
-    sample = compared.sample
-    values = _informative(sample.wide_expected)
-    size, ceiling = _rms([values]), usual
-    if size > _LARGE:
-        ceiling = max(usual, min(usual * _spread_around_zero(values), _NOISE_PEAK * _noise_near_zero(sample)))
-    if share * size < ceiling and compared.actual.size > SAMPLE_ELEMENTS:
-        # The sample may have missed the few large values.
-        size = _rms(_informative(block.wide_expected) for block in compared.blocks())
-    if not size or _is_residue(sample, values, size):
-        return usual
-    return min(ceiling, max(share * size, min(format_of(dtype).smallest_subnormal, size / 4)))
-
-
-def _noise_near_zero(sample: Block) -> float:
-    """How widely the errors of the smaller references scatter. An offset or a few faults do not count."""
-    sample = sample.subset(sample.finite & (sample.wide_expected != 0))
-    if not sample.actual.size:
-        return 0.0
-    sizes = np.abs(sample.wide_expected)
-    errors = sample.difference[sizes <= np.median(sizes)]
-    return float(np.quantile(np.abs(errors - np.median(errors.real)), 0.75))
-
-
-def _is_residue(sample: Block, values: Array, size: float) -> bool:
-    """Whether the reference is a zero that float64 missed, and not small data."""
-    if size > _RESIDUE or not values.size or part_dtype(sample.expected.dtype) != np.float64:
-        return False
-    # A narrower computation misses zero by far more.
-    if _rms([_informative(sample.wide_actual)]) > 2.0**16 * size:
-        return True
-    # What is left of a difference has few bits.
-    return bool(size > _RESIDUE**1.5 and not (np.frexp(np.abs(values))[0] * 2**_RESIDUE_BITS % 1).any())
-
-
-def _informative(values: Array) -> Array:
-    """Masks and padding say nothing of the data's size."""
-    kept = np.isfinite(values) & (values != 0)
-    return values if kept.all() else np.asarray(values[kept])
-
-
-def _rms(pieces: Iterable[Array]) -> float:
-    norm, count = 0.0, 0
-    for piece in pieces:
-        if piece.size:
-            values, scale = normalised(piece)
-            norm, count = math.hypot(norm, math.sqrt(dot(values, values)) * scale), count + piece.size
-    return norm / math.sqrt(count) if count else 0.0
-
-
-def _spread_around_zero(values: Array) -> float:
-    """The deviation of a normal distribution that is as dense near zero, on the denser side.
-
-    Sums that cancel are spread like that, and err in proportion to their spread. Outliers, or rows of
-    large values beside rows of small ones, do not raise it.
-    """
-    values = np.concatenate([values.real, values.imag]) if np.iscomplexobj(values) else values
-    spreads = []
-    for side in (np.sort(values[values > 0]), np.sort(-values[values < 0])):
-        first = math.ceil(math.sqrt(values.size) / 4)
-        if side.size < max(_FEWEST_OF_A_SIGN, first):
-            return 0.0
-        widths = side[first - 1 :] / np.arange(first, side.size + 1)
-        spreads.append(float(widths.min()) * values.size / math.sqrt(2 * math.pi))
-    return min(spreads)
-
-
-# MERGED: The everyday rules: none, exact, ulp and allclose.
 
 
 class NoCheck(Rule):
@@ -145,13 +51,13 @@ class Exact(ElementRule):
     def judge(self, block: Block) -> tuple[Array, Array]:
         return block.ulps, block.ulps <= self.limit
 
-    def first_rejected(self, sample: Block) -> float:
+    def smallest_rejected_error(self, sample: Block) -> float:
         form, rounded = format_of(sample.actual.dtype), np.abs(sample.wide_rounded)
         step = spacing(rounded, form)
         last = rounded + self.limit // 1 * step
         # Steps double in size at the next power of two.
         last += np.maximum(last - step / form.unit_roundoff, 0)
-        return first_beyond(sample, last - np.abs(sample.wide_expected))
+        return smallest_error_beyond(sample, last - np.abs(sample.wide_expected))
 
     def compiled_form(self) -> CompiledForm:
         return ("ulp",)
@@ -184,15 +90,17 @@ class AllClose(ElementRule):
     equal_nan: bool = False
     _atol_derived: bool = PrivateAttr(False)
 
-    def resolve(self, subject: CheckContext) -> Self:
+    def resolve(self, context: CheckContext) -> Self:
         if self.rtol is None and self.atol is None:
-            return self.model_copy(update={"rtol": rtol(subject.dtype)})
-        return self.model_copy(update={"rtol": self.rtol or 0.0, "atol": self.atol or 0.0}).unrounded(True)
+            return self.model_copy(update={"rtol": _default_rtol(context.dtype)})
+        return self.model_copy(update={"rtol": self.rtol or 0.0, "atol": self.atol or 0.0}).with_unrounded(
+            True
+        )
 
     def fit(self, compared: ComparedTensors) -> Self:
         if self.atol is not None:
             return super().fit(compared)
-        fitted = self.model_copy(update={"atol": atol(compared)})
+        fitted = self.model_copy(update={"atol": _default_atol(compared)})
         fitted._atol_derived = True
         return fitted
 
@@ -205,8 +113,8 @@ class AllClose(ElementRule):
         allowance = self._allowance(block)
         close = (block.error <= allowance) & np.isfinite(block.error)
         values = block.error / allowance if self.limit else block.error
-        seen = self.seen(block)
-        matches = seen.same if self.equal_nan else seen.equal
+        judged = self.as_judged(block)
+        matches = judged.same if self.equal_nan else judged.equal
         # Beyond 2**53 only `error` tells an integer from a float.
         return values, close | (matches & ~block.finite if self._unrounded else matches)
 
@@ -214,10 +122,10 @@ class AllClose(ElementRule):
         verdict = super().conclude(evidence)
         return replace(verdict, details={"derived": ["atol"]}) if self._atol_derived else verdict
 
-    def first_rejected(self, sample: Block) -> float:
+    def smallest_rejected_error(self, sample: Block) -> float:
         if self._unrounded and not self.judge(sample.with_actual(sample.rounded))[1].all():
             return 0.0
-        return first_beyond(sample, self._allowance(sample))
+        return smallest_error_beyond(sample, self._allowance(sample))
 
     def compiled_form(self) -> CompiledForm:
         judge = "allclose_unrounded" if self._unrounded else "allclose"
@@ -225,3 +133,99 @@ class AllClose(ElementRule):
 
     def _allowance(self, block: Block) -> Array:
         return np.asarray((self.atol or 0.0) + (self.rtol or 0.0) * np.abs(block.wide_expected))
+
+
+class _Defaults(NamedTuple):
+    # PyTorch's. It has none for float8: there rtol is one step, as it is for float16.
+    rtol: float
+    atol: float
+    # The largest atol, as a share of the reference's RMS.
+    share: float
+
+
+_DEFAULTS = {
+    "float64": _Defaults(1e-7, 1e-7, 1e-6),
+    "float32": _Defaults(1.3e-6, 1e-5, 5e-5),
+    "float16": _Defaults(1e-3, 1e-5, 2e-3),
+    "bfloat16": _Defaults(1.6e-2, 1e-5, 1.6e-2),
+    "float8_e4m3fn": _Defaults(0.125, 1e-5, 0.125),
+    "float8_e4m3fnuz": _Defaults(0.125, 1e-5, 0.125),
+    "float8_e5m2": _Defaults(0.25, 1e-5, 0.25),
+    "float8_e5m2fnuz": _Defaults(0.25, 1e-5, 0.25),
+}
+
+
+def _default_rtol(dtype: DType) -> float:
+    return 0.0 if is_integer(dtype) else _DEFAULTS[part_dtype(dtype).name].rtol
+
+
+def _default_atol(compared: ComparedTensors) -> float:
+    """PyTorch's atol for data of size 1, less for small data, and more for large sums that cancel."""
+    dtype = dtype_of(compared.actual)
+    if is_integer(dtype):
+        return 0.0
+    _, usual, share = _DEFAULTS[part_dtype(dtype).name]
+    sample = compared.sample
+    values = _finite_nonzero(sample.wide_expected)
+    size, ceiling = _rms([values]), usual
+    if size > _LARGE_RMS:
+        ceiling = max(usual, min(usual * _spread_around_zero(values), _NOISE_PEAK * _noise_near_zero(sample)))
+    if share * size < ceiling and compared.actual.size > SAMPLE_ELEMENTS:
+        # The sample may have missed the few large values.
+        size = _rms(_finite_nonzero(block.wide_expected) for block in compared.blocks())
+    if not size or _is_residue(sample, values, size):
+        return usual
+    return min(ceiling, max(share * size, min(format_of(dtype).smallest_subnormal, size / 4)))
+
+
+def _noise_near_zero(sample: Block) -> float:
+    """How widely the errors of the smaller references scatter. An offset or a few faults do not count."""
+    sample = sample.subset(sample.finite & (sample.wide_expected != 0))
+    if not sample.actual.size:
+        return 0.0
+    sizes = np.abs(sample.wide_expected)
+    errors = sample.difference[sizes <= np.median(sizes)]
+    return float(np.quantile(np.abs(errors - np.median(errors.real)), 0.75))
+
+
+def _is_residue(sample: Block, values: Array, size: float) -> bool:
+    """Whether the reference is a zero that float64 missed, and not small data."""
+    if size > _RESIDUE or not values.size or part_dtype(sample.expected.dtype) != np.float64:
+        return False
+    # A narrower computation misses zero by far more.
+    if _rms([_finite_nonzero(sample.wide_actual)]) > 2.0**16 * size:
+        return True
+    # What is left of a difference has few bits.
+    return bool(size > _RESIDUE**1.5 and not (np.frexp(np.abs(values))[0] * 2**_RESIDUE_BITS % 1).any())
+
+
+def _finite_nonzero(values: Array) -> Array:
+    """Leaves out masks and padding, which say nothing of the data's size."""
+    kept = np.isfinite(values) & (values != 0)
+    return values if kept.all() else np.asarray(values[kept])
+
+
+def _rms(pieces: Iterable[Array]) -> float:
+    norm, count = 0.0, 0
+    for piece in pieces:
+        if piece.size:
+            values, scale = normalised(piece)
+            norm, count = math.hypot(norm, math.sqrt(dot(values, values)) * scale), count + piece.size
+    return norm / math.sqrt(count) if count else 0.0
+
+
+def _spread_around_zero(values: Array) -> float:
+    """The deviation of a normal distribution that is as dense near zero, on the denser side.
+
+    Sums that cancel are spread like that, and err in proportion to their spread. Outliers, or rows of
+    large values beside rows of small ones, do not raise it.
+    """
+    values = np.concatenate([values.real, values.imag]) if np.iscomplexobj(values) else values
+    spreads = []
+    for side in (np.sort(values[values > 0]), np.sort(-values[values < 0])):
+        first = math.ceil(math.sqrt(values.size) / 4)
+        if side.size < max(_FEWEST_OF_A_SIGN, first):
+            return 0.0
+        widths = side[first - 1 :] / np.arange(first, side.size + 1)
+        spreads.append(float(widths.min()) * values.size / math.sqrt(2 * math.pi))
+    return min(spreads)

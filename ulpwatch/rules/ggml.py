@@ -15,7 +15,7 @@ from ulpwatch.tensors.dtypes import Array, DType, is_integer, widen
 from ulpwatch.validation import NonNegative
 
 
-def _read(block: Block, unrounded: bool) -> tuple[Array, Array]:
+def _as_ggml_reads(block: Block, unrounded: bool) -> tuple[Array, Array]:
     """The reference and the device's values."""
     if unrounded:
         return block.wide_expected, block.wide_actual
@@ -33,23 +33,23 @@ class GgmlRelative(ElementRule):
     tolerance: NonNegative = 1e-5
     mode: Mode = "strict"
 
-    def resolve(self, subject: CheckContext) -> Self:
-        self.require_real(subject)
-        if subject.dtype == np.float64 or is_integer(subject.dtype):
-            raise InputError(f"ggml_relative works in float32, which cannot hold {subject.dtype.name} values")
-        return self.as_given("tolerance", subject)
+    def resolve(self, context: CheckContext) -> Self:
+        self.require_real(context)
+        if context.dtype == np.float64 or is_integer(context.dtype):
+            raise InputError(f"ggml_relative works in float32, which cannot hold {context.dtype.name} values")
+        return self.unrounded_if_given("tolerance", context)
 
     @property
     def limit(self) -> float:
         return self.tolerance
 
     def judge(self, block: Block) -> tuple[Array, Array]:
-        reference, device = _read(block, self._unrounded)
+        reference, device = _as_ggml_reads(block, self._unrounded)
         relative = np.abs(reference - device) / (np.abs(reference) + np.float32(1e-8))
         accepted = ~(relative > relative.dtype.type(self.tolerance))
         if self.mode == "strict":
             finite = np.isfinite(reference) & np.isfinite(device)
-            accepted = np.where(finite, accepted, self.seen(block).same)
+            accepted = np.where(finite, accepted, self.as_judged(block).same)
         return widen(relative), accepted
 
 
@@ -70,16 +70,16 @@ class GgmlNmse(Rule):
     threshold: NonNegative = 1e-7
     mode: Mode = "strict"
 
-    def resolve(self, subject: CheckContext) -> Self:
-        self.require_real(subject)
-        return self.as_given("threshold", subject)
+    def resolve(self, context: CheckContext) -> Self:
+        self.require_real(context)
+        return self.unrounded_if_given("threshold", context)
 
     def fit(self, compared: ComparedTensors) -> Self:
         # Reading wider values as float32 would add to a given threshold too.
         return self if compared.actual.itemsize > 4 else super().fit(compared)
 
     def summarise(self, block: Block) -> _Squares:
-        reference, device = _read(block, self._unrounded)
+        reference, device = _as_ggml_reads(block, self._unrounded)
         largest = np.finfo(reference.dtype).max
         huge, device_huge = np.abs(reference) >= largest, np.abs(device) >= largest
         problems = {
@@ -115,7 +115,7 @@ class GgmlNmse(Rule):
         # In compat mode one infinity anywhere may hide the rest.
         if evidence.stats.finite < evidence.stats.count:
             return False
-        return bool(np.square(_read(evidence.compared.sample, self._unrounded)[0]).any())
+        return bool(np.square(_as_ggml_reads(evidence.compared.sample, self._unrounded)[0]).any())
 
     def caveats(self, dtype: DType, verdict: Verdict, stats: Stats) -> list[Caveat]:
         if verdict.passed and verdict.value == 0 and stats.max_ulp:

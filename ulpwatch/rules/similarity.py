@@ -14,7 +14,10 @@ from ulpwatch.tensors.blocks import Block
 
 
 class Similarity(Rule):
-    """An unmatched NaN or infinity fails. Where the measure is undefined, only equal tensors pass."""
+    """The base of cosine and pcc.
+
+    An unmatched NaN or infinity fails. Where the measure is undefined, only equal tensors pass.
+    """
 
     min: Annotated[float, Field(ge=-1, le=1)]
 
@@ -75,8 +78,8 @@ class Pcc(Similarity):
 
     name = "pcc"
 
-    def resolve(self, subject: CheckContext) -> Self:
-        self.require_real(subject)
+    def resolve(self, context: CheckContext) -> Self:
+        self.require_real(context)
         return self
 
     def summarise(self, block: Block) -> _Moments | None:

@@ -35,13 +35,13 @@ class AlmostEqual(ElementRule):
     mode: Mode = "strict"
     _threshold_in_force: float = PrivateAttr(0.0)
 
-    def resolve(self, subject: CheckContext) -> Self:
+    def resolve(self, context: CheckContext) -> Self:
         resolved = self.model_copy()
-        if subject.dtype == np.float32 and self.threshold is not None and self.threshold > 0:
-            resolved = self.as_given("threshold", subject)
+        if context.dtype == np.float32 and self.threshold is not None and self.threshold > 0:
+            resolved = self.unrounded_if_given("threshold", context)
             resolved._threshold_in_force = self.threshold
-        elif not is_integer(subject.dtype):
-            resolved._threshold_in_force = _THRESHOLDS[part_dtype(subject.dtype).name]
+        elif not is_integer(context.dtype):
+            resolved._threshold_in_force = _THRESHOLDS[part_dtype(context.dtype).name]
         return resolved
 
     @property
@@ -54,14 +54,14 @@ class AlmostEqual(ElementRule):
         if isinstance(block, ComplexBlock):
             real, imaginary = map(self.judge, block.parts)
             return np.maximum(real[0], imaginary[0]), real[1] & imaginary[1]
-        block = self.seen(block)
+        block = self.as_judged(block)
         working: Any = np.float64 if block.actual.itemsize == 8 else np.float32
         device, reference = block.actual.astype(working), block.rounded.astype(working)
         error = np.abs(reference - device)
         allowance = working(self._threshold_in_force) * ((np.abs(reference) + np.abs(device)) + working(1))
         return widen(error / allowance), (reference == device) | (error < allowance)
 
-    def first_rejected(self, sample: Block) -> float | None:
+    def smallest_rejected_error(self, sample: Block) -> float | None:
         threshold = self._threshold_in_force
         if not 2.0**-20 < threshold < 1:
             return None
@@ -86,11 +86,11 @@ class Rms(Rule):
     threshold: NonNegative = 1e-7
     mode: Mode = "strict"
 
-    def resolve(self, subject: CheckContext) -> Self:
-        return self.as_given("threshold", subject)
+    def resolve(self, context: CheckContext) -> Self:
+        return self.unrounded_if_given("threshold", context)
 
     def summarise(self, block: Block) -> tuple[float, float, float]:
-        block = self.seen(block)
+        block = self.as_judged(block)
         if self.mode == "compat":
             squares = _narrow_squares(block.rounded, block.actual)
             sizes = [widen(np.abs(values)) for values in (block.rounded, block.actual)]
@@ -122,9 +122,9 @@ class Rms(Rule):
 
     def rejects_zeros(self, evidence: Evidence, verdict: Verdict) -> bool:
         # Squares that underflow, and in compat mode a NaN, could pass zeros after all.
-        seen = self.summarise(evidence.compared.zeroed_sample)[0] > 0
+        visible = self.summarise(evidence.compared.zeroed_sample)[0] > 0
         finite = evidence.stats.finite == evidence.stats.count
-        return seen and finite and _value_of_zeros(evidence, verdict) > 2 * self.threshold
+        return visible and finite and _value_of_zeros(evidence, verdict) > 2 * self.threshold
 
     def caveats(self, dtype: DType, verdict: Verdict, stats: Stats) -> list[Caveat]:
         if verdict.value == 0 and stats.max_ulp:
@@ -135,6 +135,7 @@ class Rms(Rule):
 
 
 def _value_of_zeros(evidence: Evidence, verdict: Verdict) -> float:
+    """The value that `rms` would give an all-zero output."""
     largest: float = verdict.details["max_ref"]
     return evidence.stats.rms_expected / largest if largest else 0.0
 

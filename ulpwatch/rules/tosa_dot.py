@@ -55,18 +55,18 @@ class DotRule(TosaRule):
         """Where any finite value would be accepted."""
         return np.isinf(self.bound(block)) & np.isfinite(block.wide_expected)
 
-    def resolve(self, subject: CheckContext) -> Self:
-        require_dtype(self.name, subject.dtype, self.dtypes)
-        if subject.bound_op:
-            require_dot_product(self.name, subject.bound_op)
+    def resolve(self, context: CheckContext) -> Self:
+        require_dtype(self.name, context.dtype, self.dtypes)
+        if context.bound_op:
+            require_dot_product(self.name, context.bound_op)
         else:
-            self.require_bound(subject)
+            self.require_bound(context)
             self.require_limits()
-        if subject.data_set is None:
-            return self.filled(s=-1)
-        if self.s not in (None, subject.data_set):
-            raise InputError(f"the inputs are data set {subject.data_set}, not {self.s}; leave `s` out", "s")
-        return self.filled(s=subject.data_set)
+        if context.data_set is None:
+            return self.with_defaults(s=-1)
+        if self.s not in (None, context.data_set):
+            raise InputError(f"the inputs are data set {context.data_set}, not {self.s}; leave `s` out", "s")
+        return self.with_defaults(s=context.data_set)
 
     def require_limits(self) -> None:
         if missing := [f"`{name}`" for name in self.required if getattr(self, name) is None]:
@@ -84,10 +84,10 @@ class DotRule(TosaRule):
     def sum_tests(self, total: float, squares: float, count: int) -> list[Outcome]:
         bias_limit, variance_limit = self.sum_limits(count)
         unbiased = None if bias_limit is None else abs(total) <= bias_limit
-        steady = None if unbiased is False else squares <= variance_limit
+        low_variance = None if unbiased is False else squares <= variance_limit
         return [
             Outcome("bias", abs(total), bias_limit, unbiased),
-            Outcome("variance", squares, variance_limit, steady),
+            Outcome("variance", squares, variance_limit, low_variance),
         ]
 
     def conclude(self, evidence: Evidence) -> Verdict:
@@ -99,7 +99,9 @@ class DotRule(TosaRule):
             total = squares = None
             sum_tests = [outcome._replace(value=None, passed=None) for outcome in sum_tests]
         outcomes = [Outcome("element", worst, self.limit, not failures), *sum_tests]
-        return self.verdict_of(outcomes, failures, err_sum=total, err_sum_sq=squares, exempt=int(exempt))
+        return self.verdict_of_tests(
+            outcomes, failures, err_sum=total, err_sum_sq=squares, exempt=int(exempt)
+        )
 
     def sensitivity(self, evidence: Evidence, verdict: Verdict) -> float:
         # Zeros are a relative error of 1, and the scaled errors are proportional to it.
@@ -135,12 +137,12 @@ class TosaDot2023(DotRule):
 
     ks: Length | None = None
 
-    def resolve(self, subject: CheckContext) -> Self:
-        rule = super().resolve(subject)
-        return rule.filled(ks=subject.bound_op.dot_length) if subject.bound_op else rule
+    def resolve(self, context: CheckContext) -> Self:
+        rule = super().resolve(context)
+        return rule.with_defaults(ks=context.bound_op.dot_length) if context.bound_op else rule
 
-    def bind(self, solved: EvaluatedOp) -> tuple[Self, dict[str, Array]]:
-        return self, {self.bound_name: plain_bound(solved.bound_op, solved.inputs)}
+    def bind(self, evaluated: EvaluatedOp) -> tuple[Self, dict[str, Array]]:
+        return self, {self.bound_name: plain_bound(evaluated.bound_op, evaluated.inputs)}
 
     @property
     def limit(self) -> float:
@@ -170,21 +172,21 @@ class TosaDotV1(DotRule):
     def bound_name(self) -> str:
         return f"{self.name}_local" if self.local_bound else self.name
 
-    def resolve(self, subject: CheckContext) -> Self:
-        rule = super().resolve(subject)
-        if subject.bound_op:
-            require_float_inputs(self.name, subject.bound_op)
-            require_accumulator(_accumulator(subject.bound_op), subject.dtype)
+    def resolve(self, context: CheckContext) -> Self:
+        rule = super().resolve(context)
+        if context.bound_op:
+            require_float_inputs(self.name, context.bound_op)
+            require_accumulator(_accumulator(context.bound_op), context.dtype)
         return rule
 
-    def bind(self, solved: EvaluatedOp) -> tuple[Self, dict[str, Array]]:
-        bound_op, accumulator = solved.bound_op, _accumulator(solved.bound_op)
-        biased = bool(np.any(solved.inputs.get("bias", 0)))
-        length = scaled_length(bound_op.dot_length or 0, accumulator, solved.dtype, biased)
+    def bind(self, evaluated: EvaluatedOp) -> tuple[Self, dict[str, Array]]:
+        bound_op, accumulator = evaluated.bound_op, _accumulator(evaluated.bound_op)
+        biased = bool(np.any(evaluated.inputs.get("bias", 0)))
+        length = scaled_length(bound_op.dot_length or 0, accumulator, evaluated.dtype, biased)
         ksb = length if self.ksb is None else self.ksb
         operands = [tensor.dtype for name, tensor in bound_op.types.items() if name != "bias"]
-        rule = self.filled(ksb=ksb, **error_limits(ksb, operands, accumulator))
-        return rule, {self.bound_name: floored_bound(bound_op, solved.inputs, self.local_bound)}
+        rule = self.with_defaults(ksb=ksb, **error_limits(ksb, operands, accumulator))
+        return rule, {self.bound_name: floored_bound(bound_op, evaluated.inputs, self.local_bound)}
 
     @property
     def limit(self) -> float:

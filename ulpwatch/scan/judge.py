@@ -10,7 +10,7 @@ from ulpwatch.report.heatmap import HeatmapPainter, SamplePainter
 from ulpwatch.report.model import Caveat, Mismatch, Report
 from ulpwatch.rules.base import Rule
 from ulpwatch.scan.scanner import scan
-from ulpwatch.scan.sensitivity import sensitivity, vacuity
+from ulpwatch.scan.sensitivity import sensitivity, vacuous_warning
 from ulpwatch.tensors.compared import ComparedTensors, lazy_take
 from ulpwatch.tensors.dtypes import (
     Array,
@@ -42,7 +42,10 @@ def judge(
     aux_tensors: Mapping[str, Array],
     index: Index | None = None,
 ) -> Report:
-    """The rules are already resolved. With `index`, the reference and the aids hold those elements only."""
+    """Scans the tensors with these resolved rules, and builds the report, apart from its findings.
+
+    With `index`, only those elements are judged, and the reference and `aux_tensors` hold just those.
+    """
     dtype, shape = dtype_of(actual), actual.shape
     painter = HeatmapPainter(shape) if index is None else SamplePainter(shape, index)
     actual = actual if index is None else lazy_take(actual, index)
@@ -51,7 +54,7 @@ def judge(
         verdicts = [rule.conclude(evidence) for rule, evidence in zip(rules, found.evidence, strict=True)]
         checks = list(zip(rules, found.evidence, verdicts, strict=True))
         smallest = sensitivity(checks)
-        vacuous = vacuity(checks, smallest)
+        vacuous = vacuous_warning(checks, smallest)
     worst = [] if all(verdict.passed for verdict in verdicts) else found.worst
     if any(verdict.failures for verdict in verdicts):
         worst = [(severity, number) for severity, number in worst if severity > 1]

@@ -12,9 +12,8 @@ from ulpwatch.reference import Reference
 from ulpwatch.report.model import Report
 from ulpwatch.report.summary import element_figure
 from ulpwatch.rules.base import ElementRule
-from ulpwatch.scan import numpy_scan as plain
+from ulpwatch.scan.numpy_scan import BLOCK_ELEMENTS, apply_rule
 from ulpwatch.scan.sampling import Sample, Selection
-from ulpwatch.scan.scanner import BLOCK_ELEMENTS
 from ulpwatch.tensors.blocks import make_block
 from ulpwatch.tensors.dtypes import Array, python_values
 from ulpwatch.tensors.layout import flat_piece, row_major_pieces
@@ -38,19 +37,19 @@ def pointwise_listing(actual: Array, solution: Reference, sample: Sample, select
         severity = np.zeros(block.actual.size)
         with np.errstate(all="ignore"):
             for rule in rules:
-                plain.apply_rule(rule, block, severity)
+                apply_rule(rule, block, severity)
         offsets = np.flatnonzero((severity > 1) | selection.print_valids)
         eligible += offsets.size
         for offset in offsets[: min(cap, MAX_LISTED_ELEMENTS) - len(entries)].tolist():
             found, wanted = (python_values(np.asarray(x[offset])) for x in (block.actual, block.expected))
             values = {"actual": found, "expected": wanted, "match": bool(severity[offset] <= 1)}
             entries.append(
-                {"entry": len(entries), **_place(sample, (start + offset) * sample.step), **values}
+                {"entry": len(entries), **_position(sample, (start + offset) * sample.step), **values}
             )
     return {"entries": entries, "omitted": eligible - len(entries)}
 
 
-def _place(sample: Sample, number: int) -> Json:
+def _position(sample: Sample, number: int) -> Json:
     index = [int(axis[0]) for axis in sample.layout.coordinates(np.array([number]))]
     offset = sum(position * stride for position, stride in zip(index, sample.layout.strides, strict=True))
     return {"number": number, "offset": offset, "index": index}

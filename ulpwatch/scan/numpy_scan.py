@@ -1,4 +1,4 @@
-"""One block measured with NumPy: the definition that tests hold the compiled pass to."""
+"""Measures one block with NumPy. This is the definition that tests hold the compiled scan to."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -23,7 +23,7 @@ _BIN_STARTS = np.uint64(1) << np.arange(HISTOGRAM_BINS - 1, dtype=np.uint64)
 
 
 @dataclass(frozen=True)
-class Measured:
+class BlockMeasurement:
     stats: Stats
     tallies: list[ElementTally]
     # For each rule, the numbers of some elements among which its first worst value lies.
@@ -38,17 +38,19 @@ class Measurer:
     ) -> None:
         self.compared, self.rules, self.painter = compared, rules, painter
         self.worst_elements = WorstElements(floor)
-        # The aids that `measure` reads.
+        # The names of the auxiliary tensors that `measure` reads.
         self.needs: Collection[str] = compared.aux_tensors.keys()
 
     def flatten(self, role: str, piece: Array) -> Array:
         return flat_piece(piece, ())
 
-    def measure(self, start: int, block: Block) -> Measured:
+    def measure(self, start: int, block: Block) -> BlockMeasurement:
         severity, tallies = apply_rules(self.rules, block)
         self.painter.paint(start, severity)
         self.worst_elements.offer(start, severity)
-        return Measured(block_stats(block), tallies, [range(start, start + severity.size)] * len(tallies))
+        return BlockMeasurement(
+            block_stats(block), tallies, [range(start, start + severity.size)] * len(tallies)
+        )
 
     def worst(self) -> list[tuple[float, int]]:
         """Severity and element number, worst first."""
@@ -76,11 +78,12 @@ def apply_rule(rule: ElementRule, block: Block, severity: Array) -> ElementTally
     passing = np.where(np.isfinite(values), np.minimum(values, limit), 0.0)
     failing = np.where(np.isnan(values), np.inf, np.maximum(values, limit))
     values = np.where(accepted, passing, failing)
-    np.maximum(severity, shares(values, accepted, limit), out=severity)
+    np.maximum(severity, severities(values, accepted, limit), out=severity)
     return ElementTally(accepted.size - int(np.count_nonzero(accepted)), float(values.max()))
 
 
-def shares(values: Array, accepted: Array, limit: float) -> Array:
+def severities(values: Array, accepted: Array, limit: float) -> Array:
+    """Each value as a share of the limit, above 1 exactly where it was rejected."""
     if limit:
         return np.where(accepted, values / limit, np.maximum(values / limit, JUST_FAILING))
     return np.where(accepted, 0.0, values + JUST_FAILING)

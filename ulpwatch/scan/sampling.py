@@ -15,6 +15,8 @@ from ulpwatch.validation import Model
 
 
 class Selection(Model):
+    """The options of a comparison that choose the elements to judge and to list."""
+
     elements_to_validate: Annotated[StrictInt, Field(ge=-(2**63), lt=2**63)] = -1
     print_valids: bool = False
     print_max: Annotated[StrictInt, Field(ge=-1, lt=2**63)] | None = None

@@ -13,7 +13,7 @@ import numpy as np
 from ulpwatch.report.heatmap import Heatmap, HeatmapPainter
 from ulpwatch.report.stats import Stats
 from ulpwatch.rules.base import ElementRule, ElementTally, Evidence, Rule
-from ulpwatch.scan import numpy_scan as plain
+from ulpwatch.scan.numpy_scan import BLOCK_ELEMENTS, BlockMeasurement, Measurer
 from ulpwatch.tensors.blocks import make_block
 from ulpwatch.tensors.compared import ComparedTensors
 from ulpwatch.tensors.dtypes import FORMATS, Array, dtype_of
@@ -23,8 +23,8 @@ from ulpwatch.tensors.parallel import THREADS
 T = TypeVar("T")
 Piece = tuple[int, tuple[int | slice, ...]]
 
-BLOCK_ELEMENTS = plain.BLOCK_ELEMENTS
-# Machine code has no temporaries, and in a smaller piece the interpreter would take a tenth of the time.
+# Compiled code has no temporaries, so its pieces can be large. With smaller ones, the interpreter would take
+# a tenth of the time.
 COMPILED_PIECE_ELEMENTS = 2**21
 # Below this, NumPy has finished long before the machine code is made.
 COMPILED_FROM_ELEMENTS = 2**19
@@ -33,7 +33,7 @@ _BLOCKS_IN_FLIGHT = 256
 _SCRATCH_BYTES = 48 * 2**20
 _NUMPY_BYTES = 128
 
-# Told the elements scanned so far, and how many there are.
+# A callback that receives the number of elements scanned so far, and the total.
 progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress", default=None)
 
 
@@ -52,14 +52,12 @@ def scan(compared: ComparedTensors, rules: Sequence[Rule], painter: HeatmapPaint
     # A test of the whole tensor can fail with every element accepted; the largest errors are then listed.
     floor = 0.0 if any(rule.judges_whole for rule in rules) else 1.0
     measurer = _choose_measurer(compared, element_rules)(compared, element_rules, painter, floor)
-    uses_numpy = type(measurer) is plain.Measurer or any(
-        type(r).summarise is not Rule.summarise for r in rules
-    )
+    uses_numpy = type(measurer) is Measurer or any(type(r).summarise is not Rule.summarise for r in rules)
     aux_tensors = (
         compared.aux_tensors if uses_numpy else {name: compared.aux_tensors[name] for name in measurer.needs}
     )
 
-    def visit(piece: Piece) -> tuple[plain.Measured, list[Any]]:
+    def visit(piece: Piece) -> tuple[BlockMeasurement, list[Any]]:
         start, index = piece
 
         def cut(role: str, tensor: Array) -> Array:
@@ -100,15 +98,15 @@ def scan(compared: ComparedTensors, rules: Sequence[Rule], painter: HeatmapPaint
     )
 
 
-def _choose_measurer(compared: ComparedTensors, rules: Sequence[ElementRule]) -> type[plain.Measurer]:
+def _choose_measurer(compared: ComparedTensors, rules: Sequence[ElementRule]) -> type[Measurer]:
     actual = compared.actual
     if actual.size < COMPILED_FROM_ELEMENTS or dtype_of(actual) not in FORMATS or compared.index is not None:
-        return plain.Measurer
+        return Measurer
     # Machine code reads an integer as float64, and would round one beyond 2**53 twice on the way to float32.
     rounds_twice = compared.expected.dtype.kind in "iu" and compared.expected.itemsize == 8
     # ulpwatch-client comes without llvmlite.
     if rounds_twice or not all(rule.compiled_form() for rule in rules) or not find_spec("llvmlite"):
-        return plain.Measurer
+        return Measurer
     from ulpwatch.scan.compiled.measurer import CompiledMeasurer
 
     return CompiledMeasurer

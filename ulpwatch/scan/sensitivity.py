@@ -10,7 +10,8 @@ from ulpwatch.report.heatmap import HeatmapPainter
 from ulpwatch.report.model import Caveat, Verdict
 from ulpwatch.rules.base import ElementRule, Evidence, Rule
 from ulpwatch.rules.closeness import NoCheck
-from ulpwatch.scan.scanner import BLOCK_ELEMENTS, scan
+from ulpwatch.scan.numpy_scan import BLOCK_ELEMENTS
+from ulpwatch.scan.scanner import scan
 from ulpwatch.tensors.blocks import Block, FloatBlock
 from ulpwatch.tensors.compared import ComparedTensors, zeroed
 from ulpwatch.tensors.dtypes import (
@@ -34,9 +35,12 @@ _HALVINGS = 14
 
 
 def sensitivity(checks: Sequence[Check]) -> float | None:
-    """None if no such error would be caught. Elements outside the sample could only lower it."""
-    checks = _judging(checks)
-    sample = _scalable(checks[0][1]) if checks else None
+    """The smallest uniform relative error that the checks would catch, or None if they catch none.
+
+    It is found on a sample. Further elements could only lower it.
+    """
+    checks = _active_checks(checks)
+    sample = _scalable_sample(checks[0][1]) if checks else None
     if sample is None:
         return None
     smallest = math.inf
@@ -44,14 +48,17 @@ def sensitivity(checks: Sequence[Check]) -> float | None:
         whole = rule.sensitivity(evidence, verdict)
         smallest = min(smallest, _search_whole(rule, sample) if whole is None else whole)
         if isinstance(rule, ElementRule):
-            known = rule.first_rejected(sample) if _is_ordinary(sample) else None
+            known = rule.smallest_rejected_error(sample) if _is_ordinary(sample) else None
             smallest = min(smallest, _search_elements(rule, sample) if known is None else known)
     return smallest if smallest < math.inf else None
 
 
-def vacuity(checks: Sequence[Check], smallest: float | None) -> list[Caveat]:
-    """The warning, if zeros pass. A sample can only show that they fail, so a claim takes a whole pass."""
-    checks = _judging(checks)
+def vacuous_warning(checks: Sequence[Check], smallest: float | None) -> list[Caveat]:
+    """The warning that an all-zero output would pass, if it would.
+
+    A sample can only prove that zeros fail, so the warning takes a second scan.
+    """
+    checks = _active_checks(checks)
     if not checks or any(_rejects_zeros(*check) for check in checks):
         return []
     compared = checks[0][1].compared
@@ -70,7 +77,7 @@ def vacuity(checks: Sequence[Check], smallest: float | None) -> list[Caveat]:
     return [Caveat("vacuous", message)]
 
 
-def _judging(checks: Sequence[Check]) -> list[Check]:
+def _active_checks(checks: Sequence[Check]) -> list[Check]:
     return [check for check in checks if check[1].stats.count and not isinstance(check[0], NoCheck)]
 
 
@@ -90,7 +97,7 @@ def _rejects_zeros(rule: Rule, evidence: Evidence, verdict: Verdict) -> bool:
     return not (rule.judge(zeros)[1].all() if isinstance(rule, ElementRule) else _block_passes(rule, zeros))
 
 
-def _scalable(evidence: Evidence) -> Block | None:
+def _scalable_sample(evidence: Evidence) -> Block | None:
     """A sample of the elements whose reference a factor would change."""
     compared, stats = evidence.compared, evidence.stats
     sample = compared.zeroed_sample
@@ -130,8 +137,8 @@ def _search_elements(rule: ElementRule, sample: Block) -> float:
         rough = _first_caught(rule, sample, largest, sign * _COARSE)
         if rough < math.inf:
             values, accepted = rule.judge(_scaled(sample, sign * rough))
-            keenest = _highest(np.where(accepted, -1.0, values))
-            return min(rough, _first_caught(rule, sample, keenest, sign * rough * _FINE))
+            most_sensitive = _highest(np.where(accepted, -1.0, values))
+            return min(rough, _first_caught(rule, sample, most_sensitive, sign * rough * _FINE))
     return math.inf
 
 
@@ -163,6 +170,3 @@ def _search_whole(rule: Rule, sample: Block) -> float:
         caught = not _block_passes(rule, _scaled(sample, sign * 2**middle))
         low, high = (low, middle) if caught else (middle, high)
     return float(2**high)
-
-
-# MERGED: Withholds the pass where `auto` would also accept zeros for a reference that is clearly not zero.

@@ -1,3 +1,5 @@
+"""Withholds a pass where `auto` would also accept zeros for a reference that is clearly not zero."""
+
 from dataclasses import replace
 
 import numpy as np
@@ -30,12 +32,15 @@ _ADVICE = {
 def withhold_vacuous_pass(
     report: Report, solution: Reference, posed: OpCall | None, index: Index | None
 ) -> Report:
+    """Marks `auto` as unchecked, with the reason and advice, if its pass says nothing."""
     auto = next((check for check in report.checks if check.rule == "auto"), None)
     if auto is None or not report.passed or all(warning.code != "vacuous" for warning in report.warnings):
         return report
     with np.errstate(all="ignore"):
         size = _largest(solution.expected, solution.aux_tensors.get("noise.flush"))
-        if size <= _nearly_zero(DTYPES[report.dtype]) or size <= _CANCELLED * _usual(solution, posed, index):
+        if size <= _nearly_zero(DTYPES[report.dtype]) or size <= _CANCELLED * _usual_size(
+            solution, posed, index
+        ):
             return report
     terms = auto.details["terms"]
     source = max(terms, key=terms.get)
@@ -66,7 +71,7 @@ def _nearly_zero(dtype: DType) -> float:
     return max(underflow, 2 * format_of(dtype).smallest_subnormal)
 
 
-def _usual(solution: Reference, posed: OpCall | None, index: Index | None) -> float:
+def _usual_size(solution: Reference, posed: OpCall | None, index: Index | None) -> float:
     """The output's size for inputs like these. Scaling each at random keeps them from cancelling exactly."""
     if posed is None:
         return _largest(solution.aux_tensors["response"])

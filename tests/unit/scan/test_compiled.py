@@ -9,15 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ulpwatch
-from ulpwatch.ops.base import usable
+from ulpwatch.ops.base import sanitise_noise
 from ulpwatch.rules import resolve_checks
 from ulpwatch.rules.auto import Auto
 from ulpwatch.rules.base import CheckContext
 from ulpwatch.scan import scanner as scan
 from ulpwatch.scan.compiled import codegen as program
+from ulpwatch.scan.compiled import floats as formats
 from ulpwatch.scan.compiled import measurer as compiled
 from ulpwatch.scan.compiled import measurer as transposing
-from ulpwatch.scan.compiled import rules as formats
 from ulpwatch.scan.compiled import scan_function as scanning
 from ulpwatch.scan.judge import judge
 from ulpwatch.tensors.dtypes import FORMATS, widen
@@ -112,7 +112,7 @@ def test_both_scans_give_one_report(seed, dtype, expected_dtype, shape, checks, 
 @pytest.mark.parametrize("dtype", [dtype for dtype in FORMATS if dtype.itemsize <= 2], ids=str)
 def test_every_bit_pattern_is_read_and_rounded_as_numpy_does(dtype, converts_halves, monkeypatch):
     monkeypatch.setattr(formats, "converts_halves", lambda: converts_halves)
-    monkeypatch.setattr(compiled, "scanner", scanning.scanner.__wrapped__)
+    monkeypatch.setattr(compiled, "compile_scan", scanning.compile_scan.__wrapped__)
     patterns = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype).reshape(-1, 256)
     with np.errstate(all="ignore"):
         ties = (widen(patterns) + np.roll(widen(patterns), 1)) / 2
@@ -154,7 +154,11 @@ def test_a_long_integer_reference_is_rounded_once(dtype, monkeypatch):
 
 @pytest.mark.parametrize("noise", [-1.0, np.nan, np.inf])
 def test_an_ops_senseless_noise_allows_nothing(noise):
-    actual, expected, noises = np.full(1024, 2, np.float32), np.ones(1024), usable(np.full(1024, noise))
+    actual, expected, noises = (
+        np.full(1024, 2, np.float32),
+        np.ones(1024),
+        sanitise_noise(np.full(1024, noise)),
+    )
     report = report_with(actual, expected, [{"rule": "auto"}], noises, COMPILED_FROM_ELEMENTS=0)
     assert report.checks[0].failures == 1024
 

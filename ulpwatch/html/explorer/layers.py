@@ -186,7 +186,7 @@ def rebuild_element_rules(report: Json) -> list[ElementRule]:
 
 def _rebuild_rule(check: Json, dtype: DType) -> Rule:
     rule = RULES[check["rule"]].parse(check["params"]).resolve(CheckContext(dtype))
-    return rule.unrounded(bool(check["details"].get("unrounded")))
+    return rule.with_unrounded(bool(check["details"].get("unrounded")))
 
 
 def _element_rules(rules: Sequence[Rule]) -> list[ElementRule]:

@@ -1,7 +1,7 @@
-"""Values of a function that is being written. An operator on one appends an instruction.
+"""A small layer over llvmlite for writing a function: values, memory, variables, loops and compilation.
 
-No fast-math flag is ever set, so floats round, and NaN compares, as in NumPy. Integers are signed, unless a
-name says otherwise.
+An operator on a `Value` appends an instruction. No fast-math flag is ever set, so floats round, and NaN
+compares, as in NumPy. Integers are signed, unless a name says otherwise.
 """
 
 import ctypes
@@ -16,6 +16,9 @@ from llvmlite import binding, ir
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 Type = Any
+
+_PREFETCH = "llvm.prefetch.p0"
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def _arithmetic(on_floats: str | None, on_integers: str | None) -> Callable[["Value", "Operand"], "Value"]:
@@ -36,7 +39,7 @@ def _comparison(sign: str) -> Callable[["Value", "Operand"], "Value"]:
 
 
 class Value:
-    """A scalar, or a vector of lanes. A Python number or a scalar beside it is spread over its lanes."""
+    """A scalar, or a vector of lanes. A scalar operand is broadcast to the other operand's lanes."""
 
     def __init__(self, code: ir.IRBuilder, raw: Any) -> None:
         self.code, self.raw = code, raw
@@ -84,7 +87,7 @@ class Value:
         return self.shuffle(range(self.lanes // 2)), self.shuffle(range(self.lanes // 2, self.lanes))
 
     def reduce(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
-        """In one fixed order, whatever the processor."""
+        """Combines the lanes in one fixed order, so that the result is the same on any processor."""
         if self.lanes == 1:
             return self.wrap(self.code.extract_element(self.raw, I32(0)))
         return combine(*self.halves()).reduce(combine)
@@ -109,7 +112,7 @@ class Value:
         return self.wrap(getattr(self.code, name)(self.raw, self.typed(element)))
 
     def intrinsic(self, name: str, *others: "Operand", flags: Sequence[Any] = ()) -> "Value":
-        """One of LLVM's, with the result's type for every operand."""
+        """Calls an LLVM intrinsic whose operands all have the result's type."""
         arguments = [self.raw, *(self.like(other).raw for other in others), *flags]
         full = f"llvm.{name}.{f'v{self.lanes}' if self.lanes else ''}{self.element.intrinsic_name}"
         signature = ir.FunctionType(self.raw.type, [argument.type for argument in arguments])
@@ -122,7 +125,7 @@ Operand = Value | float
 
 
 def where(condition: Value, chosen: Operand, other: Operand) -> Value:
-    """At least one of the two must be a Value."""
+    """As `np.where`. At least one of `chosen` and `other` must be a Value."""
     model = chosen if isinstance(chosen, Value) else other
     assert isinstance(model, Value)
     model = condition.like(model) if condition.lanes else model
@@ -130,12 +133,12 @@ def where(condition: Value, chosen: Operand, other: Operand) -> Value:
 
 
 def larger(first: Value, second: Operand) -> Value:
-    """`second` where either is NaN, which is what one instruction does."""
+    """The maximum, or `second` if either is NaN. That is what the single instruction does."""
     return where(first > second, first, second)
 
 
 def smaller(first: Value, second: Operand) -> Value:
-    """`second` where either is NaN."""
+    """The minimum, or `second` if either is NaN."""
     return where(first < second, first, second)
 
 
@@ -145,13 +148,6 @@ def is_nan(value: Value) -> Value:
 
 def is_finite(value: Value) -> Value:
     return abs(value) < float("inf")
-
-
-# MERGED: Memory, variables and loops of a function that is being written, and its compilation for this processor.
-
-
-_PREFETCH = "llvm.prefetch.p0"
-_ONE_AT_A_TIME = threading.Lock()
 
 
 class Memory:
@@ -172,7 +168,7 @@ class Memory:
         pointer, code = self._pointer(index, I8), self._address.code
         signature = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
         hint = code.module.globals.get(_PREFETCH) or ir.Function(code.module, signature, _PREFETCH)
-        # To be read, kept near, and data.
+        # The flags mean: for reading, into the nearest cache, and data (not instructions).
         code.call(hint, [pointer, I32(0), I32(3), I32(1)])
 
     def _pointer(self, index: Operand, kind: Type) -> Any:
@@ -243,7 +239,7 @@ class Program:
             counter.set(counter.value + step)
 
     def compile(self) -> Callable[..., None]:
-        """The function runs without the interpreter's lock."""
+        """Compiles the function for this processor. It runs without the interpreter's lock."""
         self._code.ret_void()
         with _ONE_AT_A_TIME:
             machine, module = _this_machine(), binding.parse_assembly(str(self._function.module))

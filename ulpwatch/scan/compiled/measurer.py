@@ -1,4 +1,4 @@
-"""Pieces of real floats measured by machine code, which takes a tenth of a second to make."""
+"""Measures pieces of real floats with the generated code, which takes a tenth of a second to compile."""
 
 import math
 import threading
@@ -11,10 +11,17 @@ from llvmlite import ir
 from ulpwatch.report.heatmap import HeatmapPainter
 from ulpwatch.report.stats import HISTOGRAM_BINS, Stats, WorstElements
 from ulpwatch.rules.base import ElementRule, ElementTally
-from ulpwatch.scan import numpy_scan as plain
 from ulpwatch.scan.compiled.codegen import Memory, Program
 from ulpwatch.scan.compiled.rules import JUDGE_PARAMETERS
-from ulpwatch.scan.compiled.scan_function import CHUNK, COLUMNS, SUMS, WIDE_CELL, Test, scanner
+from ulpwatch.scan.compiled.scan_function import CHUNK, COLUMNS, SUMS, WIDE_CELL, CompiledCheck, compile_scan
+from ulpwatch.scan.numpy_scan import (
+    BLOCK_ELEMENTS,
+    BlockMeasurement,
+    Measurer,
+    apply_rules,
+    block_stats,
+    severities,
+)
 from ulpwatch.tensors.blocks import Block
 from ulpwatch.tensors.compared import ComparedTensors
 from ulpwatch.tensors.dtypes import FORMATS, Array, dtype_of, widen
@@ -23,9 +30,13 @@ from ulpwatch.tensors.layout import flat_piece
 _FLOAT64 = np.dtype(np.float64)
 _MAX_ABS, _MISMATCHES = COLUMNS.index("max_abs"), COLUMNS.index("mismatches")
 
+_TILE_SIDE = 8
+# The columns that are copied together, so that each cache line is used whole before it is lost.
+_STRIP_COLUMNS = 64
 
-class CompiledMeasurer(plain.Measurer):
-    """Every rule must have a compiled form."""
+
+class CompiledMeasurer(Measurer):
+    """A `Measurer` for real floats. Every rule must have a compiled form."""
 
     def __init__(
         self, compared: ComparedTensors, rules: Sequence[ElementRule], painter: HeatmapPainter, floor: float
@@ -38,12 +49,12 @@ class CompiledMeasurer(plain.Measurer):
         for row, rule in zip(self._parameters, rules, strict=True):
             judge, *parameters = rule.compiled_form() or ("",)
             row[: 1 + len(parameters)] = rule.limit, *parameters
-            tests.append(Test(judge, float(rule.limit) if rule.limit in (0, 1) else None))
+            tests.append(CompiledCheck(judge, float(rule.limit) if rule.limit in (0, 1) else None))
         self.needs = ("noise",) if any(test.judge == "auto" for test in tests) else ()
         reference = dtype_of(compared.expected)
         self._widens = reference not in FORMATS
         forms = FORMATS[dtype_of(compared.actual)], FORMATS[_FLOAT64 if self._widens else reference]
-        self._function = scanner(forms, tuple(tests))
+        self._function = compile_scan(forms, tuple(tests))
         self._buffers = threading.local()
 
     def flatten(self, role: str, piece: Array) -> Array:
@@ -56,7 +67,7 @@ class CompiledMeasurer(plain.Measurer):
         copy_row_major(piece, buffer[: piece.size].reshape(piece.shape))
         return buffer[: piece.size]
 
-    def measure(self, start: int, block: Block) -> plain.Measured:
+    def measure(self, start: int, block: Block) -> BlockMeasurement:
         table, distances = self._run(start, block)
         worsts, failures = table[len(COLUMNS) :: 2], table[len(COLUMNS) + 1 :: 2]
         tallies, places, peaks = [], [], []
@@ -64,10 +75,10 @@ class CompiledMeasurer(plain.Measurer):
             chunk = int(worst.argmax())
             tallies.append(ElementTally(int(failed.sum()), float(worst[chunk])))
             places.append(range(start + chunk * CHUNK, start + min((chunk + 1) * CHUNK, block.actual.size)))
-            peaks.append(plain.shares(worst, failed == 0, rule.limit))
+            peaks.append(severities(worst, failed == 0, rule.limit))
         peak = reduce(np.maximum, peaks) if peaks else np.where(table[_MISMATCHES], np.inf, table[_MAX_ABS])
         self._worst_chunks.offer(start, peak, step=CHUNK)
-        return plain.Measured(_stats(block, table, distances), tallies, places)
+        return BlockMeasurement(_stats(block, table, distances), tallies, places)
 
     def worst(self) -> list[tuple[float, int]]:
         starts = [start for _, start in self._worst_chunks.ranked()]
@@ -75,7 +86,7 @@ class CompiledMeasurer(plain.Measurer):
             numbers = np.unique(np.add.outer(starts, np.arange(CHUNK)))
             numbers = numbers[numbers < self.compared.actual.size]
             with np.errstate(all="ignore"):
-                severity = plain.apply_rules(self.rules, self.compared.at(numbers))[0]
+                severity = apply_rules(self.rules, self.compared.at(numbers))[0]
             self.worst_elements.offer(0, severity)
         return [(severity, int(numbers[offset])) for severity, offset in super().worst()]
 
@@ -124,8 +135,8 @@ def _stats(block: Block, table: Array, distances: Array) -> Stats:
     totals = (actual_squares, expected_squares, max_abs == 0 or squares)
     # Only float64 squares can leave float64's range. NumPy then redoes the piece with scaling.
     if 8 in (block.actual.itemsize, block.expected.itemsize) and not all(1e-200 < x < 1e200 for x in totals):
-        parts = (slice(first, first + plain.BLOCK_ELEMENTS) for first in range(0, size, plain.BLOCK_ELEMENTS))
-        return reduce(Stats.merged, (plain.block_stats(block.subset(part)) for part in parts))
+        parts = (slice(first, first + BLOCK_ELEMENTS) for first in range(0, size, BLOCK_ELEMENTS))
+        return reduce(Stats.merged, (block_stats(block.subset(part)) for part in parts))
     histogram = distances[1:].astype(np.int64)
     histogram[0] -= size + padding - finite
     norms = math.sqrt(actual_squares) * math.sqrt(expected_squares)
@@ -146,21 +157,17 @@ def _stats(block: Block, table: Array, distances: Array) -> Stats:
     )
 
 
-# MERGED: A row-major copy of a column-major matrix, for which NumPy would read a cache line for each element.
-
-
-_SIDE = 8
-# The columns that are copied together, so that each cache line is used whole before it is lost.
-_STRIP = 64
-
-
 def is_column_major(matrix: Array) -> bool:
-    wide = matrix.ndim == 2 and matrix.shape[0] >= _SIDE and matrix.shape[1] >= _STRIP
+    wide = matrix.ndim == 2 and matrix.shape[0] >= _TILE_SIDE and matrix.shape[1] >= _STRIP_COLUMNS
     return wide and matrix.strides[0] == matrix.itemsize and matrix.dtype.isnative
 
 
 def copy_row_major(matrix: Array, copy: Array) -> None:
-    rows, columns = matrix.shape[0] // _SIDE * _SIDE, matrix.shape[1] // _STRIP * _STRIP
+    """Copies a column-major matrix tile by tile. NumPy would read a cache line for each element."""
+    rows, columns = (
+        matrix.shape[0] // _TILE_SIDE * _TILE_SIDE,
+        matrix.shape[1] // _STRIP_COLUMNS * _STRIP_COLUMNS,
+    )
     source, target = (matrix.ctypes.data, matrix.strides[1]), (copy.ctypes.data, copy.strides[0])
     _transposer(matrix.itemsize)(rows, columns, *source, *target)
     np.copyto(copy[rows:], matrix[rows:])
@@ -171,14 +178,15 @@ def copy_row_major(matrix: Array, copy: Array) -> None:
 def _transposer(itemsize: int) -> Callable[..., None]:
     program, element = Program(6), ir.IntType(8 * itemsize)
     rows, columns, source, column_bytes, target, row_bytes = program.arguments
-    low, high = ([lane for at in half for lane in (at, at + _SIDE)] for half in (range(4), range(4, 8)))
+    low, high = ([lane for at in half for lane in (at, at + _TILE_SIDE)] for half in (range(4), range(4, 8)))
     with (
-        program.counting(0, columns, _STRIP) as strip,
-        program.counting(0, rows, _SIDE) as row,
-        program.counting(strip, strip + _STRIP, _SIDE) as column,
+        program.counting(0, columns, _STRIP_COLUMNS) as strip,
+        program.counting(0, rows, _TILE_SIDE) as row,
+        program.counting(strip, strip + _STRIP_COLUMNS, _TILE_SIDE) as column,
     ):
         lines = [
-            Memory(source + (column + at) * column_bytes, element).load(row, _SIDE) for at in range(_SIDE)
+            Memory(source + (column + at) * column_bytes, element).load(row, _TILE_SIDE)
+            for at in range(_TILE_SIDE)
         ]
         # Three perfect shuffles transpose an 8 x 8 square.
         for _ in range(3):

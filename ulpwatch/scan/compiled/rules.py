@@ -1,119 +1,37 @@
-"""Floats of any format, lane by lane: from their bits to float64, and back."""
+"""The compiled forms of `Block` and of the commonest rules' `judge`, for a vector of real floats."""
 
 import math
-import struct
 from collections.abc import Callable
 from functools import partial
 
-from llvmlite import ir
-
-from ulpwatch.scan.compiled import rules as formats
 from ulpwatch.scan.compiled.codegen import (
-    F16,
     F32,
     F64,
-    I16,
-    I32,
-    I64,
     Value,
-    converts_halves,
     is_finite,
     is_nan,
     larger,
     smaller,
     where,
 )
+from ulpwatch.scan.compiled.floats import (
+    binade,
+    decode,
+    distance,
+    round_to,
+)
 from ulpwatch.tensors.dtypes import FloatFormat
 
-_SINGLE_MIN_EXPONENT, _HALF_MIN_EXPONENT = -126, -14
-_HALF_INFINITY = 0x7C00
-_NO_POISON = ir.IntType(1)(0)
+Judged = tuple[Value, Value]
+
+JUDGE_PARAMETERS = 4
 
 
-def decode(bits: Value, form: FloatFormat) -> Value:
-    """Takes integers of the format's width, and gives float64."""
-    if form.bits >= 32:
-        return bits.view(F64 if form.bits == 64 else F32).to(F64)
-    if form.min_exponent == _SINGLE_MIN_EXPONENT:
-        return (bits.to(I32) << 32 - form.bits).view(F32).to(F64)
-    sign, top = 1 << form.bits - 1, _ordinal_of_largest(form)
-    wide = bits.to(I16)
-    size = wide & sign - 1
-    # A format whose every pattern is a number gives up its negative zero for NaN.
-    nan = wide.equals(sign) if top == sign - 1 else size > top + form.has_infinity
-    if converts_halves() and form.has_infinity:
-        return (wide << 16 - form.bits).view(F16).to(F32).to(F64)
-    if converts_halves() and top << 10 - form.fraction_bits < _HALF_INFINITY:
-        half = where(nan, -1, size << 10 - form.fraction_bits | (wide ^ size) << 16 - form.bits)
-        return (half.view(F16).to(F32) * 2.0 ** (form.min_exponent - _HALF_MIN_EXPONENT)).to(F64)
-    normal = (size.to(I32) << 23 - form.fraction_bits) + (form.min_exponent - _SINGLE_MIN_EXPONENT << 23)
-    subnormal = size.to(I32).to(F32) * form.smallest_subnormal
-    value = where(size < 1 << form.fraction_bits, subnormal, normal.view(F32))
-    if form.has_infinity:
-        value = where(size.equals(top + 1), math.inf, value)
-    signed = value.view(I32) | (wide ^ size).to(I32) << 32 - form.bits
-    return where(nan, -1, signed).view(F32).to(F64)
+class VectorPair:
+    """One vector of actual and expected values, with the quantities that a `Block` has.
 
-
-def distance(first: Value, second: Value, form: FloatFormat) -> Value:
-    """The steps between two bit patterns, unsigned. The two zeros are 0 apart."""
-    one, other = (bits & (1 << form.bits - 1) - 1 for bits in (first, second))
-    return where(first ^ second < 0, one + other, (one - other).intrinsic("abs", flags=[_NO_POISON]))
-
-
-def round_to(value: Value, form: FloatFormat, finite: Value) -> tuple[Value, Value]:
-    """As `tensors.rounding.round_to`. Gives the result as float64, and its bits."""
-    if form.bits >= 32:
-        rounded = value.to(F64 if form.bits == 64 else F32)
-        return rounded.to(F64), rounded.view(ir.IntType(form.bits))
-    size = smaller(abs(value), 2 * form.largest)
-    # Adding this leaves room for just the bits that the format keeps, so the hardware rounds to even.
-    carrier = binade(size, form) * 2.0 ** (52 - form.fraction_bits)
-    size = (size + carrier) - carrier
-    size = smaller(size, form.largest) if form.saturates else where(size > form.largest, math.inf, size)
-    if form.saturates and form.has_infinity:
-        size = where(~finite & abs(value).equals(math.inf), math.inf, size)
-    rounded = where(~finite & is_nan(value), value, size.intrinsic("copysign", value))
-    return rounded, _encode(rounded.to(F32), form)
-
-
-def binade(size: Value, form: FloatFormat) -> Value:
-    """The power of two at or below a finite value, but no less than the smallest normal number."""
-    return larger((size.view(I64) & 0x7FF << 52).view(F64), form.smallest_normal)
-
-
-def bit_length(number: Value) -> Value:
-    """Of unsigned integers."""
-    if number.element == I64:
-        return number.like(64) - number.intrinsic("ctlz", flags=[_NO_POISON])
-    # Few processors count a vector's zeros. A float's exponent does, once no carry can reach the top bit.
-    if number.element != I32:
-        return larger(number.to(I32).to(F32).view(I32) >> 23, 126) - 126
-    exponent = (number & ~(number >> 1)).to(F32).view(I32) >> 23
-    return smaller(larger(exponent, 126) - 126, 32)
-
-
-def _encode(single: Value, form: FloatFormat) -> Value:
-    size, shift = abs(single), 23 - form.fraction_bits
-    steps = size.view(I32) >> shift
-    if form.min_exponent != _SINGLE_MIN_EXPONENT:
-        normal = steps - (form.min_exponent - _SINGLE_MIN_EXPONENT << form.fraction_bits)
-        subnormal = (smaller(size, form.smallest_normal) * (1 / form.smallest_subnormal)).to(I32)
-        steps = smaller(where(size < form.smallest_normal, subnormal, normal), _ordinal_of_largest(form) + 1)
-    return (steps | single.view(I32) >> 31 << form.bits - 1).to(ir.IntType(form.bits))
-
-
-def _ordinal_of_largest(form: FloatFormat) -> int:
-    (single,) = struct.unpack("I", struct.pack("f", form.largest))
-    rebased = single - (form.min_exponent - _SINGLE_MIN_EXPONENT << 23)
-    return int(rebased >> 23 - form.fraction_bits)
-
-
-# MERGED: `Block` and the commonest rules' `judge`, for a vector of real floats. Property tests hold them equal.
-
-
-class Pair:
-    """With `assume_finite`, tests for NaN and infinity become constants, which the compiler removes."""
+    With `assume_finite`, tests for NaN and infinity become constants, which the compiler removes.
+    """
 
     def __init__(
         self,
@@ -123,17 +41,17 @@ class Pair:
         assume_finite: bool,
     ) -> None:
         self.form, self.noise = forms[0], noise
-        self.actual, self.expected = map(formats.decode, bits, forms)
+        self.actual, self.expected = map(decode, bits, forms)
         self.finite = is_finite(self.actual) & is_finite(self.expected)
         self.finite |= assume_finite
         if forms[0] == forms[1]:
             self.rounded, reference = self.expected, bits[1]
             self.measurable = self.finite
         else:
-            self.rounded, reference = formats.round_to(self.expected, self.form, self.finite)
+            self.rounded, reference = round_to(self.expected, self.form, self.finite)
             self.measurable = (is_finite(self.actual) | assume_finite) & is_finite(self.rounded)
         # Meaningless at a NaN.
-        self.steps = formats.distance(bits[0], reference, self.form)
+        self.steps = distance(bits[0], reference, self.form)
         self.difference = self.actual - self.expected
         self.error = abs(self.difference)
         self.equal = self.actual.equals(self.rounded)
@@ -141,11 +59,8 @@ class Pair:
         self.same = self.equal | self.both_nan
 
 
-Judged = tuple[Value, Value]
-
-
 def _allclose(
-    pair: Pair,
+    pair: VectorPair,
     scaled: bool,
     limit: Value,
     rtol: Value,
@@ -160,13 +75,13 @@ def _allclose(
     return pair.error / allowance if scaled else pair.error, accepted
 
 
-def _ulp(pair: Pair, scaled: bool, limit: Value, *_: Value) -> Judged:
+def _ulp(pair: VectorPair, scaled: bool, limit: Value, *_: Value) -> Judged:
     steps = pair.steps.wrap(pair.steps.code.uitofp(pair.steps.raw, pair.steps.typed(F64)))
     values = where(pair.same, 0.0, where(pair.measurable, steps, math.inf))
     return values, values <= limit
 
 
-def _almost_equal(pair: Pair, scaled: bool, limit: Value, threshold: Value, *_: Value) -> Judged:
+def _almost_equal(pair: VectorPair, scaled: bool, limit: Value, threshold: Value, *_: Value) -> Judged:
     working = F64 if pair.form.bits == 64 else F32
     device, reference = pair.actual.to(working), pair.rounded.to(working)
     error = abs(reference - device)
@@ -174,7 +89,7 @@ def _almost_equal(pair: Pair, scaled: bool, limit: Value, threshold: Value, *_: 
     return (error / allowance).to(F64), reference.equals(device) | (error < allowance)
 
 
-def _auto(pair: Pair, scaled: bool, *_: Value) -> Judged:
+def _auto(pair: VectorPair, scaled: bool, *_: Value) -> Judged:
     form, actual, reference = pair.form, pair.actual, pair.expected
     if form.saturates:
         reference = where(abs(pair.rounded).equals(math.inf), reference, _clip(reference, form.largest))
@@ -182,7 +97,7 @@ def _auto(pair: Pair, scaled: bool, *_: Value) -> Judged:
         top = 2.0 ** (math.frexp(form.largest)[1] - 1)
         actual = _clip(actual, form.largest + 2 * form.unit_roundoff * top)
     error = abs(actual - reference)
-    step = formats.binade(smaller(abs(reference), form.largest), form) * (2 * form.unit_roundoff)
+    step = binade(smaller(abs(reference), form.largest), form) * (2 * form.unit_roundoff)
     allowance = step * 0.5 + pair.noise() * 2.0
     return where(pair.measurable, error / allowance, math.inf), pair.same | (error < allowance)
 
@@ -200,4 +115,3 @@ JUDGES: dict[str, Callable[..., Judged]] = {
     "almost_equal": _almost_equal,
     "auto": _auto,
 }
-JUDGE_PARAMETERS = 4
