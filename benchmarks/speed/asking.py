@@ -19,7 +19,7 @@ from ulpwatch_server.db.tables import Result, Run, Series
 from ulpwatch_server.main import create_app
 from ulpwatch_server.results.recording import Record
 from ulpwatch_server.service import Service
-from ulpwatch_worker.leases import claim_next, finish, release
+from ulpwatch_worker.queue import claim_next, finish, release
 from ulpwatch_worker.sweeper import end_unserved, sweep
 
 _SQL_PAGE = Path(__file__).parents[2] / "docs/reference/sql.md"

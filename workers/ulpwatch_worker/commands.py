@@ -1,25 +1,25 @@
-"""`ulpwatch serve` and `ulpwatch worker`, which reach the CLI through an entry point."""
+"""`ulpwatch serve`, `worker` and `migrate`. Every call of `ulpwatch` loads this, so it must stay light."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-Data = Annotated[
+DataOption = Annotated[
     Path | None,
     typer.Option(
         help="The folder for the database, broker, tensors and token.", show_default="~/.local/share/ulpwatch"
     ),
 ]
-Backends = Annotated[
+BackendsOption = Annotated[
     list[str] | None,
     typer.Option("--backend", help="Offer only this backend. May be repeated.", show_default="all that work"),
 ]
-Labels = Annotated[
+LabelsOption = Annotated[
     list[str] | None,
     typer.Option("--device", help="Claim this device label: its cases run only here. May be repeated."),
 ]
-NoSandbox = Annotated[
+NoSandboxOption = Annotated[
     bool, typer.Option("--no-sandbox", help="Run compilers and kernels without bubblewrap's isolation.")
 ]
 
@@ -27,36 +27,36 @@ NoSandbox = Annotated[
 def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
-    data: Data = None,
+    data: DataOption = None,
     workers: Annotated[
         int, typer.Option(min=0, max=1024, help="How many cases run at once. 0 starts no worker.")
     ] = 2,
-    backends: Backends = None,
-    labels: Labels = None,
+    backends: BackendsOption = None,
+    labels: LabelsOption = None,
     demo: Annotated[bool, typer.Option("--demo", help="Queue the example suite.")] = False,
-    no_sandbox: NoSandbox = False,
+    no_sandbox: NoSandboxOption = False,
 ) -> None:
     """Start the API, the dashboard and a Celery worker."""
-    from ulpwatch_worker.serving import make_offer, run_server
+    from ulpwatch_worker.serve import run_server, worker_options
 
-    run_server(host, port, data, make_offer(workers, backends, labels, no_sandbox), demo)
+    run_server(host, port, data, worker_options(workers, backends, labels, no_sandbox), demo)
 
 
 def worker(
-    data: Data = None,
+    data: DataOption = None,
     workers: Annotated[int, typer.Option(min=1, max=1024, help="How many cases run at once.")] = 2,
-    backends: Backends = None,
-    labels: Labels = None,
-    no_sandbox: NoSandbox = False,
+    backends: BackendsOption = None,
+    labels: LabelsOption = None,
+    no_sandbox: NoSandboxOption = False,
 ) -> None:
     """Start a worker for the database and broker of a server."""
-    from ulpwatch_worker.serving import make_offer, run_worker
+    from ulpwatch_worker.serve import run_worker, worker_options
 
-    run_worker(data, make_offer(workers, backends, labels, no_sandbox))
+    run_worker(data, worker_options(workers, backends, labels, no_sandbox))
 
 
-def migrate(data: Data = None) -> None:
+def migrate(data: DataOption = None) -> None:
     """Create the database, or bring it up to this version. `serve` and `worker` do so too."""
-    from ulpwatch_worker.serving import run_migration
+    from ulpwatch_worker.serve import run_migration
 
     run_migration(data)

@@ -1,4 +1,4 @@
-"""Decides, when a command starts, what its worker's kernels run under."""
+"""Builds a worker's sandbox from the settings, and decides whether it may run without bubblewrap."""
 
 import contextlib
 import logging
@@ -34,25 +34,28 @@ _CREDENTIALS = ("~/.aws", "~/.ssh", "~/.pgpass", "~/.netrc")
 
 
 def is_shared(settings: Settings, host: str | None) -> bool:
-    """Only a `serve` that needs no sign-in, on its own database and broker, is taken for one person's."""
+    """Whether others may submit code. `host` is where `serve` listens, or None for a separate worker.
+
+    Only a `serve` that needs no sign-in, on its own database and broker, counts as one person's.
+    """
     if host is None or settings.database_url or settings.broker_url:
         return True
     return not Exposure.of(settings, host).is_open
 
 
 def choose_isolation(settings: Settings, no_sandbox: bool, shared: bool) -> Sandbox:
-    """A worker that is `shared` is meant for other people's code, so it needs bubblewrap or the flag."""
+    """Tries bubblewrap. A `shared` worker refuses to start without it, unless `no_sandbox` is set."""
     variables = tuple(settings.sandbox_variables.replace(",", " ").split())
-    bare = Sandbox(_limits(settings), variables, None)
+    unconfined = Sandbox(_limits(settings), variables, None)
     obstacle = "--no-sandbox was given"
     if not no_sandbox:
         if program := shutil.which("bwrap"):
-            sandbox = replace(bare, bubblewrap=_bubblewrap(program, settings))
+            sandbox = replace(unconfined, bubblewrap=_bubblewrap(program, settings))
             # Any module proves that Python starts there and finds ulpwatch.
-            failure, last_words = run_module(["ulpwatch.errors"], sandbox)
+            failure, output_tail = run_module(["ulpwatch.errors"], sandbox)
             if not failure:
                 return sandbox
-            obstacle = f"bubblewrap does not work here ({' '.join(last_words.split()) or failure})"
+            obstacle = f"bubblewrap does not work here ({' '.join(output_tail.split()) or failure})"
         else:
             obstacle = "bubblewrap is not installed"
         if shared:
@@ -62,7 +65,7 @@ def choose_isolation(settings: Settings, no_sandbox: bool, shared: bool) -> Sand
                 "code that the admin posts."
             )
     logger.warning("Kernels are not isolated, because %s. Only the admin's code runs here.", obstacle)
-    return bare
+    return unconfined
 
 
 def _limits(settings: Settings) -> Limits:
@@ -78,12 +81,14 @@ def _limits(settings: Settings) -> Limits:
 def _bubblewrap(program: str, settings: Settings) -> Bubblewrap:
     usage = subprocess.run([program, "--help"], capture_output=True, text=True, check=False).stdout.split()
     hidden = tuple(path.resolve() for path in _private_paths(settings))
-    asked = [_shown(name.strip(), hidden) for name in settings.sandbox_folders.split(":") if name.strip()]
+    asked = [
+        _shown_folder(name.strip(), hidden) for name in settings.sandbox_folders.split(":") if name.strip()
+    ]
     options = tuple(option for option in NEWER_OPTIONS if option in usage)
     return Bubblewrap(str(Path(program).absolute()), options, (*needed_folders(), *asked), hidden)
 
 
-def _shown(name: str, hidden: tuple[Path, ...]) -> Path:
+def _shown_folder(name: str, hidden: tuple[Path, ...]) -> Path:
     path = Path(name).absolute()
     if not os.access(path, os.R_OK):
         raise InputError(f"cannot read {path}; separate folders with ':'", "ULPWATCH_SANDBOX_FOLDERS")
@@ -94,6 +99,7 @@ def _shown(name: str, hidden: tuple[Path, ...]) -> Path:
 
 
 def _private_paths(settings: Settings) -> Iterator[Path]:
+    """The paths that kernels must not see, even inside a folder that is shown."""
     # The temporary folder holds the other kernels' folders, and /run the host's sockets and secrets.
     yield from (
         settings.data,
@@ -112,7 +118,7 @@ def _private_paths(settings: Settings) -> Iterator[Path]:
 
 
 def _sqlite_file(url: str) -> str | None:
-    # The service names a URL that does not parse.
+    # A URL that does not parse is reported when the service starts.
     with contextlib.suppress(ArgumentError, ValueError):
         parsed = make_url(url.removeprefix("sqla+").removeprefix("sqlalchemy+"))
         if parsed.get_backend_name() == "sqlite" and (name := parsed.database):

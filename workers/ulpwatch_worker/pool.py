@@ -13,27 +13,27 @@ from ulpwatch_server.logs import start_logging
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
 from ulpwatch_worker.isolation import SANDBOX_JSON
-from ulpwatch_worker.shutdown import STOPPING_FILE
+from ulpwatch_worker.queue import STOPPING_FILE
 from ulpwatch_worker.tasks import Slot
-from ulpwatch_worker.verifier import LimitedVerifier
+from ulpwatch_worker.verifier import VerifierProcess
 
 
 def main(name: str, slots: int, builds: Path, sandbox: Sandbox, queues: list[str]) -> None:
     # Each forked process gets its own copy of these. This one never opens the database,
     # because an SQLite connection must not cross a fork.
     service = Service(Settings.load())
-    slot = Slot(service, name, LimitedVerifier(service, builds, sandbox))
+    slot = Slot(service, name, VerifierProcess(service, builds, sandbox))
     slot.is_stopping = builds.with_name(STOPPING_FILE).exists
-    # With a receiver, Celery leaves logging to it.
+    # Connecting to this signal stops Celery from configuring logging itself.
     setup_logging.connect(lambda **_: start_logging(service.settings), weak=False)
 
     def work(*_: object) -> None:
-        """An earlier release's messages name results, which are found without them."""
+        """Ignores its arguments. Older releases sent ids of results, which the scheduler finds anyway."""
         slot.work(queues)
 
     celery = service.broker.celery
     celery.task(name=TASK_NAME)(work)
-    # It advises an option that `ulpwatch` does not have; the command gives its own warning.
+    # Celery's warning about root advises an option that `ulpwatch` lacks. The command gives its own warning.
     warnings.simplefilter("ignore", SecurityWarning)
     celery.Worker(
         hostname=name,

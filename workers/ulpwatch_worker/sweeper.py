@@ -1,4 +1,4 @@
-"""Makes up for dead workers and lost messages. Any number of sweepers may run at once."""
+"""Recovers from dead workers and lost messages. Any number of sweepers may run at once."""
 
 import time
 from datetime import datetime, timedelta
@@ -9,39 +9,44 @@ from ulpwatch_server.db.engine import database_time, now
 from ulpwatch_server.db.tables import Result, Run
 from ulpwatch_server.service import Service
 from ulpwatch_server.workers.queues import all_workers, describe_queue
-from ulpwatch_worker.leases import ended_by_us, leasing, spend_attempt
-from ulpwatch_worker.result_log import LOGGED, log_when_committed
-from ulpwatch_worker.turns import waiting_queues
+from ulpwatch_worker.queue import (
+    LOGGED_COLUMNS,
+    infrastructure_error,
+    lease_transaction,
+    log_when_committed,
+    spend_attempt,
+)
+from ulpwatch_worker.scheduler import waiting_queues
 
-# A look at the leases that takes this long met an outage, though it raised nothing.
+# A query for expired leases that takes this long counts as an outage, even if it succeeds.
 _STALL_S = 5
 
 
 class Sweeper:
-    """Holds nobody to a deadline that passed while the database was away."""
+    """Sweeps repeatedly. After a database outage, it gives workers time to renew their leases."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._in_touch_since: datetime | None = None
+        self._connected_since: datetime | None = None
 
     def round(self) -> None:
         # Left unset if the database fails.
-        since, self._in_touch_since = self._in_touch_since, None
+        since, self._connected_since = self._connected_since, None
         started = time.monotonic()
         expired = _expired_leases(self._service)
         if since is None or time.monotonic() - started > _STALL_S:
             since = now()
         # A living worker renews twice in this time.
         if now() - since >= timedelta(seconds=self._service.settings.lease_s / 2):
-            _take_back(self._service, expired)
+            _reclaim(self._service, expired)
         end_unserved(self._service, since)
         _wake_workers(self._service)
-        self._in_touch_since = since
+        self._connected_since = since
 
 
 def sweep(service: Service) -> None:
-    """A round that allows for no outage."""
-    _take_back(service, _expired_leases(service))
+    """Reclaims expired leases and wakes workers at once, with no grace after an outage."""
+    _reclaim(service, _expired_leases(service))
     _wake_workers(service)
 
 
@@ -51,18 +56,20 @@ def _expired_leases(service: Service) -> list[int]:
         return list(session.scalars(select(Result.id).where(*expired)))
 
 
-def _take_back(service: Service, result_ids: list[int]) -> None:
+def _reclaim(service: Service, result_ids: list[int]) -> None:
     if not result_ids:
         return
-    with leasing(service) as session:
-        # It waits for no row, so it can neither deadlock nor hang on a paused worker's transaction.
-        still = select(Result.id).where(Result.id.in_(result_ids), Result.due_at <= database_time(session))
-        locked = session.scalars(still.with_for_update(skip_locked=True)).all()
+    with lease_transaction(service) as session:
+        # Locked rows are skipped, so this can neither deadlock nor hang on a suspended worker's transaction.
+        still_expired = select(Result.id).where(
+            Result.id.in_(result_ids), Result.due_at <= database_time(session)
+        )
+        locked = session.scalars(still_expired.with_for_update(skip_locked=True)).all()
         spend_attempt(session, Result.id.in_(locked), "the worker died or stopped answering.")
 
 
 def _wake_workers(service: Service) -> None:
-    """Wherever cases wait, the broker should hold a message for each slot that could take one."""
+    """Tops up the broker, so that each queue with waiting cases has a message for each of its slots."""
     with service.database.reading() as session:
         queues = list(waiting_queues(session))
         online = [worker for worker in all_workers(session) if worker.online] if queues else []
@@ -90,7 +97,9 @@ def end_unserved(service: Service, watching_since: datetime) -> None:
             Result.status == "queued",
             Result.run.has(Run.created_at <= cutoff),
         )
-        ended = ended_by_us(f"This case waited {wait_s:g} s for {describe_queue(queue)}, and none came.")
+        ended = infrastructure_error(
+            f"This case waited {wait_s:g} s for {describe_queue(queue)}, and none came."
+        )
         with service.database.writing() as session:
             ending = update(Result).where(Result.queue == queue, *overdue).values(**ended)
-            log_when_committed(session, session.execute(ending.returning(*LOGGED)).all())
+            log_when_committed(session, session.execute(ending.returning(*LOGGED_COLUMNS)).all())

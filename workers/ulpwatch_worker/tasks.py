@@ -1,4 +1,4 @@
-"""What a pool process does with a message."""
+"""The body of the Celery task: a slot claims cases, verifies them and stores how each one ended."""
 
 import logging
 import tempfile
@@ -13,37 +13,45 @@ from ulpwatch_server.db.outages import outage_of
 from ulpwatch_server.logs import without_secrets
 from ulpwatch_server.results.recording import Record
 from ulpwatch_server.service import Service
-from ulpwatch_worker.heartbeat import Heartbeat
-from ulpwatch_worker.leases import Lease, claim_in, claim_next, finish, give_back, leasing, spend_attempt
-from ulpwatch_worker.patience import FREE_TRIES, patiently, pause_s
-from ulpwatch_worker.turns import TURN_S, Turns
-from ulpwatch_worker.verifier import LimitedVerifier, Verifier
+from ulpwatch_worker.queue import (
+    Heartbeat,
+    Lease,
+    claim_in_session,
+    claim_next,
+    finish,
+    lease_transaction,
+    requeue,
+    spend_attempt,
+)
+from ulpwatch_worker.retry import MAX_OUTAGE_RETRIES, backoff_s, retry_during_outage
+from ulpwatch_worker.scheduler import TURN_S, Scheduler
+from ulpwatch_worker.verifier import VerifierProcess
 
 logger = logging.getLogger(__name__)
 
 
-class Postponed:
-    """The end of an attempt that met an outage, which costs the case nothing."""
+class _Postponed:
+    """An attempt met an outage. The case is queued again, and keeps all its attempts."""
 
 
-# A result, a fault of ours, an outage, or None if the lease was lost.
-Ending = Record | str | Postponed | None
+# How an attempt ended: a result, the cause of an infrastructure fault, an outage, or None for a lost lease.
+_Ending = Record | str | _Postponed | None
 
 
 class Slot:
-    """One pool process. Without a `verifier`, it runs cases itself, and limits only their kernels."""
+    """Runs one case at a time. Each process of the Celery pool has one."""
 
-    def __init__(self, service: Service, worker: str, verifier: LimitedVerifier | None = None) -> None:
+    def __init__(self, service: Service, worker: str, verifier: VerifierProcess) -> None:
         self._service = service
         self._worker = worker
-        self._verifier = verifier or Verifier(service)
+        self._verifier = verifier
         self.is_stopping: Callable[[], bool] = lambda: False
 
     def work(self, queues: Sequence[str]) -> None:
-        """Gives each waiting run a turn, until none is left. If it stops early, the sweeper wakes it."""
-        turns = Turns(self._service, queues)
+        """Gives each waiting run a turn, until none is left. If this ends early, the sweeper restarts it."""
+        scheduler = Scheduler(self._service, queues)
         try:
-            while sum(self.verify_batch(batch.run_id, batch.result_ids) for batch in turns.round()):
+            while sum(self.verify_batch(batch.run_id, batch.result_ids) for batch in scheduler.round()):
                 pass
         except Exception as error:
             if not outage_of(error):
@@ -53,7 +61,7 @@ class Slot:
             self._verifier.release()
 
     def verify_batch(self, run_id: int, result_ids: Sequence[int]) -> bool:
-        """One turn. Returns whether any case could be claimed."""
+        """Runs a batch's cases for one turn. Returns whether any could be claimed."""
         if self.is_stopping():
             return False
         if not has_room(Path(tempfile.gettempdir())):
@@ -66,26 +74,26 @@ class Slot:
             while lease:
                 heartbeat.follow(lease)
                 ending = self._attempt(run_id, lease)
-                goes_on = isinstance(ending, Record) and time.monotonic() < deadline
-                remaining = [each for each in result_ids if each > lease.result_id] if goes_on else []
-                lease = patiently(partial(self._end, lease, ending, remaining))
+                continues = isinstance(ending, Record) and time.monotonic() < deadline
+                remaining = [each for each in result_ids if each > lease.result_id] if continues else []
+                lease = retry_during_outage(partial(self._end, lease, ending, remaining))
         return True
 
-    def _end(self, lease: Lease, ending: Ending, remaining: Sequence[int]) -> Lease | None:
-        """One wait for the disk ends this case and claims the next. A repeat finds the lease gone."""
-        with leasing(self._service) as session:
+    def _end(self, lease: Lease, ending: _Ending, remaining: Sequence[int]) -> Lease | None:
+        """Ends this case and claims the next in one commit. A repeat is safe, as the lease is then gone."""
+        with lease_transaction(self._service) as session:
             if isinstance(ending, str):
                 spend_attempt(session, lease.held, without_secrets(ending, self._service.settings))
-            elif isinstance(ending, Postponed):
-                give_back(session, lease.held)
+            elif isinstance(ending, _Postponed):
+                requeue(session, lease.held)
             elif ending and not finish(session, lease, ending):
                 logger.warning(
                     "Result %d was finished after its lease ended, and is discarded", lease.result_id
                 )
-            goes_on = remaining and not self.is_stopping()
-            return claim_in(session, self._service, remaining, self._worker) if goes_on else None
+            continues = remaining and not self.is_stopping()
+            return claim_in_session(session, self._service, remaining, self._worker) if continues else None
 
-    def _attempt(self, run_id: int, lease: Lease) -> Ending:
+    def _attempt(self, run_id: int, lease: Lease) -> _Ending:
         try:
             ending = self._verifier.verify(run_id, lease.result_id)
         except StoppedError:
@@ -95,7 +103,9 @@ class Slot:
             return ending
         if not ending.is_outage:
             return ending.cause
-        logger.warning("Result %d waits %g s after %s", lease.result_id, pause_s(lease.attempt), ending.cause)
-        # With the lease held, or other slots would use up its tries meanwhile.
-        self._verifier.stop.wait(pause_s(lease.attempt))
-        return Postponed() if lease.attempt <= FREE_TRIES else ending.cause
+        logger.warning(
+            "Result %d waits %g s after %s", lease.result_id, backoff_s(lease.attempt), ending.cause
+        )
+        # Wait while holding the lease, or other slots would use up the case's retries meanwhile.
+        self._verifier.stop.wait(backoff_s(lease.attempt))
+        return _Postponed() if lease.attempt <= MAX_OUTAGE_RETRIES else ending.cause

@@ -1,4 +1,4 @@
-"""Runs a claimed case and stores its tensors. In a worker, this is what a slot's case process does."""
+"""Runs a claimed case and stores its tensors, in a child process that is killed if it passes a limit."""
 
 import contextlib
 import faulthandler
@@ -24,13 +24,14 @@ from ulpwatch_server.logs import start_logging
 from ulpwatch_server.results.recording import Record, plan_result, record_outcome
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
-from ulpwatch_worker.patience import patiently
+from ulpwatch_worker.retry import retry_during_outage
 
 logger = logging.getLogger(__name__)
 
-# Beyond the case's own limits, for what they do not time, such as the store.
+# The time allowed beyond a case's own limits, for work that they do not cover, such as writing to the store.
 _HANG_AFTER_S = 1800
-# A quicker case would be slowed by storing its tensors twice, and is far from its limits.
+# A failure is saved early, in case its process is killed. Only a case this slow saves its tensors then too:
+# a quicker one is far from its limits, and storing them twice would slow it.
 _SAVE_TENSORS_AFTER_S = 0.25
 _STDERR = 2
 
@@ -43,15 +44,9 @@ class Fault(NamedTuple):
 
 
 class Verifier:
-    """Its kernels' processes outlive a batch. A worker's slots share the folder `builds`."""
+    """Verifies cases in this process, and keeps their kernels loaded. Slots share the folder `builds`."""
 
-    def __init__(
-        self,
-        service: Service,
-        builds: Path | None = None,
-        sandbox: Sandbox | None = None,
-        save: Save = lambda _: None,
-    ) -> None:
+    def __init__(self, service: Service, builds: Path | None, sandbox: Sandbox | None, save: Save) -> None:
         self._service = service
         self._builds = builds
         self._sandbox = sandbox
@@ -78,19 +73,19 @@ class Verifier:
         self._runner.close()
 
     def _verify(self, result_id: int) -> Record | Fault:
-        plan, time_limit_s = patiently(partial(self._plan, result_id))
+        plan, time_limit_s = retry_during_outage(partial(self._plan, result_id))
         started, store = time.monotonic(), self._service.store
         keep_bytes = self._service.settings.keep_tensor_bytes
 
         def record(outcome: Outcome, keep: int) -> Record:
             # Reusing a stored file needs the database, whose outage must not cost the verdict.
-            return patiently(partial(record_outcome, outcome, store, keep), DBAPIError)
+            return retry_during_outage(partial(record_outcome, outcome, store, keep), DBAPIError)
 
         def save(failure: Outcome) -> None:
             is_slow = time.monotonic() - started > _SAVE_TENSORS_AFTER_S
             self._save(record(failure, keep_bytes if is_slow else 0))
 
-        # It needs no GIL, and logs where this process was stuck.
+        # faulthandler works without the GIL, and logs where this process was stuck before it exits.
         hang_after_s = time_limit_s + plan.case.judging_time_s + _HANG_AFTER_S
         faulthandler.dump_traceback_later(hang_after_s, file=_STDERR, exit=True)
         try:
@@ -110,8 +105,8 @@ class Verifier:
             return plan_result(session, result), result.case.time_limit_s
 
 
-class LimitedVerifier:
-    """A Verifier in a case process, which enforces the limits on time and memory."""
+class VerifierProcess:
+    """Calls a Verifier in a case process, which enforces the limits on time and memory."""
 
     def __init__(self, service: Service, builds: Path | None = None, sandbox: Sandbox | None = None) -> None:
         self._service = service
@@ -136,7 +131,7 @@ class LimitedVerifier:
 
     def release(self) -> None:
         if self._process.running:
-            # Either error leaves no process, which releases all the more.
+            # After either error the process is gone, and its kernels with it.
             with contextlib.suppress(CaseKilledError, StoppedError):
                 self._process.call("release")
 

@@ -4,11 +4,11 @@ import numpy as np
 from fastapi.testclient import TestClient
 
 from tests.server import npy
+from tests.slots import local_slot
 from ulpwatch_server.auth.scopes import Scope
 from ulpwatch_server.auth.tokens import create_token, revoke_token
 from ulpwatch_server.db.lookups import ensure_project
 from ulpwatch_server.main import create_app
-from ulpwatch_worker.tasks import Slot
 
 ORIGIN = "http://127.0.0.1"
 PAIR = {"name": "pair", "actual": {"values": [2.0]}, "expected": {"values": [1.0]}}
@@ -51,7 +51,7 @@ class Lab:
         case = {**PAIR, "actual": {"tensor": tensor}}
         run = self.post("/runs", json={"project": project, "commit": f"{project}-sha", "cases": [case]})["id"]
         result = self.admin.get(f"/api/v1/runs/{run}/results").json()["items"][0]["id"]
-        slot = Slot(self.service, "w")
+        slot = local_slot(self.service)
         slot.verify_batch(run, [result])
         slot.verify_batch(0, [])
         known = self.post(

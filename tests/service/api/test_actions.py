@@ -7,11 +7,11 @@ from fastapi.testclient import TestClient
 
 from tests.kernels import add_case
 from tests.server import wait_for
+from tests.slots import local_slot
 from ulpwatch_server.main import create_app
 from ulpwatch_server.results.recording import Record
-from ulpwatch_worker.leases import claim_next, finish
+from ulpwatch_worker.queue import claim_next, finish
 from ulpwatch_worker.sweeper import sweep
-from ulpwatch_worker.tasks import Slot
 
 
 def pair(name, actual=1.0):
@@ -37,7 +37,7 @@ def statuses(api, run):
 
 
 def work(api, service, run):
-    slot = Slot(service, "w")
+    slot = local_slot(service)
     slot.verify_batch(run, [result["id"] for result in results(api, run)])
     slot.verify_batch(0, [])
 
@@ -45,7 +45,7 @@ def work(api, service, run):
 def test_cancel_keeps_what_finished_and_fences_a_late_worker(api, service):
     run, other = post(api, pair("done", 2.0), pair("running"), pair("queued")), post(api, pair("other"))
     done, *rest = (result["id"] for result in results(api, run))
-    Slot(service, "w").verify_batch(run, [done])
+    local_slot(service).verify_batch(run, [done])
     late = claim_next(service, rest, "late")
     for _ in range(2):
         assert api.post(f"/runs/{run}/cancel").json()["status"] == "cancelled"
@@ -66,7 +66,7 @@ def test_cancel_stops_an_endless_kernel_and_frees_its_slot(api, service, tmp_pat
     started = tmp_path / "started"
     endless = add_case(before=f'fopen("{started}", "w"); for (;;) usleep(1000);', timeout_s=600)
     run, following = post(api, endless), post(api, add_case())
-    slot = Slot(service, "w")
+    slot = local_slot(service)
     with ThreadPoolExecutor(1) as thread:
         batch = thread.submit(slot.verify_batch, run, [results(api, run)[0]["id"]])
         wait_for(started.exists, "the kernel to start")

@@ -5,15 +5,15 @@ import sqlalchemy as sa
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.conftest import STACKS
+from tests.slots import local_slot
 from ulpwatch_server.db.engine import now
 from ulpwatch_server.db.tables import Result, Run
 from ulpwatch_server.monitoring import totals
 from ulpwatch_server.monitoring.routes import metrics
 from ulpwatch_server.runs.schemas import RunIn
 from ulpwatch_server.runs.submit import submit_run
-from ulpwatch_worker.leases import claim_next
-from ulpwatch_worker.presence import Presence
-from ulpwatch_worker.tasks import Slot
+from ulpwatch_worker.queue import claim_next
+from ulpwatch_worker.supervisor import Registration
 
 PASSED = "ulpwatch_results_total", "", "passed"
 
@@ -49,9 +49,9 @@ def scrape(service):
 
 
 def test_queues_workers_and_verdicts(service):
-    Presence(service, "here", 3, [], [], "none")
-    Presence(service, "gone", 5, ["board"], [], "none").end()
-    Slot(service, "here").verify_batch(*submit(service, 1, 1, 7))
+    Registration(service, "here", 3, [], [], "none")
+    Registration(service, "gone", 5, ["board"], [], "none").end()
+    local_slot(service, "here").verify_batch(*submit(service, 1, 1, 7))
     claim_next(service, submit(service, 1, 1, 1)[1], "here")
     change(service, Run, created_at=now() - timedelta(hours=10))
     found = scrape(service)
@@ -87,7 +87,7 @@ def test_durations_fall_in_their_buckets(service):
 def test_folding_counts_each_result_once_and_spares_reading_it_again(service, monkeypatch):
     totals.fold_totals(service.database)
     for hours in (1, 2):
-        Slot(service, "w").verify_batch(*submit(service, 1, 1, 7))
+        local_slot(service).verify_batch(*submit(service, 1, 1, 7))
         with service.database.writing() as session:
             latest = sa.update(Result).where(Result.run_id == hours)
             session.execute(latest.values(finished_at=now() + timedelta(hours=hours, minutes=-30)))

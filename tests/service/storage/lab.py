@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from fastapi.testclient import TestClient
 
 from tests.server import npy
+from tests.slots import local_slot
 from ulpwatch.tensors.identity import tensor_id
 from ulpwatch_server.db.engine import now
 from ulpwatch_server.db.tables import Result, StoredTensor, TensorUse
@@ -15,7 +16,6 @@ from ulpwatch_server.main import create_app
 from ulpwatch_server.retention.pruning import prune
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
-from ulpwatch_worker.tasks import Slot
 
 
 def values(seed, shape=(8, 8)):
@@ -52,7 +52,7 @@ class Lab:
                 sa.select(Result.run_id, Result.id).where(Result.status == "queued")
             ).all()
         for run_id, result_id in queued:
-            Slot(self.service, "w").verify_batch(run_id, [result_id])
+            local_slot(self.service).verify_batch(run_id, [result_id])
 
     def verify(self, case, project="p"):
         run = self.post(case, project).raise_for_status().json()

@@ -19,7 +19,7 @@ from ulpwatch_server.db.revisions import table_names
 from ulpwatch_server.retention.lock import BusyError
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
-from ulpwatch_worker.leases import claim_next
+from ulpwatch_worker.queue import claim_next
 
 A, B, C = map(values, range(3))
 

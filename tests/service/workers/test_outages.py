@@ -22,6 +22,7 @@ from tests.conftest import need
 from tests.kernels import add_case, run_all, run_one
 from tests.server import ROOT, wait_for
 from tests.services import Postgres, postgres_programs
+from tests.slots import local_slot
 from ulpwatch_server.broker import Broker
 from ulpwatch_server.db import engine
 from ulpwatch_server.db.outages import outage_of
@@ -32,10 +33,9 @@ from ulpwatch_server.runs.schemas import RunIn
 from ulpwatch_server.runs.submit import submit_run
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
-from ulpwatch_worker import leases, patience, tasks, verifier
-from ulpwatch_worker.leases import claim_next, finish, leasing
+from ulpwatch_worker import queue, retry, verifier
+from ulpwatch_worker.queue import claim_next, finish, lease_transaction
 from ulpwatch_worker.sweeper import Sweeper, sweep
-from ulpwatch_worker.tasks import Slot
 
 FAILING = {"name": "pair", "actual": {"values": [1]}, "expected": {"values": [2]}}
 
@@ -86,12 +86,12 @@ def compiler_that(tmp_path, monkeypatch, script):
 
 
 def test_a_full_store_costs_no_attempt_until_the_free_tries_are_over(tmp_path, disk, monkeypatch):
-    monkeypatch.setattr(patience, "_LONGEST_PAUSE_S", 0)
+    monkeypatch.setattr(retry, "_LONGEST_PAUSE_S", 0)
     service = Service(Settings(data=tmp_path, storage_url=str(disk)))
     service.prepare()
-    slot, waiting, hopeless = Slot(service, "w"), submit(service, FAILING), submit(service, FAILING)
+    slot, waiting, hopeless = local_slot(service), submit(service, FAILING), submit(service, FAILING)
     with filled(disk):
-        for _ in range(patience.FREE_TRIES):
+        for _ in range(retry.MAX_OUTAGE_RETRIES):
             slot.verify_batch(*waiting)
         while slot.verify_batch(*hopeless):
             pass
@@ -101,14 +101,14 @@ def test_a_full_store_costs_no_attempt_until_the_free_tries_are_over(tmp_path, d
 
 
 def test_the_free_tries_last_about_ten_minutes():
-    assert 9 * 60 < sum(map(patience.pause_s, range(1, tasks.FREE_TRIES + 1))) < 11 * 60
+    assert 9 * 60 < sum(map(retry.backoff_s, range(1, retry.MAX_OUTAGE_RETRIES + 1))) < 11 * 60
 
 
 def test_a_slot_with_a_full_scratch_folder_claims_nothing(service, disk, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(disk))
     submit(service, add_case())
     with filled(disk):
-        Slot(service, "w").work(["c"])
+        local_slot(service).work(["c"])
     assert states(service) == [("queued", 3)]
 
 
@@ -181,7 +181,7 @@ def test_a_result_waits_for_the_database_to_come_back(on_postgres, own_postgres,
     monkeypatch.setattr(verifier, "run_case", judge_and_stop)
     on_postgres.ownership.adopt()
     with ThreadPoolExecutor(1) as thread:
-        turn = thread.submit(Slot(on_postgres, "w").verify_batch, *submit(on_postgres, FAILING))
+        turn = thread.submit(local_slot(on_postgres).verify_batch, *submit(on_postgres, FAILING))
         wait_for(lambda: caplog.text.count("Waiting for the database") > 3, "some tries")
         own_postgres.start()
         assert turn.result(timeout=120)
@@ -197,7 +197,7 @@ def test_a_lease_that_ran_out_during_an_outage_can_be_renewed(on_postgres, own_p
     time.sleep(1)
     own_postgres.start()
     sweeper.round()
-    assert leases.renew(on_postgres, lease)
+    assert queue.renew(on_postgres, lease)
     wait_for(lambda: sweeper.round() or states(on_postgres) == [("queued", 2)], "the lease to end")
 
 
@@ -205,7 +205,7 @@ def test_a_hosts_clock_does_not_shorten_a_lease(on_postgres, monkeypatch):
     on_postgres.settings.lease_s = 600
     with monkeypatch.context() as patch:
         behind = engine.now() - timedelta(days=1)
-        for module in (engine, leases):
+        for module in (engine, queue):
             patch.setattr(module, "now", lambda: behind)
         claim_next(on_postgres, submit(on_postgres, FAILING)[1], "w")
     sweep(on_postgres)
@@ -217,7 +217,7 @@ def test_a_worker_paused_in_a_transaction_blocks_neither_sweeper_nor_cancel(on_p
     lease = claim_next(on_postgres, ids, "w")
 
     def pause_before_the_commit():
-        with leasing(on_postgres) as session:
+        with lease_transaction(on_postgres) as session:
             assert finish(session, lease, Record({"status": "passed"}))
             sweep(on_postgres)
             cancel(on_postgres, run)
@@ -240,7 +240,9 @@ def test_the_loser_of_a_deadlock_tries_again(on_postgres, caplog):
             return written + finish(session, order[1], Record({"status": "failed"}))
 
     with ThreadPoolExecutor(2) as threads:
-        written = threads.map(lambda order: patience.patiently(lambda: finish_all(order)), [held, held[::-1]])
+        written = threads.map(
+            lambda order: retry.retry_during_outage(lambda: finish_all(order)), [held, held[::-1]]
+        )
         assert sorted(written) == [0, 2]
     assert "deadlock" in caplog.text
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.kernels import add_case
 from tests.server import ULPWATCH, Server, is_running, ulpwatch, wait_for
-from ulpwatch_worker.serving import _listen
+from ulpwatch_worker.serve import _listen
 
 ONLY_C = ("--backend", "c")
 SHORT_LEASE = {"ULPWATCH_LEASE_S": "2"}

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import sqlalchemy as sa
 
+from tests.slots import local_slot
 from ulpwatch_server.results.recording import Record
 from ulpwatch_server.runs.schemas import RunIn
 from ulpwatch_server.runs.submit import submit_run
 from ulpwatch_server.storage.packing import rounded_up
 from ulpwatch_server.storage.store import TensorStore
-from ulpwatch_worker.tasks import Slot
 
 SINGLE = np.finfo(np.float32)
 EDGES = [0, SINGLE.tiny, 1 - SINGLE.epsneg, 1, 1 + SINGLE.eps, SINGLE.max, np.inf, np.nan]
@@ -54,7 +54,7 @@ def test_a_small_pass_takes_one_commit_and_no_file(service):
     run, jobs = submit_run(service, RunIn.parse({"project": "p", "cases": cases}))
     commits = []
     sa.event.listen(service.database.engine, "commit", commits.append)
-    Slot(service, "w").verify_batch(run.id, [job.result_id for job in jobs])
+    local_slot(service).verify_batch(run.id, [job.result_id for job in jobs])
     assert len(commits) == 1 + len(cases)
     assert list(service.settings.data.glob("tensors/*/*")) == []
     with service.database.reading() as session:

@@ -1,4 +1,7 @@
-"""Shares a slot between runs. Each query here reads a bounded piece of the index of unfinished results."""
+"""Chooses a slot's next cases, taking turns between runs so that a large run cannot starve a small one.
+
+Each query reads a bounded piece of the index of unfinished results, however long the queue is.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,47 +19,49 @@ TURN_S = 5
 
 
 class Batch(NamedTuple):
+    """The queued cases of one run that share a kernel, for one turn."""
+
     run_id: int
     kernel_digest: str | None
     result_ids: list[int]
 
 
-class Turns:
+class Scheduler:
     def __init__(self, service: Service, queues: Sequence[str]) -> None:
         self._database = service.database
         self._queues = queues
-        self._loaded: str | None = None
+        self._loaded_kernel: str | None = None
 
     def round(self) -> Iterator[Batch]:
-        """A batch of each waiting run. Those that come meanwhile wait, or it might never end."""
+        """Yields a batch of each waiting run. Later runs wait for the next round, so that this one ends."""
         with self._database.reading() as session:
             newest = session.scalar(select(func.max(Run.id))) or 0
             waiting = set(waiting_queues(session))
         for queue in filter(waiting.__contains__, self._queues):
             first = 0
-            while (batch := self._next(queue, first)) and batch.run_id <= newest:
-                self._loaded, first = batch.kernel_digest, batch.run_id + 1
+            while (batch := self._next_batch(queue, first)) and batch.run_id <= newest:
+                self._loaded_kernel, first = batch.kernel_digest, batch.run_id + 1
                 yield batch
 
-    def _next(self, queue: str, first_run: int) -> Batch | None:
+    def _next_batch(self, queue: str, first_run: int) -> Batch | None:
         with self._database.reading() as session:
             rows = session.execute(_queued_from(queue, first_run).limit(TURN_CASES)).all()
             if not rows or rows[0].queue != queue:
                 return None
             run_id = rows[0].run_id
             running = select(Result.kernel_digest).where(Result.run_id == run_id, Result.status == "running")
-            taken = set(session.scalars(running))
+            busy_kernels = set(session.scalars(running))
         by_kernel: dict[str | None, list[int]] = defaultdict(list)
         for row in rows:
             if (row.queue, row.run_id) == (queue, run_id):
                 by_kernel[row.kernel_digest].append(row.id)
-        # Best the kernel that is loaded here; next, one that no other slot is compiling.
-        kernel = min(by_kernel, key=lambda digest: (digest != self._loaded, digest in taken))
+        # Prefer the kernel that this slot has loaded, and then one that no other slot is compiling.
+        kernel = min(by_kernel, key=lambda digest: (digest != self._loaded_kernel, digest in busy_kernels))
         return Batch(run_id, kernel, by_kernel[kernel])
 
 
 def waiting_queues(session: Session) -> Iterator[str]:
-    """Leaps from each to the next, where DISTINCT would read every waiting row."""
+    """The queues that have waiting cases. It skips through the index, where DISTINCT would read every row."""
     row = session.execute(_queued().limit(1)).first()
     while row:
         yield row.queue
@@ -64,7 +69,10 @@ def waiting_queues(session: Session) -> Iterator[str]:
 
 
 def _queued_from(queue: str, run_id: int) -> Select[str, int, int, str | None]:
-    """It runs on into later queues: given `queue = ?`, a planner may walk through finished results."""
+    """Queued cases from this queue and run onwards, including those of later queues.
+
+    With `queue = ?` instead, the query planner may choose to scan finished results.
+    """
     return _queued().where(tuple_(Result.queue, Result.run_id) >= tuple_(literal(queue), literal(run_id)))
 
 

@@ -7,6 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 from tests.conftest import STACKS
+from tests.slots import local_slot
 from ulpwatch_server.broker import QUEUE_PREFIX
 from ulpwatch_server.db.engine import now
 from ulpwatch_server.db.lookups import ensure_project
@@ -15,10 +16,9 @@ from ulpwatch_server.results.recording import Record
 from ulpwatch_server.runs.schemas import RunIn
 from ulpwatch_server.runs.submit import submit_run
 from ulpwatch_server.storage.catalog import record_tensors
-from ulpwatch_worker import hearing
-from ulpwatch_worker.leases import claim_next, finish, release
+from ulpwatch_worker import supervisor
+from ulpwatch_worker.queue import claim_next, finish, release
 from ulpwatch_worker.sweeper import sweep
-from ulpwatch_worker.tasks import Slot
 
 CASE = {"name": "pair", "actual": {"values": [1]}, "expected": {"values": [1]}}
 
@@ -54,7 +54,7 @@ def take_messages(service):
 
 def test_a_message_that_comes_twice_runs_its_case_once(service, job):
     for _ in range(2):
-        Slot(service, "w").verify_batch(job.run_id, [job.result_id])
+        local_slot(service).verify_batch(job.run_id, [job.result_id])
     assert (row(service).status, row(service).attempt, row(service).due_at) == ("passed", 1, None)
 
 
@@ -88,19 +88,19 @@ def test_a_lost_message_is_sent_again_and_a_waiting_one_is_not(service, job):
         for _ in range(3):
             sweep(service)
         assert len(take_messages(service)) == 1
-    Slot(service, "w").work([job.queue])
+    local_slot(service).work([job.queue])
     sweep(service)
     assert (row(service).status, take_messages(service)) == ("passed", [])
 
 
-def test_a_worker_that_idles_beside_messages_is_found_deaf(service, job, monkeypatch):
-    monkeypatch.setattr(hearing, "DEAF_AFTER_S", 0)
-    ear = hearing.Hearing(service, "w")
-    assert not ear.is_lost([job.queue])
+def test_a_worker_that_idles_beside_messages_is_found_stuck(service, job, monkeypatch):
+    monkeypatch.setattr(supervisor, "_STUCK_AFTER_S", 0)
+    watchdog = supervisor.ConsumerWatchdog(service, "w")
+    assert not watchdog.is_stuck([job.queue])
     service.broker.wake([job])
-    assert ear.is_lost([job.queue])
+    assert watchdog.is_stuck([job.queue])
     claim_next(service, [job.result_id], "w")
-    assert not ear.is_lost([job.queue])
+    assert not watchdog.is_stuck([job.queue])
 
 
 @pytest.mark.parametrize("stack", ["sqlite"], indirect=True)
@@ -127,7 +127,7 @@ def test_a_damaged_stored_tensor_is_our_error_and_not_a_failure(service):
     (path,) = service.settings.data.glob("tensors/*/*")
     path.write_bytes(path.read_bytes()[:-1] + b"\0")
     for _ in range(3):
-        Slot(service, "w").verify_batch(job.run_id, [job.result_id])
+        local_slot(service).verify_batch(job.run_id, [job.result_id])
     assert (row(service).status, row(service).error_kind, row(service).attempt) == (
         "error",
         "infrastructure",

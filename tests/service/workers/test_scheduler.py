@@ -6,20 +6,20 @@ import pytest
 import sqlalchemy as sa
 
 from tests.kernels import add_case, python_case
+from tests.slots import local_slot
 from ulpwatch_server.db.tables import Result
 from ulpwatch_server.runs.schemas import RunIn
 from ulpwatch_server.runs.submit import submit_run
-from ulpwatch_worker import tasks, turns
-from ulpwatch_worker.leases import claim_next
-from ulpwatch_worker.tasks import Slot
-from ulpwatch_worker.turns import Turns
+from ulpwatch_worker import scheduler, tasks
+from ulpwatch_worker.queue import claim_next
+from ulpwatch_worker.scheduler import Scheduler
 
 TURN = 4
 
 
 @pytest.fixture(autouse=True)
 def short_turns(monkeypatch):
-    monkeypatch.setattr(turns, "TURN_CASES", TURN)
+    monkeypatch.setattr(scheduler, "TURN_CASES", TURN)
     monkeypatch.setattr(tasks, "TURN_S", 3600)
 
 
@@ -40,7 +40,7 @@ def finishing_order(service):
 
 def test_a_small_run_finishes_after_one_turn_of_each_large_one(service):
     first, second, small = (submit(service, *pairs(count)) for count in (12, 6, 2))
-    Slot(service, "w").work(["external"])
+    local_slot(service).work(["external"])
     assert finishing_order(service) == [
         (first, 4),
         (second, 4),
@@ -54,19 +54,19 @@ def test_a_small_run_finishes_after_one_turn_of_each_large_one(service):
 def test_a_large_run_does_not_hold_up_another_queue(service):
     large, small = submit(service, *pairs(10)), submit(service, add_case())
     submit(service, python_case("def kernel(a, b): return a + b"))
-    Slot(service, "w").work(["external", "c"])
+    local_slot(service).work(["external", "c"])
     assert finishing_order(service) == [(large, 4), (small, 1), (large, 6)]
 
 
 def test_a_turn_of_slow_cases_ends_early(service, monkeypatch):
     monkeypatch.setattr(tasks, "TURN_S", 0)
     large, small = submit(service, *pairs(3)), submit(service, *pairs(1))
-    Slot(service, "w").work(["external"])
+    local_slot(service).work(["external"])
     assert finishing_order(service) == [(large, 1), (small, 1), (large, 2)]
 
 
 def test_runs_that_keep_coming_do_not_starve_an_old_one(service):
-    old, slot, order = submit(service, *pairs(12)), Slot(service, "w"), Turns(service, ["external"])
+    old, slot, order = submit(service, *pairs(12)), local_slot(service), Scheduler(service, ["external"])
     for _ in range(3):
         for batch in itertools.islice(order.round(), 10):
             slot.verify_batch(batch.run_id, batch.result_ids)
@@ -76,9 +76,9 @@ def test_runs_that_keep_coming_do_not_starve_an_old_one(service):
 
 def test_a_batch_shares_a_kernel_and_a_second_slot_takes_another(service):
     submit(service, *(add_case(f"k{n}", flags=[f"-DKERNEL={n % 2}"]) for n in range(4)))
-    (mine,) = Turns(service, ["c"]).round()
+    (mine,) = Scheduler(service, ["c"]).round()
     claim_next(service, mine.result_ids, "w")
-    (theirs,) = Turns(service, ["c"]).round()
+    (theirs,) = Scheduler(service, ["c"]).round()
     assert (mine.result_ids, theirs.result_ids) == ([1, 3], [2, 4])
 
 
@@ -92,7 +92,7 @@ def test_choosing_takes_no_more_steps_behind_a_longer_queue(service):
     def cost(size):
         run = submit(service, add_case(dims={"M": list(range(1, size)), "N": 1}), *pairs(size))
         steps.clear()
-        assert len(list(Turns(service, ["c", "external"]).round())) == 2
+        assert len(list(Scheduler(service, ["c", "external"]).round())) == 2
         taken = len(steps)
         with service.database.writing() as session:
             session.execute(
