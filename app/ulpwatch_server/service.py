@@ -75,20 +75,20 @@ def upload_folders(service: Service) -> Iterable[Path]:
 # MERGED: Names the extra that a URL in the settings needs.
 
 
-# For each scheme, the extra and the modules of which one will do.
+# For each scheme, the package to install, and the modules of which one will do.
 _DRIVERS = {
-    "postgresql": ("postgres", "psycopg", "psycopg2"),
-    "postgresql+psycopg": ("postgres", "psycopg"),
+    "postgresql": ("'psycopg[binary]'", "psycopg", "psycopg2"),
+    "postgresql+psycopg": ("'psycopg[binary]'", "psycopg"),
     "redis": ("redis", "redis"),
     "rediss": ("redis", "redis"),
-    "s3": ("s3", "s3fs"),
+    "s3": ("s3fs", "s3fs"),
 }
 
 
 def require_drivers(settings: Settings) -> None:
     for setting in ("database_url", "broker_url", "storage_url"):
         scheme = (getattr(settings, setting) or "").partition("://")[0]
-        extra, *modules = _DRIVERS.get(scheme, ("",))
-        if extra and not any(map(find_spec, modules)):
-            advice = f"{modules[0]} is not installed: pip install 'ulpwatch[{extra}]'"
+        package, *modules = _DRIVERS.get(scheme, ("",))
+        if package and not any(map(find_spec, modules)):
+            advice = f"{modules[0]} is not installed: pip install {package}"
             raise InputError(advice, f"ULPWATCH_{setting.upper()}")

@@ -36,16 +36,16 @@ def test_migrations_that_start_together_all_succeed(shared, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("setting", "url", "module", "extra"),
+    ("setting", "url", "module", "package"),
     [
-        ("database_url", "postgresql+psycopg://127.0.0.1/db", "psycopg", "postgres"),
+        ("database_url", "postgresql+psycopg://127.0.0.1/db", "psycopg", r"'psycopg\[binary\]'"),
         ("broker_url", "redis://127.0.0.1", "redis", "redis"),
-        ("storage_url", "s3://bucket", "s3fs", "s3"),
+        ("storage_url", "s3://bucket", "s3fs", "s3fs"),
     ],
 )
-def test_a_missing_driver_names_its_extra(monkeypatch, tmp_path, setting, url, module, extra):
+def test_a_missing_driver_names_its_package(monkeypatch, tmp_path, setting, url, module, package):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(InputError, match=rf"ULPWATCH_{setting.upper()}: .*pip install 'ulpwatch\[{extra}\]'"):
+    with pytest.raises(InputError, match=f"ULPWATCH_{setting.upper()}: .*pip install {package}$"):
         Service(Settings(data=tmp_path, **{setting: url}))
 
 
