@@ -10,7 +10,7 @@ def example_cases(backend):
     return [case.model_dump(exclude_unset=True) for case in suite.cases]
 
 
-def told_apart(backend):
+def check_examples(backend):
     """Asserts that the cases named bug-* fail and that the others pass. Returns the results by name."""
     cases = example_cases(backend)
     results = dict(zip((plan.point.name for plan in plans(*cases)), run_all(*cases), strict=True))

@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from tests.backends.examples import told_apart
+from tests.backends.examples import check_examples
 from tests.kernels import add_case, run_all, run_one
 
 NO_CHECK = [{"rule": "none"}]
@@ -141,7 +141,7 @@ def test_a_case_that_judges_no_element_is_unchecked(changes):
 
 
 def test_the_examples_are_told_apart():
-    environment = told_apart("c")["gemm"]["environment"]
+    environment = check_examples("c")["gemm"]["environment"]
     assert all(environment[key] for key in ("device", "compiler", "flags"))
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.backends.examples import told_apart
+from tests.backends.examples import check_examples
 from tests.kernels import add_case, run_all, run_one
 
 PRELUDE = "import os, sys, numpy as np\na, b = map(np.load, sys.argv[1:3])\nout = sys.argv[3]\n"
@@ -12,7 +12,7 @@ def case(body, **changes):
 
 
 def test_the_examples_are_told_apart():
-    assert "--bug-skip" in told_apart("command")["bug-systolic-array-last-pass"]["environment"]["command"]
+    assert "--bug-skip" in check_examples("command")["bug-systolic-array-last-pass"]["environment"]["command"]
 
 
 @pytest.mark.parametrize("form", ["npy", "raw"])

@@ -2,7 +2,7 @@ import importlib.util
 
 import pytest
 
-from tests.backends.examples import example_cases, told_apart
+from tests.backends.examples import check_examples, example_cases
 from tests.conftest import need
 from tests.kernels import add_case, run_one
 from ulpwatch.errors import NoVerdictError
@@ -92,7 +92,7 @@ def test_a_case_runs_only_where_the_probe_found_a_gpu(probed):
 
 
 def test_the_examples_are_told_apart(gpu):
-    environment = next(iter(told_apart("cuda").values()))["environment"]
+    environment = next(iter(check_examples("cuda").values()))["environment"]
     assert all(environment[key] for key in ("device", "driver", "compiler", "flags"))
 
 

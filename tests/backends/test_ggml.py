@@ -3,7 +3,7 @@ import importlib.util
 import numpy as np
 import pytest
 
-from tests.backends.examples import told_apart
+from tests.backends.examples import check_examples
 from tests.conftest import need
 from tests.kernels import run_all, run_one
 from ulpwatch.backends import BACKENDS
@@ -26,7 +26,7 @@ def case(op, keys=(), name="case", changes=(), **inputs):
 
 
 def test_the_examples_are_told_apart():
-    environment = told_apart("ggml")["pad"]["environment"]
+    environment = check_examples("ggml")["pad"]["environment"]
     assert environment["driver"].startswith("ggml ")
     assert environment["device"]
 

@@ -2,7 +2,7 @@ import importlib.util
 
 import pytest
 
-from tests.backends.examples import told_apart
+from tests.backends.examples import check_examples
 from tests.conftest import need
 from tests.kernels import add_case, run_all, run_one
 from ulpwatch.execution.kernels.devices import probe_devices
@@ -25,7 +25,7 @@ def case(body=ADD, element="float", keys=(), **changes):
 
 
 def test_the_examples_are_told_apart():
-    faulty = told_apart("opencl")["bug-gemm-no-row-check"]
+    faulty = check_examples("opencl")["bug-gemm-no-row-check"]
     assert faulty["report"]["checks"][0]["passed"]
     assert faulty["report"]["guards"]["after"]["errors"] == 7 * 47
     assert all(faulty["environment"][key] for key in ("device", "driver", "compiler"))

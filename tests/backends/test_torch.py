@@ -1,6 +1,6 @@
 import pytest
 
-from tests.backends.examples import told_apart
+from tests.backends.examples import check_examples
 from tests.kernels import add_case, run_all, run_one
 
 pytestmark = pytest.mark.usefixtures("torch")
@@ -17,7 +17,7 @@ def case(source, device="cpu", **changes):
 
 
 def test_the_examples_are_told_apart():
-    faulty = told_apart("python")["bug-rms-norm-overwrites-input"]
+    faulty = check_examples("python")["bug-rms-norm-overwrites-input"]
     assert faulty["report"]["modified_inputs"] == ["x"]
     assert faulty["environment"]["torch"]
 

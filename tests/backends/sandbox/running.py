@@ -13,7 +13,7 @@ def run_in(sandbox, *cases):
         return [run_case(plan, {}.__getitem__, runner).to_dict() for plan in plans(*cases)]
 
 
-def endings(sandbox, *cases):
+def outcomes(sandbox, *cases):
     return [result["error"] or result["status"] for result in run_in(sandbox, *cases)]
 
 
@@ -21,6 +21,6 @@ def limited(sandbox, **limits):
     return replace(sandbox, limits=replace(sandbox.limits, **limits))
 
 
-def doing(statements, name="python"):
+def loading_with(statements, name="python"):
     """A correct Python kernel, whose module does this when it loads."""
     return python_case(f"import os, socket, sys\n{statements}\ndef kernel(a, b): return a + b", name)

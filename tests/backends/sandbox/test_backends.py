@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 
 from tests.backends.examples import example_cases
-from tests.backends.sandbox.running import doing, endings
+from tests.backends.sandbox.running import loading_with, outcomes
 from tests.conftest import need
 from ulpwatch.execution.kernels.devices import probe_devices
 
@@ -16,7 +16,7 @@ PACKAGES = {"python": "torch", "opencl": "pyopencl", "ggml": "ggml", "command": 
 def test_an_example_passes(sandbox, backend):
     need(importlib.util.find_spec(PACKAGES[backend]), f"this test needs {PACKAGES[backend]}: make backends")
     case = next(case for case in example_cases(backend) if not case["name"].startswith("bug-"))
-    assert set(map(str, endings(sandbox, case))) == {"passed"}
+    assert set(map(str, outcomes(sandbox, case))) == {"passed"}
 
 
 def test_cuda_compiles(sandbox):
@@ -26,7 +26,7 @@ def test_cuda_compiles(sandbox):
         "from ulpwatch.backends.cuda_compiler import compile_kernel\n"
         f"assert compile_kernel({kernel!r}, 'float16', 90).image.startswith(b'\\x7fELF')"
     )
-    assert endings(sandbox, doing(compiling)) == ["passed"]
+    assert outcomes(sandbox, loading_with(compiling)) == ["passed"]
 
 
 def test_a_probe_sees_what_a_kernel_would(sandbox, tmp_path, monkeypatch):

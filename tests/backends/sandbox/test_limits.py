@@ -7,7 +7,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from tests.backends.sandbox.running import endings, limited
+from tests.backends.sandbox.running import limited, outcomes
 from tests.kernels import add_case, plans
 from tests.server import is_running, wait_for
 from ulpwatch.execution.execute import run_case
@@ -51,7 +51,7 @@ def small(request, sandbox):
     ids=["memory", "a child's memory", "processes", "one file", "many files", "output"],
 )
 def test_passing_a_limit_is_the_kernels_error(small, statements, setting):
-    (error,) = endings(small, kernel(statements))
+    (error,) = outcomes(small, kernel(statements))
     assert error["kind"] == "crash"
     assert f"(ULPWATCH_SANDBOX_{setting})" in error["message"]
 
@@ -60,17 +60,17 @@ def test_files_in_tmp_count_as_memory(sandbox):
     filling = kernel(
         "for (char name[] = \"/tmp/a\"; name[5] < 'g'; name[5]++) {" + write("name", 2**13) + "}"
     )
-    (error,) = endings(limited(sandbox, memory_bytes=2**27), filling)
+    (error,) = outcomes(limited(sandbox, memory_bytes=2**27), filling)
     assert (error["kind"], "MEMORY_BYTES" in error["message"]) == ("crash", True)
 
 
 def test_address_space_that_is_only_reserved_is_free(small):
-    assert endings(small, kernel(f"if ({MAP.format('1L << 38')} == MAP_FAILED) abort();")) == ["passed"]
+    assert outcomes(small, kernel(f"if ({MAP.format('1L << 38')} == MAP_FAILED) abort();")) == ["passed"]
 
 
 def test_a_case_after_a_breach_starts_afresh(small):
     sweep = kernel("if (N == 1) {" + write('"one"', 512) + "}", dims={"M": 2, "N": [1, 2]})
-    first, second = endings(small, sweep)
+    first, second = outcomes(small, sweep)
     assert (first["kind"], second) == ("crash", "passed")
 
 
@@ -84,12 +84,12 @@ def test_a_case_after_a_breach_starts_afresh(small):
     ],
 )
 def test_a_death_is_told_as_it_is_outside(sandbox, statements, kind, words):
-    (error,) = endings(sandbox, kernel(statements))
+    (error,) = outcomes(sandbox, kernel(statements))
     assert (error["kind"], words in error["message"]) == (kind, True)
 
 
 def test_a_sandbox_that_does_not_start_is_not_the_kernels_fault(sandbox):
-    (error,) = endings(replace(sandbox, bubblewrap=replace(sandbox.bubblewrap, shown=())), add_case())
+    (error,) = outcomes(replace(sandbox, bubblewrap=replace(sandbox.bubblewrap, shown=())), add_case())
     assert error["kind"] == "infrastructure"
 
 

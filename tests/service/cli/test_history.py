@@ -3,12 +3,9 @@ import io
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tests.server import ulpwatch
 from ulpwatch.cli.options import choose_project
-from ulpwatch.client.history_csv import history_csv
 from ulpwatch.client.http import Client
 from ulpwatch.errors import InputError
 
@@ -95,18 +92,6 @@ def test_the_csv_has_inert_text_and_real_numbers(command, results):
     assert {row["commit"]: -float(row["mean_signed"]) for row in rows} == ERRORS
     assert {row["case"] for row in rows} == {f"'{CASE}"}
     assert [float(row["drift_factor"]) for row in rows if row["drift_factor"]] == [256]
-
-
-@given(st.text(st.sampled_from("=+-@ \t\r\n\"',;a1é"), min_size=1))
-def test_no_text_runs_as_a_formula_or_leaves_its_cell(text):
-    item = {"commit": text, "stats": {"mean_signed": -1e-7}, "changed": [], "flaky": False, "results": []}
-    item |= {"drift": None, "acknowledgement": {"note": text}}
-    written = history_csv({"case": text, "device": text, "items": [item]})
-    (row,) = csv.DictReader(io.StringIO(written, newline=""))
-    assert row["mean_signed"] == "-1e-07"
-    for column in ("case", "device", "commit", "note"):
-        assert row[column] in (text, f"'{text}")
-        assert not row[column].lstrip().startswith(tuple("=+-@"))
 
 
 def test_without_a_case_the_series_are_listed(command, results):

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 import pytest
 
 from tests.service.client.repositories import COMMITTED_AT, commit, git
-from ulpwatch.client import git as git_module
 from ulpwatch.client.ci import detect
 from ulpwatch_server.runs.schemas import RunIn
 
@@ -83,7 +82,7 @@ def test_a_clean_clone_gives_everything(origin, clone):
 def test_ancestors_are_first_parents_up_to_a_limit(origin, clone, monkeypatch):
     folder = clone("trial")
     assert place(folder) == (origin.merge, None, None, [origin.c, origin.b, origin.a])
-    monkeypatch.setattr(git_module, "ANCESTORS_SENT", 2)
+    monkeypatch.setattr("ulpwatch.client.git.ANCESTORS_SENT", 2)
     assert detect(folder)["ancestors"] == [origin.c, origin.b]
 
 

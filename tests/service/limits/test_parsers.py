@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import ulpwatch
 from tests.kernels import add_case
-from tests.service.client.test_ggml_results import as_csv, as_sql, case
+from tests.unit.client.test_ggml_output import as_csv, as_sql, case
 from ulpwatch.cases.operands import bind_arguments
 from ulpwatch.cases.reported import Packed
 from ulpwatch.cases.run_plan import plan_run

@@ -9,7 +9,6 @@ import typer
 
 from ulpwatch.cli.output import exit_with, plain_text, print_json, scan_progress_bars
 from ulpwatch.errors import InputError, within
-from ulpwatch.rules import parse_check_text
 
 if TYPE_CHECKING:
     from ulpwatch.api import Checks
@@ -37,6 +36,7 @@ def compare(
 ) -> None:
     """Compare two tensor files, with no server. Many tensors are matched by name."""
     from ulpwatch.file_comparison import judge_pair
+    from ulpwatch.rules import parse_check_text
     from ulpwatch.tensors.dtypes import parse_dtype
     from ulpwatch.tensors.file_formats.base import StatedType
     from ulpwatch.tensors.files import open_file

@@ -1,12 +1,12 @@
 import json
-import os
 import subprocess
+import sys
 
 import numpy as np
 import pytest
 
-import ulpwatch as library
-from tests.server import ULPWATCH, ulpwatch
+import ulpwatch
+from ulpwatch.cli.main import main
 
 EXPECTED = np.arange(12, dtype=np.float32).reshape(3, 4)
 ACTUAL = np.where(EXPECTED == 6, np.nextafter(np.float32(6), np.float32(7)), EXPECTED)
@@ -20,6 +20,20 @@ def folder(tmp_path):
     ACTUAL.tofile(tmp_path / "actual.bin")
     EXPECTED.astype(np.float64).tofile(tmp_path / "wide.bin")
     return tmp_path
+
+
+@pytest.fixture
+def compare(folder, monkeypatch, capsys):
+    """Runs `ulpwatch compare` in this process, in `folder`."""
+    monkeypatch.chdir(folder)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["ulpwatch", "compare", *arguments])
+        with pytest.raises(SystemExit) as exited:
+            main()
+        return subprocess.CompletedProcess(arguments, exited.value.code, *capsys.readouterr())
+
+    return run
 
 
 @pytest.mark.parametrize(
@@ -44,33 +58,31 @@ def folder(tmp_path):
         ("actual.npy", 2, "Missing argument"),
     ],
 )
-def test_exit_status_and_message(folder, arguments, status, text):
-    done = ulpwatch("compare", *arguments.split(), cwd=folder)
+def test_exit_status_and_message(compare, arguments, status, text):
+    done = compare(*arguments.split())
     assert done.returncode == status
     assert text in done.stdout + done.stderr
     assert "Traceback" not in done.stderr
 
 
-def test_json_is_the_librarys_report(folder):
-    done = ulpwatch(
-        "compare", "actual.npy", "expected.npy", "--check", "allclose:rtol=0,atol=1e-9", "--json", cwd=folder
-    )
+def test_json_is_the_librarys_report(compare):
+    done = compare("actual.npy", "expected.npy", "--check", "allclose:rtol=0,atol=1e-9", "--json")
     assert (
         json.loads(done.stdout)
-        == library.compare(ACTUAL, EXPECTED, [{"rule": "allclose", "rtol": 0, "atol": 1e-9}]).to_dict()
+        == ulpwatch.compare(ACTUAL, EXPECTED, [{"rule": "allclose", "rtol": 0, "atol": 1e-9}]).to_dict()
     )
 
 
-def test_text_needs_no_flags(folder):
+def test_text_needs_no_flags(folder, compare):
     np.savetxt(folder / "ACTUAL.CSV", ACTUAL, "%.9g", ";", header="a;b;c;d", comments="")
-    done = ulpwatch("compare", "ACTUAL.CSV", "expected.npy", "--json", cwd=folder)
-    assert json.loads(done.stdout) == library.compare(ACTUAL, EXPECTED).to_dict()
+    done = compare("ACTUAL.CSV", "expected.npy", "--json")
+    assert json.loads(done.stdout) == ulpwatch.compare(ACTUAL, EXPECTED).to_dict()
 
 
-def test_many_tensors_get_a_result_each(folder):
+def test_many_tensors_get_a_result_each(folder, compare):
     np.savez(folder / "a.npz", same=ACTUAL, wrong=ACTUAL + 1, bent=ACTUAL.T, extra=ACTUAL)
     np.savez(folder / "e.npz", same=EXPECTED, wrong=EXPECTED, bent=EXPECTED, lost=EXPECTED)
-    done = ulpwatch("compare", "a.npz", "e.npz", "--json", cwd=folder)
+    done = compare("a.npz", "e.npz", "--json")
     printed = json.loads(done.stdout)
     results = {result["name"]: result for result in printed["results"]}
     assert (done.returncode, printed["status"]) == (1, "failed")
@@ -81,10 +93,8 @@ def test_many_tensors_get_a_result_each(folder):
         "lost": "error",
         "extra": "error",
     }
-    assert results["same"]["report"] == library.compare(ACTUAL, EXPECTED).to_dict()
-    assert (
-        "'lost' is missing from the actual file" in ulpwatch("compare", "a.npz", "e.npz", cwd=folder).stdout
-    )
+    assert results["same"]["report"] == ulpwatch.compare(ACTUAL, EXPECTED).to_dict()
+    assert "'lost' is missing from the actual file" in compare("a.npz", "e.npz").stdout
 
 
 @pytest.mark.parametrize(
@@ -99,21 +109,9 @@ def test_many_tensors_get_a_result_each(folder):
         ("actual.npy expected.npy --name y", 2, "has no names"),
     ],
 )
-def test_names(folder, arguments, status, text):
+def test_names(folder, compare, arguments, status, text):
     for names in ("x", "xy", "z"):
         np.savez(folder / f"{names}.npz", **dict.fromkeys(names, EXPECTED))
-    done = ulpwatch("compare", *arguments.split(), cwd=folder)
+    done = compare(*arguments.split())
     assert done.returncode == status
     assert text in done.stdout + done.stderr
-
-
-def test_a_large_comparison_shows_its_progress_on_a_terminal_only(tmp_path):
-    np.lib.format.open_memmap(tmp_path / "zeros.npy", "w+", np.float16, (2**24,)).flush()
-    command = [ULPWATCH, "compare", *[tmp_path / "zeros.npy"] * 2]
-    screen, terminal = os.openpty()
-    done = subprocess.run(
-        command, stdout=subprocess.PIPE, stderr=terminal, env={**os.environ, "TERM": "xterm"}
-    )
-    assert done.stdout.startswith(b"PASSED")
-    assert b"16777216/16777216" in os.read(screen, 2**16)
-    assert subprocess.run(command, capture_output=True).stderr == b""

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.backends.sandbox.running import doing, endings
+from tests.backends.sandbox.running import loading_with, outcomes
 from tests.kernels import add_case
 from ulpwatch.errors import NoVerdictError, UnsupportedError
 from ulpwatch.execution.kernels.replies import read_reply
@@ -38,7 +38,7 @@ def test_a_copy_follows_no_link_and_opens_no_fifo(tmp_path):
 
 @pytest.mark.parametrize("replacement", ['symlink("{}", "build");', 'mkfifo("build", 0600);', ""])
 def test_a_replaced_build_folder_is_the_kernels_error(sandbox, tmp_path, replacement):
-    (error,) = endings(sandbox, on_load('rename("build", "old");' + replacement.format(tmp_path)))
+    (error,) = outcomes(sandbox, on_load('rename("build", "old");' + replacement.format(tmp_path)))
     assert (error["kind"], "'build'" in error["message"]) == ("crash", True)
 
 
@@ -55,7 +55,7 @@ def test_a_folder_too_deep_for_python_is_refused_and_deleted(tmp_path):
 
 @pytest.mark.parametrize("sent", ["b'hello\\n'", "b'x' * 2**21"])
 def test_a_garbled_or_endless_reply_is_the_kernels_error(sandbox, sent):
-    (error,) = endings(sandbox, doing(f"os.write(int(sys.argv[2]), {sent})"))
+    (error,) = outcomes(sandbox, loading_with(f"os.write(int(sys.argv[2]), {sent})"))
     assert (error["kind"], "garbled" in error["message"]) == ("crash", True)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.backends.sandbox.running import doing, run_in
+from tests.backends.sandbox.running import loading_with, run_in
 from tests.kernels import add_case, run_one
 from tests.server import Server
 from ulpwatch_server.settings import Settings
@@ -30,7 +30,7 @@ print(json.dumps(%s))
 
 
 def look(run, expression):
-    result = run(doing(LOOK % expression))
+    result = run(loading_with(LOOK % expression))
     assert result["status"] == "passed", result["error"]
     return json.loads(result["log"])
 
@@ -105,7 +105,7 @@ def test_a_header_is_found_where_it_is_shown_and_elsewhere_the_error_says_how(se
 
 def test_a_module_that_is_not_shown_gets_the_same_advice(sandbox, tmp_path):
     (tmp_path / "tiles.py").touch()
-    (result,) = run_in(sandbox, doing(f"sys.path.append({str(tmp_path)!r}); import tiles"))
+    (result,) = run_in(sandbox, loading_with(f"sys.path.append({str(tmp_path)!r}); import tiles"))
     message = result["error"]["message"]
     assert "No module named 'tiles'" in message
     assert "ULPWATCH_SANDBOX_FOLDERS" in message
