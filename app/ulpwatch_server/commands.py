@@ -1,4 +1,7 @@
-"""`ulpwatch token`. It works on the database, so it needs no running server and no token."""
+"""`ulpwatch token`, `backup`, `restore` and `prune`. They work on the data, and need no running server.
+
+The CLI loads this module through entry points even for `--help`, so heavy imports are inside the functions.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -11,18 +14,23 @@ import typer
 from ulpwatch.errors import InputError, unknown
 from ulpwatch_server.auth.scopes import Scope
 
+_MAX_FILES_NAMED = 20
+
+ServerData = Annotated[
+    Path | None, typer.Option(help="The server's data folder.", show_default="~/.local/share/ulpwatch")
+]
+ProjectFilter = Annotated[str | None, typer.Option(help="Only among this project's tokens.")]
+ProjectArgument = Annotated[str, typer.Argument(help="The project.")]
+ServiceData = Annotated[
+    Path | None, typer.Option(help="The service's data folder.", show_default="~/.local/share/ulpwatch")
+]
+
+token = typer.Typer(help="Manage tokens, and who may read a project.", no_args_is_help=True)
+
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
     from ulpwatch_server.db.tables import Project, Token
-
-token = typer.Typer(help="Manage tokens, and who may read a project.", no_args_is_help=True)
-
-Data = Annotated[
-    Path | None, typer.Option(help="The server's data folder.", show_default="~/.local/share/ulpwatch")
-]
-Within = Annotated[str | None, typer.Option(help="Only among this project's tokens.")]
-Named = Annotated[str, typer.Argument(help="The project.")]
 
 
 @token.command()
@@ -33,7 +41,7 @@ def create(
     name: Annotated[
         str | None, typer.Option(help="Who or what holds it.", show_default="its scope and id")
     ] = None,
-    data: Data = None,
+    data: ServerData = None,
 ) -> None:
     """Make a token, and print its secret, which cannot be shown again."""
     from ulpwatch.cases.schema import RunLabels
@@ -45,16 +53,16 @@ def create(
     if project is not None:
         RunLabels.parse({"project": project})
     with _writing(data, may_be_new=True) as session:
-        made, secret = create_token(
+        created, secret = create_token(
             session, ensure_project(session, project) if project else None, scope, name
         )
         where = session.get_bind().engine.url
-    print(f"Created {_describe(made)}, in {where}", file=sys.stderr)
+    print(f"Created {_describe_token(created)}, in {where}", file=sys.stderr)
     print(secret)
 
 
 @token.command("list")
-def show(project: Within = None, data: Data = None) -> None:
+def list_all(project: ProjectFilter = None, data: ServerData = None) -> None:
     """List the tokens, without their secrets."""
     from ulpwatch.cli.output import format_table
     from ulpwatch_server.auth.tokens import list_tokens
@@ -72,21 +80,21 @@ def show(project: Within = None, data: Data = None) -> None:
 @token.command()
 def revoke(
     which: Annotated[str, typer.Argument(metavar="TOKEN", help="Its id, its name or its secret.")],
-    project: Within = None,
-    data: Data = None,
+    project: ProjectFilter = None,
+    data: ServerData = None,
 ) -> None:
     """End a token, and the sign-ins made with it, at once."""
-    from ulpwatch_server.auth import tokens as issued
+    from ulpwatch_server.auth.tokens import revoke_token
 
     with _writing(data) as session:
-        ended = issued.revoke_token(
+        revoked = revoke_token(
             session, None if project is None else _project(session, project), which.strip()
         )
-    print(f"Revoked {_describe(ended)}.")
+    print(f"Revoked {_describe_token(revoked)}.")
 
 
 @token.command()
-def public(project: Named, data: Data = None) -> None:
+def public(project: ProjectArgument, data: ServerData = None) -> None:
     """Let anyone read a project, its kernels and tensors included."""
     with _writing(data) as session:
         _project(session, project).public = True
@@ -94,55 +102,15 @@ def public(project: Named, data: Data = None) -> None:
 
 
 @token.command()
-def private(project: Named, data: Data = None) -> None:
+def private(project: ProjectArgument, data: ServerData = None) -> None:
     """Take that back. A project is private at first."""
     with _writing(data) as session:
         _project(session, project).public = False
     print(f"{project} is private.")
 
 
-@contextmanager
-def _writing(data: Path | None, may_be_new: bool = False) -> Iterator["Session"]:
-    from ulpwatch_server.service import Service
-    from ulpwatch_server.settings import Settings
-
-    settings = Settings.load(data)
-    service = Service(settings)
-    database = service.database
-    if not (settings.database_url or Path(database.engine.url.database or "").exists()):
-        if not may_be_new:
-            raise InputError(f"{settings.data} holds no database", "--data")
-        service.make_data_folder()
-    database.migrate()
-    with database.writing() as session:
-        yield session
-
-
-def _project(session: "Session", name: str) -> "Project":
-    from ulpwatch_server.auth.callers import ADMIN
-    from ulpwatch_server.db.lookups import all_projects, find_project
-
-    if found := find_project(session, name):
-        return found
-    raise InputError(unknown("project", name, [each.name for each in all_projects(session, ADMIN.visible)]))
-
-
-def _describe(token: "Token") -> str:
-    where = f"the project {token.project.name}" if token.project else "all projects"
-    return f"token {token.id}, {token.name!r}, with the scope {token.scope} in {where}"
-
-
-# MERGED: `ulpwatch backup`, `restore` and `prune`, which reach the CLI through an entry point.
-
-
 if TYPE_CHECKING:
     from ulpwatch_server.service import Service
-
-_MOST_NAMED = 20
-
-ServiceData = Annotated[
-    Path | None, typer.Option(help="The service's data folder.", show_default="~/.local/share/ulpwatch")
-]
 
 
 def backup(
@@ -157,10 +125,10 @@ def backup(
         shared = service.ownership.is_shared()
     print(f"Backed up the database and {len(contents.tensors)} stored files to {folder}")
     if damaged:
-        more = f" and {len(damaged) - _MOST_NAMED} more" if len(damaged) > _MOST_NAMED else ""
+        more = f" and {len(damaged) - _MAX_FILES_NAMED} more" if len(damaged) > _MAX_FILES_NAMED else ""
         raise InputError(
             "these files are damaged or missing in the store, and were left out: "
-            f"{', '.join(damaged[:_MOST_NAMED])}{more}. Is ULPWATCH_STORAGE_URL the service's?"
+            f"{', '.join(damaged[:_MAX_FILES_NAMED])}{more}. Is ULPWATCH_STORAGE_URL the service's?"
         )
     if shared:
         raise InputError(
@@ -208,7 +176,26 @@ def prune(
 
 
 @contextmanager
+def _writing(data: Path | None, may_be_new: bool = False) -> Iterator["Session"]:
+    """Opens a transaction on the migrated database. Only `may_be_new` lets it create one."""
+    from ulpwatch_server.service import Service
+    from ulpwatch_server.settings import Settings
+
+    settings = Settings.load(data)
+    service = Service(settings)
+    database = service.database
+    if not (settings.database_url or Path(database.engine.url.database or "").exists()):
+        if not may_be_new:
+            raise InputError(f"{settings.data} holds no database", "--data")
+        service.make_data_folder()
+    database.migrate()
+    with database.writing() as session:
+        yield session
+
+
+@contextmanager
 def _service(data: Path | None) -> Iterator["Service"]:
+    """Opens the service without migrating it, and reports a database's error as bad input."""
     from sqlalchemy.exc import DBAPIError
 
     from ulpwatch_server.service import Service
@@ -222,3 +209,19 @@ def _service(data: Path | None) -> Iterator["Service"]:
         raise InputError(f"cannot use the database {engine.url}: {getattr(error, 'orig', error)}") from None
     finally:
         engine.dispose()
+
+
+def _project(session: "Session", name: str) -> "Project":
+    from ulpwatch_server.auth.callers import ADMIN
+    from ulpwatch_server.db.lookups import all_projects, find_project
+
+    if found := find_project(session, name):
+        return found
+    raise InputError(
+        unknown("project", name, [each.name for each in all_projects(session, ADMIN.visible_projects)])
+    )
+
+
+def _describe_token(token: "Token") -> str:
+    where = f"the project {token.project.name}" if token.project else "all projects"
+    return f"token {token.id}, {token.name!r}, with the scope {token.scope} in {where}"

@@ -36,7 +36,7 @@ _HEAD = len(_COMMITS) + 1
 
 
 def queue_demo(service: Service) -> int:
-    """Returns the run of the whole suite, which is queued last so that every list has it on top."""
+    """Returns the id of the whole suite's run, which is queued last so that every list has it on top."""
     suite = read_suite(_EXAMPLES / "demo.toml")
     for body in _earlier_runs(suite):
         _queue_once(service, body)
@@ -66,7 +66,7 @@ def _labels(suite: Suite, number: int) -> Json:
 
 
 def _queue_once(service: Service, body: Json) -> int:
-    """A restart finds the run that it queued before."""
+    """Queues a run unless an earlier start of the server did, and returns its id."""
     request = RunIn.parse(body)
     key = f"{request.commit} on {request.device or 'every device'}"
     queued = (

@@ -25,6 +25,7 @@ _request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 
 def without_secrets(text: str, settings: Settings) -> str:
+    """Masks passwords and tokens."""
     for pattern in _SECRETS:
         text = pattern.sub(r"\1***", text)
     return text.replace(settings.admin_token.get_secret_value(), "***") if settings.admin_token else text
@@ -41,7 +42,7 @@ def start_logging(settings: Settings) -> None:
 
 
 def event_fields(event: str, **fields: object) -> dict[str, object]:
-    """A record's `extra`."""
+    """Returns the `extra` of a log record, whose fields the JSON format prints."""
     return {"fields": {"event": event, **fields}}
 
 
@@ -74,7 +75,7 @@ class _JsonLines(_Text):
 
 
 class RequestLog:
-    """Goes around the whole application, so that it sees the answer to a fault too."""
+    """Middleware that logs each request. It wraps the whole application, so that it sees a 500 too."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -85,7 +86,7 @@ class RequestLog:
         request_id, started, status = secrets.token_hex(8), time.monotonic(), None
         _request_id.set(request_id)
 
-        async def send_noted(message: Message) -> None:
+        async def send_with_id(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
@@ -93,7 +94,7 @@ class RequestLog:
             await send(message)
 
         try:
-            await self._app(scope, receive, send_noted)
+            await self._app(scope, receive, send_with_id)
         finally:
             _log_request(scope, status, time.monotonic() - started)
 

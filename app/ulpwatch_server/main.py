@@ -1,4 +1,4 @@
-"""The web application."""
+"""Builds the web application, and serves the page that documents its API."""
 
 import json
 import shlex
@@ -78,7 +78,7 @@ def create_app(service: Service, listens_on: str = "127.0.0.1") -> FastAPI:
         app.include_router(router, prefix="/api/v1", responses={"4XX": _REFUSAL})
     for router in _PAGE_ROUTERS:
         app.include_router(router, include_in_schema=False)
-    app.add_api_route("/docs", reference_page, include_in_schema=False)
+    app.add_api_route("/docs", _reference_page, include_in_schema=False)
     app.add_api_route("/healthz", HealthCheck(service).report, include_in_schema=False)
     app.add_api_route("/metrics", metrics, include_in_schema=False)
     app.mount("/static", StaticFiles(packages=[("ulpwatch.templates", "static")]))
@@ -87,14 +87,15 @@ def create_app(service: Service, listens_on: str = "127.0.0.1") -> FastAPI:
 
 
 def _label_problems(app: FastAPI) -> None:
-    """FastAPI files every error model under application/json."""
+    """Gives error responses their media type. FastAPI lists them all as application/json."""
     for methods in app.openapi()["paths"].values():
         for operation in methods.values():
             content = operation["responses"]["4XX"]["content"]
             operation["responses"]["4XX"]["content"] = {errors.MEDIA_TYPE: next(iter(content.values()))}
 
 
-def reference_page(request: Request, base_url: BaseUrl) -> HTMLResponse:
+def _reference_page(request: Request, base_url: BaseUrl) -> HTMLResponse:
+    """Shows the OpenAPI document. FastAPI's own page would load scripts from another host."""
     operations = [
         {
             **operation,
@@ -109,7 +110,7 @@ def reference_page(request: Request, base_url: BaseUrl) -> HTMLResponse:
 
 
 def _examples(url: str, operation: Json) -> dict[str, str]:
-    """Shell commands, by title."""
+    """Returns example `curl` commands for an operation, by title."""
     content = operation.get("requestBody", {}).get("content", {})
     start = 'curl -H "Authorization: Bearer $ULPWATCH_TOKEN"'
     if "application/octet-stream" in content:

@@ -1,4 +1,4 @@
-"""The database, the tensor store and the broker, as one process reaches them."""
+"""`Service`: the database, the tensor store and the broker, as one process reaches them."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -19,10 +19,22 @@ from ulpwatch_server.storage.catalog import record_use
 from ulpwatch_server.storage.ownership import Ownership
 from ulpwatch_server.storage.store import TensorStore
 
+# An upload folder's name. It must be distinctive: retention deletes these, and the data folder may hold a
+# person's own files.
+_UPLOAD_PREFIX, _UPLOAD_SUFFIX = "upload-", ".ulpwatch-partial"
+# For each URL scheme: the package to install, and the modules of which any one will do.
+_DRIVERS = {
+    "postgresql": ("'psycopg[binary]'", "psycopg", "psycopg2"),
+    "postgresql+psycopg": ("'psycopg[binary]'", "psycopg"),
+    "redis": ("redis", "redis"),
+    "rediss": ("redis", "redis"),
+    "s3": ("s3fs", "s3fs"),
+}
+
 
 class Service:
     def __init__(self, settings: Settings) -> None:
-        require_drivers(settings)
+        _require_drivers(settings)
         data = settings.data
         self.settings = settings
         # Whether this process has started a worker that has no sandbox.
@@ -44,7 +56,7 @@ class Service:
         return Ownership(self.database, self.store)
 
     def prepare(self) -> None:
-        """Done once, before other processes start."""
+        """Creates and migrates everything. Call it once, before other processes start."""
         self.make_data_folder()
         self.database.migrate()
         with self.database.writing() as session:
@@ -59,33 +71,18 @@ class Service:
                 Path(str(self.database.engine.url.database)).touch(0o660, exist_ok=False)
 
 
-# What is so named gets deleted, and the data folder may hold a person's own files.
-_FOLDER_START, _FOLDER_END = "upload-", ".ulpwatch-partial"
-
-
 def upload_folder(service: Service) -> TemporaryDirectory[str]:
-    return TemporaryDirectory(_FOLDER_END, _FOLDER_START, service.settings.data)
+    """Returns a temporary folder for the files of one request."""
+    return TemporaryDirectory(_UPLOAD_SUFFIX, _UPLOAD_PREFIX, service.settings.data)
 
 
 def upload_folders(service: Service) -> Iterable[Path]:
-    """In use, or left by a killed process."""
-    return service.settings.data.glob(f"{_FOLDER_START}*{_FOLDER_END}")
+    """Returns the upload folders that are in use, or that a killed process left."""
+    return service.settings.data.glob(f"{_UPLOAD_PREFIX}*{_UPLOAD_SUFFIX}")
 
 
-# MERGED: Names the extra that a URL in the settings needs.
-
-
-# For each scheme, the package to install, and the modules of which one will do.
-_DRIVERS = {
-    "postgresql": ("'psycopg[binary]'", "psycopg", "psycopg2"),
-    "postgresql+psycopg": ("'psycopg[binary]'", "psycopg"),
-    "redis": ("redis", "redis"),
-    "rediss": ("redis", "redis"),
-    "s3": ("s3fs", "s3fs"),
-}
-
-
-def require_drivers(settings: Settings) -> None:
+def _require_drivers(settings: Settings) -> None:
+    """Raises InputError, naming the package to install, if a URL in the settings lacks its driver."""
     for setting in ("database_url", "broker_url", "storage_url"):
         scheme = (getattr(settings, setting) or "").partition("://")[0]
         package, *modules = _DRIVERS.get(scheme, ("",))

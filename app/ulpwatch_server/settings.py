@@ -1,4 +1,4 @@
-"""Host names, as a Host header and ULPWATCH_ALLOWED_HOSTS give them."""
+"""The service's settings, each from the variable ULPWATCH_<NAME>. docs/reference/settings.md lists them."""
 
 import os
 import re
@@ -26,12 +26,13 @@ _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+))(?::([0-9]{1,5}))?")
 
 
 def host_name(text: str) -> str | None:
-    """In lower case, and without a port, brackets or a final dot."""
+    """Returns the name in a Host header, in lower case and without port, brackets or final dot, or None."""
     parts = _HOST.fullmatch(text.lower())
     return (parts[1] or parts[2].removesuffix(".")) if parts and int(parts[3] or 0) < 2**16 else None
 
 
-def host_names(listed: str | tuple[str, ...]) -> tuple[str, ...]:
+def _host_names(listed: str | tuple[str, ...]) -> tuple[str, ...]:
+    """Parses ULPWATCH_ALLOWED_HOSTS."""
     names = []
     for text in listed.replace(",", " ").split() if isinstance(listed, str) else listed:
         name = host_name(re.sub(r"(?i)^https?://|/$", "", text)) or host_name(f"[{text}]")
@@ -39,9 +40,6 @@ def host_names(listed: str | tuple[str, ...]) -> tuple[str, ...]:
             raise InputError(f"{text!r} is not a host's name or address; list each, with commas between")
         names.append(name)
     return tuple(names)
-
-
-# MERGED: The service's settings, each from the environment variable ULPWATCH_<NAME>. docs/service.md lists them.
 
 
 class Settings(BaseSettings):
@@ -53,7 +51,7 @@ class Settings(BaseSettings):
     storage_url: str | None = None
     admin_token: SecretStr | None = None
     require_sign_in: bool = False
-    allowed_hosts: Annotated[tuple[str, ...], NoDecode, BeforeValidator(host_names)] = ()
+    allowed_hosts: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_host_names)] = ()
     lease_s: Annotated[float, Field(gt=0, le=86_400)] = 30
     worker_wait_s: Annotated[float, Field(gt=0, le=10**8)] = 600
     shutdown_s: Annotated[float, Field(ge=0, le=86_400)] = 20
@@ -76,12 +74,13 @@ class Settings(BaseSettings):
     @field_validator("admin_token")
     @classmethod
     def _without_line_end(cls, token: SecretStr | None) -> SecretStr | None:
-        """A value that was read from a file often keeps one, which no header can carry."""
+        """A token that was read from a file often ends in a newline, which no header can carry."""
         text = token.get_secret_value().strip() if token else ""
         return SecretStr(text) if text else None
 
     @classmethod
     def load(cls, data: Path | None = None) -> Self:
+        """Reads the environment. `data` overrides ULPWATCH_DATA."""
         try:
             settings = cls()
         except ValidationError as error:
@@ -91,7 +90,10 @@ class Settings(BaseSettings):
 
 
 def make_private_folder(folder: Path) -> None:
-    """An existing one keeps its mode if it is in use. An empty one is closed to all but its group."""
+    """Creates a folder for its owner alone.
+
+    An existing one keeps its mode if it is in use. An empty one is closed to all but its owner and group.
+    """
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     found = folder.stat()
     if found.st_uid == os.geteuid() and not any(folder.iterdir()):

@@ -20,7 +20,7 @@ from tests.server import ulpwatch as run_command
 from tests.server import wait_for
 from tests.service.api.test_database import write_release
 from ulpwatch_server.results.recording import cause_columns
-from ulpwatch_server.runs.overview import KEPT_FROM_RESULTS
+from ulpwatch_server.runs.overview import MIN_RESULTS_CACHED
 from ulpwatch_server.runs.sweeps import CELLS_SHOWN, describe_values
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
@@ -232,7 +232,7 @@ def test_an_unchecked_result_says_why_everywhere(server, page, tmp_path):
 
 
 def test_a_large_runs_page_follows_acknowledgements_and_a_late_baseline(server):
-    cases = [{"name": f"k{n}", "status": "passed" if n else "failed"} for n in range(KEPT_FROM_RESULTS)]
+    cases = [{"name": f"k{n}", "status": "passed" if n else "failed"} for n in range(MIN_RESULTS_CACHED)]
     labels = {"project": "run-page-kept", "branch": "main"}
     run = server.submit(*cases, commit="b", ancestors=["a"], **labels)
 

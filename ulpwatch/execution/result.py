@@ -47,11 +47,13 @@ def has_no_verdict(report: Json | None) -> bool:
 
 
 def status_of_results(results: Iterable[Json]) -> str:
-    return run_status(Counter("error" if has_no_verdict(x.get("report")) else x["status"] for x in results))
+    results = list(results)
+    no_verdict = sum(has_no_verdict(result.get("report")) for result in results)
+    return run_status(Counter(result["status"] for result in results), no_verdict)
 
 
-def run_status(counts: Mapping[str, int]) -> str:
-    """From the number of results with each status."""
+def run_status(counts: Mapping[str, int], no_verdict: int = 0) -> str:
+    """Takes the number of results with each status. The `no_verdict` unchecked ones count as errors."""
     present = {status for status, count in counts.items() if count}
     if present & {"queued", "running"}:
         return "queued" if present == {"queued"} else "running"
@@ -59,4 +61,4 @@ def run_status(counts: Mapping[str, int]) -> str:
         return "cancelled"
     if "failed" in present:
         return "failed"
-    return "error" if "error" in present or "passed" not in present else "passed"
+    return "error" if no_verdict or "error" in present or "passed" not in present else "passed"

@@ -121,7 +121,7 @@ def _maintain(service: Service, pool: "_Pool", stop: threading.Event) -> None:
             restarted = pool.ensure_running()
             service.broker.prune()
             pool.delete_old_builds()
-            retention.tend()
+            retention.start_if_due()
             fold_totals(service.database)
             if service.settings.health_file and not restarted:
                 service.settings.health_file.touch()

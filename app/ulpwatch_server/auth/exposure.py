@@ -1,4 +1,4 @@
-"""Who can reach this server, and by which names."""
+"""Decides whether a request is local, and so may read without a sign-in, and checks its Host header."""
 
 import os
 import socket
@@ -23,7 +23,7 @@ _UID_OFFSET = 16 + 64
 
 @dataclass(frozen=True)
 class Exposure:
-    # Only this host reaches it, so a local request needs no sign-in to read.
+    # Whether only this host reaches the server, so that a local request needs no sign-in to read.
     is_open: bool
     hosts: tuple[str, ...]
 
@@ -36,7 +36,7 @@ class Exposure:
         return self.is_open and not _is_forwarded(request)
 
     def check_host(self, request: Request) -> None:
-        """Another site can point its own name at this address, and then read it as its own origin."""
+        """Guards against DNS rebinding: another site can point its name at this address, and then read it."""
         given = request.headers.get("host")
         if given is None:
             # No browser leaves it out, but some health checks do.
@@ -55,10 +55,11 @@ class Exposure:
 
 
 def _is_forwarded(request: Request) -> bool:
-    """Most proxies add a header, but nginx's bare `proxy_pass` adds none.
+    """Whether the request came through a proxy.
 
-    Before 1.29.7 it speaks HTTP/1.0, which today's clients do not. After that, only its user gives it away.
-    Root counts as local, since it can read the data folder anyway and proxies drop its rights.
+    Most proxies add a header, but nginx's bare `proxy_pass` adds none. Before 1.29.7 it speaks HTTP/1.0,
+    which today's clients do not. After that, only its user gives it away. Root counts as local, since it can
+    read the data folder anyway and proxies drop its rights.
     """
     if request.scope["http_version"] == "1.0":
         return True
@@ -68,7 +69,7 @@ def _is_forwarded(request: Request) -> bool:
 
 
 def _peer_user(request: Request) -> int | None:
-    """The user who owns the other end of a loopback connection, or None if the system does not say."""
+    """Returns the user who owns the other end of a loopback connection, or None if that is unknown."""
     peer, own = request.scope.get("client"), request.scope.get("server")
     if sys.platform != "linux" or not (peer and own):
         return None

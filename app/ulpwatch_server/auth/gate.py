@@ -1,4 +1,4 @@
-"""Every request passes here before its route sees it, and before any of its body is read."""
+"""The middleware that every request passes before its route sees it, and before any of its body is read."""
 
 from http import HTTPStatus
 from typing import Any
@@ -13,7 +13,7 @@ from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.routing import Match
 
 from ulpwatch.html.rendering import Viewer, current_viewer
-from ulpwatch_server.auth.callers import NOT_VALID, Caller, ForbiddenError, Identity, identify
+from ulpwatch_server.auth.callers import Caller, ForbiddenError, Identity, identify
 from ulpwatch_server.auth.permissions import (
     OBJECT_PARAMETERS,
     ROUTE_RULES,
@@ -35,6 +35,8 @@ from ulpwatch_server.web.request_limits import (
 )
 
 _READS = ("GET", "HEAD")
+# Not rate-limited, so that others at the same address cannot block a health check or a sign-in.
+_UNCOUNTED = ("/healthz", "/static/", "/signin")
 
 
 class Gate:
@@ -43,7 +45,9 @@ class Gate:
     def __init__(self, app: asgi.ASGIApp, handlers_of: FastAPI) -> None:
         self._app = app
         handlers = {kind: x for kind, x in handlers_of.exception_handlers.items() if kind is not Exception}
-        self._handling = ExceptionMiddleware(self._checked, {**handlers, _SignInFirstError: _lead_to_sign_in})
+        self._handling = ExceptionMiddleware(
+            self._checked, {**handlers, _SignInNeededError: _redirect_to_sign_in}
+        )
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         await (self._handling if scope["type"] == "http" else self._app)(scope, receive, send)
@@ -58,58 +62,59 @@ class Gate:
         await self._app(scope, receive, send)
 
 
-class _SignInFirstError(Exception):
+class _SignInNeededError(Exception):
     pass
 
 
-def _lead_to_sign_in(request: Request, error: Exception) -> Response:
+def _redirect_to_sign_in(request: Request, error: Exception) -> Response:
     return see_other(f"/signin?{urlencode({'back': current_viewer.get().address})}")
 
 
 async def _authenticate(request: Request) -> None:
-    """Sets `caller` and `token_name`. It is apart from `admit`, so that a rate limit can stand between."""
+    """Checks the Host header, and records who is asking for the routes, the log and the templates."""
     request.state.token_name = None
     request.app.state.exposure.check_host(request)
-    needless = request.scope["path"].startswith(("/static/", "/healthz"))
-    identity = request.state.identity = Identity(Caller()) if needless else await identify(request)
+    is_open_path = request.scope["path"].startswith(("/static/", "/healthz"))
+    identity = request.state.identity = Identity(Caller()) if is_open_path else await identify(request)
     caller = request.state.caller = identity.caller
     request.state.token_name = caller.name
     current_viewer.set(
         Viewer(
-            caller.name, current_viewer.get().address, caller.may_submit, caller.everywhere, caller.project
+            caller.name, current_viewer.get().address, caller.may_submit, caller.all_projects, caller.project
         )
     )
 
 
 async def _authorize(request: Request) -> None:
+    """Raises unless the caller meets the route's rule."""
     if (found := _route_of(request)) is None:
         # The router answers 404 or 405, or adds a slash.
         return
-    rule, named = found
-    caller, fault = request.state.identity.caller, request.state.identity.fault
+    rule, parameters = found
+    identity: Identity = request.state.identity
+    caller = identity.caller
     if request.method not in _READS:
         # An upload is spooled to the data folder before any query would notice that the folder is gone.
         service_of(request).database.check_files()
         if not _is_api(request):
             _refuse_other_sites(request)
-    if rule.reach is ProjectCheck.NOTHING:
+    if rule.projects is ProjectCheck.NONE:
         return
-    # An open server never minded what token a reader sent, unless it knows it for a revoked one.
-    if fault and not (fault == NOT_VALID and caller.everywhere):
+    if identity.is_refused:
         raise _unauthorized(request)
     if caller.name is None and rule.scope is not Scope.read:
         raise _unauthorized(request)
     caller.require(rule.scope)
-    if caller.is_service_admin or (caller.everywhere and rule.scope is Scope.read):
+    if caller.is_service_admin or (caller.all_projects and rule.scope is Scope.read):
         return
-    if rule.reach is ProjectCheck.ALL:
+    if rule.projects is ProjectCheck.ALL:
         refusal = ForbiddenError(f"This needs the scope `{rule.scope}` in all projects.")
         raise refusal if caller.name else _unauthorized(request)
-    await run_in_threadpool(_check_projects, request, caller, rule, named)
+    await run_in_threadpool(_check_projects, request, caller, rule, parameters)
 
 
 def _route_of(request: Request) -> tuple[RouteRule, dict[str, Any]] | None:
-    """The rule of the route that the router will choose, and the path's parameters."""
+    """Returns the rule of the route that the router will choose, and the path's parameters."""
     for route in iter_route_contexts(request.app.routes):
         match, found = route.matches(request.scope)
         if match is Match.FULL:
@@ -119,36 +124,40 @@ def _route_of(request: Request) -> tuple[RouteRule, dict[str, Any]] | None:
     return None
 
 
-def _check_projects(request: Request, caller: Caller, rule: RouteRule, named: dict[str, Any]) -> None:
-    things = [(OBJECT_PARAMETERS[name], key) for name, key in named.items() if name in OBJECT_PARAMETERS]
-    things += [("project", name) for name in request.query_params.getlist("project")]
+def _check_projects(request: Request, caller: Caller, rule: RouteRule, parameters: dict[str, Any]) -> None:
+    """Checks access to each project, run, result or acknowledgement that the address names."""
+    objects = [
+        (OBJECT_PARAMETERS[name], key) for name, key in parameters.items() if name in OBJECT_PARAMETERS
+    ]
+    objects += [("project", name) for name in request.query_params.getlist("project")]
     with service_of(request).database.reading() as session:
         try:
-            for noun, key in things:
+            for noun, key in objects:
                 require_access(session, caller, rule.scope, noun, key)
         except NotFoundError:
             if caller.name:
                 raise
             raise _unauthorized(request) from None
         # An empty list would not say that a sign-in is what is missing.
-        if not (caller.name or things or session.scalar(select(Project.id).where(Project.public).limit(1))):
+        if not (caller.name or objects or session.scalar(select(Project.id).where(Project.public).limit(1))):
             raise _unauthorized(request)
 
 
 def _unauthorized(request: Request) -> Exception:
-    fault, reads = request.state.identity.fault, request.method in _READS
-    if fault or _is_api(request) or request.scope["path"] == "/metrics":
+    """Returns a 401, or for a page the redirect to the sign-in."""
+    token_error, reads = request.state.identity.token_error, request.method in _READS
+    if token_error or _is_api(request) or request.scope["path"] == "/metrics":
         need = f"{'Reads here' if reads else 'Writes'} need the header `Authorization: Bearer TOKEN`."
-        return HTTPException(HTTPStatus.UNAUTHORIZED, fault or need, {"WWW-Authenticate": "Bearer"})
+        return HTTPException(HTTPStatus.UNAUTHORIZED, token_error or need, {"WWW-Authenticate": "Bearer"})
     return (
-        _SignInFirstError()
+        _SignInNeededError()
         if reads
         else HTTPException(HTTPStatus.UNAUTHORIZED, "This action needs a sign-in.")
     )
 
 
 def _refuse_other_sites(request: Request) -> None:
-    """Browsers send Sec-Fetch-Site over HTTPS and on loopback, and Origin everywhere."""
+    """The CSRF check. Browsers send Sec-Fetch-Site over HTTPS and on loopback, and Origin everywhere."""
     site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin", "")
     if not (site == "same-origin" if site else origin.partition("://")[2] == request.url.netloc):
         raise ForbiddenError("This form was not sent from one of this server's pages.")
@@ -158,15 +167,9 @@ def _is_api(request: Request) -> bool:
     return bool(request.scope["path"].startswith("/api/"))
 
 
-# Others at the same address must not keep a health check, or someone with a token, from these.
-_UNCOUNTED = ("/healthz", "/static/", "/signin")
-
-
 def _count_request(request: Request, identity: Identity) -> None:
     caller = identity.caller
-    # An open server lets anyone read, whatever they send for a token.
-    harmless = identity.fault == NOT_VALID and caller.everywhere and request.method in ("GET", "HEAD")
-    if identity.fault and not harmless:
+    if identity.is_refused or (identity.token_error and request.method not in _READS):
         count_wrong_token(request)
     elif caller.name:
         count_token_request(request, caller.digest)

@@ -1,4 +1,4 @@
-"""Signing in and out."""
+"""The pages for signing in and out."""
 
 import re
 from http import HTTPStatus
@@ -18,21 +18,23 @@ forms = form_router()
 
 @router.get("/signin")
 def sign_in_page(back: str = "/") -> HTMLResponse:
-    return render("signin.html", back=_local(back), refused=None)
+    return render("signin.html", back=_local_path(back), refused=None)
 
 
 @forms.post("/signin")
 async def sign_in(
     request: Request, token: Annotated[str, Form()] = "", back: Annotated[str, Form()] = "/"
 ) -> Response:
-    holder = await identify_token(request, token)
-    if holder.fault:
+    identity = await identify_token(request, token)
+    if identity.token_error:
         count_wrong_token(request)
-        return render("signin.html", HTTPStatus.FORBIDDEN, back=_local(back), refused=holder.fault)
-    response = see_other(_local(back))
+        return render(
+            "signin.html", HTTPStatus.FORBIDDEN, back=_local_path(back), refused=identity.token_error
+        )
+    response = see_other(_local_path(back))
     response.set_cookie(
         cookie_name(request),
-        await run_in_threadpool(start_sign_in, request, holder.caller.digest),
+        await run_in_threadpool(start_sign_in, request, identity.caller.digest),
         LIFETIME_S,
         httponly=True,
         # Behind a proxy, only the browser may know that the page came over HTTPS.
@@ -49,6 +51,6 @@ def sign_out(request: Request) -> Response:
     return response
 
 
-def _local(path: str) -> str:
-    """Browsers take `//host` and `/\\host` for another site."""
+def _local_path(path: str) -> str:
+    """Returns the path if it stays on this site. Browsers take `//host` and `/\\host` for another site."""
     return path if re.fullmatch(r"/(?![/\\])[!-~]*", path) else "/"

@@ -1,4 +1,8 @@
-"""What each route needs. One that is not listed answers only the service's admin, and fails a test."""
+"""The permission that each route needs, and the ownership checks.
+
+A route that is not listed answers only the service's admin, and fails a test. Forbidden and missing objects
+get the same response.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,74 +19,8 @@ from ulpwatch_server.db.lookups import NotFoundError, find_project
 from ulpwatch_server.db.tables import Acknowledgement, Project, Result, Run
 from ulpwatch_server.service import Service
 
-
-class ProjectCheck(Enum):
-    # It tells nothing of any project.
-    NOTHING = auto()
-    # The gate checks the projects, runs, results and acknowledgements that its address names.
-    NAMED = auto()
-    # It finds its projects by itself, and must go by `Caller.visible` or `require_project`.
-    OWN = auto()
-    # It tells of all projects at once.
-    ALL = auto()
-
-
-@dataclass(frozen=True)
-class RouteRule:
-    reach: ProjectCheck
-    scope: Scope = Scope.read
-
-
-UNLISTED = RouteRule(ProjectCheck.ALL, Scope.admin)
-
 _PROJECT, _RUN, _RESULT = "/projects/{project}", "/runs/{run_id}", "/results/{result_id}"
-
-
-def _each(start: str, *ends: str) -> list[str]:
-    return [start + end for end in ends]
-
-
-_ROUTES = {
-    RouteRule(ProjectCheck.NOTHING): [
-        *_each("GET /", "healthz", "docs", "openapi.json", "signin", "static/{path}"),
-        *_each("POST /", "signin", "signout"),
-    ],
-    RouteRule(ProjectCheck.OWN): _each(
-        "GET /", "", "compare", "runs/compare", "api/v1/projects", "api/v1/runs"
-    ),
-    RouteRule(ProjectCheck.ALL): _each("GET /", "workers", "api/v1/workers", "metrics"),
-    RouteRule(ProjectCheck.NAMED): [
-        *_each(f"GET {_PROJECT}", "", "/history", "/history.{kind}"),
-        *_each(f"GET {_RUN}", "", "/progress", "/compare"),
-        *_each(f"GET {_RESULT}", "", "/beside/{other_id}.png", "/explorer/tile", "/explorer/element"),
-        *_each(f"GET /api/v1{_PROJECT}", "", "/series", "/history", "/acknowledgements", "/badge.svg"),
-        *_each(f"GET /api/v1{_RUN}", "", "/results", "/changes", "/compare"),
-        *_each(f"GET /api/v1{_RESULT}", "", "/case", "/heatmap.png", "/elements", "/tensors/{name}"),
-        "GET /api/v1/tensors/{tensor_id}",
-    ],
-    # Posting or rerunning code needs `execute` as well, which only the cases can tell.
-    RouteRule(ProjectCheck.OWN, Scope.submit): ["POST /api/v1/runs", "POST /compare"],
-    RouteRule(ProjectCheck.NAMED, Scope.submit): [
-        *_each(f"POST {_RUN}", "/cancel", "/rerun"),
-        *_each(f"POST {_RESULT}", "/acknowledge", "/withdraw/{acknowledgement_id}"),
-        *_each(f"POST /api/v1{_RUN}", "/cancel", "/rerun"),
-        "POST /api/v1/tensors",
-        f"POST /api/v1{_RESULT}/acknowledgements",
-        "DELETE /api/v1/acknowledgements/{acknowledgement_id}",
-    ],
-    RouteRule(ProjectCheck.NAMED, Scope.admin): [f"PATCH /api/v1{_PROJECT}"],
-}
-ROUTE_RULES = {route: rule for rule, routes in _ROUTES.items() for route in routes}
-
-
-def route_name(method: str, path_format: str | None) -> str:
-    return f"{'GET' if method == 'HEAD' else method} {path_format}"
-
-
-# MERGED: Whose a thing is. What a caller may not see is refused by the very code that refuses what is missing.
-
-
-# What each parameter of a path names.
+# The kind of object that each path parameter names.
 OBJECT_PARAMETERS = {
     "project": "project",
     "run_id": "run",
@@ -92,26 +30,91 @@ OBJECT_PARAMETERS = {
 }
 
 
+class ProjectCheck(Enum):
+    """How a route is kept from showing a project that the caller may not see."""
+
+    # The route shows nothing of any project.
+    NONE = auto()
+    # The gate checks the projects, runs, results and acknowledgements that the address names.
+    FROM_URL = auto()
+    # The route finds its projects itself, and must use `Caller.visible_projects` or `require_project`.
+    IN_ROUTE = auto()
+    # The route shows all projects at once, so the caller's token must cover them all.
+    ALL = auto()
+
+
+@dataclass(frozen=True)
+class RouteRule:
+    projects: ProjectCheck
+    scope: Scope = Scope.read
+
+
+UNLISTED = RouteRule(ProjectCheck.ALL, Scope.admin)
+
+
+def _each(start: str, *ends: str) -> list[str]:
+    return [start + end for end in ends]
+
+
+_ROUTES = {
+    RouteRule(ProjectCheck.NONE): [
+        *_each("GET /", "healthz", "docs", "openapi.json", "signin", "static/{path}"),
+        *_each("POST /", "signin", "signout"),
+    ],
+    RouteRule(ProjectCheck.IN_ROUTE): _each(
+        "GET /", "", "compare", "runs/compare", "api/v1/projects", "api/v1/runs"
+    ),
+    RouteRule(ProjectCheck.ALL): _each("GET /", "workers", "api/v1/workers", "metrics"),
+    RouteRule(ProjectCheck.FROM_URL): [
+        *_each(f"GET {_PROJECT}", "", "/history", "/history.{kind}"),
+        *_each(f"GET {_RUN}", "", "/progress", "/compare"),
+        *_each(f"GET {_RESULT}", "", "/beside/{other_id}.png", "/explorer/tile", "/explorer/element"),
+        *_each(f"GET /api/v1{_PROJECT}", "", "/series", "/history", "/acknowledgements", "/badge.svg"),
+        *_each(f"GET /api/v1{_RUN}", "", "/results", "/changes", "/compare"),
+        *_each(f"GET /api/v1{_RESULT}", "", "/case", "/heatmap.png", "/elements", "/tensors/{name}"),
+        "GET /api/v1/tensors/{tensor_id}",
+    ],
+    # Posting or rerunning code needs `execute` as well, which only the cases can tell.
+    RouteRule(ProjectCheck.IN_ROUTE, Scope.submit): ["POST /api/v1/runs", "POST /compare"],
+    RouteRule(ProjectCheck.FROM_URL, Scope.submit): [
+        *_each(f"POST {_RUN}", "/cancel", "/rerun"),
+        *_each(f"POST {_RESULT}", "/acknowledge", "/withdraw/{acknowledgement_id}"),
+        *_each(f"POST /api/v1{_RUN}", "/cancel", "/rerun"),
+        "POST /api/v1/tensors",
+        f"POST /api/v1{_RESULT}/acknowledgements",
+        "DELETE /api/v1/acknowledgements/{acknowledgement_id}",
+    ],
+    RouteRule(ProjectCheck.FROM_URL, Scope.admin): [f"PATCH /api/v1{_PROJECT}"],
+}
+ROUTE_RULES = {route: rule for rule, routes in _ROUTES.items() for route in routes}
+
+
+def route_name(method: str, path_format: str | None) -> str:
+    """Returns a route's key in ROUTE_RULES."""
+    return f"{'GET' if method == 'HEAD' else method} {path_format}"
+
+
 def require_access(session: Session, caller: Caller, scope: Scope, noun: str, key: Any) -> None:
+    """Raises a 404 if the caller may not see the object, and a 403 if it may only read it and needs more."""
     project = _owner(session, noun, key)
-    if project is None or not (project.public or caller.holds(project)):
+    if project is None or not (project.public or caller.covers(project)):
         hint = f" This token is for {caller.project!r}." if caller.project and noun == "project" else ""
         raise NotFoundError(f"There is no {noun} {key!r}.{hint}")
-    if scope is not Scope.read and not caller.holds(project):
+    if scope is not Scope.read and not caller.covers(project):
         raise ForbiddenError(
             f"This needs the scope `{scope}` in {project.name}, and the token is for another."
         )
 
 
 def require_project(service: Service, caller: Caller, name: str) -> None:
-    """Before a post to a project. Only the service's admin may name a new one."""
+    """Checks that the caller may post to a project. Only the service's admin may name a new one."""
     if not caller.is_service_admin:
         with service.database.reading() as session:
             require_access(session, caller, Scope.submit, "project", name)
 
 
 def require_scope_for(caller: Caller, cases: Iterable[object]) -> None:
-    """Sources, commands and flags all lie in a kernel or a reference, a node's included."""
+    """Requires `execute` for cases with code. All code lies in a kernel or a reference, a node's included."""
     for case in cases:
         if isinstance(case, Case) and (case.kernels or case.references):
             caller.require(Scope.execute, f"The case {case.name!r} runs code, which")

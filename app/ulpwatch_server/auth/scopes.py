@@ -2,12 +2,12 @@
 
 from enum import StrEnum, auto
 
-# What acknowledgements record for the token from ULPWATCH_ADMIN_TOKEN or the data folder.
+# The name of the token from ULPWATCH_ADMIN_TOKEN or the data folder.
 ADMIN_NAME = "admin"
 
 
 class Scope(StrEnum):
-    """Each includes those before it."""
+    """Each scope includes those before it."""
 
     read = auto()
     submit = auto()

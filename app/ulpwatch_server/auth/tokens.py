@@ -1,4 +1,4 @@
-"""The tokens in the database, which holds only their digests."""
+"""Creates and revokes tokens. The database holds only their digests, and the admin token has no row."""
 
 import hashlib
 import os
@@ -16,8 +16,19 @@ from ulpwatch_server.db.engine import now
 from ulpwatch_server.db.tables import Project, Token
 from ulpwatch_server.settings import Settings
 
-# Secret scanners can look for it, and no token starts with a dash.
+# Secret scanners can look for this prefix, and it keeps a token from starting with a dash.
 _PREFIX = "ulpw_"
+
+
+def admin_token(settings: Settings) -> str:
+    """Returns the configured admin token, or else the one in the data folder, which is made on first use."""
+    if settings.admin_token:
+        return settings.admin_token.get_secret_value()
+    path = settings.data / TOKEN_FILE
+    if not path.exists() or not path.read_text().strip():
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+            print(secrets.token_urlsafe(32), file=file)
+    return path.read_text().strip()
 
 
 def digest_of(secret: str) -> str:
@@ -37,7 +48,7 @@ def list_tokens(session: Session, project: Project | None) -> Sequence[Token]:
 def create_token(
     session: Session, project: Project | None, scope: Scope, name: str | None
 ) -> tuple[Token, str]:
-    """Returns the secret too, which cannot be had again. With no project, the token is for all."""
+    """Returns the token and its secret, which cannot be shown again. With no project, it is for all."""
     if name is not None:
         _check_name(session, project, name)
     secret = _PREFIX + secrets.token_urlsafe(32)
@@ -46,20 +57,6 @@ def create_token(
     session.flush()
     token.name = name or f"{scope}-{token.id}"
     return token, secret
-
-
-def _check_name(session: Session, project: Project | None, name: str) -> None:
-    if not (name and name == name.strip() and name.isprintable() and len(name) <= MAX_NAME_LENGTH):
-        raise InputError(
-            f"a name is one line of 1 to {MAX_NAME_LENGTH} characters, with no outer spaces", "--name"
-        )
-    if name.isdecimal():
-        raise InputError("a number would be taken for a token's id", "--name")
-    if name.casefold() == ADMIN_NAME:
-        raise InputError(f"{ADMIN_NAME!r} is the name of the service's own token", "--name")
-    for other in list_tokens(session, project):
-        if other.name == name and other.project is project and not other.revoked_at:
-            raise InputError(f"token {other.id} has this name. Revoke it, or choose another.", "--name")
 
 
 def revoke_token(session: Session, project: Project | None, which: str) -> Token:
@@ -77,15 +74,15 @@ def revoke_token(session: Session, project: Project | None, which: str) -> Token
     return token
 
 
-# MERGED: The admin token.
-
-
-def admin_token(settings: Settings) -> str:
-    """The configured one, or else the one in the data folder, which is made on first use."""
-    if settings.admin_token:
-        return settings.admin_token.get_secret_value()
-    path = settings.data / TOKEN_FILE
-    if not path.exists() or not path.read_text().strip():
-        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-            print(secrets.token_urlsafe(32), file=file)
-    return path.read_text().strip()
+def _check_name(session: Session, project: Project | None, name: str) -> None:
+    if not (name and name == name.strip() and name.isprintable() and len(name) <= MAX_NAME_LENGTH):
+        raise InputError(
+            f"a name is one line of 1 to {MAX_NAME_LENGTH} characters, with no outer spaces", "--name"
+        )
+    if name.isdecimal():
+        raise InputError("a number would be taken for a token's id", "--name")
+    if name.casefold() == ADMIN_NAME:
+        raise InputError(f"{ADMIN_NAME!r} is the name of the service's own token", "--name")
+    for other in list_tokens(session, project):
+        if other.name == name and other.project is project and not other.revoked_at:
+            raise InputError(f"token {other.id} has this name. Revoke it, or choose another.", "--name")

@@ -1,0 +1,1 @@
+"""The commit graph of each project. The `history` package follows results along it."""

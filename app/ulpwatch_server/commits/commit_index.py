@@ -1,4 +1,4 @@
-"""Stores commit order as runs arrive, so that a reader walks an index and never the whole graph."""
+"""Stores each commit's position as runs arrive, so that a reader walks an index and never the whole graph."""
 
 from collections.abc import Sequence
 
@@ -15,15 +15,15 @@ _PARENT = aliased(Commit)
 
 
 def lock_project(session: Session, project: Project) -> None:
-    """One writer orders a project's commits at a time. SQLite has only one anyway."""
+    """Lets one writer order a project's commits at a time. SQLite has only one writer anyway."""
     session.flush()
     session.refresh(project, with_for_update={"key_share": True})
 
 
 def index_run(session: Session, run: Run, replaces: Sequence[str]) -> None:
-    """Places the commits that a run brought. The caller holds `lock_project`.
+    """Gives positions to the commits that a run brought. The caller holds `lock_project`.
 
-    Most runs repeat a commit or extend a branch. Those are placed without reading the project's graph.
+    Most runs repeat a commit or extend a branch, and need no reading of the project's graph.
     """
     unplaced = Commit.project_id == run.project_id, Commit.position <= UNPLACED
     new = session.scalars(select(Commit).where(*unplaced)).all()
@@ -33,7 +33,7 @@ def index_run(session: Session, run: Run, replaces: Sequence[str]) -> None:
 
 
 def reindex_commits(session: Session, project: Project) -> None:
-    """Due after a change to the project's runs or default branch. The caller holds `lock_project`."""
+    """Orders all of a project's commits again. The caller holds `lock_project`."""
     was_pushed = Run.pull_request.is_(None) & MOVES_ITS_BRANCH
     tested = session.execute(
         select(Run.commit_id, Run.branch, was_pushed, func.min(Run.id), func.min(Run.created_at))
@@ -79,7 +79,7 @@ def reindex_commits(session: Session, project: Project) -> None:
 
 
 def index_migrated_commits(session: Session) -> None:
-    """Those that a migration left without a place."""
+    """Orders the commits that a migration left without a position."""
     unplaced = select(Commit.id).where(Commit.project_id == Project.id, Commit.position == UNPLACED).exists()
     for project in session.scalars(select(Project).where(unplaced).order_by(Project.id)).all():
         lock_project(session, project)
@@ -93,7 +93,7 @@ def set_default_branch(session: Session, project: Project, branch: str | None) -
 
 
 def _parents_of(session: Session, which: ColumnElement[bool]) -> dict[str, list[str]]:
-    """Of those commits that have any."""
+    """Returns the parents of those selected commits that have any, by hash."""
     first = session.execute(select(Commit.sha, Commit.parent_sha).where(which)).all()
     parents = {sha: [parent_sha] for sha, parent_sha in first if parent_sha}
     # Few commits are merges, so only those are joined.
@@ -105,7 +105,7 @@ def _parents_of(session: Session, which: ColumnElement[bool]) -> dict[str, list[
 
 
 def _abandon(session: Session, run: Run, replaces: Sequence[str]) -> bool:
-    """Marks the branch's runs at the commits that a reset or a force push took from it."""
+    """Marks the branch's runs at the commits that a reset or force push removed. Returns whether any were."""
     if not (run.commit and replaces):
         return False
     on_branch = Run.branch == run.branch, Run.pull_request == run.pull_request, ~Run.abandoned
@@ -135,7 +135,7 @@ def _is_repeat(session: Session, run: Run) -> bool:
 
 
 def _append(session: Session, run: Run, new: Sequence[Commit]) -> bool:
-    """Puts the new commits after all others, unless that would not be their place."""
+    """Puts the new commits after all others and returns True, unless that would not be their place."""
     if any(commit.position != UNPLACED for commit in new):
         return False
     by_sha = {commit.sha: commit for commit in new}
@@ -179,6 +179,7 @@ def _extends_its_branch(session: Session, run: Run, chain: Sequence[Commit], has
 
 
 def _keeps_the_default(run: Run) -> bool:
+    """Whether the run cannot change which branch is guessed to be the default."""
     project = run.project
     if project.default_branch or run.pull_request or run.branch == project.guessed_branch:
         return True

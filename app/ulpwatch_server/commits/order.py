@@ -19,7 +19,7 @@ class Node(NamedTuple):
     # The first parent comes first.
     parents: Sequence[str]
     committed_at: float | None
-    # Of its first run. None if it was only named as an ancestor.
+    # The time of its first run. None if it was only named as an ancestor.
     arrived_at: float | None
 
 
@@ -33,14 +33,17 @@ class Arrangement(NamedTuple):
 
 
 def guess_default(branches: Sequence[str | None]) -> str | None:
-    """From each tested commit's branch, oldest first. None stands for the runs that name no branch."""
+    """Guesses the default branch from each tested commit's branch, oldest first.
+
+    None stands for no branch.
+    """
     counts = Counter(branches)
     usual = next((name for name in COMMON_DEFAULT_BRANCHES if name in counts), None)
     return usual or max(counts, key=counts.__getitem__, default=None)
 
 
 def arrange(nodes: Mapping[str, Node], pushed: Mapping[str, int]) -> Arrangement:
-    """`pushed` has the commits that were tested on the default branch, each with its first run there."""
+    """Orders the commits. `pushed` has those tested on the default branch, each with its first run there."""
     parents = {sha: [each for each in node.parents if each in nodes] for sha, node in nodes.items()}
     walk = parents_first(parents, lambda sha: (_own_time(nodes[sha]), sha))
     times = _times(nodes, parents, walk)
@@ -68,7 +71,7 @@ def arrange(nodes: Mapping[str, Node], pushed: Mapping[str, int]) -> Arrangement
 def ancestors(
     parents: Mapping[Key, Sequence[Key]], starts: Iterable[Key], known: Collection[Key] = ()
 ) -> set[Key]:
-    """With `starts` themselves. The walk stops before `known` commits."""
+    """Returns `starts` and all their ancestors. The walk stops before `known` commits."""
     found: set[Key] = set()
     pending = list(starts)
     while pending:
@@ -109,7 +112,10 @@ def parents_first(parents: dict[str, list[str]], key: Callable[[str], Any]) -> l
 
 
 def _find_cycle(waiting: Mapping[str, Collection[str]]) -> dict[str, str]:
-    """Each commit of one cycle, with its parent there. Every commit in `waiting` has a parent in it."""
+    """Returns each commit of one cycle, with its parent there.
+
+    Every commit in `waiting` has a parent in it.
+    """
     path: dict[str, str] = {}
     sha = min(waiting)
     while sha not in path:
@@ -123,7 +129,7 @@ def _own_time(node: Node) -> float:
 
 
 def _times(nodes: Mapping[str, Node], parents: Parents, walk: list[str]) -> dict[str, float]:
-    """Each commit's time, moved as far as it takes to agree with ancestry."""
+    """Returns each commit's time, moved as far as it takes to agree with ancestry."""
     times = {sha: _own_time(node) for sha, node in nodes.items()}
     for sha in reversed(walk):
         for parent in parents[sha]:
@@ -157,7 +163,10 @@ def _previous_commits(
 
 
 def _surviving_chains(pushed: Sequence[str], previous: Mapping[str, str | None]) -> list[list[str]]:
-    """Each tip with the commits before it, newest first. One that meets a newer tip's is left out."""
+    """Returns each tip with the commits before it, newest first.
+
+    A chain that meets a newer one is left out.
+    """
     covered: set[str] = set()
     for start in pushed:
         parent = previous[start]

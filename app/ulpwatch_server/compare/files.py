@@ -1,3 +1,5 @@
+"""The Compare page. It judges two uploaded files in the request, with no worker, and stores them as a run."""
+
 import re
 import shutil
 from collections.abc import Iterator
@@ -27,7 +29,7 @@ from ulpwatch.tensors.layout import TensorType, parse_shape
 from ulpwatch.tensors.pairing import FilePair, refuse_unused, refuse_unused_by_name
 from ulpwatch_server.auth.callers import Caller, CallerDep
 from ulpwatch_server.db.tables import COMPARE, Result
-from ulpwatch_server.results.check_form import one_check, read_check, rule_choices
+from ulpwatch_server.results.check_form import read_check, rule_choices, single_check_errors
 from ulpwatch_server.results.recording import Record
 from ulpwatch_server.runs.schemas import RunIn
 from ulpwatch_server.runs.submit import submit_run
@@ -36,10 +38,12 @@ from ulpwatch_server.storage.catalog import record_tensors
 from ulpwatch_server.web.dependencies import ServiceDep, render, see_other
 from ulpwatch_server.web.request_limits import form_router
 
-router = APIRouter()
-forms = form_router(lambda settings: settings.max_upload_bytes)
+_EVIDENCE_BYTES = 2**22
 
 FormField = Annotated[str, Form(max_length=1000)]
+
+router = APIRouter()
+forms = form_router(lambda settings: settings.max_upload_bytes)
 
 
 @dataclass
@@ -52,7 +56,7 @@ class CompareForm:
     name: FormField = ""
 
     def stated(self) -> tuple[StatedType, StatedType]:
-        """Of the actual file, and of the reference and its bound."""
+        """Returns the stated type of the actual file, and that of the reference and its bound."""
         with within("shape"):
             sizes = parse_shape(self.shape) if self.shape.strip() else None
         actual = StatedType.parse(self.dtype or None, sizes)
@@ -77,7 +81,7 @@ def compare_uploads(
 ) -> Response:
     project = caller.project or COMPARE
     try:
-        with one_check(), upload_folder(service) as folder:
+        with single_check_errors(), upload_folder(service) as folder:
             check, (own, wide) = read_check(asked.rule, asked.settings), asked.stated()
             uploads = [("actual", actual, own), ("expected", expected, wide)]
             if RULES[check["rule"]].takes_bound:
@@ -87,32 +91,34 @@ def compare_uploads(
             files = FilePair(
                 *(_open_upload(upload, Path(folder, role), stated) for role, upload, stated in uploads)
             )
-            return see_other(compare_files(service, project, files.pick(asked.name.strip() or None), [check]))
+            return see_other(
+                _compare_files(service, project, files.pick(asked.name.strip() or None), [check])
+            )
     except InputError as error:
         return _form_page(service, caller, asked, _without_options(str(error)))
 
 
 def _without_options(message: str) -> str:
-    """The readers of files advise in the words of the command line."""
+    """Rewords the file readers' advice, which names the command line's options."""
     return message.replace("give it with --dtype", "choose its dtype").replace("shape: --shape", "shape")
 
 
 def _open_upload(upload: UploadFile | None, path: Path, stated: StatedType) -> TensorFile:
-    """Of the sender's name, only a plain suffix reaches the disk: it helps to tell the format."""
+    """Only a plain suffix of the sender's file name reaches the disk. It helps to tell the format."""
     if upload is None or not upload.filename:
         raise InputError(f"choose a file as {path.name}")
     suffix = re.search(r"\.[a-zA-Z0-9]{1,16}\Z", upload.filename)
     path = path.with_suffix(suffix[0] if suffix else "")
     with path.open("wb") as copy:
         shutil.copyfileobj(upload.file, copy)
-    return open_file(path, stated, as_label(upload.filename))
+    return open_file(path, stated, _as_label(upload.filename))
 
 
 def _form_page(
     service: Service, caller: Caller, asked: CompareForm, refusal: str | None = None
 ) -> HTMLResponse:
     return render(
-        "compare.html",
+        "compare/files.html",
         status=HTTPStatus.UNPROCESSABLE_ENTITY if refusal else HTTPStatus.OK,
         asked=asked,
         kept_in=caller.project or COMPARE,
@@ -123,16 +129,10 @@ def _form_page(
     )
 
 
-# MERGED: Judges two files in the request, and stores the verdicts as a run, so that no worker is needed.
-
-
-_EVIDENCE_BYTES = 2**22
-
-
-def compare_files(service: Service, project: str, files: FilePair, checks: Checks) -> str:
-    """Returns the path of the result's page, or for many tensors the run's."""
+def _compare_files(service: Service, project: str, files: FilePair, checks: Checks) -> str:
+    """Returns the path of the result's page, or of the run's if the files have many tensors."""
     cases = _Cases(service, checks, many=files.by_name)
-    judged = _many(files, checks, cases) if files.by_name else _one(files, checks, cases)
+    judged = _judge_many(files, checks, cases) if files.by_name else _judge_one(files, checks, cases)
     sources = {"actual": files.actual.label, "expected": files.expected.label}
     posted = [{**case, "params": sources} for case in judged]
     if all(case.get("status") == "error" for case in posted):
@@ -148,13 +148,13 @@ def compare_files(service: Service, project: str, files: FilePair, checks: Check
         return f"/runs/{run.id}" if files.by_name else f"/results/{result.id}"
 
 
-def as_label(text: str) -> str:
-    """A file or a tensor may have a name that a result may not."""
+def _as_label(text: str) -> str:
+    """Makes a file's or a tensor's name fit for a result, which allows fewer names."""
     return (text if text.isprintable() and text.strip() else ascii(text))[:MAX_NAME_LENGTH]
 
 
 class _Cases:
-    """Whole tensors are too large for a posted run, so they go straight to the store, within the budget."""
+    """Builds the cases to post. Whole tensors are too large for that, so they go straight to the store."""
 
     def __init__(self, service: Service, checks: Checks, many: bool) -> None:
         self._store, self._checks, self._many = service.store, checks, many
@@ -175,18 +175,18 @@ class _Cases:
         return {**case, "name": name}
 
 
-def _one(files: FilePair, checks: Checks, cases: _Cases) -> Iterator[Json]:
+def _judge_one(files: FilePair, checks: Checks, cases: _Cases) -> Iterator[Json]:
     tensors, labels = files.read(), (files.actual.label, files.expected.label)
     refuse_unused(files, tensors)
     with label_errors(" and ".join(labels)):
         check_comparable(TensorType.of(tensors["actual"]), TensorType.of(tensors["expected"]))
-    yield cases.case_of(as_label(" against ".join(labels)), judge_pair(tensors, checks))
+    yield cases.case_of(_as_label(" against ".join(labels)), judge_pair(tensors, checks))
 
 
-def _many(files: FilePair, checks: Checks, cases: _Cases) -> Iterator[Json]:
+def _judge_many(files: FilePair, checks: Checks, cases: _Cases) -> Iterator[Json]:
     refuse_unused_by_name(files)
     for result, judged in judge_by_name(files, checks):
-        name, error = as_label(result["name"]), result["error"]
+        name, error = _as_label(result["name"]), result["error"]
         if judged:
             yield cases.case_of(name, judged)
         else:

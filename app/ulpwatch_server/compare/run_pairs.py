@@ -1,4 +1,4 @@
-"""The results of two runs in pairs, and the lists that the comparison page shows of them."""
+"""Pairs the results of two runs, and sorts the pairs into the lists that the comparison shows."""
 
 import math
 from collections import defaultdict
@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from sqlalchemy.orm import Session
 
 from ulpwatch_server.db.tables import Result, Run
-from ulpwatch_server.history.changes import Changes, changes_against, samples_beside
+from ulpwatch_server.history.changes import Changes, changes_against, samples_of_same_code
 from ulpwatch_server.history.samples import Sample, read_samples, what_changed
 from ulpwatch_server.history.transitions import Change
 
@@ -19,7 +19,7 @@ Difference = Literal["nonfinite", "verdict", "noise"]
 
 
 class Pair(NamedTuple):
-    """At least one of `before` and `after` is there."""
+    """One case in both runs. At least one of `before` and `after` is there."""
 
     name: str
     before: Sample | None
@@ -39,7 +39,7 @@ class Pair(NamedTuple):
 
     @property
     def difference(self) -> Difference | None:
-        """What there is to say in place of a factor."""
+        """What to show in place of the ratio, if anything."""
         old, new = self.before, self.after
         if not (old and new and old.settled and new.settled):
             return None
@@ -50,7 +50,7 @@ class Pair(NamedTuple):
         return "noise" if max(_above_noise(old), _above_noise(new)) <= 1 else None
 
     def rank(self, metric: str) -> tuple[float, ...]:
-        """The largest comes first. A factor counts only as far as it reaches above the noise."""
+        """The sort key, largest first. A factor counts only as far as it reaches above the noise."""
         if self.difference in ("nonfinite", "verdict"):
             return 2, _fails(self.after), self.difference == "nonfinite"
         failing = _fails(self.before) or _fails(self.after)
@@ -66,7 +66,7 @@ def _has_nan(sample: Sample) -> bool:
 
 
 def _above_noise(sample: Sample) -> float:
-    """How many times its error is above the noise. A failure is never noise."""
+    """Returns how many times its error is above the noise. A failure is never noise."""
     figures = (sample.tolerance_used, _NOISE_SHARE), (sample.max_ulp, _NOISE_ULP)
     heights = [figure / noise for figure, noise in figures if figure is not None]
     return min(heights) if heights and sample.status == "passed" else math.inf
@@ -82,8 +82,8 @@ class Comparison(NamedTuple):
 
 
 def compare_runs(session: Session, run: Run, other: Run, metric: str) -> Comparison:
-    beside, theirs = samples_beside(session, run), read_samples(session, Result.run_id == other.id)
-    own = [sample for sample in beside if sample.run_id == run.id]
+    same_code, theirs = samples_of_same_code(session, run), read_samples(session, Result.run_id == other.id)
+    own = [sample for sample in same_code if sample.run_id == run.id]
     devices = {
         each.id: sorted({x.device for x in samples}) for each, samples in ((run, own), (other, theirs))
     }
@@ -93,18 +93,22 @@ def compare_runs(session: Session, run: Run, other: Run, metric: str) -> Compari
     if across:
         lists = _differences(pairs)
     else:
-        lists = _changes(changes_against(session, run, beside, other, theirs), pairs)
+        lists = _changes(changes_against(session, run, same_code, other, theirs), pairs)
     uneven = [
         pair for pair in pairs if pair.before and pair.after and pair.before.judged != pair.after.judged
     ]
-    lists |= {"moved": [pair for pair in pairs if _moved(pair, metric)], "uneven": uneven, "all": pairs}
+    lists |= {
+        "moved": [pair for pair in pairs if _error_differs(pair, metric)],
+        "uneven": uneven,
+        "all": pairs,
+    }
     titles = _titles(run, other, across)
     shared = sum(bool(pair.before and pair.after) for pair in pairs)
     return Comparison({name: lists[name] for name in titles}, titles, across, devices, shared)
 
 
 def _titles(run: Run, other: Run, across: bool) -> dict[str, str]:
-    """In the page's order. Between devices nothing is new or fixed."""
+    """Returns the lists' titles in the page's order. Between devices nothing is new or fixed."""
     if across:
         return {
             "new_failures": f"Failing only in run {run.id}",
@@ -132,7 +136,7 @@ def _titles(run: Run, other: Run, across: bool) -> dict[str, str]:
 
 
 def _pairs(own: Sequence[Sample], theirs: Sequence[Sample], common: Container[str]) -> list[Pair]:
-    """By name, which is unique in a run. A case that moved between two devices that both have is a change."""
+    """Pairs by name, which is unique in a run, unless the case moved between devices that both runs have."""
     unpaired, pairs = {old.name: old for old in theirs}, []
     for new in own:
         old = unpaired.get(new.name)
@@ -142,7 +146,7 @@ def _pairs(own: Sequence[Sample], theirs: Sequence[Sample], common: Container[st
 
 
 def _changes(found: Changes, pairs: Sequence[Pair]) -> dict[str, list[Pair]]:
-    """In the order of `pairs`."""
+    """Returns the lists of `found` as pairs, in the order of `pairs`."""
     places = {(x.name, sample.device): n for n, x in enumerate(pairs) if (sample := x.after or x.before)}
     lists = {}
     for name, changes in found.lists.items():
@@ -166,6 +170,6 @@ def _fails(sample: Sample | None) -> bool:
     return sample is not None and sample.status in ("failed", "error")
 
 
-def _moved(pair: Pair, metric: str) -> bool:
-    """A crash has no figure, and NaN is in none."""
+def _error_differs(pair: Pair, metric: str) -> bool:
+    """Whether the error differs. A crash has no figure, and no figure includes NaN."""
     return pair.difference in ("nonfinite", "verdict") or pair.ratio(metric) not in (None, 1)

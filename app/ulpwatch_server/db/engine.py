@@ -1,4 +1,4 @@
-"""Connections, transactions and the column types that every table shares."""
+"""Connections and transactions, on SQLite or PostgreSQL, and the SQL helpers that work on both."""
 
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
@@ -49,7 +49,7 @@ class Database:
             )
         except (sa.exc.ArgumentError, ImportError, TypeError, ValueError) as error:
             raise InputError(str(error), "ULPWATCH_DATABASE_URL") from None
-        self._files = SqliteFiles(self.engine) if self.engine.dialect.name == "sqlite" else None
+        self._files = _SqliteFileWatch(self.engine) if self.engine.dialect.name == "sqlite" else None
         if self._files:
             sa.event.listen(self.engine, "connect", _configure_sqlite)
             sa.event.listen(self.engine, "begin", _begin_sqlite)
@@ -62,14 +62,14 @@ class Database:
 
     @contextmanager
     def writing(self) -> Iterator[Session]:
-        """One transaction, committed when the block ends."""
+        """Opens one transaction, which is committed when the block ends."""
         with Session(self._writer, expire_on_commit=False) as session, session.begin():
             yield session
         # A commit to a file that was deleted meanwhile must not be acknowledged.
         self.check_files()
 
     def check_files(self) -> None:
-        """Raises, as for any outage, if SQLite's files are gone."""
+        """Raises, as for any outage, if SQLite's files were deleted or replaced."""
         if self._files:
             self._files.check()
 
@@ -94,33 +94,33 @@ class Database:
 
 
 def database_time(session: Session) -> datetime:
-    """The database's clock, on which all hosts agree. SQLite's is this host's."""
+    """Returns the time by the database's clock, on which all hosts agree. SQLite's is this host's."""
     if session.get_bind().dialect.name == "sqlite":
         return now()
     return session.connection().execute(_CLOCK).scalar_one()
 
 
 def use_write_ahead_log(engine: sa.Engine) -> None:
-    """Lets SQLite read during a write. It lasts, and fails under contention, so it is done once at start."""
+    """Lets SQLite read during a write. This persists, and fails under contention, so call it at start."""
     if engine.dialect.name == "sqlite":
         with engine.connect() as connection:
             connection.connection.cursor().execute("PRAGMA journal_mode=WAL")
 
 
 def insert_missing(session: Session, model: type[DeclarativeBase], rows: Sequence[Json]) -> None:
-    """Adds those rows whose unique keys are new, even while another process does the same."""
+    """Inserts the rows whose unique keys are new, even while another process does the same."""
     insert = sqlite.insert if session.get_bind().dialect.name == "sqlite" else postgresql.insert
     if rows:
         session.execute(insert(model).on_conflict_do_nothing(), rows)
 
 
 def in_ids(column: sa.SQLColumnExpression[Any], ids: Iterable[int]) -> sa.ColumnElement[bool]:
-    """Writes the numbers into the statement, since databases limit its parameters."""
+    """`column IN (ids)`, with the numbers inline, since databases limit a statement's parameters."""
     return column.in_(sa.bindparam(None, sorted(ids), expanding=True, literal_execute=True))
 
 
 def _timeouts(url: sa.URL) -> dict[str, str]:
-    """Those that the URL does not set."""
+    """Returns the libpq timeouts that the URL does not set."""
     known = _LIBPQ_TIMEOUTS if "psycopg" in url.get_driver_name() else {}
     return {name: value for name, value in known.items() if name not in url.query}
 
@@ -139,17 +139,16 @@ def _begin_sqlite(connection: sa.Connection) -> None:
     )
 
 
-# MERGED: Notices when an open database's files are deleted or replaced. SQLite would go on writing to them.
+class _SqliteFileWatch:
+    """Notices when an open database's files are deleted or replaced. SQLite would go on writing to them."""
 
-
-class SqliteFiles:
     def __init__(self, engine: sa.Engine) -> None:
         self._main = Path(str(engine.url.database)).absolute()
         self._paths = [Path(f"{self._main}{ending}") for ending in ("", "-wal", "-shm")]
         # Each file's inode and size when it was last looked at.
         self._seen: dict[Path, tuple[int, int]] = {}
         self._connections: set[int] = set()
-        # Before connecting too, which would create an empty database in place of the lost one.
+        # Checked before connecting too, since that would create an empty database in place of the lost one.
         for event in ("do_connect", "begin"):
             sa.event.listen(engine, event, self.check)
         sa.event.listen(engine, "connect", lambda connection, _: self._connections.add(id(connection)))
@@ -157,11 +156,11 @@ class SqliteFiles:
 
     def check(self, *_: object) -> None:
         for path in self._paths if self._connections else ():
-            if not self._is_as_before(path):
+            if not self._is_unchanged(path):
                 lost = sqlite3.OperationalError(f"{path} was deleted or replaced while it was open")
                 raise sa.exc.OperationalError(None, None, lost)
 
-    def _is_as_before(self, path: Path) -> bool:
+    def _is_unchanged(self, path: Path) -> bool:
         # Read first, since another thread may note a later size meanwhile.
         before = self._seen.get(path)
         try:

@@ -1,4 +1,4 @@
-"""Tells the faults that pass by themselves, such as a restart or a full disk, from bugs and bad input."""
+"""Tells temporary faults, such as a database's restart or a full disk, from bugs and bad input."""
 
 import sqlite3
 from typing import Literal
@@ -19,11 +19,12 @@ _SQLITE_UNAVAILABLE = (
 _POSTGRES_FULL = "53100"
 # By how the SQLSTATE starts: connections, deadlocks, resources, shutdowns, I/O, a standby and two timeouts.
 _POSTGRES_UNAVAILABLE = ("08", "40", "53", "57", "58", "25006", "25P03", "55P03")
-# Python and botocore each have their own, with no base in common, and botocore is optional.
+# Matched by name: Python's and botocore's classes have no base in common, and botocore is optional.
 _UNREACHABLE = {"ConnectionError", "TimeoutError", "HTTPClientError"}
 
 
 def outage_of(error: BaseException) -> Outage | None:
+    """Returns the kind of outage that caused the error, or None if it is no outage."""
     if isinstance(error, DBAPIError):
         return _of_database(error)
     if isinstance(error, OSError) and says_disk_is_full(str(error)):

@@ -10,20 +10,20 @@ from ulpwatch_server.db.engine import Database
 
 
 def known_revisions() -> list[str]:
-    """The newest first."""
+    """Returns this program's migrations, newest first."""
     scripts = Path(str(files("ulpwatch_server.migrations"))).glob("versions/[0-9]*.py")
     return sorted((script.name.partition("_")[0] for script in scripts), reverse=True)
 
 
 def table_names(database: Database) -> list[str]:
-    """Creates no SQLite file by looking."""
+    """Lists the tables. Unlike connecting, this creates no SQLite file."""
     if database.engine.dialect.name == "sqlite" and not Path(database.engine.url.database or "").is_file():
         return []
     return sa.inspect(database.engine).get_table_names()
 
 
 def revision_of(database: Database) -> str:
-    """Refuses a database that is empty, or newer than this program."""
+    """Returns the database's migration. Raises InputError if it is empty, or newer than this program."""
     if "alembic_version" not in table_names(database):
         raise InputError(f"there is no data in {database.engine.url}. Give --data or ULPWATCH_DATABASE_URL.")
     with database.reading() as session:

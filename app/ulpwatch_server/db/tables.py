@@ -1,3 +1,5 @@
+"""All the tables. A change here needs a migration in `migrations/versions/`."""
+
 from datetime import datetime
 from typing import Any, ClassVar, Literal, get_args
 
@@ -11,7 +13,7 @@ from ulpwatch.tensors.dtypes import DTYPES
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch_server.db.engine import UtcDateTime, now
 
-# The positions of a new commit, and of one that has to be placed again because more is known of it.
+# `Commit.position` of a new commit, and of one that must be ordered again because more is known of it.
 UNPLACED, OUTDATED = 0, -1
 
 Status = Literal["queued", "running", "passed", "failed", "error", "unsupported", "unchecked", "cancelled"]
@@ -20,16 +22,18 @@ STATUSES: tuple[str, ...] = get_args(Status)
 MAX_ATTEMPTS = 3
 # The `error_kind` of an unchecked result whose check could not have failed.
 NO_VERDICT = "no_verdict"
-_VERDICT = ("status", "error_kind")
-_TURN = ("status", "queue", "run_id", "id")
-_WAITING = text("due_at IS NOT NULL")
+_VERDICT_COLUMNS = ("status", "error_kind")
+_QUEUE_ORDER = ("status", "queue", "run_id", "id")
+_UNFINISHED = text("due_at IS NOT NULL")
 
-Kind = Literal["known_failure", "accepted_drift"]
+AcknowledgementKind = Literal["known_failure", "accepted_drift"]
 
+# Joins a backend and a device label in a queue's name.
 LABEL_MARK = "@"
-# Starts the queues of code that the admin did not post. A worker without a sandbox takes none of them.
+# The prefix of the queues for code that the admin did not post. Only a sandboxed worker takes from them.
 SANDBOXED = "sandboxed/"
-# The project for a token that has none. In any other it is the branch, so that no real one is affected.
+# The project of a file comparison whose token has none. In any other project it is the branch, so that no
+# real branch is affected.
 COMPARE = "compare"
 
 # SQLite numbers rows by itself only for a key declared as INTEGER, which there has 64 bits.
@@ -67,26 +71,26 @@ class Project(Base):
 
     @property
     def trunk(self) -> str | None:
-        """The default branch in force. None stands for the runs that name no branch."""
+        """The default branch, as stated or else as guessed. None stands for the runs that name no branch."""
         return self.default_branch or self.guessed_branch
 
 
 class Commit(Base):
-    """One that was tested, or that a run named as an ancestor."""
+    """A commit that was tested, or that a run named as an ancestor."""
 
     __tablename__ = "commits"
     __table_args__ = (UniqueConstraint("project_id", "sha"), Index(None, "project_id", "position"))
 
     id: Mapped[int] = mapped_column(primary_key=True)
     project_id: Mapped[int] = mapped_column(ForeignKey("projects.id"))
-    # The views join by it.
+    # Indexed, because the SQL views join by it.
     sha: Mapped[str] = mapped_column(index=True)
     # The first parent. `CommitParent` has them all.
     parent_sha: Mapped[str | None]
-    # A run has stated all its parents, and not only the first.
+    # Whether a run has stated all its parents, and not only the first.
     parents_known: Mapped[bool] = mapped_column(server_default=false())
     committed_at: Mapped[datetime | None]
-    # The rest is derived by `ulpwatch_server.commits.commit_index`, and changes as runs tell more: see `order.Arrangement`.
+    # `commits.commit_index` derives these three, which change as runs tell more. See `order.Arrangement`.
     position: Mapped[int] = mapped_column(server_default="0")
     on_trunk: Mapped[bool] = mapped_column(server_default=false())
     landed_run_id: Mapped[int | None]
@@ -114,7 +118,7 @@ class Series(Base):
 
 
 class Run(Base):
-    """Its status is derived from its results, so the two cannot disagree."""
+    """The cases that were submitted together. Its status is derived from its results, and is not stored."""
 
     __tablename__ = "runs"
     __table_args__ = (
@@ -130,7 +134,7 @@ class Run(Base):
     builds_on_id: Mapped[int | None]
     # Its commit was taken from its branch by a reset or a force push.
     abandoned: Mapped[bool] = mapped_column(server_default=false())
-    # The name of a suite that it ran whole.
+    # The name of the suite, if the run had all its cases.
     suite: Mapped[str | None]
     branch: Mapped[str | None]
     device: Mapped[str | None]
@@ -138,7 +142,7 @@ class Run(Base):
     build_url: Mapped[str | None]
     # The run whose cases this one repeats, all or some of them.
     rerun_of: Mapped[int | None]
-    # The service's admin posted it, and any run that it repeats. Only then may its code run unsandboxed.
+    # Whether the service's admin posted it and any run that it repeats. Only then may it run unsandboxed.
     by_admin: Mapped[bool] = mapped_column(server_default=false())
     idempotency_key: Mapped[str | None]
     request_digest: Mapped[str]
@@ -147,9 +151,14 @@ class Run(Base):
     project: Mapped[Project] = relationship(lazy="joined", innerjoin=True)
     commit: Mapped[Commit | None] = relationship(lazy="joined")
 
+    @property
+    def is_file_comparison(self) -> bool:
+        """Whether it came from the Compare page."""
+        return COMPARE in (self.project.name, self.branch) and not self.commit
+
 
 class StoredCase(Base):
-    """A case as it was submitted, before its sweep. Its results share it."""
+    """A case as it was submitted, before its sweep was expanded. The results of its points share it."""
 
     __tablename__ = "cases"
 
@@ -196,10 +205,12 @@ class Result(ReportColumns, Base):
         Index(None, "series_id", "id"),
         Index(None, "finished_at"),
         # A row fills a page with its report, so these two hold all that history searches by.
-        Index("ix_results_by_run", "run_id", "series_id", *_VERDICT, "max_abs", "rmse", "inputs_digest"),
-        Index("ix_results_by_series", "series_id", "run_id", *_VERDICT),
+        Index(
+            "ix_results_by_run", "run_id", "series_id", *_VERDICT_COLUMNS, "max_abs", "rmse", "inputs_digest"
+        ),
+        Index("ix_results_by_series", "series_id", "run_id", *_VERDICT_COLUMNS),
         # Partial, or SQLite would answer IS NOT NULL by reading every row.
-        Index("ix_results_unfinished", *_TURN, sqlite_where=_WAITING, postgresql_where=_WAITING),
+        Index("ix_results_unfinished", *_QUEUE_ORDER, sqlite_where=_UNFINISHED, postgresql_where=_UNFINISHED),
         *(Index(None, column) for column in ("tolerance_used", "max_abs", "max_rel", "max_ulp", "rmse")),
     )
 
@@ -223,7 +234,7 @@ class Result(ReportColumns, Base):
     # Counts claims and only grows, so that a worker that lost its lease can write nothing.
     attempt: Mapped[int] = mapped_column(default=0)
     attempts_left: Mapped[int] = mapped_column(default=MAX_ATTEMPTS)
-    # No longer used.
+    # Unused. Released databases have the column.
     resends: Mapped[int] = mapped_column(default=0)
     worker: Mapped[str | None]
     # Set until the status is final. For a running job it is when its lease ends.
@@ -237,7 +248,7 @@ class Result(ReportColumns, Base):
     checks_digest: Mapped[str]
     kernel_seconds: Mapped[float | None]
     error_kind: Mapped[str | None]
-    # Of a failure that has a report: its likeliest cause, and the sentence that says it.
+    # For a failure that has a report: its likeliest cause, and the sentence that explains it.
     cause: Mapped[str | None]
     headline: Mapped[str | None]
 
@@ -265,7 +276,7 @@ class Part(ReportColumns, Base):
 
 
 class Acknowledgement(Base):
-    """An engineer's word on a failure or a drift. A withdrawn one stays on record."""
+    """An engineer's note that a failure is known or a drift accepted. A withdrawn one stays on record."""
 
     __tablename__ = "acknowledgements"
     __table_args__ = (Index(None, "project_id", "id"),)
@@ -277,12 +288,12 @@ class Acknowledgement(Base):
     kind: Mapped[str]
     note: Mapped[str]
     link: Mapped[str | None]
-    # As stated. `token` is what the service can vouch for.
+    # `author` is whatever the request said. `token` is the name of the token that it used.
     author: Mapped[str | None]
     token: Mapped[str]
     created_at: Mapped[datetime] = mapped_column(default=now)
     withdrawn_at: Mapped[datetime | None]
-    # It then covers that result alone, so that taking an xfail mark away takes effect at once.
+    # If true, it covers that result alone, so that removing an xfail mark takes effect at once.
     posted_with_result: Mapped[bool] = mapped_column(server_default=false())
 
     series: Mapped[Series] = relationship(lazy="joined", innerjoin=True)
@@ -308,7 +319,7 @@ class StoredTensor(Base):
 
 
 class TensorUse(Base):
-    """When a file was last stored, asked after or named by a run. No project need have claimed it yet."""
+    """When a file was last stored, looked up or named by a run, whether or not a project has claimed it."""
 
     __tablename__ = "tensor_uses"
 
@@ -317,7 +328,7 @@ class TensorUse(Base):
 
 
 class StoreStamp(Base):
-    """A random name that this database has left in its store. See app/tensors/ownership.py."""
+    """A random name that this database has left in its store. See `storage.ownership`."""
 
     __tablename__ = "store_stamps"
 
@@ -326,7 +337,7 @@ class StoreStamp(Base):
 
 
 class Worker(Base):
-    """The row outlives the worker, so that the cases of a label wait for it and do not run elsewhere."""
+    """A registered worker. The row outlives it, so that its label's cases wait and do not run elsewhere."""
 
     __tablename__ = "workers"
 
@@ -345,6 +356,7 @@ class Worker(Base):
 
     @property
     def queues(self) -> list[str]:
+        """The queues that it takes cases from."""
         routes = [device["route"] for device in self.devices if device["works"]]
         routes += [route + LABEL_MARK + label for route in routes for label in self.labels]
         sandboxed = [] if self.isolation == "none" else [SANDBOXED + route for route in routes]
@@ -352,7 +364,7 @@ class Worker(Base):
 
 
 class Token(Base):
-    """A revoked one stays, since acknowledgements name it."""
+    """An access token. A revoked one stays, since acknowledgements name it."""
 
     __tablename__ = "tokens"
 
@@ -380,12 +392,10 @@ class SignIn(Base):
 
 
 class MetricTotals(Base):
+    """The running totals behind `/metrics`, in a single row. See `monitoring.totals`."""
+
     __tablename__ = "tallies"
 
     id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
     through: Mapped[datetime]
     totals: Mapped[Json]
-
-
-def is_comparison(run: Run) -> bool:
-    return COMPARE in (run.project.name, run.branch) and not run.commit

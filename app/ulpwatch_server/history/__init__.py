@@ -1,1 +1,4 @@
-"""Series over commits: baselines, changes, drift, and what engineers have acknowledged."""
+"""Results followed over commits: baselines, changes, drift and acknowledged failures.
+
+Start with `samples.py`, which defines the terms. docs/explanation/history.md has the rules.
+"""

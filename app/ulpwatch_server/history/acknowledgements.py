@@ -1,4 +1,8 @@
-"""Known failures and accepted drifts."""
+"""Known failures and accepted drifts: recording them, and finding which results each one covers.
+
+An engineer marks one result. The mark also covers the same failure or drift at other commits, until the case
+is fixed or gets far worse.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
@@ -17,13 +21,25 @@ from ulpwatch_server.history.samples import Sample, ever_passed, passes, read_sa
 from ulpwatch_server.history.transitions import worsened
 from ulpwatch_server.web.dependencies import Paging
 
+# Errors this close are the same rise or failure, seen before and after a merge. A further doubling is not.
+_SAME_LEVEL = 1.5
+# A position after that of any commit.
+_NEWEST = MAX_ID - 1
+# The marked result, its run and its commit. Made once, because aliases are slow to make.
+_MARKED = aliased(Result), aliased(Run), aliased(Commit)
+
 
 def acknowledge(session: Session, result_id: int, kind: str, **record: str | None) -> Acknowledgement:
-    """`record` is the note, link, author and token. Saying the same again, as a retry does, adds nothing."""
+    """`record` has the note, link, author and token.
+
+    Repeating the same one, as a retry does, adds nothing.
+    """
     sample = next(iter(read_samples(session, Result.id == result_id)), None)
     if sample is None:
         raise NotFoundError(f"There is no result {result_id}.")
-    state = "an infrastructure error" if sample.standing == "infrastructure" else f"status {sample.status}"
+    state = (
+        "an infrastructure error" if sample.detailed_status == "infrastructure" else f"status {sample.status}"
+    )
     if kind == "known_failure" and not sample.broken:
         raise InputError(f"result {result_id} has {state}, so it is no failure of the kernel", "kind")
     if kind == "accepted_drift" and sample.status != "passed":
@@ -33,11 +49,11 @@ def acknowledge(session: Session, result_id: int, kind: str, **record: str | Non
     columns = {"series_id": sample.series_id, "result_id": result_id, "kind": kind, **record}
     if same := session.scalar(select(Acknowledgement).filter_by(withdrawn_at=None, **columns)):
         return same
-    made = Acknowledgement(project_id=project.id, **columns)
-    session.add(made)
+    created = Acknowledgement(project_id=project.id, **columns)
+    session.add(created)
     session.flush()
-    session.refresh(made)
-    return made
+    session.refresh(created)
+    return created
 
 
 def withdraw(session: Session, acknowledgement_id: int) -> Acknowledgement:
@@ -49,7 +65,7 @@ def withdraw(session: Session, acknowledgement_id: int) -> Acknowledgement:
 
 
 def list_acknowledgements(session: Session, project: Project, paging: Paging) -> Sequence[Acknowledgement]:
-    """Newest first, with those that were withdrawn, and without those that were posted with their result."""
+    """Newest first. Withdrawn ones are included, and those that were posted with their result are not."""
     query = select(Acknowledgement).where(
         Acknowledgement.project_id == project.id, ~Acknowledgement.posted_with_result
     )
@@ -58,19 +74,8 @@ def list_acknowledgements(session: Session, project: Project, paging: Paging) ->
     return session.scalars(query.order_by(Acknowledgement.id.desc()).limit(paging.limit + 1)).all()
 
 
-# MERGED: Which results a known failure or an accepted drift covers.
-
-
-# Errors this close are the same rise or failure, seen before and after a merge. A further doubling is not.
-_SAME_LEVEL = 1.5
-# A position after that of any commit.
-_NEWEST = MAX_ID - 1
-# The result that was marked, its run and its commit. Aliases are slow to make.
-_MARKED = aliased(Result), aliased(Run), aliased(Commit)
-
-
-class _Place(NamedTuple):
-    """Where a result's run stands to the default branch."""
+class _RunPosition(NamedTuple):
+    """Where a result's run lies relative to the default branch."""
 
     run: Run
     on_trunk: bool
@@ -80,7 +85,10 @@ class _Place(NamedTuple):
     contains: set[int]
 
     def follows(self, other: Run) -> bool:
-        """A rebase keeps the branch, and a merge queue the pull request."""
+        """Whether this run continues the other's work.
+
+        A rebase keeps the branch, a merge queue the pull request.
+        """
         if other.commit_id in self.contains or not (other.branch or other.pull_request):
             return True
         if self.run.pull_request and other.pull_request:
@@ -88,23 +96,25 @@ class _Place(NamedTuple):
         return self.run.branch == other.branch
 
 
-class _Stretch(NamedTuple):
+class _TrunkRange(NamedTuple):
     """The positions of the trunk at which a known failure holds, from `start` to before `fixed_at`."""
 
     start: int
     fixed_at: int
     # For one that was marked on a branch, the first result with which that branch passed again.
-    mended_by: int
+    branch_fix_id: int
 
 
 class _Scope(NamedTuple):
+    """An acknowledgement, with all that decides which results it covers."""
+
     record: Acknowledgement
     marked: Sample
-    place: _Place
-    stretch: _Stretch | None
+    place: _RunPosition
+    trunk_range: _TrunkRange | None
 
-    def covers(self, sample: Sample, place: _Place) -> bool:
-        marked, stretch = self.marked, self.stretch
+    def covers(self, sample: Sample, place: _RunPosition) -> bool:
+        marked, trunk_range = self.marked, self.trunk_range
         if self.record.posted_with_result:
             return sample.id == marked.id
         if sample.broken != marked.broken or (sample.broken and not marked.broke_like(sample)):
@@ -113,20 +123,20 @@ class _Scope(NamedTuple):
             return True
         levels = (sample.max_abs or 0, marked.max_abs or 0), (sample.rmse or 0, marked.rmse or 0)
         same_level = all(max(pair) <= _SAME_LEVEL * min(pair) for pair in levels)
-        if stretch is None:
+        if trunk_range is None:
             return same_level and not (self.place.on_trunk and place.on_trunk)
         if self.place.on_trunk:
-            return stretch.start <= place.fork < stretch.fixed_at
+            return trunk_range.start <= place.fork < trunk_range.fixed_at
         # One branch's failure must not excuse whatever another does to the same case.
-        follows = place.follows(self.place.run) and sample.id < stretch.mended_by
-        is_current = marked.id < sample.id and place.fork < stretch.fixed_at
-        return same_level and is_current and (follows or stretch.start <= place.fork)
+        follows = place.follows(self.place.run) and sample.id < trunk_range.branch_fix_id
+        is_current = marked.id < sample.id and place.fork < trunk_range.fixed_at
+        return same_level and is_current and (follows or trunk_range.start <= place.fork)
 
 
-def acknowledged(
+def acknowledgements_for(
     session: Session, samples: Collection[Sample], past_the_fix: Container[int] = ()
 ) -> dict[int, Acknowledgement]:
-    """By result, the newest acknowledgement in force for each of these failures and drifts.
+    """Returns the newest acknowledgement in force for each of these failures and drifts, by result id.
 
     The series in `past_the_fix` may have the default branch's fix, whatever their merge base is.
     """
@@ -140,12 +150,12 @@ def acknowledged(
     marked = {x.id: x for x in read_samples(session, in_ids(Result.id, (each.result_id for each in records)))}
     marked_series = {record.series_id for record in records}
     samples = [sample for sample in samples if sample.series_id in marked_series]
-    places = _places(session, {sample.run_id for sample in (*samples, *marked.values())})
+    places = _run_positions(session, {sample.run_id for sample in (*samples, *marked.values())})
     known = {x.id: places[marked[x.result_id].run_id] for x in records if x.kind == "known_failure"}
-    stretches, scopes = _stretches(session, known), defaultdict(list)
+    ranges, scopes = _trunk_ranges(session, known), defaultdict(list)
     for record in records:
         own = marked[record.result_id]
-        scopes[record.series_id].append(_Scope(record, own, places[own.run_id], stretches.get(record.id)))
+        scopes[record.series_id].append(_Scope(record, own, places[own.run_id], ranges.get(record.id)))
     matches = []
     for sample in samples:
         place = places[sample.run_id]
@@ -155,7 +165,7 @@ def acknowledged(
     return {x.id: scope.record for scope, x in reversed(matches) if (scope.marked.id, x.id) not in worse}
 
 
-def _places(session: Session, run_ids: Iterable[int]) -> dict[int, _Place]:
+def _run_positions(session: Session, run_ids: Iterable[int]) -> dict[int, _RunPosition]:
     runs = session.scalars(select(Run).where(in_ids(Run.id, run_ids))).all()
     tips = {
         run.id: [commit_id for commit_id in (run.commit_id, run.builds_on_id) if commit_id]
@@ -165,15 +175,15 @@ def _places(session: Session, run_ids: Iterable[int]) -> dict[int, _Place]:
     ancestry, places = Ancestry(session, {tip for own in tips.values() for tip in own}), {}
     for run in runs:
         if run.commit and run.commit.on_trunk:
-            places[run.id] = _Place(run, True, run.commit.position, set())
+            places[run.id] = _RunPosition(run, True, run.commit.position, set())
         else:
             fork = max((ancestry.links[tip].fork for tip in tips[run.id]), default=0)
-            places[run.id] = _Place(run, False, fork or _NEWEST, ancestry.contained_in(tips[run.id]))
+            places[run.id] = _RunPosition(run, False, fork or _NEWEST, ancestry.contained_in(tips[run.id]))
     return places
 
 
-def _stretches(session: Session, known: Mapping[int, _Place]) -> dict[int, _Stretch]:
-    """By acknowledgement. A branch's failure reaches the trunk where that next fails in the same way."""
+def _trunk_ranges(session: Session, known: Mapping[int, _RunPosition]) -> dict[int, _TrunkRange]:
+    """Returns each known failure's range. One from a branch reaches the trunk where that next fails alike."""
     marked, marked_run, own = _MARKED
     same_series = Result.series_id == Acknowledgement.series_id
 
@@ -199,7 +209,7 @@ def _stretches(session: Session, known: Mapping[int, _Place]) -> dict[int, _Stre
     on_branch = known.keys() - on_trunk.keys()
     last_good = each(first_pass(Commit.position.desc(), Commit.position < own.position), on_trunk)
     last_good |= each(first_pass(Commit.position.desc(), Commit.landed_run_id <= marked.run_id), on_branch)
-    mending = (
+    branch_fix = (
         select(func.min(Result.id))
         .join(Result.run)
         .join(Run.commit)
@@ -207,12 +217,16 @@ def _stretches(session: Session, known: Mapping[int, _Place]) -> dict[int, _Stre
         .where(Run.branch == marked_run.branch, Commit.position > own.position)
         .correlate_except(Result, Run, Commit)
     )
-    mended = each(mending.scalar_subquery(), on_branch)
+    branch_fixes = each(branch_fix.scalar_subquery(), on_branch)
     errors = func.coalesce(Result.max_abs, 0), func.coalesce(marked.max_abs, 0)
-    alike = and_(Result.status == marked.status, *(a / _SAME_LEVEL <= b for a, b in (errors, errors[::-1])))
-    fails = has_result(same_series, alike, Result.id < given(mended, MAX_ID))
+    same_failure = and_(
+        Result.status == marked.status, *(a / _SAME_LEVEL <= b for a, b in (errors, errors[::-1]))
+    )
+    fails = has_result(same_series, same_failure, Result.id < given(branch_fixes, MAX_ID))
     arrived = each(first(Commit.position, Commit.position > given(last_good, 0), fails), on_branch)
     failing_at = on_trunk | arrived
     fixed_at = each(first_pass(Commit.position, Commit.position > given(failing_at, 0)), failing_at)
     starts = {key: last_good.get(key, 0) + 1 for key in on_trunk} | arrived
-    return {key: _Stretch(*(x.get(key, MAX_ID) for x in (starts, fixed_at, mended))) for key in known}
+    return {
+        key: _TrunkRange(*(x.get(key, MAX_ID) for x in (starts, fixed_at, branch_fixes))) for key in known
+    }

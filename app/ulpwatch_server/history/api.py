@@ -1,3 +1,5 @@
+"""The API's routes for changes, history and acknowledgements, and their JSON."""
+
 from datetime import datetime
 from http import HTTPStatus
 from typing import Annotated, Literal, Self
@@ -12,7 +14,7 @@ from ulpwatch.jsonable import Json, jsonable
 from ulpwatch.validation import Model
 from ulpwatch_server.auth.callers import TokenName
 from ulpwatch_server.db.lookups import get_project, get_run, get_series
-from ulpwatch_server.db.tables import Acknowledgement, Kind, Result, Series
+from ulpwatch_server.db.tables import Acknowledgement, AcknowledgementKind, Result, Series
 from ulpwatch_server.history.acknowledgements import acknowledge, list_acknowledgements, withdraw
 from ulpwatch_server.history.changes import Changes, changes_of, changes_of_result
 from ulpwatch_server.history.drift import Drift
@@ -27,10 +29,14 @@ from ulpwatch_server.web.dependencies import (
     SessionDep,
     WebLink,
 )
-from ulpwatch_server.web.request_limits import SMALL_BODY_BYTES, write_router
+from ulpwatch_server.web.request_limits import write_router
 
-MAX_NOTE_LENGTH = 2000
+_MAX_NOTE_LENGTH = 2000
+
 Figure = Annotated[float, PlainSerializer(jsonable, return_type=float | Literal["Infinity"])]
+
+reads = APIRouter()
+writes = write_router()
 
 
 def _readable(note: str) -> str:
@@ -42,15 +48,15 @@ def _readable(note: str) -> str:
 class AcknowledgementIn(Model):
     model_config = ConfigDict(defer_build=False)
 
-    kind: Kind
-    note: Annotated[str, Field(max_length=MAX_NOTE_LENGTH), AfterValidator(_readable)]
+    kind: AcknowledgementKind
+    note: Annotated[str, Field(max_length=_MAX_NOTE_LENGTH), AfterValidator(_readable)]
     link: WebLink | None = None
     author: Label | None = None
 
 
 class AcknowledgementOut(BaseModel):
     id: int
-    kind: Kind
+    kind: AcknowledgementKind
     result_id: int
     name: str
     device: str
@@ -230,10 +236,6 @@ class HistoryOut(Page[StepOut]):
         )
 
 
-reads = APIRouter()
-writes = write_router(lambda _: SMALL_BODY_BYTES)
-
-
 @reads.get("/runs/{run_id:id}/changes")
 def read_changes(run_id: int, session: SessionDep, base_url: BaseUrl) -> ChangesOut:
     """What broke, was fixed or drifted since the baseline, and the verdict of each gate."""
@@ -262,14 +264,14 @@ def create_acknowledgement(
 ) -> AcknowledgementOut:
     """Marks a failure as known, or accepts a drift."""
     with service.database.writing() as session:
-        made = acknowledge(session, result_id, **body.model_dump(), token=token)
+        created = acknowledge(session, result_id, **body.model_dump(), token=token)
         if body.kind == "accepted_drift":
-            _require_drift(session, session.get_one(Result, result_id), made.series)
-        return AcknowledgementOut.of(made)
+            _require_drift(session, session.get_one(Result, result_id), created.series)
+        return AcknowledgementOut.of(created)
 
 
 def _require_drift(session: Session, result: Result, series: Series) -> None:
-    """Or else it would accept in advance a rise that nobody has seen."""
+    """Without this check, a drift could be accepted before anyone has seen it."""
     run = get_run(session, result.run_id)
     listed, _ = changes_of_result(session, run, series.id)
     if not ("drifted" in listed or drifted_at(session, run, series)):

@@ -1,17 +1,15 @@
 """What a run changed against its baseline, and whether CI should let it through."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
-from ulpwatch.execution.result import run_status
 from ulpwatch_server.commits.lineage import Lineage, commit_lineage
 from ulpwatch_server.db.tables import Result, Run
-from ulpwatch_server.history.acknowledgements import acknowledged
-from ulpwatch_server.history.baseline import Baseline, Doubt, doubts, find_baseline, sharing_series
+from ulpwatch_server.history.acknowledgements import acknowledgements_for
+from ulpwatch_server.history.baseline import Baseline, Doubt, find_baseline, find_doubts, sharing_series
 from ulpwatch_server.history.drift import Drift
 from ulpwatch_server.history.samples import (
     Sample,
@@ -20,19 +18,40 @@ from ulpwatch_server.history.samples import (
     drift_of,
     grouped,
     read_samples,
+    status_of,
     what_changed,
 )
 from ulpwatch_server.history.state import State, earlier_states
 from ulpwatch_server.history.transitions import Change, lists_of, passed_by_chance, same_failure_in, worsened
 
-LISTS = (
+_LISTS = (
     *("new_failures", "fixed", "still_failing", "drifted", "flaky"),
     *("added", "missing", "redefined", "not_run"),
 )
+_GONE_MESSAGE = "The baseline has this case, and this run does not."
+_DOUBT_MESSAGES = {
+    "broke_again": "It fails in the baseline too, but has been fixed since, so this may be a new break.",
+    "unknown_base": (
+        "It fails on the default branch too, but this run's ancestry does not lead there, "
+        "so this may be another failure. Fetch more of the history."
+    ),
+}
+_PAST_TENSE = {
+    "cancelled": "was cancelled",
+    "passed": "passed",
+    "failed": "failed",
+    "unsupported": "was unsupported",
+    "unchecked": "was unchecked",
+}
 
 
 @dataclass(frozen=True)
 class Changes:
+    """`lists` has the results by kind of change.
+
+    `gate` has the run's status under the gates `any` and `new`.
+    """
+
     baseline: Run | None
     lists: dict[str, list[Change]]
     gate: dict[str, str]
@@ -40,65 +59,69 @@ class Changes:
 
 @dataclass(frozen=True)
 class _Before:
-    """What a run's results are set against, by series."""
+    """What a run's results are compared with, by series."""
 
     states: dict[int, State] = field(default_factory=dict)
     # The settled samples that led to each state, oldest first, as far back as matters.
     pasts: dict[int, list[Sample]] = field(default_factory=dict)
+    # Each of the run's failures that is not new, after the same failure in the past.
+    old_failures: list[tuple[Sample, Sample]] = field(default_factory=list)
     doubts: dict[int, Doubt] = field(default_factory=dict)
 
 
 def changes_of(session: Session, run: Run, against: Run | None = None) -> Changes:
-    """Against the run's baseline, or against any other run of its project."""
-    beside = samples_beside(session, run)
+    """Compares a run with its baseline, or with any other run of its project."""
+    same_code = samples_of_same_code(session, run)
     if against:
         return changes_against(
-            session, run, beside, against, read_samples(session, Result.run_id == against.id)
+            session, run, same_code, against, read_samples(session, Result.run_id == against.id)
         )
-    own, baseline = _own(run, beside), find_baseline(session, run)
-    lists = _lists(session, own, beside, _at_baseline(session, run, own, baseline))
+    own, baseline = _own_samples(run, same_code), find_baseline(session, run)
+    lists = _lists(session, own, same_code, _at_baseline(session, run, own, baseline))
     lists["missing"] += map(_gone, baseline.cases_missing_from(session, run) if baseline else [])
     return Changes(baseline.run if baseline else None, lists, _gate(own, lists))
 
 
 def changes_against(
-    session: Session, run: Run, beside: Sequence[Sample], other: Run, theirs: Sequence[Sample]
+    session: Session, run: Run, same_code: Sequence[Sample], other: Run, theirs: Sequence[Sample]
 ) -> Changes:
-    """For a caller that has read the samples. The other run's past serves only to find drift."""
-    own, commit = _own(run, beside), other.commit
+    """Compares two runs whose samples the caller has read. The other run's past serves only to find drift."""
+    own, commit = _own_samples(run, same_code), other.commit
     states = {old.series_id: State.of([old], [old]) for old in theirs if old.series_id in own}
-    line = commit_lineage(session, commit).before(commit.position) if commit else Lineage(other.project_id)
+    lineage = commit_lineage(session, commit).before(commit.position) if commit else Lineage(other.project_id)
     wanted = [key for key, state in states.items() if state.sample and could_drift(state.sample, own[key])]
-    earlier = earlier_states(session, line, sharing_series(session, run, line), wanted) if wanted else {}
-    lists = _lists(session, own, beside, _Before(states, _pasts(states, earlier)))
+    earlier = (
+        earlier_states(session, lineage, sharing_series(session, run, lineage), wanted) if wanted else {}
+    )
+    pasts = _pasts(states, earlier)
+    lists = _lists(session, own, same_code, _Before(states, pasts, _old_failures(own, pasts)))
     lists["missing"] += [_gone(old) for old in theirs if old.series_id not in own]
     return Changes(other, lists, _gate(own, lists))
 
 
 def changes_of_result(session: Session, run: Run, series_id: int) -> tuple[dict[str, Change], Sample | None]:
-    """By the list of its run's changes that it is in, and its series at the baseline. It reads no other."""
-    beside = samples_beside(session, run, Result.series_id == series_id)
-    own = _own(run, beside)
+    """Returns one result's changes by list, and its series' sample at the baseline.
+
+    It reads no other series.
+    """
+    same_code = samples_of_same_code(session, run, Result.series_id == series_id)
+    own = _own_samples(run, same_code)
     before = _at_baseline(session, run, own, find_baseline(session, run))
     changes = {
-        name: change for name, listed in _lists(session, own, beside, before).items() for change in listed
+        name: change for name, listed in _lists(session, own, same_code, before).items() for change in listed
     }
     return changes, before.states[series_id].sample if before.states else None
 
 
-def samples_beside(session: Session, run: Run, *only: ColumnElement[bool]) -> list[Sample]:
-    """The run's own, and those of the other runs of the same code."""
-    same_code = (
-        select(Run.id).filter_by(commit_id=run.commit_id, builds_on_id=run.builds_on_id).correlate(None)
-    )
-    return read_samples(
-        session, Result.run_id.in_(same_code) if run.commit else Result.run_id == run.id, *only
-    )
+def samples_of_same_code(session: Session, run: Run, *only: ColumnElement[bool]) -> list[Sample]:
+    """Returns the run's own samples, and those of the other runs of the same code."""
+    runs = select(Run.id).filter_by(commit_id=run.commit_id, builds_on_id=run.builds_on_id).correlate(None)
+    return read_samples(session, Result.run_id.in_(runs) if run.commit else Result.run_id == run.id, *only)
 
 
-def _own(run: Run, beside: Sequence[Sample]) -> dict[int, Sample]:
+def _own_samples(run: Run, same_code: Sequence[Sample]) -> dict[int, Sample]:
     run_id = run.id
-    return {sample.series_id: sample for sample in beside if sample.run_id == run_id}
+    return {sample.series_id: sample for sample in same_code if sample.run_id == run_id}
 
 
 def _at_baseline(session: Session, run: Run, own: Mapping[int, Sample], baseline: Baseline | None) -> _Before:
@@ -106,12 +129,13 @@ def _at_baseline(session: Session, run: Run, own: Mapping[int, Sample], baseline
         return _Before()
     states = baseline.states(session, own)
     wanted = [key for key, state in states.items() if state.sample and _needs_past(state.sample, own[key])]
-    pasts = _pasts(states, earlier_states(session, baseline.base.line, baseline.shares_series, wanted))
-    return _Before(states, pasts, doubts(session, run, baseline, _old_failures(own, pasts)))
+    pasts = _pasts(states, earlier_states(session, baseline.base.lineage, baseline.shares_series, wanted))
+    old_failures = _old_failures(own, pasts)
+    return _Before(states, pasts, old_failures, find_doubts(session, run, baseline, old_failures))
 
 
 def _needs_past(before: Sample, after: Sample) -> bool:
-    """To judge a drift, or to find a failure that one of another kind had hidden."""
+    """Whether earlier states are needed: to judge a drift, or to find a failure that another kind hid."""
     if after.status == "passed":
         return before.status != "passed" or could_drift(before, after)
     return after.broken and before.broken and not before.broke_like(after)
@@ -128,22 +152,21 @@ def _pasts(states: Mapping[int, State], earlier: Mapping[int, list[Sample]]) -> 
 def _old_failures(
     own: Mapping[int, Sample], pasts: Mapping[int, list[Sample]]
 ) -> list[tuple[Sample, Sample]]:
-    """Each after its like in the baseline."""
     failing = (sample for sample in own.values() if sample.broken)
     return [(old, x) for x in failing if (old := same_failure_in(pasts.get(x.series_id, ()), x))]
 
 
 def _lists(
-    session: Session, own: Mapping[int, Sample], beside: Sequence[Sample], before: _Before
+    session: Session, own: Mapping[int, Sample], same_code: Sequence[Sample], before: _Before
 ) -> dict[str, list[Change]]:
-    reruns = grouped(beside, "series_id")
+    reruns = grouped(same_code, "series_id")
     drifts = {key: drift for key, past in before.pasts.items() if (drift := drift_of(past, own[key]))}
-    worse = worsened(session, _old_failures(own, before.pasts))
-    objections = {own[key].id: DOUBT_MESSAGES[doubt] for key, doubt in before.doubts.items()}
-    objections |= {result_id: describe_far_worse(how) for (_, result_id), how in worse.items()}
+    worse = worsened(session, before.old_failures)
+    reasons_new = {own[key].id: _DOUBT_MESSAGES[doubt] for key, doubt in before.doubts.items()}
+    reasons_new |= {result_id: _describe_far_worse(how) for (_, result_id), how in worse.items()}
     suspect = [sample for key, sample in own.items() if sample.broken or key in drifts]
-    records = acknowledged(session, suspect, past_the_fix=before.doubts)
-    lists: dict[str, list[Change]] = {name: [] for name in LISTS}
+    records = acknowledgements_for(session, suspect, past_the_fix=before.doubts)
+    lists: dict[str, list[Change]] = {name: [] for name in _LISTS}
     for key, sample in own.items():
         past, drift = before.pasts.get(key, []), drifts.get(key)
         # Most results pass as they did before, and so are in no list.
@@ -153,57 +176,35 @@ def _lists(
         change = Change(
             sample.name, sample.device, sample, old, what_changed(old, sample), None, drift, record
         )
-        if objection := objections.get(sample.id):
-            lists["new_failures"].append(replace(change, message=objection))
-        for name in () if objection else lists_of(past, sample, drift):
+        if reason := reasons_new.get(sample.id):
+            lists["new_failures"].append(replace(change, message=reason))
+        for name in () if reason else lists_of(past, sample, drift):
             if name != "fixed" or not passed_by_chance(change, reruns[key], before.states[key].reruns):
-                message = describe_change(name, old, sample, change.changed, drift)
+                message = _describe_change(name, old, sample, change.changed, drift)
                 lists[name].append(replace(change, message=message))
         if key not in before.states:
             lists["added"].append(change)
         if rival := contradiction(sample, reruns[key]):
             flaky = replace(
-                change, changed=what_changed(rival, sample), message=describe_flaky(sample, rival)
+                change, changed=what_changed(rival, sample), message=_describe_flaky(sample, rival)
             )
             lists["flaky"].append(flaky)
     return lists
 
 
 def _gone(old: Sample) -> Change:
-    return Change(old.name, old.device, None, old, [], GONE_MESSAGE)
+    return Change(old.name, old.device, None, old, [], _GONE_MESSAGE)
 
 
 def _gate(own: Mapping[int, Sample], lists: Mapping[str, list[Change]]) -> dict[str, str]:
+    """Returns the run's status, and its status if the old and known failures had passed."""
     old = [*lists["still_failing"], *(change for change in lists["new_failures"] if change.acknowledgement)]
     excused = {change.after.id for change in old if change.after and change.after.broken}
-    counted = ("passed" if sample.id in excused else sample.status_in_run for sample in own.values())
-    return {
-        "any": run_status(Counter(sample.status_in_run for sample in own.values())),
-        "new": run_status(Counter(counted)),
-    }
+    counted = [each._replace(status="passed") if each.id in excused else each for each in own.values()]
+    return {"any": status_of(own.values()), "new": status_of(counted)}
 
 
-# MERGED: One sentence for each change.
-
-
-GONE_MESSAGE = "The baseline has this case, and this run does not."
-DOUBT_MESSAGES = {
-    "broke_again": "It fails in the baseline too, but has been fixed since, so this may be a new break.",
-    "unknown_base": (
-        "It fails on the default branch too, but this run's ancestry does not lead there, "
-        "so this may be another failure. Fetch more of the history."
-    ),
-}
-_PAST_TENSE = {
-    "cancelled": "was cancelled",
-    "passed": "passed",
-    "failed": "failed",
-    "unsupported": "was unsupported",
-    "unchecked": "was unchecked",
-}
-
-
-def describe_change(
+def _describe_change(
     list_name: str, before: Sample | None, after: Sample, changed: Sequence[str], drift: Drift | None
 ) -> str:
     if drift and list_name == "drifted":
@@ -222,11 +223,11 @@ def describe_change(
     return f"It {now}; in the baseline it {_past_tense(before)}."
 
 
-def describe_far_worse(how: str) -> str:
+def _describe_far_worse(how: str) -> str:
     return f"It failed in the baseline too, but is far worse: {how}."
 
 
-def describe_flaky(sample: Sample, rival: Sample) -> str:
+def _describe_flaky(sample: Sample, rival: Sample) -> str:
     outcome = "gave another output" if sample.status == rival.status else _past_tense(rival)
     kernel = ", with another kernel" if "kernel" in what_changed(rival, sample) else ""
     return f"In run {rival.run_id}, of the same commit, it {outcome}{kernel}."

@@ -1,4 +1,4 @@
-"""One case on several devices, lined up by commit: what the history page draws and lists."""
+"""The history page's table and chart: one case on several devices, lined up by commit."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -28,10 +28,16 @@ METRICS = {
     "max_ulp": "Max ULPs",
 }
 _RERUNS_SHOWN = 8
+_TOP, _PLOT, _BAND, _FOOT = 30, 230, 30, 40
+_LABELS = 9
+# Devices are drawn this far apart, or one would hide another that has the same error.
+_DODGE = 1.3
 
 
 @dataclass(frozen=True)
 class Measured:
+    """A sample with its value for each of METRICS, and the limits that its checks set."""
+
     sample: Sample
     figures: dict[str, float | None]
     limits: dict[str, float]
@@ -47,7 +53,7 @@ class Entry:
 
     @property
     def marks(self) -> dict[str, str]:
-        """What is notable beyond its status, in words."""
+        """Describes what is notable beyond its status."""
         step, marks = self.step, {}
         if drift := step.drift:
             marks["drift"] = f"drift: {drift.statistic} from {figure(drift.before)} to {figure(drift.after)}"
@@ -71,7 +77,7 @@ class Row:
 def timelines_of(
     session: Session, project: Project, series: Sequence[Series], branch: str | None, paging: Paging
 ) -> list[Timeline]:
-    """All of one branch, though left to itself each device would choose its own."""
+    """Returns the timelines of one and the same branch. By default each device would choose its own."""
     found = [timeline_of(session, project, each, branch, paging) for each in series]
     named = [timeline.branch for timeline in found if timeline.branch]
     shared = (
@@ -87,7 +93,7 @@ def timelines_of(
 def rows_of(
     session: Session, project: Project, timelines: Sequence[Timeline], paging: Paging
 ) -> tuple[list[Row], int | None]:
-    """A page of commits, newest first, and the cursor of the next."""
+    """Returns a page of commits, newest first, and the cursor of the next."""
     tested = {step.commit for timeline in timelines for step in timeline.steps}
     commits = sorted(tested, key=lambda commit: -commit.position)[: paging.limit]
     if not commits:
@@ -96,10 +102,10 @@ def rows_of(
     entries: dict[Commit, dict[str, Entry]] = {commit: {} for commit in commits}
     for entry in _entries(session, steps):
         entries[entry.step.commit][entry.step.sample.device] = entry
-    line = branch_lineage(session, project, timelines[0].branch)
+    lineage = branch_lineage(session, project, timelines[0].branch)
     if paging.cursor is not None:
-        line = line.before(session.get_one(Commit, paging.cursor).position)
-    since = line.commits(Commit.position > commits[-1].position).with_only_columns(Commit.position)
+        lineage = lineage.before(session.get_one(Commit, paging.cursor).position)
+    since = lineage.commits(Commit.position > commits[-1].position).with_only_columns(Commit.position)
     known = sorted(session.scalars(since))
     ends = [len(known), *(bisect_left(known, commit.position) for commit in commits[:-1])]
     rows = [
@@ -111,7 +117,7 @@ def rows_of(
 
 
 def likely_picks(rows: Sequence[Row]) -> list[int]:
-    """The newest run, and the one before it on its device or else any other. Empty if there is no other."""
+    """Returns two runs to compare: the newest, and the one before it on its device or else any other."""
     samples = [entry.step.sample for row in rows for entry in row.entries.values()]
     others = [sample for sample in samples if sample.run_id != samples[0].run_id]
     others.sort(key=lambda sample: sample.device != samples[0].device)
@@ -135,7 +141,10 @@ def _entries(session: Session, steps: Sequence[Step]) -> Iterator[Entry]:
 
 
 def limits_of(checks: Sequence[Json]) -> dict[str, float]:
-    """The tightest bound on each metric. A check that mixes `atol` and `rtol` bounds neither alone."""
+    """Returns the tightest bound on each metric.
+
+    A check that mixes `atol` and `rtol` bounds neither alone.
+    """
     bounds: list[tuple[str, object]] = [("tolerance_used", 1)]
     for check in checks:
         params = check["params"]
@@ -147,15 +156,6 @@ def limits_of(checks: Sequence[Json]) -> dict[str, float]:
             bounds.append(("max_rel", params.get("rtol")))
     numbers = [(bound, metric) for metric, bound in bounds if isinstance(bound, int | float)]
     return {metric: bound for bound, metric in sorted(numbers, reverse=True)}
-
-
-# MERGED: Where everything goes on the history chart. x is in percent of its width, and y in pixels.
-
-
-_TOP, _PLOT, _BAND, _FOOT = 30, 230, 30, 40
-_LABELS = 9
-# Devices stand a little apart, or one would hide another that has the same error.
-_DODGE = 1.3
 
 
 class Point(NamedTuple):
@@ -202,7 +202,10 @@ def _band(value: float | None) -> str | None:
 
 
 class Chart:
-    """Each row has a slot, oldest first, and so has each stretch of untested commits."""
+    """The layout of the chart. x is in percent of its width, and y in pixels.
+
+    Each row has a slot, oldest first, and so has each stretch of untested commits.
+    """
 
     def __init__(self, rows: Sequence[Row], devices: Sequence[str], metric: str) -> None:
         self.metric, self.devices = metric, devices
@@ -230,7 +233,10 @@ class Chart:
         return [point._replace(y=self._y(each), measured=each) for each in point.entry.reruns]
 
     def strokes(self, device: str) -> list[Stroke]:
-        """Dashed across commits at which the device has no figure."""
+        """Returns the lines between a device's points.
+
+        They are dashed across commits at which it has no figure.
+        """
         known = [point for point in self.points(device) if point.measured.figures[self.metric] is not None]
         return [Stroke(a.x, a.y, b.x, b.y, b.slot > a.slot + 1) for a, b in pairwise(known)]
 
@@ -255,7 +261,7 @@ class Chart:
         ]
 
     def labels(self) -> Iterator[tuple[float, Row]]:
-        """Newest first, and far enough apart to read."""
+        """Yields the commits to label, newest first, and far enough apart to read."""
         stride, free = math.ceil(len(self.slots) / _LABELS), len(self.slots)
         for slot, row in reversed(list(enumerate(self.slots))):
             if isinstance(row, Row) and slot <= free:

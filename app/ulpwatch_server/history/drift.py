@@ -11,7 +11,8 @@ WINDOW = 20
 
 # Less 1%, as rounding the output can leave a doubled error just short of 2.
 _DOUBLED = 1.98
-# With varying inputs. A maximum moves in whole ULPs and binades, so it doubles by chance.
+# The least rise that counts when inputs vary. A maximum moves in whole ULPs and binades, so it doubles by
+# chance.
 _LEAST_FACTORS = {"rmse": 1.5, "max_abs": 4.5}
 _LEAST_STEP = 1.2
 _SPREADS = 5.0
@@ -20,12 +21,12 @@ _RECENT = 5
 _ASSUMED_SPREAD = 0.35
 # The median distance between two draws of a standard normal.
 _MEDIAN_STEP = 0.954
-# So many exact elements make an inexact one news.
+# After this many exact elements, any error is a drift.
 _EXACT_ELEMENTS = 1000
 
 
 class Observation(NamedTuple):
-    """A passing result."""
+    """The error of a passing result."""
 
     max_abs: float | None
     rmse: float | None
@@ -40,7 +41,7 @@ class Drift(NamedTuple):
 
     @property
     def factor(self) -> float:
-        """Infinite where the output had been exact."""
+        """Infinite if the output had been exact."""
         return self.after / self.before if self.before else math.inf
 
 
@@ -84,14 +85,14 @@ def _errors(observations: Sequence[Observation], statistic: str) -> list[float]:
 
 
 def _jitters(errors: Sequence[float]) -> bool:
-    """As a kernel that sums in no fixed order does. Edits leave most commits' errors as they were."""
+    """Whether errors go up and down, as when a kernel sums in no fixed order. Most edits leave them alone."""
     rises = sum(after > before for before, after in pairwise(errors))
     falls = sum(after < before for before, after in pairwise(errors))
     return min(rises, falls) >= max(2, len(errors) / 5)
 
 
 def _doubled_from(errors: Sequence[float], after: float) -> float | None:
-    """The least error since the last drift, so that small steps add up."""
+    """Returns the least error since the last drift, if `after` is double that. So small steps add up."""
     level = errors[0]
     for error in errors[1:]:
         level = error if error >= _DOUBLED * level else min(level, error)
@@ -99,7 +100,7 @@ def _doubled_from(errors: Sequence[float], after: float) -> float | None:
 
 
 def _stands_out_from(errors: Sequence[float], after: float, elements: int, least: float) -> float | None:
-    """The recent median, if `after` is further above it than the series' own noise explains."""
+    """Returns the recent median, if `after` is further above it than the series' own noise explains."""
     if after <= _LEAST_STEP * max(errors[-3:]):
         return None
     logs = [math.log(error) for error in errors if 0 < error < math.inf]
@@ -111,7 +112,7 @@ def _stands_out_from(errors: Sequence[float], after: float, elements: int, least
 
 
 def _spread(logs: Sequence[float], elements: int) -> float:
-    """From successive differences, which an earlier change of level hardly moves."""
+    """Estimates the noise from successive differences, which an earlier change of level hardly moves."""
     steps = [abs(after - before) for before, after in pairwise(logs)]
     measured = median(steps) / _MEDIAN_STEP if steps else 0.0
     pooled = (len(steps) * measured + 2 * _ASSUMED_SPREAD) / (len(steps) + 2)

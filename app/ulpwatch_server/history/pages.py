@@ -1,4 +1,4 @@
-"""One case over commits, as a page and as files."""
+"""The history pages: a project's list of cases, and one case over commits, also as CSV and JSON."""
 
 import re
 import shlex
@@ -24,11 +24,15 @@ from ulpwatch_server.history.timeline import MAX_UNTESTED, Blame
 from ulpwatch_server.web.dependencies import BaseUrl, Paging, QueryText, SessionDep, render
 
 COMMITS_SHOWN = 40
-COMMITS_DOWNLOADED = 2000
-DEVICES_DRAWN = 12
+_COMMITS_DOWNLOADED = 2000
+_DEVICES_DRAWN = 12
 _BRANCHES_OFFERED = 50
+_CASES_PER_PAGE = 100
+_MAX_SEARCH_WORDS = 10
+_SPELLINGS_TRIED = 5000
 
 Cursor = Annotated[int | None, Query(ge=0, le=MAX_ID)]
+Cases = dict[str, list[tuple[str, State | None]]]
 
 router = APIRouter()
 
@@ -47,13 +51,13 @@ def history_page(
 ) -> HTMLResponse:
     found = get_project(session, project)
     if not case:
-        return list_cases(session, found, q, after, branch)
-    if not (everywhere := _series(session, found, case)):
-        return suggest_cases(session, found, case, branch)
+        return _list_cases(session, found, q, after, branch)
+    if not (all_series := _series(session, found, case)):
+        return _suggest_cases(session, found, case, branch)
     metric = metric.lower() or "tolerance_used"
     with within("metric"):
         look_up("metric", metric, METRICS)
-    series = [get_series(session, found, case, device)] if device else everywhere[:DEVICES_DRAWN]
+    series = [get_series(session, found, case, device)] if device else all_series[:_DEVICES_DRAWN]
     paging = Paging(COMMITS_SHOWN, cursor)
     timelines = timelines_of(session, found, series, branch or None, paging)
     rows, older = rows_of(session, found, timelines, paging)
@@ -66,8 +70,8 @@ def history_page(
         asked={"case": case, "device": device, "branch": branch, "metric": metric, "cursor": cursor},
         branch=timelines[0].branch,
         branches=_recent_branches(session, found),
-        devices=[each.device for each in everywhere],
-        left_out=0 if device else len(everywhere) - len(series),
+        devices=[each.device for each in all_series],
+        left_out=0 if device else len(all_series) - len(series),
         blames={each.series.device: each.blame for each in broken},
         lapsed={each.series.device for each in broken if cursor is None and each.has_lapsed},
         rows=rows,
@@ -78,7 +82,7 @@ def history_page(
         bisect_command=bisect_command,
         METRICS=METRICS,
         MAX_UNTESTED=MAX_UNTESTED,
-        COMMITS_DOWNLOADED=COMMITS_DOWNLOADED,
+        COMMITS_DOWNLOADED=_COMMITS_DOWNLOADED,
     )
 
 
@@ -93,10 +97,10 @@ def download_history(
     branch: QueryText = "",
     cursor: Cursor = None,
 ) -> Response:
-    """The API's answer for each device, as a list or as one table."""
+    """Gives the API's answer for each device, as a JSON list or as one table."""
     found = get_project(session, project)
     series = (not device and _series(session, found, case)) or [get_series(session, found, case, device)]
-    timelines = timelines_of(session, found, series, branch or None, Paging(COMMITS_DOWNLOADED, cursor))
+    timelines = timelines_of(session, found, series, branch or None, Paging(_COMMITS_DOWNLOADED, cursor))
     histories = [HistoryOut.of(timeline, base_url).model_dump(mode="json") for timeline in timelines]
     stem = "-".join(re.findall(r"[A-Za-z0-9_]+", f"history {case} {device}"))[:100]
     headers = {"Content-Disposition": f'attachment; filename="{stem}.{kind}"'}
@@ -128,18 +132,7 @@ def _recent_branches(session: Session, project: Project) -> list[str]:
     return [name for name in names if name][:_BRANCHES_OFFERED]
 
 
-# MERGED: A project's cases, from which a history is chosen.
-
-
-_CASES_PER_PAGE = 100
-_WORDS = 10
-_SPELLINGS_TRIED = 5000
-
-
-Cases = dict[str, list[tuple[str, State | None]]]
-
-
-def list_cases(session: Session, project: Project, search: str, after: str, branch: str) -> HTMLResponse:
+def _list_cases(session: Session, project: Project, search: str, after: str, branch: str) -> HTMLResponse:
     names = session.scalars(
         _case_names(project, search).where(Series.name > after).limit(_CASES_PER_PAGE + 1)
     ).all()
@@ -149,8 +142,8 @@ def list_cases(session: Session, project: Project, search: str, after: str, bran
     )
 
 
-def suggest_cases(session: Session, project: Project, name: str, branch: str) -> HTMLResponse:
-    """The names that contain it, as a sweep's points do, or else the nearest spellings."""
+def _suggest_cases(session: Session, project: Project, name: str, branch: str) -> HTMLResponse:
+    """For an unknown case, lists the names that contain it, or else the nearest spellings."""
     names = session.scalars(_case_names(project, name).limit(_CASES_PER_PAGE)).all() or get_close_matches(
         name[:200], session.scalars(_case_names(project, "").limit(_SPELLINGS_TRIED)).all(), n=10
     )
@@ -173,7 +166,7 @@ def _cases_page(
 
 
 def _case_names(project: Project, search: str) -> Select[str]:
-    words = [word[:1000] for word in search.split()[:_WORDS]]
+    words = [word[:1000] for word in search.split()[:_MAX_SEARCH_WORDS]]
     found = [Series.name.icontains(word, autoescape=True) for word in words]
     # SQLite calls back into Python for a pattern, so it sees only the names that are left.
     found += [Series.name.regexp_match(word_pattern(word)) for word in words if "=" in word]
@@ -181,7 +174,7 @@ def _case_names(project: Project, search: str) -> Select[str]:
 
 
 def _states_by_case(session: Session, project: Project, branch: str | None, names: Sequence[str]) -> Cases:
-    """For each name, its devices with their state on the branch, if they have one."""
+    """Returns each name's devices, with their state on the branch if they have one."""
     query = select(Series).where(Series.project_id == project.id, Series.name.in_(names))
     series = session.scalars(query.order_by(Series.device)).all()
     states = states_of(session, recent_on_branch(session, project, branch), [each.id for each in series])

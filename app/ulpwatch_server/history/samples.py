@@ -1,13 +1,24 @@
-"""The narrow part of a result that history compares, and what several of them say together."""
+"""The columns of a result that history compares, and what several results say together.
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+History uses these terms, besides those of `commits.lineage`:
+
+- A series is one result name on one device, followed over commits.
+- A sample is one result of a series, without its report.
+- Reruns are a series' samples at one commit. Their representative, usually the worst, stands for them all.
+- A sample is broken if it failed, or ended in an error that was not the infrastructure's.
+- It is judged if it passed or is broken.
+- It is settled if it ran to its end: it is judged, unsupported or unchecked.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, and_, or_, select
 from sqlalchemy.orm import Session
 
+from ulpwatch.execution.result import run_status
 from ulpwatch_server.commits.lineage import has_result
 from ulpwatch_server.db.engine import in_ids
 from ulpwatch_server.db.tables import NO_VERDICT, Result, Run
@@ -16,8 +27,8 @@ from ulpwatch_server.history.drift import WINDOW, Drift, Observation, find_drift
 BROKEN = or_(Result.status == "failed", and_(Result.status == "error", Result.error_kind != "infrastructure"))
 JUDGED = or_(Result.status == "passed", BROKEN)
 SETTLED = or_(Result.status.in_(["passed", "unsupported", "unchecked"]), BROKEN)
-# Which of a commit's reruns speaks for it, weakest first. A pass hides no failure of the kernel.
-_WEIGHTS = "cancelled queued running infrastructure unsupported unchecked passed error failed".split()  # noqa: SIM905
+# The order in which reruns become the representative, weakest first. A pass hides no failure of the kernel.
+_WEAKEST_FIRST = "cancelled queued running infrastructure unsupported unchecked passed error failed".split()  # noqa: SIM905
 _DIGESTS = ("inputs", "checks", "kernel", "output")
 _digests_of = attrgetter(*(f"{name}_digest" for name in _DIGESTS))
 
@@ -48,15 +59,15 @@ class Sample(NamedTuple):
     commit_id: int | None
 
     @property
-    def standing(self) -> str:
-        """Its status, with the errors that say nothing of the kernel set apart."""
+    def detailed_status(self) -> str:
+        """The status, or `infrastructure` for an error that says nothing of the kernel."""
         lost = self.status == "error" and self.error_kind == "infrastructure"
         return "infrastructure" if lost else self.status
 
     @property
-    def status_in_run(self) -> str:
-        """What it counts as in the status of a run or a branch."""
-        return "error" if self.error_kind == NO_VERDICT else self.status
+    def has_no_verdict(self) -> bool:
+        """Whether its check could not have failed."""
+        return self.error_kind == NO_VERDICT
 
     @property
     def broken(self) -> bool:
@@ -76,7 +87,10 @@ class Sample(NamedTuple):
         return self.status in ("queued", "running")
 
     def broke_like(self, other: "Sample") -> bool:
-        """Wrong numbers excuse no crash, and a kernel that did not compile excuses no wrong numbers."""
+        """Whether both broke in the same way.
+
+        Wrong numbers excuse no crash, nor a compile error wrong numbers.
+        """
         return self.broken and (self.status, self.error_kind) == (other.status, other.error_kind)
 
     @property
@@ -84,27 +98,33 @@ class Sample(NamedTuple):
         return Observation(self.max_abs, self.rmse, self.element_count, self.inputs_digest)
 
 
-SAMPLE_COLUMNS = (*(getattr(Result, name) for name in Sample._fields[:-1]), Run.commit_id)
+_SAMPLE_COLUMNS = (*(getattr(Result, name) for name in Sample._fields[:-1]), Run.commit_id)
 
 
 def read_samples(session: Session, *conditions: ColumnElement[bool]) -> list[Sample]:
-    """Oldest first."""
-    query = select(*SAMPLE_COLUMNS).select_from(Result).join(Result.run).where(*conditions)
+    """Returns the matching results, oldest first."""
+    query = select(*_SAMPLE_COLUMNS).select_from(Result).join(Result.run).where(*conditions)
     return sorted(map(Sample._make, session.connection().execute(query).all()))
 
 
 def at_commits(commit_ids: Iterable[int]) -> ColumnElement[bool]:
+    """A condition on results: its run is of one of these commits."""
     return Result.run_id.in_(select(Run.id).where(in_ids(Run.commit_id, commit_ids)).correlate(None))
 
 
 def passes(*series: ColumnElement[bool]) -> ColumnElement[bool]:
-    """Of a commit: the series passed there, and no rerun disagrees."""
+    """A condition on commits: the series passed there, and no rerun disagrees."""
     return and_(has_result(*series, Result.status == "passed"), ~has_result(*series, BROKEN))
 
 
 def ever_passed(series: ColumnElement[bool]) -> ColumnElement[bool]:
-    """Asked before a search for a commit that `passes`, which would otherwise try them all."""
+    """A condition to put before `passes`. Without it, a series that never passed would try every commit."""
     return select(Result.run_id).where(series, Result.status == "passed").correlate_except(Result).exists()
+
+
+def status_of(samples: Collection[Sample]) -> str:
+    """Returns the status of a run that has these results."""
+    return run_status(Counter(each.status for each in samples), sum(each.has_no_verdict for each in samples))
 
 
 def grouped(samples: Iterable[Sample], field: str) -> defaultdict[int, list[Sample]]:
@@ -115,7 +135,7 @@ def grouped(samples: Iterable[Sample], field: str) -> defaultdict[int, list[Samp
 
 
 def representative(reruns: Sequence[Sample]) -> Sample:
-    """The worst of a series' results at one commit. A pass gives way to a later result with no verdict."""
+    """Returns the worst of a series' reruns. A pass gives way to a later result with no verdict."""
     if len(reruns) == 1:
         return reruns[0]
     worst = max(reruns, key=_badness)
@@ -125,11 +145,14 @@ def representative(reruns: Sequence[Sample]) -> Sample:
 
 def _badness(sample: Sample) -> tuple[float, ...]:
     figures = sample.nonfinite_mismatches, sample.failures, sample.max_abs
-    return _WEIGHTS.index(sample.standing), *(figure or 0 for figure in figures), sample.id
+    return _WEAKEST_FIRST.index(sample.detailed_status), *(figure or 0 for figure in figures), sample.id
 
 
 def what_changed(before: Sample | None, after: Sample | None) -> list[str]:
-    """An unknown digest is no evidence of a change."""
+    """Returns which of inputs, checks, kernel and output differ.
+
+    An unknown digest is no evidence of a change.
+    """
     if before is None or after is None:
         return []
     olds, news = _digests_of(before), _digests_of(after)
@@ -145,7 +168,10 @@ def what_changed(before: Sample | None, after: Sample | None) -> list[str]:
 
 
 def contradiction(sample: Sample, reruns: Iterable[Sample]) -> Sample | None:
-    """A result of the same commit and inputs with another output, or another verdict by the same checks."""
+    """Finds a rerun that shows flakiness: on the same inputs, another output or another verdict.
+
+    Another verdict counts only under the same checks.
+    """
     for other in reruns:
         if other is sample:
             continue
@@ -173,7 +199,7 @@ def last_pass(earlier: Sequence[Sample]) -> Sample | None:
 
 
 def drift_of(earlier: Sequence[Sample], current: Sample) -> Drift | None:
-    """`earlier` has a settled sample for each commit, oldest first. Failures among them are passed over."""
+    """`earlier` has a settled sample for each commit, oldest first. Failures among them are skipped."""
     previous = last_pass(earlier) if current.status == "passed" else None
     if previous is None or not could_drift(previous, current):
         return None

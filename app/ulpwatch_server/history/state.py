@@ -1,4 +1,10 @@
-"""The newest tested commits of a line, with their runs. States and recent changes are read from these."""
+"""The state of each series at a commit. The gate, a branch's health, the badge and the case list use it.
+
+The state is the worst result at the nearest commit where the case ran to its end. A queued or cancelled
+result, or an infrastructure error, changes nothing. A case that has left its suite has no state.
+
+States are read from the newest revisions: tested commits with their runs. The newest has the age 0.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -28,8 +34,9 @@ from ulpwatch_server.history.samples import (
 
 # A case that has not run for this many tested commits is retired.
 REVISIONS_READ = 50
-# The sum keeps a planner off the index by series, which would walk the results of every commit.
+# The `+ 0` keeps a query planner off the index by series, which would walk the results of every commit.
 SERIES = (Result.series_id + 0).label("series")
+_BRANCHES_OFFERED = 50
 
 
 class RunInfo(NamedTuple):
@@ -40,6 +47,9 @@ class RunInfo(NamedTuple):
     device: str | None
     created_at: datetime
     builds_on_id: int | None
+
+
+_RUNS = select(*(getattr(Run, name) for name in RunInfo._fields))
 
 
 @dataclass(frozen=True)
@@ -61,22 +71,24 @@ class Revision:
 
 @dataclass(frozen=True)
 class RecentRevisions:
-    line: Lineage
+    """The newest revisions of a lineage."""
+
+    lineage: Lineage
     # Newest first. A revision's index is its age.
     revisions: list[Revision]
 
     @cached_property
     def age_of_run(self) -> dict[int, int]:
-        """The newest revision's runs come first."""
+        """By run id, with the newest revision's runs first."""
         return {run.id: age for age, revision in enumerate(self.revisions) for run in revision.runs}
 
     @cached_property
     def runs(self) -> dict[int, RunInfo]:
-        """In the same order."""
+        """By run id, with the newest revision's runs first."""
         return {run.id: run for revision in self.revisions for run in revision.runs}
 
     def by_age(self, runs: Mapping[int, int]) -> dict[int, list[int]]:
-        """Series, by the age of the run that each is mapped to."""
+        """Takes a run for each series, and groups the series by their run's age."""
         ages = defaultdict(list)
         for series_id, run_id in runs.items():
             ages[self.age_of_run[run_id]].append(series_id)
@@ -86,11 +98,11 @@ class RecentRevisions:
         return self.revisions[self.age_of_run[run_id]]
 
     def runs_between(self, newest: int, oldest: int) -> ColumnElement[bool]:
-        """Of a result, by age and with both ends."""
+        """A condition on results: its run's age is in this range, both ends included."""
         return in_ids(Result.run_id, (run for run, age in self.age_of_run.items() if newest <= age <= oldest))
 
     def results_of(self, series_by_age: Mapping[int, Collection[int]]) -> ColumnElement[bool]:
-        """Those of some series at some ages. It seeks for each."""
+        """A condition on results: of these series at these ages. It takes one seek for each."""
         parts = [
             select(Result.id)
             .where(in_ids(Result.run_id, runs), in_ids(Result.series_id, ids))
@@ -103,7 +115,7 @@ class RecentRevisions:
     def index_entries_of(
         self, series_by_age: Mapping[int, Collection[int]], all_to: int
     ) -> ColumnElement[bool]:
-        """The same and every result up to the age `all_to`, for a query that reads only the index by run."""
+        """Like `results_of`, plus every result up to the age `all_to`. It needs only the index by run."""
         runs = (run for run, age in self.age_of_run.items() if age <= all_to or age in series_by_age)
         some = (
             in_ids(Result.run_id, runs) & in_ids(SERIES.element, ids)
@@ -120,39 +132,85 @@ class RecentRevisions:
         return list(runs_by_series.items())
 
 
-_RUNS = select(*(getattr(Run, name) for name in RunInfo._fields))
+class State(NamedTuple):
+    # The result that gives the state, and all those of its commit. None if the case has yet to finish.
+    sample: Sample | None
+    reruns: list[Sample]
+    # The results at the newest commit that has any, finished or not.
+    latest: list[Sample]
+    # Whether it once had a verdict, and is now unsupported or unchecked.
+    lapsed: bool = False
+
+    @classmethod
+    def of(cls, reruns: list[Sample], latest: list[Sample]) -> "State":
+        worst = representative(reruns)
+        return cls(worst, reruns, latest) if worst.settled else cls(None, [], latest)
+
+    @property
+    def broken(self) -> bool:
+        return self.sample is not None and self.sample.broken
+
+    @property
+    def shown(self) -> Sample:
+        """The result that pages show.
+
+        A failure stays in view, while a pass gives way to an unfinished result.
+        """
+        return self.sample if self.sample and self.sample.broken else representative(self.latest)
 
 
-def recent_on(session: Session, line: Lineage) -> RecentRevisions:
-    """Where a branch has merged the trunk, its own commits are followed by those of the trunk from there."""
-    parts = [line]
-    if line.merged:
-        parts = [replace(line, fork=None), Lineage(line.project_id, fork=line.merged)]
-    tested = (part.commits(has_result(of_run=line.runs)).limit(REVISIONS_READ) for part in parts)
+def recent_branches(session: Session, project: Project) -> list[str | None]:
+    """Returns the project's branches, the one with the latest run first."""
+    names = select(Run.branch).where(Run.project_id == project.id).group_by(Run.branch)
+    return [*session.scalars(names.order_by(func.max(Run.id).desc()).limit(_BRANCHES_OFFERED))]
+
+
+def home_branch(session: Session, project: Project) -> str | None:
+    """Returns the branch that a project's pages open on.
+
+    Without commits, it has no guessed default branch.
+    """
+    if project.trunk is not None or branch_lineage(session, project, None).newest(session):
+        return project.trunk
+    names = recent_branches(session, project)
+    # Files that were dropped on the Compare page say nothing of the project's health.
+    return guess_default([name for name in names if name != COMPARE] or names)
+
+
+def recent_on_branch(session: Session, project: Project, name: str | None) -> RecentRevisions:
+    """A `name` of None stands for the runs that name no branch."""
+    recent = recent_on(session, branch_lineage(session, project, name))
+    return (
+        recent
+        if recent.revisions
+        else RecentRevisions(recent.lineage, _without_commits(session, project, name))
+    )
+
+
+def recent_on(session: Session, lineage: Lineage) -> RecentRevisions:
+    """Reads the newest revisions. If a branch has merged the trunk, the trunk's follow the branch's own."""
+    parts = [lineage]
+    if lineage.merged:
+        parts = [replace(lineage, fork=None), Lineage(lineage.project_id, fork=lineage.merged)]
+    tested = (part.commits(has_result(of_run=lineage.runs)).limit(REVISIONS_READ) for part in parts)
     commits = [commit for query in tested for commit in session.scalars(query)][:REVISIONS_READ]
-    query = _RUNS.join(Run.commit).where(in_ids(Run.commit_id, (commit.id for commit in commits)), line.runs)
+    query = _RUNS.join(Run.commit).where(
+        in_ids(Run.commit_id, (commit.id for commit in commits)), lineage.runs
+    )
     runs = defaultdict(list)
     for run in map(RunInfo._make, session.execute(query.order_by(Run.id))):
         runs[run.commit_id].append(run)
     return RecentRevisions(
-        line, [Revision(commit, _without_old_merges(runs[commit.id])) for commit in commits]
+        lineage, [Revision(commit, _without_old_merges(runs[commit.id])) for commit in commits]
     )
 
 
 def _without_old_merges(runs: list[RunInfo]) -> list[RunInfo]:
-    """A trial merge tested other code than a later run of its suite that builds on something else."""
+    """Drops a trial merge if a later run of its suite builds on something else: it tested other code."""
     targets: dict[tuple[str | None, str | None], int | None] = {
         (run.suite, run.device): run.builds_on_id for run in runs if run.suite and not run.rerun_of
     }
     return [x for x in runs if x.builds_on_id in (None, targets.get((x.suite, x.device), x.builds_on_id))]
-
-
-def recent_on_branch(session: Session, project: Project, name: str | None) -> RecentRevisions:
-    """None stands for the runs that name no branch."""
-    recent = recent_on(session, branch_lineage(session, project, name))
-    return (
-        recent if recent.revisions else RecentRevisions(recent.line, _without_commits(session, project, name))
-    )
 
 
 def _without_commits(session: Session, project: Project, name: str | None) -> list[Revision]:
@@ -172,46 +230,19 @@ def _without_commits(session: Session, project: Project, name: str | None) -> li
     return revisions
 
 
-# MERGED: A case's state at a commit. The gate, a branch's health, the badge and the lists of cases all read it here.
-# MERGED: The state is the worst result at the nearest commit where the case ran to its end. A queued or cancelled
-# MERGED: result, or an infrastructure error, changes nothing. A case that has left its suite has no state.
-
-
-class State(NamedTuple):
-    # The result that gives the state, and all those of its commit. None if the case has yet to finish.
-    sample: Sample | None
-    reruns: list[Sample]
-    # The results at the newest commit that has any, finished or not.
-    latest: list[Sample]
-    # It had a verdict, and is now unsupported or unchecked.
-    lapsed: bool = False
-
-    @classmethod
-    def of(cls, reruns: list[Sample], latest: list[Sample]) -> "State":
-        worst = representative(reruns)
-        return cls(worst, reruns, latest) if worst.settled else cls(None, [], latest)
-
-    @property
-    def broken(self) -> bool:
-        return self.sample is not None and self.sample.broken
-
-    @property
-    def shown(self) -> Sample:
-        """A failure stays in view, while a pass gives way to a newer result that has not finished."""
-        return self.sample if self.sample and self.sample.broken else representative(self.latest)
-
-
 def states_of(
     session: Session, recent: RecentRevisions, series: Collection[int] | None = None
 ) -> dict[int, State]:
-    """By series, at the end of the line. Without `series`, those of all."""
+    """Returns the state of each series at the newest revision. Without `series`, that of all."""
     if not recent.revisions:
         return {}
     only = [] if series is None else [in_ids(Result.series_id + 0, series)]
     latest = grouped(read_samples(session, recent.runs_between(0, 0), *only), "series_id")
-    latest |= _awaited(session, recent, None if series is None else set(series) - latest.keys())
+    latest |= _not_yet_reported(session, recent, None if series is None else set(series) - latest.keys())
     unfinished = [key for key, samples in latest.items() if not representative(samples).settled]
-    earlier = _samples_beside(session, recent, last_runs_before(session, recent, 0, unfinished, SETTLED))
+    earlier = _samples_at_revisions(
+        session, recent, last_runs_before(session, recent, 0, unfinished, SETTLED)
+    )
     states = {key: State.of(earlier.get(key, samples), samples) for key, samples in latest.items()}
     unjudged = [key for key, state in states.items() if state.sample and not state.sample.judged]
     judged_before = last_runs_before(session, recent, 0, unjudged, JUDGED)
@@ -226,49 +257,49 @@ def last_runs_before(
     series: Collection[int] | None,
     *of_result: ColumnElement[bool],
 ) -> dict[int, int]:
-    """For each series that has no such result at a revision, a run of the nearest older one that has."""
+    """For each series with no such result at this age, finds a run of the nearest older revision with one."""
     older = [run_id for run_id, own_age in recent.age_of_run.items() if own_age > age]
     if not older or not (series is None or series):
         return {}
     present = select(Result.series_id).where(recent.runs_between(age, age), *of_result).correlate(None)
     rank = case({run_id: number for number, run_id in enumerate(older)}, value=Result.run_id)
     nearest = select(func.min(rank)).where(ran_in(older), *of_result).scalar_subquery()
-    wanted = Series.project_id == recent.line.project_id if series is None else in_ids(Series.id, series)
+    wanted = Series.project_id == recent.lineage.project_id if series is None else in_ids(Series.id, series)
     rows = session.execute(select(Series.id, nearest).where(wanted, Series.id.not_in(present)))
     return {series_id: older[number] for series_id, number in rows if number is not None}
 
 
-def _samples_beside(
+def _samples_at_revisions(
     session: Session, recent: RecentRevisions, runs: Mapping[int, int]
 ) -> dict[int, list[Sample]]:
-    """Each series' results at the revision of the run that it is mapped to."""
+    """Takes a run for each series, and returns the series' results at that run's revision."""
     return grouped(read_samples(session, recent.results_of(recent.by_age(runs))), "series_id") if runs else {}
 
 
-def _awaited(
+def _not_yet_reported(
     session: Session, recent: RecentRevisions, series: Collection[int] | None
 ) -> dict[int, list[Sample]]:
-    """The last results of the series that the newest revision lacks, unless they have left their suites."""
+    """Returns the last results of each series that the newest revision lacks, unless it left its suite."""
     if not (last_runs := last_runs_before(session, recent, 0, series)):
         return {}
-    absent = _samples_beside(session, recent, last_runs)
+    absent = _samples_at_revisions(session, recent, last_runs)
     # A run that took another's place is still the last run of some case.
     later = last_runs if series is None else last_runs_before(session, recent, 0, None)
     old = {sample.run_id for samples in absent.values() for sample in samples}
     repeated, replaced = _superseded(session, recent, old, {*recent.revisions[0].run_ids, *later.values()})
-    awaited = {}
+    unreported = {}
     for key, samples in absent.items():
         # An unfinished result may stand before an earlier failure.
         may_fail = any(each.broken or not each.settled for each in samples)
         if not all(each.run_id in (replaced if may_fail else repeated) for each in samples):
-            awaited[key] = samples
-    return awaited
+            unreported[key] = samples
+    return unreported
 
 
 def _superseded(
     session: Session, recent: RecentRevisions, old: Collection[int], candidates: Collection[int]
 ) -> tuple[set[int], set[int]]:
-    """Those of the `old` runs whose suite has run again since, and those whose suite has surely run whole.
+    """Returns the `old` runs whose suite has run again since, and those whose suite has surely run whole.
 
     Where runs name no suite, that is told from their cases. A smaller run may be only a selection.
     """
@@ -305,7 +336,7 @@ def _superseded(
 
 
 def _series_by_run(session: Session, run_ids: Collection[int]) -> dict[int, set[str]]:
-    """Their ids come as one text for each run, which is several times quicker than a row for each."""
+    """The ids are fetched as one text for each run, which is several times quicker than a row for each."""
     ids = func.aggregate_strings(cast(Result.series_id, Text), ",")
     query = select(Result.run_id, ids).where(in_ids(Result.run_id, run_ids)).group_by(Result.run_id)
     rows = session.execute(query).all() if run_ids else ()
@@ -313,17 +344,19 @@ def _series_by_run(session: Session, run_ids: Collection[int]) -> dict[int, set[
 
 
 def earlier_states(
-    session: Session, line: Lineage, tested: ColumnElement[bool], series: Collection[int]
+    session: Session, lineage: Lineage, tested: ColumnElement[bool], series: Collection[int]
 ) -> dict[int, list[Sample]]:
-    """Each series' state at the line's last commits that are `tested`, oldest first.
+    """Returns each series' state at the lineage's last commits that are `tested`, oldest first.
 
-    One that passed at none of these starts with its last pass, since a drift can span a long break.
+    A series that passed at none of them starts with its last pass, since a drift can span a long break.
     """
     if not series:
         return {}
-    newest = line.commits(tested).with_only_columns(Commit.id, Commit.position).limit(WINDOW)
+    newest = lineage.commits(tested).with_only_columns(Commit.id, Commit.position).limit(WINDOW)
     positions = dict(session.execute(newest).all())
-    runs = select(Run.id).join(Run.commit).where(in_ids(Run.commit_id, positions), line.runs).correlate(None)
+    runs = (
+        select(Run.id).join(Run.commit).where(in_ids(Run.commit_id, positions), lineage.runs).correlate(None)
+    )
     samples = read_samples(session, Result.run_id.in_(runs), in_ids(Result.series_id, series), SETTLED)
     samples.sort(key=lambda sample: positions[sample.commit_id or 0])
     states = {
@@ -331,37 +364,16 @@ def earlier_states(
         for key, own in grouped(samples, "series_id").items()
     }
     unpassed = [key for key in series if not last_pass(states.get(key, ()))]
-    for sample in _last_passes(session, line.before(min(positions.values(), default=0)), unpassed):
+    for sample in _last_passes(session, lineage.before(min(positions.values(), default=0)), unpassed):
         states[sample.series_id] = [sample, *states.get(sample.series_id, ())]
     return states
 
 
-def _last_passes(session: Session, line: Lineage, series: Collection[int]) -> list[Sample]:
+def _last_passes(session: Session, lineage: Lineage, series: Collection[int]) -> list[Sample]:
     if not series:
         return []
-    newest = line.results(Result.series_id == Series.id, Result.status == "passed").correlate(Series)
+    newest = lineage.results(Result.series_id == Series.id, Result.status == "passed").correlate(Series)
     ids = select(newest.with_only_columns(Result.id).limit(1).scalar_subquery()).where(
         in_ids(Series.id, series)
     )
     return read_samples(session, in_ids(Result.id, filter(None, session.scalars(ids))))
-
-
-# MERGED: The branches that a project's pages offer, and the one that they open on.
-
-
-_BRANCHES_OFFERED = 50
-
-
-def recent_branches(session: Session, project: Project) -> list[str | None]:
-    """The one with the latest run first."""
-    names = select(Run.branch).where(Run.project_id == project.id).group_by(Run.branch)
-    return [*session.scalars(names.order_by(func.max(Run.id).desc()).limit(_BRANCHES_OFFERED))]
-
-
-def home_branch(session: Session, project: Project) -> str | None:
-    """History guesses the default branch from runs with commits, which a project may not have."""
-    if project.trunk is not None or branch_lineage(session, project, None).newest(session):
-        return project.trunk
-    names = recent_branches(session, project)
-    # Files that were dropped on the Compare page say nothing of the project's health.
-    return guess_default([name for name in names if name != COMPARE] or names)

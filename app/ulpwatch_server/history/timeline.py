@@ -1,4 +1,4 @@
-"""A series over commits."""
+"""One series over the commits of a branch, and the commit at which it broke."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,7 @@ from ulpwatch.report.summary import headline_report
 from ulpwatch_server.commits.lineage import Lineage, branch_lineage, has_result, span_of
 from ulpwatch_server.db.engine import in_ids
 from ulpwatch_server.db.tables import Acknowledgement, Commit, Part, Project, Result, Run, Series
-from ulpwatch_server.history.acknowledgements import acknowledged
+from ulpwatch_server.history.acknowledgements import acknowledgements_for
 from ulpwatch_server.history.drift import WINDOW, Drift
 from ulpwatch_server.history.samples import (
     BROKEN,
@@ -35,7 +35,7 @@ MAX_UNTESTED = 1000
 
 @dataclass(frozen=True)
 class Step:
-    """A series at one commit. `sample` is the one of `reruns` that speaks for it."""
+    """A series at one commit. `sample` is the representative of `reruns`."""
 
     commit: Commit
     branch: str | None
@@ -72,30 +72,30 @@ class Timeline:
 
     @property
     def has_lapsed(self) -> bool:
-        """The newest of these steps that ran to its end has no verdict."""
+        """Whether the newest of these steps that ran to its end has no verdict."""
         return not next((step.sample.judged for step in self.steps if step.sample.settled), True)
 
 
 def timeline_of(
     session: Session, project: Project, series: Series, branch: str | None, paging: Paging
 ) -> Timeline:
-    """A page of commits, newest first."""
+    """Returns a page of commits, newest first."""
     span = span_of(session, series.id)
     branch = branch or _home_branch(session, project, series, span)
-    line = rest = branch_lineage(session, project, branch).within(*span)
+    lineage = rest = branch_lineage(session, project, branch).within(*span)
     if paging.cursor is not None:
         last_seen = session.get(Commit, paging.cursor)
         if last_seen is None or last_seen.project_id != project.id:
             raise InputError("expected the `next` of the page before", "cursor")
-        rest = line.before(last_seen.position)
+        rest = lineage.before(last_seen.position)
     tested = rest.commits(has_result(Result.series_id == series.id)).limit(paging.limit + 1)
     commits, cursor = paging.split(session.scalars(tested).all())
-    steps = _steps(session, series, line, commits) if commits else []
-    return Timeline(series, branch, steps, cursor, blame(session, line, series.id))
+    steps = _steps(session, series, lineage, commits) if commits else []
+    return Timeline(series, branch, steps, cursor, blame(session, lineage, series.id))
 
 
 def _home_branch(session: Session, project: Project, series: Series, span: tuple[int, int]) -> str | None:
-    """The default branch, unless the series has never run there."""
+    """Returns the default branch, unless the series has never run there."""
     of_series = Result.series_id == series.id
     if branch_lineage(session, project, project.trunk).within(*span).newest(session, has_result(of_series)):
         return project.trunk
@@ -104,9 +104,9 @@ def _home_branch(session: Session, project: Project, series: Series, span: tuple
     return latest.branch if latest else project.trunk
 
 
-def _steps(session: Session, series: Series, line: Lineage, page: Sequence[Commit]) -> list[Step]:
+def _steps(session: Session, series: Series, lineage: Lineage, page: Sequence[Commit]) -> list[Step]:
     of_series = Result.series_id == series.id
-    past = line.before(page[-1].position)
+    past = lineage.before(page[-1].position)
     older = session.scalars(past.commits(has_result(of_series, SETTLED)).limit(WINDOW))
     # A drift can span a break of any length.
     last_good = session.scalars(past.commits(ever_passed(of_series), passes(of_series)).limit(1))
@@ -135,20 +135,22 @@ def _steps(session: Session, series: Series, line: Lineage, page: Sequence[Commi
         )
         if sample.settled:
             earlier.append(sample)
-    records = acknowledged(session, [step.sample for step in steps if step.sample.broken or step.drift])
+    records = acknowledgements_for(
+        session, [step.sample for step in steps if step.sample.broken or step.drift]
+    )
     return [replace(step, acknowledgement=records.get(step.sample.id)) for step in reversed(steps)]
 
 
-def blame(session: Session, line: Lineage, series_id: int) -> Blame:
-    """The series' newest break on the line, whether or not it has been fixed. A crash is a break too."""
+def blame(session: Session, lineage: Lineage, series_id: int) -> Blame:
+    """Finds the series' newest break on the lineage, whether or not it was fixed. A crash is a break too."""
     of_series, position = Result.series_id == series_id, Commit.position
 
     def first(order: SQLColumnExpression[int], *conditions: ColumnElement[bool]) -> ColumnElement[int]:
-        found = line.commits(*conditions).with_only_columns(position).correlate_except(Commit)
+        found = lineage.commits(*conditions).with_only_columns(position).correlate_except(Commit)
         return found.order_by(None).order_by(order).limit(1).scalar_subquery()
 
     # The limits keep a planner from repeating one search inside the next.
-    last_bad = line.results(of_series, BROKEN).with_only_columns(position).limit(1).subquery().c.position
+    last_bad = lineage.results(of_series, BROKEN).with_only_columns(position).limit(1).subquery().c.position
     passed = ever_passed(of_series), passes(of_series)
     before = first(position.desc(), position < last_bad, *passed)
     after = first(position, position > last_bad, *passed)
@@ -156,10 +158,10 @@ def blame(session: Session, line: Lineage, series_id: int) -> Blame:
     good, fixed = ends.limit(1).subquery().c
     first_bad = first(position, position > good, has_result(of_series, BROKEN))
     good_at, bad_at, fixed_at = session.execute(select(good, first_bad, fixed)).first() or (0, 0, None)
-    between = line.within(good_at + 1 if good_at else bad_at, bad_at - 1).commits().limit(MAX_UNTESTED)
+    between = lineage.within(good_at + 1 if good_at else bad_at, bad_at - 1).commits().limit(MAX_UNTESTED)
     ids = between.with_only_columns(Commit.id).subquery().select()
     own = select(Commit.id).where(
-        Commit.project_id == line.project_id, position.in_([good_at, bad_at, fixed_at])
+        Commit.project_id == lineage.project_id, position.in_([good_at, bad_at, fixed_at])
     )
     shas = dict(session.execute(select(position, Commit.sha).where(Commit.id.in_(ids.union(own)))).all())
     untested = [shas[each] for each in sorted(shas, reverse=True) if good_at < each < bad_at]
@@ -170,5 +172,5 @@ def drifted_at(session: Session, run: Run, series: Series) -> bool:
     """Whether the series' history shows a drift at the run's commit."""
     if run.commit is None:
         return False
-    line = branch_lineage(session, run.project, run.project.trunk if run.commit.on_trunk else run.branch)
-    return _steps(session, series, line, [run.commit])[0].drift is not None
+    lineage = branch_lineage(session, run.project, run.project.trunk if run.commit.on_trunk else run.branch)
+    return _steps(session, series, lineage, [run.commit])[0].drift is not None

@@ -1,4 +1,4 @@
-"""How one series changed, and so which lists of changes its result belongs in."""
+"""How one series changed from one result to the next: broken, fixed, drifted, or far worse than before."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -13,9 +13,13 @@ from ulpwatch_server.db.tables import Acknowledgement, Part
 from ulpwatch_server.history.drift import Drift
 from ulpwatch_server.history.samples import Sample, contradiction, what_changed
 
+_FAR_WORSE = 10
+
 
 @dataclass(frozen=True)
 class Change:
+    """One series before and after. A side on which it has no result is None."""
+
     name: str
     device: str
     after: Sample | None
@@ -27,7 +31,9 @@ class Change:
 
 
 def passed_by_chance(change: Change, reruns: Sequence[Sample], at_baseline: Sequence[Sample]) -> bool:
-    """It still fails at times, or the same kernel already passed at times."""
+    """Whether a pass shows no fix: the series still fails at times, or the same kernel already passed at
+    times.
+    """
     if change.after and contradiction(change.after, [rerun for rerun in reruns if rerun.broken]):
         return True
     passes = [old for old in at_baseline if old.status == "passed"]
@@ -35,52 +41,33 @@ def passed_by_chance(change: Change, reruns: Sequence[Sample], at_baseline: Sequ
 
 
 def lists_of(past: Sequence[Sample], after: Sample, drift: Drift | None) -> list[str]:
-    """`past` has the series' earlier states, oldest first. A fix can bring a drift with it."""
+    """Returns the lists of `Changes` that a result is in. `past` has its series' states, oldest first."""
     name = _transition(past, after)
     return [*([name] if name else []), *(["drifted"] if drift else [])]
 
 
 def same_failure_in(past: Sequence[Sample], after: Sample) -> Sample | None:
-    """The newest failure of the same kind, if the series has been broken ever since."""
+    """Returns the newest failure of the same kind, if the series has been broken ever since."""
     stretch = takewhile(lambda old: old.broken, reversed(past))
     return next((old for old in stretch if old.broke_like(after)), None)
 
 
-def _transition(past: Sequence[Sample], after: Sample) -> str | None:
-    if not after.settled:
-        return None if after.waiting else "not_run"
-    if after.broken:
-        old = same_failure_in(past, after)
-        return "still_failing" if old and not how_much_worse(old, after) else "new_failures"
-    if not (past and past[-1].judged):
-        return None
-    if past[-1].broken and {"checks", "inputs"}.intersection(what_changed(past[-1], after)):
-        return "redefined"
-    if not after.judged:
-        return "missing"
-    return "fixed" if past[-1].broken else None
-
-
-# MERGED: When a failure has become so much worse that it is a new one.
-
-
-_FAR_WORSE = 10
-
-
 def worsened(session: Session, pairs: Collection[tuple[Sample, Sample]]) -> dict[tuple[int, int], str]:
-    """For pairs of failures, by their ids: in what way the second is far worse, if it is."""
+    """For pairs of failures, by their ids: says in what way the second is far worse, if it is."""
     parts: dict[int, dict[str, Part]] = defaultdict(dict)
     if ids := {each.id for pair in pairs if not _same_output(*pair) for each in pair}:
         for part in session.scalars(select(Part).where(in_ids(Part.result_id, ids))):
             parts[part.result_id][part.name] = part
     reasons = {
-        (before.id, after.id): _worse_part(parts[before.id], parts[after.id]) or how_much_worse(before, after)
+        (before.id, after.id): _worse_part(parts[before.id], parts[after.id])
+        or _how_much_worse(before, after)
         for before, after in pairs
     }
     return {key: reason for key, reason in reasons.items() if reason}
 
 
-def how_much_worse(before: Sample | Part, after: Sample | Part) -> str | None:
+def _how_much_worse(before: Sample | Part, after: Sample | Part) -> str | None:
+    """Says in what way a failure is so much worse that it counts as a new one, or returns None."""
     if not (before.element_count and after.element_count):
         return None
     if after.guard_errors and before.guard_errors == 0:
@@ -104,17 +91,32 @@ def how_much_worse(before: Sample | Part, after: Sample | Part) -> str | None:
     return None
 
 
+def _transition(past: Sequence[Sample], after: Sample) -> str | None:
+    if not after.settled:
+        return None if after.waiting else "not_run"
+    if after.broken:
+        old = same_failure_in(past, after)
+        return "still_failing" if old and not _how_much_worse(old, after) else "new_failures"
+    if not (past and past[-1].judged):
+        return None
+    if past[-1].broken and {"checks", "inputs"}.intersection(what_changed(past[-1], after)):
+        return "redefined"
+    if not after.judged:
+        return "missing"
+    return "fixed" if past[-1].broken else None
+
+
 def _same_output(before: Sample, after: Sample) -> bool:
     return after.output_digest is not None and after.output_digest == before.output_digest
 
 
 def _worse_part(before: dict[str, Part], after: dict[str, Part]) -> str | None:
-    """A result's own figures are those of only one of its outputs or nodes."""
+    """Compares the parts, since a result's own figures are those of only one of its outputs or nodes."""
     for name, part in after.items() if before else ():
         if part.status != "failed":
             continue
         if name not in before or before[name].status != "failed":
             return f"its part {name} now fails"
-        if reason := how_much_worse(before[name], part):
+        if reason := _how_much_worse(before[name], part):
             return f"in its part {name}, {reason}"
     return None

@@ -1,4 +1,4 @@
-"""`/healthz`. It is open to anyone, so it names the part at fault and leaves the cause to the log."""
+"""The handlers of `/healthz` and `/metrics`."""
 
 import logging
 import threading
@@ -27,18 +27,32 @@ from ulpwatch_server.workers.queues import all_workers
 logger = logging.getLogger(__name__)
 
 _ANSWER_WITHIN_S = 3
+_DURATIONS = {
+    "wait": "From a run's arrival until a worker took the case.",
+    "case": "From when a worker took a case until its result.",
+    "kernel": "The time in a case's kernel.",
+}
+_QUEUE_GAUGES = {
+    "depth": "Cases that wait for a worker.",
+    "age_seconds": "How long the oldest of them has waited.",
+    "running": "Cases that a worker holds.",
+    "workers": "Online workers that take its cases.",
+}
 
 
 class _Probe:
-    """Requests share the look that is under way, so a part that hangs costs one thread."""
+    """Checks one part of the service.
 
-    def __init__(self, part: str, look: Callable[[], None]) -> None:
+    Requests share a check under way, so a part that hangs costs one thread.
+    """
+
+    def __init__(self, part: str, check: Callable[[], None]) -> None:
         self.part = part
-        self._look = look
+        self._check = check
         self._starting = threading.Lock()
         self._latest: Future[bool] | None = None
 
-    def ask(self) -> Future[bool]:
+    def start(self) -> Future[bool]:
         with self._starting:
             if self._latest is None or self._latest.done():
                 self._latest = Future()
@@ -48,7 +62,7 @@ class _Probe:
 
     def _answer(self, answer: Future[bool]) -> None:
         try:
-            self._look()
+            self._check()
         except Exception as error:
             logger.warning("The %s is down: %s", self.part, error)
             answer.set_result(False)
@@ -57,13 +71,15 @@ class _Probe:
 
 
 class HealthCheck:
+    """`/healthz` is open to anyone, so it names the part at fault and leaves the cause to the log."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
-        looks = {"database": self._query, "storage": service.store.check, "broker": service.broker.check}
-        self._probes = [_Probe(part, look) for part, look in looks.items()]
+        checks = {"database": self._query, "storage": service.store.check, "broker": service.broker.check}
+        self._probes = [_Probe(part, check) for part, check in checks.items()]
 
     def report(self) -> JSONResponse:
-        answers = {probe.part: probe.ask() for probe in self._probes}
+        answers = {probe.part: probe.start() for probe in self._probes}
         wait(answers.values(), _ANSWER_WITHIN_S)
         down = {part for part, answer in answers.items() if not (answer.done() and answer.result())}
         parts = {part: "down" if part in down else "ok" for part in answers}
@@ -77,27 +93,12 @@ class HealthCheck:
             session.execute(select(1))
 
 
-# MERGED: `/metrics`, for Prometheus. Every figure comes from SQL, so any API process speaks for all.
-
-
-_DURATIONS = {
-    "wait": "From a run's arrival until a worker took the case.",
-    "case": "From when a worker took a case until its result.",
-    "kernel": "The time in a case's kernel.",
-}
-_OF_A_QUEUE = {
-    "depth": "Cases that wait for a worker.",
-    "age_seconds": "How long the oldest of them has waited.",
-    "running": "Cases that a worker holds.",
-    "workers": "Online workers that take its cases.",
-}
-
-
 def metrics(session: SessionDep) -> Response:
-    return Response(generate_latest(_FromSql(session)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    """For Prometheus. Every figure comes from SQL, so any API process can answer for all."""
+    return Response(generate_latest(_SqlCollector(session)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-class _FromSql(Collector):
+class _SqlCollector(Collector):
     def __init__(self, session: Session) -> None:
         self._session = session
 
@@ -124,7 +125,7 @@ def _queues(session: Session, online: Sequence[Worker]) -> Iterator[Metric]:
             found[queue, "age_seconds"] = max((now() - oldest).total_seconds(), 0)
         elif status == "running":
             found[queue, "running"] = count
-    for figure, meaning in _OF_A_QUEUE.items():
+    for figure, meaning in _QUEUE_GAUGES.items():
         family = GaugeMetricFamily(f"ulpwatch_queue_{figure}", meaning, labels=["queue"])
         for queue in sorted({queue for queue, _ in found}):
             family.add_metric([queue], found.get((queue, figure), 0))
@@ -132,7 +133,7 @@ def _queues(session: Session, online: Sequence[Worker]) -> Iterator[Metric]:
 
 
 def _verdicts(totals: Counter[str]) -> Metric:
-    """Zeros too, since Prometheus sees no increase in a series' first sample."""
+    """Includes zeros, since Prometheus sees no increase in a series' first sample."""
     family = CounterMetricFamily("ulpwatch_results", "Final results.", labels=["status", "error_kind"])
     for status in STATUSES:
         if status not in ("queued", "running"):

@@ -1,4 +1,4 @@
-"""Running totals of finished results, which every process reads alike and none has to count from the start.
+"""Running totals of finished results, so that `/metrics` need not count them all each time.
 
 One row holds the totals up to a moment. A reader adds the results that finished after it, and the sweeper
 moves it forward.
@@ -25,28 +25,28 @@ _SECONDS_A_DAY = 86_400
 
 def current_totals(session: Session) -> Counter[str]:
     """The keys are `results STATUS KIND`, and for each duration `NAME BOUND`, `NAME count` and `NAME sum`."""
-    tally = session.get(MetricTotals, 1) or MetricTotals(through=now() - _SETTLED_AFTER, totals={})
-    return _added(session, tally.totals, Result.finished_at > tally.through)
+    stored = session.get(MetricTotals, 1) or MetricTotals(through=now() - _SETTLED_AFTER, totals={})
+    return _plus_results(session, stored.totals, Result.finished_at > stored.through)
 
 
 def fold_totals(database: Database) -> None:
-    """Any number of processes may do this at once."""
+    """Moves the stored totals forward. Any number of processes may do this at once."""
     settled = now() - _SETTLED_AFTER
     with database.reading() as session:
-        tally = session.get(MetricTotals, 1)
-        if tally and tally.through > settled - _FOLD_EVERY:
+        stored = session.get(MetricTotals, 1)
+        if stored and stored.through > settled - _FOLD_EVERY:
             return
-        tally = tally or MetricTotals(through=settled, totals={})
-        between = (Result.finished_at > tally.through) & (Result.finished_at <= settled)
-        totals = _added(session, tally.totals, between)
+        stored = stored or MetricTotals(through=settled, totals={})
+        between = (Result.finished_at > stored.through) & (Result.finished_at <= settled)
+        totals = _plus_results(session, stored.totals, between)
     with database.writing() as session:
         insert_missing(session, MetricTotals, [{"id": 1, "through": settled, "totals": {}}])
         session.execute(
-            update(MetricTotals).filter_by(through=tally.through).values(through=settled, totals=totals)
+            update(MetricTotals).filter_by(through=stored.through).values(through=settled, totals=totals)
         )
 
 
-def _added(session: Session, earlier: Json, finished: ColumnElement[bool]) -> Counter[str]:
+def _plus_results(session: Session, earlier: Json, finished: ColumnElement[bool]) -> Counter[str]:
     durations: dict[str, SQLColumnExpression[Any]] = {
         "wait": _seconds(session, Run.created_at, Result.started_at),
         "case": _seconds(session, Result.started_at, Result.finished_at),

@@ -1,1 +1,1 @@
-"""Projects, their commits and their series."""
+"""Projects. Their page shows a branch's `health`, its `recent_changes` and a `matrix` of its ops."""

@@ -1,3 +1,5 @@
+"""The API's routes for projects, their JSON, and the status badge."""
+
 from collections.abc import Sequence
 from html import escape
 from typing import Annotated, Self
@@ -26,12 +28,12 @@ from ulpwatch_server.web.dependencies import (
     SessionDep,
     non_json_response,
 )
-from ulpwatch_server.web.request_limits import SMALL_BODY_BYTES, write_router
+from ulpwatch_server.web.request_limits import write_router
 
 _SVG = "image/svg+xml"
 _GREY = "#5a6574"
 # Only a pass is green. White text has a contrast of at least 4.5 on each.
-_LOOKS = {
+_BADGE_STYLES = {
     "passed": ("passed", "#1a7f37"),
     "failed": ("failed", "#c62d20"),
     "error": ("error", "#9a5b00"),
@@ -46,7 +48,7 @@ _CHARACTER_WIDTH = 7
 _MARGIN = 6
 
 reads = APIRouter()
-writes = write_router(lambda _: SMALL_BODY_BYTES)
+writes = write_router()
 
 
 class ProjectIn(Model):
@@ -78,7 +80,7 @@ def read_projects(
     session: SessionDep, caller: CallerDep, paging: PagingDep, base_url: BaseUrl
 ) -> Page[ProjectOut]:
     """Projects, oldest first."""
-    projects, cursor = paging.split(list_projects(session, caller.visible, paging))
+    projects, cursor = paging.split(_list_projects(session, caller.visible_projects, paging))
     return Page(items=[ProjectOut.of(project, base_url) for project in projects], next=cursor)
 
 
@@ -111,16 +113,16 @@ def read_series(
     device: Annotated[QueryText | None, Query(description="Only this device's.")] = None,
 ) -> Page[SeriesOut]:
     """Each case and device that has a history, oldest first."""
-    found, cursor = paging.split(list_series(session, get_project(session, project), search, device, paging))
+    found, cursor = paging.split(_list_series(session, get_project(session, project), search, device, paging))
     return Page(items=[SeriesOut(name=series.name, device=series.device) for series in found], next=cursor)
 
 
-def list_projects(session: Session, visible: ColumnElement[bool], paging: Paging) -> Sequence[Project]:
+def _list_projects(session: Session, visible: ColumnElement[bool], paging: Paging) -> Sequence[Project]:
     query = select(Project).where(visible, Project.id > (paging.cursor or 0))
     return session.scalars(query.order_by(Project.id).limit(paging.limit + 1)).all()
 
 
-def list_series(
+def _list_series(
     session: Session, project: Project, search: str | None, device: str | None, paging: Paging
 ) -> Sequence[Series]:
     query = select(Series).where(Series.project_id == project.id, Series.id > (paging.cursor or 0))
@@ -151,7 +153,7 @@ def read_badge(
 
 
 def draw_badge(label: str, status: str | None) -> str:
-    word, colour = _LOOKS[status]
+    word, colour = _BADGE_STYLES[status]
     shown = label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 1] + "…"
     left, right = _text_width(shown), _text_width(word)
     title = escape(f"{label}: {word}")

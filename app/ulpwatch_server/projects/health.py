@@ -1,4 +1,4 @@
-"""Where a branch stands: the state of each case at its tip, summed up."""
+"""A branch's health: the state of each case at its tip, summed up."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 from sqlalchemy.orm import Session
 
-from ulpwatch.execution.result import run_status
-from ulpwatch_server.db.tables import NO_VERDICT, Acknowledgement
-from ulpwatch_server.history.acknowledgements import acknowledged
-from ulpwatch_server.history.samples import Sample, representative
+from ulpwatch_server.db.tables import Acknowledgement
+from ulpwatch_server.history.acknowledgements import acknowledgements_for
+from ulpwatch_server.history.samples import Sample, representative, status_of
 from ulpwatch_server.history.state import RecentRevisions, Revision, State, states_of
 
 
-class Behind(NamedTuple):
+class UnreportedCases(NamedTuple):
     """The cases of a device that were last seen at an older revision."""
 
     device: str
@@ -31,7 +30,7 @@ class Behind(NamedTuple):
 class Health:
     recent: RecentRevisions
     states: list[State]
-    # By result.
+    # The acknowledgements of its failures, by result id.
     records: Mapping[int, Acknowledgement] = field(default_factory=dict)
 
     def age(self, sample: Sample) -> int:
@@ -39,7 +38,7 @@ class Health:
 
     @cached_property
     def failing(self) -> list[tuple[Sample, Acknowledgement | None]]:
-        """Those that nobody has acknowledged come first, and then those of the newest revision."""
+        """The failures, unacknowledged ones first, and then those of the newest revision."""
         broken = [state.shown for state in self.states if state.broken]
         broken.sort(
             key=lambda each: (each.id in self.records, self.age(each), each.status != "failed", each.id)
@@ -52,16 +51,17 @@ class Health:
 
     @property
     def stale(self) -> int:
-        """The failures that the newest revision has not confirmed."""
+        """The number of failures that the newest revision has not confirmed."""
         return sum(self.age(sample) > 0 for sample, _ in self.failing)
 
     @cached_property
     def lapsed(self) -> list[Sample]:
+        """The cases that once had a verdict, and are now unsupported or unchecked."""
         return [state.sample for state in self.states if state.sample and state.lapsed]
 
     @property
     def no_verdict(self) -> int:
-        return sum(state.shown.error_kind == NO_VERDICT for state in self.states)
+        return sum(state.shown.has_no_verdict for state in self.states)
 
     @property
     def passing_series(self) -> set[int]:
@@ -75,29 +75,30 @@ class Health:
 
     @cached_property
     def counts(self) -> Counter[str]:
-        """Of the newest revision, by `Sample.standing`."""
-        return Counter(representative(state.latest).standing for state in self._newest)
+        """The newest revision's cases, by `Sample.detailed_status`."""
+        return Counter(representative(state.latest).detailed_status for state in self._newest)
 
     @cached_property
     def waiting(self) -> list[Sample]:
-        """One for each case of the newest revision that is under way, if only in a rerun."""
+        """One result for each case of the newest revision that is under way, if only in a rerun."""
         under_way = (next((each for each in state.latest if each.waiting), None) for state in self._newest)
         return [sample for sample in under_way if sample]
 
     @cached_property
-    def behind(self) -> list[Behind]:
+    def behind(self) -> list[UnreportedCases]:
         cases = defaultdict(list)
         for state in self.states:
             if self.age(state.latest[0]):
                 cases[self.age(state.shown), state.shown.device].append(state.shown)
         groups = [
-            Behind(device, self.recent.revisions[age], cases[age, device]) for age, device in sorted(cases)
+            UnreportedCases(device, self.recent.revisions[age], cases[age, device])
+            for age, device in sorted(cases)
         ]
         return sorted(groups, key=lambda group: not group.failing)
 
     @property
     def status(self) -> str:
-        """Passed only if everything has reported at the newest revision."""
+        """It is `passed` only if everything has reported at the newest revision."""
         if self.failing:
             return "failed" if any(sample.status == "failed" for sample, _ in self.failing) else "error"
         if self.waiting:
@@ -112,12 +113,12 @@ class Health:
 
     @property
     def finished_status(self) -> str:
-        """The same, without waiting for the jobs that are under way or have yet to report."""
+        """Like `status`, without waiting for the jobs that are under way or have yet to report."""
         if self.failing:
             return self.status
         shown = [each.sample if each.shown.waiting else each.shown for each in self.states]
         finished = [sample for sample in shown if sample] or [each.shown for each in self.states]
-        status = run_status(Counter(sample.status_in_run for sample in finished))
+        status = status_of(finished)
         return "incomplete" if status == "passed" and self.lapsed else status
 
     @property
@@ -129,6 +130,8 @@ class Health:
 
 
 def health_of(session: Session, recent: RecentRevisions) -> Health:
-    """There is at least one revision."""
+    """`recent` must have at least one revision."""
     states = list(states_of(session, recent).values())
-    return Health(recent, states, acknowledged(session, [state.shown for state in states if state.broken]))
+    return Health(
+        recent, states, acknowledgements_for(session, [state.shown for state in states if state.broken])
+    )

@@ -1,4 +1,4 @@
-"""Op by dtype by device: the worst of each one's latest results."""
+"""The project page's matrix of op by dtype by device. Each cell shows the worst of its latest results."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -57,14 +57,14 @@ class Matrix:
     # The dtypes of each device that is shown.
     columns: dict[str, list[str]]
     rows: dict[Row, dict[tuple[str, str], Cell]]
-    # Of all pages, and also those that are not shown.
+    # These two include the rows and devices that are not shown.
     row_count: int
     devices: list[str]
     first_row: int
 
 
 def matrix_of(series: Sequence[Sample], device: str | None, page: int) -> Matrix:
-    """Where not all fit, the worst rows and devices come first. A page past the end is the last."""
+    """If not all fit, the worst rows and devices come first. A page past the end gives the last."""
     by_device = _worst_first(series, lambda each: each.device)
     columns = _columns({device: by_device[device]} if device in by_device and device else by_device)
     by_row = _worst_first((each for name in columns for each in by_device[name]), _row)

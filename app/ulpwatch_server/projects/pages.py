@@ -1,3 +1,5 @@
+"""The list of projects and the project page, with the commands that they offer while empty."""
+
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -26,14 +28,14 @@ _RUNS_PER_PAGE = 15
 _PROJECTS_PER_PAGE = 20
 _FAILURES_LISTED = 50
 
-router = APIRouter()
-
 PageNumber = Annotated[int, Query(ge=1, le=MAX_ID)]
+
+router = APIRouter()
 
 
 @dataclass(frozen=True)
-class View:
-    """What a project page's address holds."""
+class ProjectQuery:
+    """The query string of a project's page."""
 
     # Left out, it is the default branch. Empty, it is the runs that name none.
     branch: QueryText | None = None
@@ -43,7 +45,7 @@ class View:
     limit: Annotated[int, Query(ge=1, le=500)] = _RUNS_PER_PAGE
 
     def link(self, **changes: object) -> str:
-        defaults, wanted = asdict(View()), asdict(self) | changes
+        defaults, wanted = asdict(ProjectQuery()), asdict(self) | changes
         return "?" + urlencode({key: value for key, value in wanted.items() if value != defaults[key]})
 
 
@@ -51,12 +53,12 @@ class View:
 def projects_page(
     session: SessionDep, caller: CallerDep, base_url: BaseUrl, page: PageNumber = 1
 ) -> HTMLResponse:
-    projects = all_projects(session, caller.visible)
+    projects = all_projects(session, caller.visible_projects)
     shown = projects[(page - 1) * _PROJECTS_PER_PAGE : page * _PROJECTS_PER_PAGE]
     if page > 1 and not shown:
         raise NotFoundError(f"There is no page {page} of projects.")
     ids = {project.id for project in shown}
-    runs = [run for run in latest_runs(session) if run.project_id in ids]
+    runs = [run for run in _latest_runs(session) if run.project_id in ids]
     homes = [(project, home_branch(session, project)) for project in shown]
     return render(
         "projects.html",
@@ -65,7 +67,7 @@ def projects_page(
         tallies=count_results(session, runs),
         page=page,
         more=len(projects) > page * _PROJECTS_PER_PAGE,
-        commands=first_run_commands(base_url),
+        commands=_first_run_commands(base_url),
     )
 
 
@@ -74,13 +76,13 @@ def project_page(
     name: Annotated[str, Path(alias="project")],
     session: SessionDep,
     base_url: BaseUrl,
-    view: Annotated[View, Depends()],
+    view: Annotated[ProjectQuery, Depends()],
 ) -> HTMLResponse:
     project = get_project(session, name)
     branches = recent_branches(session, project)
     if not branches:
         return render(
-            "project/empty.html", project=project, commands=first_run_commands(base_url, project.name)
+            "project/empty.html", project=project, commands=_first_run_commands(base_url, project.name)
         )
     home = home_branch(session, project)
     branch = home if view.branch is None else view.branch or None
@@ -96,7 +98,7 @@ def project_page(
         health=health,
         unserved=unserved_queues(session, health.waiting[0].run_id) if health and health.waiting else {},
         gists=_gists(session, health) if health else {},
-        lately=health and recent_changes_of(session, health.recent),
+        recent_changes=health and recent_changes_of(session, health.recent),
         matrix=health and matrix_of([state.shown for state in health.states], view.device, view.ops),
         runs=runs,
         older=older,
@@ -104,7 +106,7 @@ def project_page(
         badge_query=f"?{urlencode({'branch': branch})}" if branch and branch != project.trunk else "",
         badge=badge,
         base_url=base_url,
-        limits={"lately": RECENT_REVISIONS, "suspects": MAX_DRIFT_SUSPECTS, "rows": ROWS_PER_PAGE},
+        limits={"revisions": RECENT_REVISIONS, "suspects": MAX_DRIFT_SUSPECTS, "rows": ROWS_PER_PAGE},
         listed=_FAILURES_LISTED,
     )
 
@@ -115,13 +117,13 @@ def _health(session: Session, project: Project, name: str | None) -> Health | No
 
 
 def _gists(session: Session, health: Health) -> dict[int, str]:
-    """The diagnoses of the listed failures that nobody has explained with a note."""
+    """Returns the diagnoses of the listed failures that nobody has explained with a note."""
     ids = [sample.id for sample, record in health.failing if not record][:_FAILURES_LISTED]
     return {entry.id: entry.gist for entry in read_entries(session, Result.id.in_(ids))}
 
 
-def _runs(session: Session, project: Project, view: View) -> tuple[Sequence[Run], str | None]:
-    """Of every branch, until one is chosen."""
+def _runs(session: Session, project: Project, view: ProjectQuery) -> tuple[Sequence[Run], str | None]:
+    """Returns a page of runs, which are of every branch until one is chosen."""
     query = select(Run).where(Run.project_id == project.id).order_by(Run.id.desc()).limit(view.limit + 1)
     if view.branch is not None:
         query = query.where(Run.branch == (view.branch or None))
@@ -130,13 +132,10 @@ def _runs(session: Session, project: Project, view: View) -> tuple[Sequence[Run]
     return Paging(view.limit).split(session.scalars(query).all())
 
 
-def latest_runs(session: Session) -> Sequence[Run]:
-    """Each project's newest."""
+def _latest_runs(session: Session) -> Sequence[Run]:
+    """Returns each project's newest run."""
     newest = select(func.max(Run.id)).where(Run.project_id == Project.id).correlate(Project).scalar_subquery()
     return session.scalars(select(Run).where(Run.id.in_(select(newest).select_from(Project)))).all()
-
-
-# MERGED: The commands that an empty page offers. A test pastes each into a shell.
 
 
 _SUITE = """cat > first.toml <<'END'
@@ -175,11 +174,12 @@ _CURL = """curl {runs} \\
     "expected": {{"values": [1.0, 2.0, 3.0000002]}}}}]}}'"""
 
 
-def first_run_commands(base_url: str, project: str | None = None) -> dict[str, str]:
-    """A project's name has no character that a shell or TOML would read.
+def _first_run_commands(base_url: str, project: str | None = None) -> dict[str, str]:
+    """Returns shell commands that post a first run. A test pastes each into a shell.
 
-    With no project, they post to a sample one under one made-up commit, so that none of the three counts as
-    missing from the others. A real project gets no such commit, which would outrank its runs that have none.
+    A project's name has no character that a shell or TOML would read. With no project, they post to a sample
+    one under one made-up commit, so that none of the three counts as missing from the others. A real project
+    gets no such commit, which would outrank its runs that have none.
     """
     labels = {} if project else {"commit": "first", "branch": "main"}
     project = project or "hello"

@@ -1,4 +1,7 @@
-"""What broke, drifted or was fixed at each of a branch's newest revisions."""
+"""What broke, drifted or was fixed at each of a branch's newest revisions.
+
+SQL first picks out the few series whose status or error changed, so that only their results are read.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,7 +13,7 @@ from sqlalchemy import BigInteger, ColumnElement, Select, and_, case, cast, func
 from sqlalchemy.orm import Session
 
 from ulpwatch_server.db.tables import Commit, Result
-from ulpwatch_server.history.acknowledgements import acknowledged
+from ulpwatch_server.history.acknowledgements import acknowledgements_for
 from ulpwatch_server.history.drift import WINDOW
 from ulpwatch_server.history.samples import (
     SETTLED,
@@ -26,6 +29,12 @@ from ulpwatch_server.history.timeline import MAX_UNTESTED
 from ulpwatch_server.history.transitions import Change, lists_of, passed_by_chance
 
 _KINDS = ("new_failures", "drifted", "missing", "redefined", "fixed")
+# Changes are reported for this many of the newest revisions.
+RECENT_REVISIONS = 10
+# The most series to check for drift, since each needs its history read.
+MAX_DRIFT_SUSPECTS = 100
+# Where inputs vary, `find_drift` asks for at least this much of one statistic or the other.
+_RMSE_RISE, _MAX_ABS_RISE = 1.5, 2.0
 
 
 @dataclass(frozen=True)
@@ -56,10 +65,36 @@ class RecentChanges:
     more_may_drift: bool
 
 
+class _ChangedSeries(NamedTuple):
+    series_id: int
+    # These four are sets of ages, as bit masks.
+    failed: int | None
+    erred: int | None
+    passed: int | None
+    settled: int
+    least_rmse: float | None
+    most_rmse: float | None
+    error_changed: bool | None
+    failure_changed: bool | None
+
+    @property
+    def rise(self) -> float:
+        return (self.most_rmse or 0) / self.least_rmse if self.least_rmse else float("inf")
+
+    def ages_around_changes(self) -> Iterator[int]:
+        masks = self.failed or 0, self.erred or 0, self.passed or 0
+        ages = [age for age in range(self.settled.bit_length()) if self.settled >> age & 1]
+        for newer, older in pairwise(ages):
+            if self.failure_changed or any((mask >> newer ^ mask >> older) & 1 for mask in masks):
+                yield from (newer, older)
+        if ages[-1] < RECENT_REVISIONS:
+            yield ages[-1]
+
+
 def recent_changes_of(session: Session, recent: RecentRevisions) -> RecentChanges:
-    if recent.line.merged:
+    if recent.lineage.merged:
         # Each commit is set against its own first parent, and not against what a later one merged.
-        recent = recent_on(session, replace(recent.line, merged=None))
+        recent = recent_on(session, replace(recent.lineage, merged=None))
     if not recent.revisions:
         return RecentChanges([], False)
     samples, suspects, more_may_drift = _samples_of_changed_series(session, recent)
@@ -68,7 +103,9 @@ def recent_changes_of(session: Session, recent: RecentRevisions) -> RecentChange
         for series_id, results in grouped(samples, "series_id").items()
         for each in _changes(recent, results, series_id in suspects)
     ]
-    records = acknowledged(session, [sample for _, sample, change in found if sample.broken or change.drift])
+    records = acknowledgements_for(
+        session, [sample for _, sample, change in found if sample.broken or change.drift]
+    )
     groups = defaultdict(list)
     for kind, sample, change in found:
         before = recent.age_of_run[change.before.run_id] if change.before else -1
@@ -79,7 +116,13 @@ def recent_changes_of(session: Session, recent: RecentRevisions) -> RecentChange
     for (age, rank, before), changes in sorted(groups.items()):
         newer, older = recent.revisions[age], recent.revisions[before] if before >= 0 else None
         events.append(
-            Event(_KINDS[rank], newer, older, _between(commits, newer, older), sorted(changes, key=_urgency))
+            Event(
+                _KINDS[rank],
+                newer,
+                older,
+                _between(commits, newer, older),
+                sorted(changes, key=_display_order),
+            )
         )
     return RecentChanges(events, more_may_drift)
 
@@ -87,7 +130,7 @@ def recent_changes_of(session: Session, recent: RecentRevisions) -> RecentChange
 def _changes(
     recent: RecentRevisions, results: Sequence[Sample], may_drift: bool
 ) -> Iterator[tuple[str, Sample, Change]]:
-    """Of one series, by the rules of a run's changes."""
+    """Yields one series' changes, by the same rules as a run's."""
     by_age = defaultdict(list)
     for result in results:
         by_age[recent.age_of_run[result.run_id]].append(result)
@@ -109,17 +152,19 @@ def _changes(
         earlier_reruns = reruns
 
 
-def _urgency(change: Change) -> tuple[bool, float, int]:
+def _display_order(change: Change) -> tuple[bool, float, int]:
     rise = change.drift.factor if change.drift else 0
     return change.acknowledgement is not None, -rise, change.after.id if change.after else 0
 
 
 def _commits(session: Session, recent: RecentRevisions) -> dict[int, str]:
-    """By position, tested or not."""
+    """Returns the hashes between the oldest and the newest revision by position, tested or not."""
     newest, oldest = recent.revisions[0].commit, recent.revisions[-1].commit
     if newest is None or oldest is None:
         return {}
-    query = recent.line.commits(Commit.position.between(oldest.position, newest.position)).limit(MAX_UNTESTED)
+    query = recent.lineage.commits(Commit.position.between(oldest.position, newest.position)).limit(
+        MAX_UNTESTED
+    )
     return dict(session.execute(query.with_only_columns(Commit.position, Commit.sha)).all())
 
 
@@ -131,47 +176,10 @@ def _between(commits: dict[int, str], newer: Revision, older: Revision | None) -
     ]
 
 
-# MERGED: SQL picks out the few series whose status or error moved, so that only their results are read.
-
-
-# Changes are reported for this many of the newest revisions.
-RECENT_REVISIONS = 10
-# Each takes a history to judge.
-MAX_DRIFT_SUSPECTS = 100
-# Where inputs vary, `find_drift` asks for at least this much of one statistic or the other.
-_RMSE_RISE, _MAX_ABS_RISE = 1.5, 2.0
-
-
-class _ChangedSeries(NamedTuple):
-    series_id: int
-    # Sets of ages, as bits.
-    failed: int | None
-    erred: int | None
-    passed: int | None
-    settled: int
-    least_rmse: float | None
-    most_rmse: float | None
-    error_moved: bool | None
-    failure_moved: bool | None
-
-    @property
-    def rise(self) -> float:
-        return (self.most_rmse or 0) / self.least_rmse if self.least_rmse else float("inf")
-
-    def ages_around_changes(self) -> Iterator[int]:
-        masks = self.failed or 0, self.erred or 0, self.passed or 0
-        ages = [age for age in range(self.settled.bit_length()) if self.settled >> age & 1]
-        for newer, older in pairwise(ages):
-            if self.failure_moved or any((mask >> newer ^ mask >> older) & 1 for mask in masks):
-                yield from (newer, older)
-        if ages[-1] < RECENT_REVISIONS:
-            yield ages[-1]
-
-
 def _samples_of_changed_series(
     session: Session, recent: RecentRevisions
 ) -> tuple[list[Sample], set[int], bool]:
-    """The results, the series with enough of them to judge a drift, and whether others might have drifted."""
+    """Returns the samples, the series to check for drift, and whether any suspects were left out."""
     # A job that skips commits has its baseline further back, and a drift may span a break.
     older: dict[int, set[int]] = defaultdict(set)
     for wanted_there in (SETTLED, Result.status == "passed"):
@@ -180,11 +188,11 @@ def _samples_of_changed_series(
         ).items():
             older[age].update(series)
     window = recent.index_entries_of(older, all_to=RECENT_REVISIONS)
-    moved = [_ChangedSeries(*row) for row in session.execute(_changed_series_query(recent, window))]
-    risen = sorted((each for each in moved if each.error_moved), key=lambda each: -each.rise)
+    changed_series = [_ChangedSeries(*row) for row in session.execute(_changed_series_query(recent, window))]
+    risen = sorted((each for each in changed_series if each.error_changed), key=lambda each: -each.rise)
     suspects = {each.series_id for each in risen[:MAX_DRIFT_SUSPECTS]}
     wanted = defaultdict(set)
-    for each in moved:
+    for each in changed_series:
         for age in range(len(recent.revisions)) if each.series_id in suspects else each.ages_around_changes():
             if age < RECENT_REVISIONS + WINDOW or each.settled >> age & 1:
                 wanted[age].add(each.series_id)
@@ -198,9 +206,13 @@ def _changed_series_query(recent: RecentRevisions, window: ColumnElement[bool]) 
         for status in ("failed", "error", "passed")
     ]
     rmse = _passing(Result.rmse)
-    errors = func.min(rmse).label("least"), func.max(rmse).label("most"), _error_moved().label("error_moved")
+    errors = (
+        func.min(rmse).label("least"),
+        func.max(rmse).label("most"),
+        _error_changed().label("error_changed"),
+    )
     query = select(
-        SERIES, *masks, _age_mask(bit).label("settled"), *errors, _failure_moved().label("failure_moved")
+        SERIES, *masks, _age_mask(bit).label("settled"), *errors, _failure_changed().label("failure_changed")
     )
     each = query.where(window, SETTLED).group_by("series").subquery().c
     states = each.failed, each.error, each.passed
@@ -208,7 +220,7 @@ def _changed_series_query(recent: RecentRevisions, window: ColumnElement[bool]) 
     new_and_broken = and_(
         func.coalesce(each.failed, each.error).is_not(None), each.settled < 1 << RECENT_REVISIONS
     )
-    return select(*each).where(or_(mixed, new_and_broken, each.error_moved, each.failure_moved))
+    return select(*each).where(or_(mixed, new_and_broken, each.error_changed, each.failure_changed))
 
 
 def _age_mask(bit: ColumnElement[int]) -> ColumnElement[int]:
@@ -219,14 +231,14 @@ def _passing(figure: Any) -> ColumnElement[Any]:
     return case((Result.status == "passed", figure))
 
 
-def _failure_moved() -> ColumnElement[bool]:
-    """Its failures are not all alike, so one may be of a new kind or far worse."""
+def _failure_changed() -> ColumnElement[bool]:
+    """A condition on a series: its failures differ, so one may be of a new kind or far worse."""
     kind, rmse = Result.error_kind, case((Result.status == "failed", func.coalesce(Result.rmse, -1)))
     return or_(func.min(kind) != func.max(kind), func.min(rmse) != func.max(rmse))
 
 
-def _error_moved() -> ColumnElement[bool]:
-    """With the same inputs any step counts, since small ones add up to a drift."""
+def _error_changed() -> ColumnElement[bool]:
+    """A condition on a series: its error changed. With the same inputs any step counts: they add up."""
     same_inputs = func.min(Result.inputs_digest) == func.max(Result.inputs_digest)
     rises = []
     for figure, factor in ((Result.rmse, _RMSE_RISE), (Result.max_abs, _MAX_ABS_RISE)):

@@ -1,3 +1,5 @@
+"""The API's routes for results, and their JSON."""
+
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Annotated, Any, Self
@@ -26,6 +28,18 @@ from ulpwatch_server.web.dependencies import (
     non_json_response,
 )
 from ulpwatch_server.workers.queues import unserved_queues
+
+_MAX_WINDOW_SIDE = 256
+_PART_HELP = (
+    "One of the report's `parts`, or empty for the main output. By default, the first output that failed."
+)
+
+Corner = Annotated[
+    int | None, Query(ge=0, description="Where the window starts. By default it holds the worst element.")
+]
+Side = Annotated[int, Query(ge=1, le=_MAX_WINDOW_SIDE, description="The window's size.")]
+
+reads = APIRouter()
 
 
 class ErrorOut(BaseModel):
@@ -83,20 +97,10 @@ class ResultOut(BaseModel):
         return cls.model_validate({**copied, **derived})
 
 
-reads = APIRouter()
-
-MAX_WINDOW_SIDE = 256
-_PART = "One of the report's `parts`, or empty for the main output. By default, the first output that failed."
-Corner = Annotated[
-    int | None, Query(ge=0, description="Where the window starts. By default it holds the worst element.")
-]
-Side = Annotated[int, Query(ge=1, le=MAX_WINDOW_SIDE, description="The window's size.")]
-
-
 def _view(
     result_id: int,
     session: SessionDep,
-    part: Annotated[str | None, Query(description=_PART)] = None,
+    part: Annotated[str | None, Query(description=_PART_HELP)] = None,
 ) -> OutputView:
     return view_of(session, get_result(session, result_id), part)
 
@@ -113,7 +117,7 @@ def read_results(
     status: Annotated[Status | None, Query(description="Only results with this status.")] = None,
 ) -> Page[ResultOut]:
     """A run's results, in the order of its cases."""
-    results, cursor = paging.split(list_results(session, get_run(session, run_id).id, status, paging))
+    results, cursor = paging.split(_list_results(session, get_run(session, run_id).id, status, paging))
     unserved = unserved_queues(session, run_id)
     return Page(items=[ResultOut.of(result, base_url, unserved) for result in results], next=cursor)
 
@@ -144,11 +148,11 @@ def read_heatmap(
     size: Annotated[int, Query(ge=16, le=2048, description="The most pixels on a side.")] = 512,
 ) -> Response:
     """Where the errors are. At any size, a cell shows the worst of its elements."""
-    if view.figures.heatmap_id in view.dropped:
+    if view.columns.heatmap_id in view.dropped:
         raise NotFoundError("The heatmap was dropped to keep storage within its budget.")
-    if view.figures.heatmap_id is None or view.report is None:
+    if view.columns.heatmap_id is None or view.report is None:
         raise NotFoundError("This result has no heatmap: no element was compared, or none was sent.")
-    picture = render_png(service.store.get(view.figures.heatmap_id), view.report, size)
+    picture = render_png(service.store.get(view.columns.heatmap_id), view.report, size)
     return Response(picture, media_type="image/png", headers={"Cache-Control": "private, max-age=3600"})
 
 
@@ -174,7 +178,7 @@ def download_tensor(view: OutputDep, name: str, session: SessionDep, service: Se
     return tensor_response(name, get_tensor(session, service.store, view, name), session)
 
 
-def list_results(session: Session, run_id: int, status: str | None, paging: Paging) -> Sequence[Result]:
+def _list_results(session: Session, run_id: int, status: str | None, paging: Paging) -> Sequence[Result]:
     """In the order of submission, which stays the same while results arrive."""
     query = select(Result).where(Result.run_id == run_id, Result.id > (paging.cursor or 0))
     if status:

@@ -1,4 +1,4 @@
-"""A check as a form gives it: a rule, and its parameters as text."""
+"""Reads a check from a form: a rule, and its parameters as text."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from ulpwatch.rules.base import Rule
 
 
 def rule_choices(has_op: bool, has_bound: bool) -> dict[str, type[Rule]]:
-    """Each rule that can give a verdict with what there is."""
+    """Returns the rules that can give a verdict, with or without an op and a bound."""
     choices = {}
     for name in RULES:
         try:
@@ -27,24 +27,24 @@ def rule_choices(has_op: bool, has_bound: bool) -> dict[str, type[Rule]]:
 
 
 def read_check(rule: str, settings: str) -> Json:
-    """Commas, semicolons or spaces may part the settings."""
+    """Commas, semicolons or spaces may separate the settings."""
     name = look_up("rule", rule, RULES).name
-    parted = re.sub(r"[\s;]+", ",", re.sub(r"\s*=\s*", "=", settings.strip()))
+    separated = re.sub(r"[\s;]+", ",", re.sub(r"\s*=\s*", "=", settings.strip()))
     try:
-        return parse_check_text(f"{name}:{parted}")
+        return parse_check_text(f"{name}:{separated}")
     except InputError:
         raise InputError("write the parameters as in rtol=1e-3, atol=1e-5, with each name once") from None
 
 
-def as_in_a_suite(check: Json, params: Json) -> str:
-    """`params` are the report's, in which the text of each setting has become a value."""
+def format_for_suite(check: Json, params: Json) -> str:
+    """Writes the check as a line of a suite. `params` are the report's, in which each setting is a value."""
     stated = {key: params.get(key, text) for key, text in check.items()}
     return f"checks = [{{ {', '.join(f'{key} = {json.dumps(value)}' for key, value in stated.items())} }}]"
 
 
 @contextmanager
-def one_check() -> Iterator[None]:
-    """A form has no list of checks for an error to point into."""
+def single_check_errors() -> Iterator[None]:
+    """Removes `checks[0]` from an error's field, since a form has no list of checks."""
     try:
         yield
     except InputError as error:

@@ -1,4 +1,7 @@
-"""The tensors behind a result: kept, uploaded, or made again from the case."""
+"""Gets the tensors behind a result: kept, uploaded, or generated again from the case.
+
+Work on large tensors is limited, so that one request cannot take the API's memory or hold a thread for good.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -27,7 +30,7 @@ from ulpwatch.tensors.dtypes import Array, python_values
 from ulpwatch.tensors.identity import tensor_id
 from ulpwatch.tensors.layout import folded_shape
 from ulpwatch_server.db.lookups import NotFoundError
-from ulpwatch_server.db.tables import Part, ReportColumns, Result, is_comparison
+from ulpwatch_server.db.tables import Part, ReportColumns, Result
 from ulpwatch_server.results.recording import plan_result
 from ulpwatch_server.storage.catalog import dropped_among, tensor_describer, uploads_in
 from ulpwatch_server.storage.store import TensorStore
@@ -69,28 +72,28 @@ class ElementsOut(BaseModel):
 
 @dataclass(frozen=True)
 class OutputView:
-    """A result's own report or one of its parts, with the row that holds its figures."""
+    """One output of a result, its own or a part's: the report, and the row that holds its statistics."""
 
     result: Result
     report: Json | None
-    figures: ReportColumns
+    columns: ReportColumns
     # None if the result has no parts, and "" for the main output of one that has.
     part: str | None = None
-    # Those of its files that retention has deleted.
+    # The ids of its files that retention has deleted.
     dropped: frozenset[str] = frozenset()
 
     @property
     def uploaded(self) -> bool:
         """Whether it came from the Compare page."""
-        return self.result.judged_by == "client" and is_comparison(self.result.run)
+        return self.result.judged_by == "client" and self.result.run.is_file_comparison
 
     @property
     def heatmap_id(self) -> str | None:
-        return None if self.figures.heatmap_id in self.dropped else self.figures.heatmap_id
+        return None if self.columns.heatmap_id in self.dropped else self.columns.heatmap_id
 
     @property
     def window(self) -> Json | None:
-        """The corner and the tensors' ids, where a client sent only the part around the worst element."""
+        """The corner and the tensors' ids, if a client sent only the region around the worst element."""
         window = self.sent_window
         return window if window and self.dropped.isdisjoint(window["ids"].values()) else None
 
@@ -111,7 +114,7 @@ class OutputView:
 
     @property
     def stored_ids(self) -> dict[str, str]:
-        """Those of `actual` and `expected` that are in the store."""
+        """The ids of `actual` and `expected`, as far as they are in the store."""
         return {role: key for role, key in self.recorded_ids.items() if key not in self.dropped}
 
     @property
@@ -122,7 +125,7 @@ class OutputView:
     def recorded_ids(self) -> dict[str, str]:
         spec = self.result.case.spec
         uploads = {} if spec.get("group") else spec
-        kept = {"actual": self.figures.actual_id, "expected": self.figures.expected_id}
+        kept = {"actual": self.columns.actual_id, "expected": self.columns.expected_id}
         ids = {role: key or (uploads.get(role) or {}).get("tensor") for role, key in kept.items()}
         return {role: key for role, key in ids.items() if key}
 
@@ -133,12 +136,12 @@ class OutputView:
 
 
 def view_of(session: Session, result: Result, part: str | None) -> OutputView:
-    """With no `part`, the output that the headline speaks of. An empty one asks for the main output."""
+    """A `part` of None gives the output that the headline is about, and an empty one the main output."""
     view = _as_recorded(session, result, part)
     window = view.sent_window["ids"].values() if view.sent_window else ()
     # A generated input is made again, even if a dropped tensor had the same content.
     inputs = uploads_in(result.case.spec)
-    ids = {*filter(None, [view.figures.heatmap_id]), *view.recorded_ids.values(), *window, *inputs}
+    ids = {*filter(None, [view.columns.heatmap_id]), *view.recorded_ids.values(), *window, *inputs}
     return replace(view, dropped=frozenset(dropped_among(session, result.run.project_id, ids)))
 
 
@@ -156,6 +159,7 @@ def _as_recorded(session: Session, result: Result, part: str | None) -> OutputVi
 
 
 def get_tensor(session: Session, store: TensorStore, view: OutputView, name: str) -> Array:
+    """Returns a kept tensor, or generates an input again."""
     if name in view.stored_ids:
         return store.get(view.stored_ids[name])
     input_ids = view.result.input_ids or {}
@@ -219,7 +223,7 @@ def _span(note: str | None, field: str, start: int | None, count: int, kept: ran
     return range(start, min(start + count, kept.stop))
 
 
-class _Caller:
+class _WorkRunner:
     def __init__(self, _: Save) -> None:
         pass
 
@@ -232,10 +236,13 @@ class _Caller:
 
 
 def run_limited(work: Callable[[], T], elements: int, limit_s: float) -> T:
-    """Large work is pickled to a case process, and raises CaseKilledError if it passes a limit."""
+    """Runs `work`.
+
+    If large, it is pickled to a case process, and CaseKilledError says that it hit a limit.
+    """
     if elements <= _SMALL_ELEMENTS:
         return work()
-    with closing(CaseProcess(_Caller)) as process:
+    with closing(CaseProcess(_WorkRunner)) as process:
         result: T | Exception = process.call("run", work, limit_s)
     if isinstance(result, Exception):
         raise result
@@ -244,7 +251,7 @@ def run_limited(work: Callable[[], T], elements: int, limit_s: float) -> T:
 
 @contextmanager
 def room_to_generate(elements: int) -> Iterator[None]:
-    """Large inputs are made one at a time, and only if they fit."""
+    """Lets large inputs be generated one at a time, and only if they fit in memory."""
     if elements <= _SMALL_INPUT_ELEMENTS:
         yield
         return

@@ -1,4 +1,4 @@
-"""A stored result's elements, read a tile at a time."""
+"""Reads a stored result for the heatmap explorer: what its page embeds, and the tiles that it fetches."""
 
 import logging
 import threading
@@ -38,14 +38,19 @@ from ulpwatch_server.results.explorer_writer import Manifest
 from ulpwatch_server.storage.catalog import dropped_among, tensor_describer
 from ulpwatch_server.storage.store import TensorStore
 
-_OVERVIEWS_HELD = 8
-# Those that no worker stored: of other slices, of passes, and of results that a client judged.
+logger = logging.getLogger(__name__)
+
+_OVERVIEWS_CACHED = 8
+
+# A cache of the overviews that no worker stored: of other slices, of passes, and of clients' results.
 _overviews: OrderedDict[str, Layers] = OrderedDict()
-_making = threading.Lock()
+_overview_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
 class ExplorerReader:
+    """Reads an output whose actual and expected tensors were both kept whole."""
+
     store: TensorStore
     report: Json
     actual_id: str
@@ -54,14 +59,14 @@ class ExplorerReader:
 
     @classmethod
     def of(cls, session: Session, store: TensorStore, view: OutputView) -> Self | None:
-        """None unless both tensors were kept whole."""
+        """Returns None unless both tensors were kept whole."""
         describe, ids = tensor_describer(session, view.result.run.project_id), view.stored_ids
         types = [describe(key) for key in ids.values()]
         if view.report is None or len(types) < 2:
             return None
         if not all(kind and kind.size and list(kind.shape) == view.report["shape"] for kind in types):
             return None
-        manifest = Manifest.of(store, view.figures)
+        manifest = Manifest.of(store, view.columns)
         if dropped_among(session, view.result.run.project_id, manifest.ids):
             manifest = Manifest()
         return cls(store, view.report, ids["actual"], ids["expected"], manifest)
@@ -95,17 +100,17 @@ class ExplorerReader:
         return make_sheet(plane, region, cell, pool_layers(layers, (cell[0] // fine[0], cell[1] // fine[1])))
 
     def worst_in_cell(self, plane: Plane, view: str, level: int, row: int, column: int) -> Json:
-        """A rejected element comes before any other."""
-        numbers = plane.flat_indices(plane.region(level, row, column, 1)).ravel()
-        numbers = numbers[numbers < self.elements.actual.size]
-        if not numbers.size:
+        """Describes a cell's worst element. A rejected one comes before any other."""
+        indices = plane.flat_indices(plane.region(level, row, column, 1)).ravel()
+        indices = indices[indices < self.elements.actual.size]
+        if not indices.size:
             raise InputError("it lies after the last element", "col")
         key = VIEWS[view][0]
-        layers = self.elements.measure(numbers, [key, "allowance", "relative"])
+        layers = self.elements.measure(indices, [key, "allowance", "relative"])
         worst = np.lexsort((-np.abs(layers[key]), (layers["marks"] & REJECTED) == 0))[0]
-        texts = readouts(self.elements, numbers[worst : worst + 1])
+        texts = readouts(self.elements, indices[worst : worst + 1])
         return {
-            "number": int(numbers[worst]),
+            "number": int(indices[worst]),
             **{name: text for name, (text,) in texts.items()},
             **{name: str(layers[name][worst].item()) for name in layers.keys() & {"allowance", "relative"}},
             "marks": int(layers["marks"][worst]),
@@ -126,18 +131,16 @@ class ExplorerReader:
         key = repr((self, plane, view))
         if (held := _overviews.get(key)) is not None:
             return held
-        with _making:
+        with _overview_lock:
             if key not in _overviews:
                 _overviews[key] = overview(self.elements, plane, level, [view])
-                if len(_overviews) > _OVERVIEWS_HELD:
+                if len(_overviews) > _OVERVIEWS_CACHED:
                     _overviews.popitem(last=False)
             return _overviews[key]
 
 
-logger = logging.getLogger(__name__)
-
-
 def explorer_context(session: Session, store: TensorStore, view: OutputView) -> Json:
+    """Returns the data that the result page embeds, or nothing if there is nothing to explore."""
     if view.report is None or 0 in view.report["shape"]:
         return {}
     try:
@@ -149,32 +152,32 @@ def explorer_context(session: Session, store: TensorStore, view: OutputView) -> 
 
 
 def _from_store(session: Session, store: TensorStore, view: OutputView, report: Json) -> Json:
-    kept, heatmap_id = ExplorerReader.of(session, store, view), view.heatmap_id
-    views, sheets, notes = kept.views if kept else [], [], []
+    reader, heatmap_id = ExplorerReader.of(session, store, view), view.heatmap_id
+    views, sheets, notes = reader.views if reader else [], [], []
     if heatmap_id and report["heatmap"]["metric"] not in views:
         sheets.append(heatmap_sheet(report, store.get(heatmap_id)))
-    if view.window and not kept:
+    if view.window and not reader:
         window, views, region = _client_window(store, report, view.window)
         sheets.append(window)
         notes.append(f"Single elements were kept only around the worst: {describe_region(region)}.")
-    elif not kept:
-        notes.append(_only_summary(view, report))
-    if not (kept or sheets):
+    elif not reader:
+        notes.append(_why_only_summary(view, report))
+    if not (reader or sheets):
         return {}
     part = {} if view.part is None else {"part": view.part}
     picture = f"/api/v1/results/{view.result.id}/heatmap.png?{urlencode({**part, 'size': PICTURE_SIZE})}"
-    remote = {"url": f"/results/{view.result.id}/explorer", "query": part, "views": views} if kept else None
+    remote = {"url": f"/results/{view.result.id}/explorer", "query": part, "views": views} if reader else None
     return make_embedding(report, views, sheets, notes, heatmap_id and picture, remote)
 
 
 def kept_elements(session: Session, store: TensorStore, view: OutputView) -> Elements | None:
-    """The whole output, or else a client's window of it."""
-    if kept := ExplorerReader.of(session, store, view):
-        return kept.elements
+    """Returns the whole output, or else a client's window of it."""
+    if reader := ExplorerReader.of(session, store, view):
+        return reader.elements
     return _window_elements(store, view.report, view.window)[0] if view.report and view.window else None
 
 
-def _only_summary(view: OutputView, report: Json) -> str:
+def _why_only_summary(view: OutputView, report: Json) -> str:
     if view.output_dropped:
         reason = "the tensors were dropped"
     elif view.result.judged_by == "client" and not view.uploaded:

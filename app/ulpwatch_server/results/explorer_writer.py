@@ -1,4 +1,4 @@
-"""What a worker keeps with a failure so that it can be explored, besides actual and expected.
+"""Stores what the heatmap explorer needs for a failure, besides actual and expected.
 
 A row's `explorer_id` holds a manifest: JSON, packed as a tensor of bytes. It names the elements' severities,
 where the report's checks cannot give them again, and an overview of each large plane that a page opens on.
@@ -32,8 +32,8 @@ class Manifest:
         return [key for key in (self.severity, *self.overviews.values()) if key]
 
     @classmethod
-    def of(cls, store: TensorStore, figures: ReportColumns) -> Self:
-        return cls(**json.loads(store.get(figures.explorer_id).tobytes())) if figures.explorer_id else cls()
+    def of(cls, store: TensorStore, columns: ReportColumns) -> Self:
+        return cls(**json.loads(store.get(columns.explorer_id).tobytes())) if columns.explorer_id else cls()
 
 
 def write_explorer_data(output: Assessed, keep: Callable[[Array], str]) -> str | None:
@@ -54,8 +54,8 @@ def write_explorer_data(output: Assessed, keep: Callable[[Array], str]) -> str |
     return inline_id(pack(np.frombuffer(json.dumps(asdict(manifest)).encode(), np.uint8)))
 
 
-def tensor_ids_of(store: TensorStore, figures: ReportColumns) -> set[str]:
-    """All that a result's or a part's row keeps in the store. Its case names uploads and clients' windows."""
-    own = figures.heatmap_id, figures.actual_id, figures.expected_id, figures.explorer_id
-    named = *own, *Manifest.of(store, figures).ids
+def tensor_ids_of(store: TensorStore, columns: ReportColumns) -> set[str]:
+    """Returns the files that a result's or a part's row names. Uploads and windows are named by its case."""
+    own = columns.heatmap_id, columns.actual_id, columns.expected_id, columns.explorer_id
+    named = *own, *Manifest.of(store, columns).ids
     return {key for key in named if key and not key.startswith(INLINE)}

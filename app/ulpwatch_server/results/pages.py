@@ -1,3 +1,5 @@
+"""The result page, its forms, and the routes that its heatmap explorer fetches from."""
+
 import math
 from dataclasses import dataclass
 from typing import Annotated
@@ -30,11 +32,27 @@ from ulpwatch_server.web.dependencies import BaseUrl, ServiceDep, SessionDep, re
 from ulpwatch_server.web.request_limits import form_router
 from ulpwatch_server.workers.queues import unserved_queues
 
+_PICTURE_SIZE = 512
+_CACHED = {"Cache-Control": "private, max-age=3600"}
+
+QueryField = Annotated[str, Query(max_length=1000)]
+TileIndex = Annotated[int, Query(ge=0, lt=2**56)]
+
 router = APIRouter()
 forms = form_router()
 
-_PICTURE_SIZE = 512
-QueryField = Annotated[str, Query(max_length=1000)]
+
+@dataclass(frozen=True)
+class ResultHistory:
+    """What history says of one result, and the result that it is compared with."""
+
+    # By the name of each list of its run's changes that the result is in.
+    changes: dict[str, Change]
+    blame: Blame
+    acknowledgement: Acknowledgement | None
+    baseline: Result | None
+    # The kind of acknowledgement that the result can be given.
+    offer: str | None
 
 
 @router.get("/results/{result_id:id}")
@@ -50,8 +68,8 @@ def result_page(
     result = get_result(session, result_id)
     view = view_of(session, result, part)
     waiting = result.status in ("queued", "running")
-    standing = None if waiting or view.uploaded else result_history_of(session, result)
-    baseline = standing and baseline_view(session, standing, view)
+    result_history = None if waiting or view.uploaded else _result_history_of(session, result)
+    baseline = result_history and _baseline_view(session, result_history, view)
     return render(
         "result.html",
         result=result,
@@ -59,11 +77,11 @@ def result_page(
         waiting=waiting,
         uploaded=view.uploaded,
         base_url=base_url,
-        report_context=_shown(session, service.store, view),
-        standing=standing,
+        report_context=_report_context(session, service.store, view),
+        result_history=result_history,
         baseline=baseline,
         legend=ColourScale.of(view.report).legend() if baseline and view.report else None,
-        pictured=_parts_with_heatmaps(session, result),
+        with_heatmaps=_parts_with_heatmaps(session, result),
         unserved=unserved_queues(session, result.run_id) if waiting else {},
         rules=rules_to_try(session, view),
         asked={"rule": rule, "settings": settings},
@@ -71,7 +89,7 @@ def result_page(
     )
 
 
-def _shown(session: Session, store: TensorStore, view: OutputView) -> ReportContext | None:
+def _report_context(session: Session, store: TensorStore, view: OutputView) -> ReportContext | None:
     if view.report is None:
         return None
     try:
@@ -96,7 +114,7 @@ def _parts_with_heatmaps(session: Session, result: Result) -> set[str]:
 def heatmap_beside(
     result_id: int, other_id: int, session: SessionDep, service: ServiceDep, part: str | None = None
 ) -> Response:
-    """Another result's heatmap, in the colours of this one's."""
+    """Draws another result's heatmap in the colours of this one's."""
     own, other = (view_of(session, get_result(session, key), part) for key in (result_id, other_id))
     if own.report is None or other.heatmap_id is None:
         raise NotFoundError("This result has no heatmap, or it was dropped.")
@@ -124,21 +142,7 @@ def withdraw_from_result(result_id: int, acknowledgement_id: int, service: Servi
     return see_other(f"/results/{result_id}")
 
 
-# MERGED: What history says of one result, and the result that it is compared with.
-
-
-@dataclass(frozen=True)
-class ResultHistory:
-    # By the list of the run's changes that the result is in.
-    changes: dict[str, Change]
-    blame: Blame
-    acknowledgement: Acknowledgement | None
-    baseline: Result | None
-    # The kind of acknowledgement that the result can be given.
-    offer: str | None
-
-
-def result_history_of(session: Session, result: Result) -> ResultHistory:
+def _result_history_of(session: Session, result: Result) -> ResultHistory:
     run = result.run
     changes, at_baseline = changes_of_result(session, run, result.series_id)
     record = next((change.acknowledgement for change in changes.values() if change.acknowledgement), None)
@@ -153,26 +157,19 @@ def result_history_of(session: Session, result: Result) -> ResultHistory:
     )
 
 
-def baseline_view(session: Session, standing: ResultHistory, view: OutputView) -> OutputView | None:
-    """The same part of the baseline, if both have a heatmap."""
-    before = standing.baseline
+def _baseline_view(session: Session, result_history: ResultHistory, view: OutputView) -> OutputView | None:
+    """Returns the same part of the baseline, if both have a heatmap."""
+    before = result_history.baseline
     if before is None or before.report is None or (view.part and view.part not in before.report["parts"]):
         return None
     old = view_of(session, before, view.part or "")
     return old if old.heatmap_id and view.heatmap_id else None
 
 
-# MERGED: What the explorer's script fetches. These routes are no part of the public API.
-
-
-_CACHED = {"Cache-Control": "private, max-age=3600"}
-Place = Annotated[int, Query(ge=0, lt=2**56)]
-
-
-def _reader(viewed: OutputDep, session: SessionDep, service: ServiceDep) -> ExplorerReader:
-    if kept := ExplorerReader.of(session, service.store, viewed):
-        return kept
-    raise NotFoundError(viewed.why_not_kept if viewed.report else "This result has no output.")
+def _reader(view: OutputDep, session: SessionDep, service: ServiceDep) -> ExplorerReader:
+    if reader := ExplorerReader.of(session, service.store, view):
+        return reader
+    raise NotFoundError(view.why_not_kept if view.report else "This result has no output.")
 
 
 ReaderDep = Annotated[ExplorerReader, Depends(_reader)]
@@ -183,23 +180,23 @@ class TileQuery:
     plane: str
     view: str
     level: Annotated[int, Query(ge=0, le=56)]
-    row: Place
-    col: Place
+    row: TileIndex
+    col: TileIndex
 
-    def checked(self, kept: ExplorerReader) -> tuple[Plane, str, int, int, int]:
-        if self.view not in kept.views:
-            raise InputError(unknown("view of this result", self.view, kept.views), "view")
-        plane = Plane.parse(self.plane, math.prod(kept.report["shape"]))
+    def checked(self, reader: ExplorerReader) -> tuple[Plane, str, int, int, int]:
+        if self.view not in reader.views:
+            raise InputError(unknown("view of this result", self.view, reader.views), "view")
+        plane = Plane.parse(self.plane, math.prod(reader.report["shape"]))
         return plane, self.view, self.level, self.row, self.col
 
 
 @router.get("/results/{result_id:id}/explorer/tile")
-def read_tile(kept: ReaderDep, wanted: Annotated[TileQuery, Depends()]) -> JSONResponse:
+def read_tile(reader: ReaderDep, query: Annotated[TileQuery, Depends()]) -> JSONResponse:
     """`row` and `col` count the level's tiles."""
-    return JSONResponse(kept.tile(*wanted.checked(kept)), headers=_CACHED)
+    return JSONResponse(reader.tile(*query.checked(reader)), headers=_CACHED)
 
 
 @router.get("/results/{result_id:id}/explorer/element")
-def read_element(kept: ReaderDep, wanted: Annotated[TileQuery, Depends()]) -> JSONResponse:
+def read_element(reader: ReaderDep, query: Annotated[TileQuery, Depends()]) -> JSONResponse:
     """`row` and `col` count the level's cells."""
-    return JSONResponse(kept.worst_in_cell(*wanted.checked(kept)), headers=_CACHED)
+    return JSONResponse(reader.worst_in_cell(*query.checked(reader)), headers=_CACHED)

@@ -1,4 +1,4 @@
-"""From a case's outcome to stored tensors and the values of its row."""
+"""Turns a worker's or a client's outcome into stored tensors and a row, and a row into its plan."""
 
 import math
 from dataclasses import dataclass, field
@@ -27,6 +27,9 @@ from ulpwatch_server.storage.packing import INLINE, rounded_up
 from ulpwatch_server.storage.store import TensorStore
 
 _STATISTICS = ("max_abs", "mean_abs", "mean_signed", "max_rel", "max_ulp", "rmse", "cosine")
+UNKNOWN_CAUSE = "unknown"
+_CAUSE_LENGTH = 60
+_HEADLINE_LENGTH = 400
 
 
 @dataclass
@@ -52,7 +55,10 @@ class Record:
 
 
 def record_outcome(outcome: Outcome, store: TensorStore, keep_bytes: int) -> Record:
-    """A failure's actual and expected tensors are kept if together they fit in `keep_bytes`."""
+    """Records a worker's outcome.
+
+    A failure's actual and expected are kept if together they fit `keep_bytes`.
+    """
     record, described = Record(), outcome.to_dict()
     record.columns = {
         "status": outcome.status,
@@ -91,7 +97,10 @@ def record_outcome(outcome: Outcome, store: TensorStore, keep_bytes: int) -> Rec
 
 
 def _keep_failures(outcome: Outcome, record: Record, store: TensorStore, budget: int) -> dict[str, Json]:
-    """The columns that name each part's kept tensors. A report that shows a part shares its tensors."""
+    """Returns the columns that name each part's kept tensors.
+
+    A report that shows a part shares its tensors.
+    """
     kept: dict[int, Json] = {}
     for output in {id(output): output for output in outcome.outputs.values()}.values():
         tensors = {"actual_id": output.actual, "expected_id": output.expected}
@@ -107,11 +116,11 @@ def _keep_failures(outcome: Outcome, record: Record, store: TensorStore, budget:
 
 def _report_columns(report: Report, described: Json, record: Record, store: TensorStore) -> Json:
     heatmap_id = record.keep_heatmap(store, report.heatmap.cells) if report.stats.count else None
-    return {**statistics_columns(described), "heatmap_id": heatmap_id}
+    return {**_statistics_columns(described), "heatmap_id": heatmap_id}
 
 
-def statistics_columns(report: Json) -> Json:
-    """The columns that hold a report's statistics, or those of the further output that failed it."""
+def _statistics_columns(report: Json) -> Json:
+    """Returns the columns that hold a report's statistics, or those of the further output that failed it."""
     report = headline_report(report)
     stats, checks, guards = report["stats"], report["checks"], report["guards"]
     shares = [share for check in checks if (share := _sql_float(tolerance_used(check))) is not None]
@@ -128,7 +137,7 @@ def statistics_columns(report: Json) -> Json:
 
 
 def tolerance_used(check: Json) -> float | None:
-    """A check's value as a share of its limit. A failure with no finite share is infinite."""
+    """Returns a check's value as a share of its limit. A failure with no finite share is infinite."""
     value, limit = _sql_float(check["value"]), _sql_float(check["limit"])
     if value is None or limit is None:
         return None if check["passed"] else math.inf
@@ -142,19 +151,8 @@ def _sql_float(value: float | str | None) -> float | None:
     return None if value is None or math.isnan(float(value)) else float(value)
 
 
-def point_of(result: Result) -> Point:
-    spec = Case.parse(result.case.spec)
-    return Point(result.name, spec, result.dims, result.params, result.dtype, result.hard_values)
-
-
-def plan_result(session: Session, result: Result) -> Plan:
-    return plan_point(point_of(result), tensor_describer(session, result.run.project_id))
-
-
-# MERGED: From a case that was judged elsewhere to stored tensors and the values of its row.
-
-
 def record_reported(case: ReportedCase, store: TensorStore) -> Record:
+    """Records a case that a client judged."""
     record = Record()
     record.columns = {
         "name": case.name,
@@ -176,7 +174,7 @@ def record_reported(case: ReportedCase, store: TensorStore) -> Record:
     columns = {
         name: {
             "status": part["status"],
-            **statistics_columns(part),
+            **_statistics_columns(part),
             **_keep_evidence(name, case.evidence.get(name), record, store),
         }
         for name, part in {"": report, **report["parts"]}.items()
@@ -195,7 +193,7 @@ def _bare_verdict(case: ReportedCase) -> Json:
 
 
 def _keep_evidence(part: str, evidence: Evidence | None, record: Record, store: TensorStore) -> Json:
-    """The columns that name what is kept. A window is not the tensor, so no column names it."""
+    """Returns the columns that name what is kept. A window is not the tensor, so no column names it."""
     ids = {}
     for role, packed in evidence.tensors.items() if evidence else ():
         with np.errstate(all="ignore"):
@@ -207,28 +205,32 @@ def _keep_evidence(part: str, evidence: Evidence | None, record: Record, store: 
     return {f"{role}_id": ids.get(role) for role in ("heatmap", "actual", "expected")}
 
 
-# MERGED: Why a result failed, as narrow columns, so that failures can be grouped without reading their reports.
-
-
-UNKNOWN = "unknown"
-_CAUSE_LENGTH = 60
-_HEADLINE_LENGTH = 400
-
-
 def cause_columns(report: Json | None) -> Json:
-    """Both are NULL unless the report is of a failure."""
+    """Returns why a result failed as narrow columns, so that grouping failures reads no report.
+
+    Migration 0003 calls this too.
+    """
     if has_no_verdict(report):
         return {"cause": None, "headline": None, "error_kind": NO_VERDICT}
     if report is None or report["status"] != "failed":
         return {"cause": None, "headline": None}
     findings = headline_report(report)["findings"]
     return {
-        "cause": (findings and one_line(findings[0]["cause"], _CAUSE_LENGTH)) or UNKNOWN,
+        "cause": (findings and one_line(findings[0]["cause"], _CAUSE_LENGTH)) or UNKNOWN_CAUSE,
         "headline": one_line(headline(report), _HEADLINE_LENGTH),
     }
 
 
 def one_line(text: str, length: int) -> str:
-    """A client's report may hold any text, and PostgreSQL stores no NUL."""
+    """Cleans and shortens text from a client's report. PostgreSQL stores no NUL."""
     line = " ".join("".join(char if char.isprintable() else " " for char in text[: 2 * length]).split())
     return line if len(line) <= length else f"{line[: length - 1]}…"
+
+
+def point_of(result: Result) -> Point:
+    spec = Case.parse(result.case.spec)
+    return Point(result.name, spec, result.dims, result.params, result.dtype, result.hard_values)
+
+
+def plan_result(session: Session, result: Result) -> Plan:
+    return plan_point(point_of(result), tensor_describer(session, result.run.project_id))

@@ -1,4 +1,4 @@
-"""A result's kept tensors under another rule. Nothing is stored, and no submitted code runs."""
+"""Judges a result's kept tensors under another rule. Nothing is stored, and no submitted code runs."""
 
 import threading
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from ulpwatch.rules import resolve_checks
 from ulpwatch.rules.base import CheckContext, Rule
 from ulpwatch.tensors.dtypes import Array
 from ulpwatch_server.db.lookups import NotFoundError
-from ulpwatch_server.results.check_form import as_in_a_suite, one_check, read_check, rule_choices
+from ulpwatch_server.results.check_form import format_for_suite, read_check, rule_choices, single_check_errors
 from ulpwatch_server.results.evidence import DROPPED, OutputView, get_tensor, run_limited
 from ulpwatch_server.results.recording import plan_result
 from ulpwatch_server.storage.store import TensorStore
@@ -31,7 +31,7 @@ from ulpwatch_server.storage.store import TensorStore
 _SLOTS = threading.BoundedSemaphore(2)
 _TIME_LIMIT_S = 60
 _BUSY = "The server is busy with other what-ifs. Try again in a moment."
-# The guards prove these, whatever the values are.
+# Causes that the guards prove, whatever the values are.
 _PROVED = {
     "unwritten": "An element that the kernel never wrote",
     "reads_output": "Reading the output before writing it",
@@ -68,7 +68,7 @@ def rules_to_try(session: Session, view: OutputView) -> dict[str, type[Rule]]:
 
 
 def _can_try(view: OutputView) -> bool:
-    """A window will not do: a pass there would say nothing of the rest."""
+    """A window is not enough: a pass there would say nothing of the rest."""
     return view.report is not None and "actual" in view.stored_ids
 
 
@@ -78,7 +78,7 @@ def try_rule(session: Session, store: TensorStore, view: OutputView, rule: str, 
     if not _SLOTS.acquire(blocking=False):
         return Trial(_BUSY)
     try:
-        with one_check():
+        with single_check_errors():
             check = read_check(rule, settings)
             report = _judge(session, store, view, check)
     except InputError as error:
@@ -91,22 +91,22 @@ def try_rule(session: Session, store: TensorStore, view: OutputView, rule: str, 
         return Trial(f"The tensors could not be read: {type(error).__name__}.")
     finally:
         _SLOTS.release()
-    faults, unseen = _faults(view.report), _unseen(view, view.report)
-    status = "failed" if faults or report.failed else "unchecked" if unseen else report.status
-    in_a_suite = as_in_a_suite(check, report.checks[0].params)
-    obstacles = faults or ([] if report.failed else unseen)
+    faults, unjudged = _faults(view.report), _unjudged_launches(view, view.report)
+    status = "failed" if faults or report.failed else "unchecked" if unjudged else report.status
+    in_a_suite = format_for_suite(check, report.checks[0].params)
+    obstacles = faults or ([] if report.failed else unjudged)
     return Trial(None, status, report.to_dict(), in_a_suite, obstacles, _other_parts(view))
 
 
 def _faults(report: Json) -> list[str]:
-    """What no rule can excuse."""
+    """Describes the faults that fail under any rule."""
     found = ["A stray write"] if has_stray_write(report) else []
     found += [_PROVED[finding["cause"]] for finding in report["findings"] if finding["cause"] in _PROVED]
     return [f"{fault} fails under any rule." for fault in found]
 
 
-def _unseen(view: OutputView, report: Json) -> list[str]:
-    """A case keeps its first failing launch, and judges none after it. Another rule would judge them all."""
+def _unjudged_launches(view: OutputView, report: Json) -> list[str]:
+    """Describes the launches that were not kept. A case stops at its first failure; another rule may not."""
     spec, repeats, whole = view.result.case.spec, report["repeats"], view.result.report or report
     outputs = [report, whole, *whole["parts"].values()]
     if varied := [x["repeats"] for x in outputs if x["repeats"] and x["repeats"]["differing"]]:
@@ -130,7 +130,7 @@ def _other_parts(view: OutputView) -> dict[str, str]:
 
 
 def _judge(session: Session, store: TensorStore, view: OutputView, check: Json) -> Report:
-    """Against the op wherever it can be had, as a suite would: some rules round its reference their way."""
+    """Judges against the op if possible, as a suite would: some rules round its reference their own way."""
     try:
         return _against_op(session, store, view, check)
     except _NoOpError as reason:
@@ -200,7 +200,7 @@ def _output_of(plan: Plan, part: str | None) -> tuple[Plan, Target]:
 
 
 def _sources(view: OutputView, plan: Plan) -> dict[str, str]:
-    """The name under which the result has each input."""
+    """Returns the name under which the result has each input."""
     if view.result.case.spec.get("nodes"):
         return {role: given.tensor or "" for role, given in plan.case.inputs.items()}
     return {role: role + plan.point.scope for role in plan.inputs}

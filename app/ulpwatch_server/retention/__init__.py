@@ -1,1 +1,1 @@
-"""Keeps the store within its budget."""
+"""Keeps the tensor store within ULPWATCH_RETENTION_BYTES by deleting the least useful files."""

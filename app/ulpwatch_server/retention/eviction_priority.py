@@ -1,4 +1,4 @@
-"""What each stored file is to the results that use it."""
+"""Ranks stored files for deletion. It changes nothing, and its choice may be stale by the time it is used."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,10 +18,11 @@ from ulpwatch_server.storage.store import PACKED
 _PAGE = 5000
 # The inputs of a crash are wanted for a repro as much as those of a wrong answer.
 _BROKEN = ("failed", "error")
+_NEVER = datetime.min.replace(tzinfo=UTC)
 
 
 class Priority(IntEnum):
-    """The lowest goes first. A file has the highest that any result gives it."""
+    """The lowest is deleted first. A file has the highest priority that any result gives it."""
 
     UNCLAIMED = 0
     PASS = 1
@@ -30,42 +31,101 @@ class Priority(IntEnum):
     FAILURE_HEATMAP = 4
 
 
+class StoredFile(NamedTuple):
+    id: str
+    size: int
+    used_at: datetime
+    priority: Priority
+
+
+@dataclass(frozen=True)
+class Eviction:
+    """The store's size beforehand, and the files to delete."""
+
+    stored_bytes: int
+    files: list[StoredFile]
+
+
+def choose_files(service: Service, budget: int | None, cutoff: datetime) -> Eviction:
+    """Chooses the unclaimed files, and then those of lowest priority and longest unused until the rest fits.
+
+    A file that may not go yet counts as if it had, so that nothing of higher priority is dropped in its
+    place.
+    """
+    files = list(_inventory(service))
+    stored = sum(file.size for file in files)
+    due, needed = [file for file in files if file.priority == Priority.UNCLAIMED], set()
+    excess = 0 if budget is None else stored - sum(file.size for file in due) - budget
+    if excess > 0:
+        priorities = _Priorities(service)
+        needed = priorities.needed
+        files = [
+            file._replace(priority=priorities.priority(file.id))
+            for file in files
+            if file.priority != Priority.UNCLAIMED
+        ]
+        for file in sorted(files, key=lambda file: (file.priority, file.id in needed, file.used_at)):
+            due.append(file)
+            if (excess := excess - file.size) <= 0:
+                break
+    idle = (file for file in due if file.used_at < cutoff and file.id not in needed)
+    chosen = [file for file in idle if service.store.written_before(file.id, cutoff)]
+    return Eviction(stored, chosen)
+
+
+def _inventory(service: Service) -> Iterator[StoredFile]:
+    """Yields every stored file. A claimed one has the priority PASS until `_Priorities` is asked."""
+    claims = select(StoredTensor.id, StoredTensor.created_at).where(StoredTensor.dropped_at.is_(None))
+    uses = select(TensorUse.id, TensorUse.used_at)
+    for sizes in map(dict, batches(service.store.listing())):
+        with service.database.reading() as session:
+            latest_last = claims.where(StoredTensor.id.in_(sizes)).order_by(StoredTensor.created_at)
+            claimed = {row.id: row.created_at for row in session.execute(latest_last)}
+            used = {row.id: row.used_at for row in session.execute(uses.where(TensorUse.id.in_(sizes)))}
+        for key, size in sizes.items():
+            priority = Priority.PASS if key in claimed else Priority.UNCLAIMED
+            yield StoredFile(key, size, used.get(key) or claimed.get(key, _NEVER), priority)
+
+
 class _Priorities:
-    """Holds only the files whose worth their name does not tell."""
+    """The priority of each claimed file, and the files that unfinished cases need.
+
+    It holds only the priorities that a file's name does not tell.
+    """
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._worths: dict[str, Priority] = {}
+        self._by_id: dict[str, Priority] = {}
         # First, so that a case that ends meanwhile is seen here or among the results.
         with service.database.reading() as session:
             waiting = set(session.scalars(select(Result.case_id).where(Result.due_at.is_not(None))))
         self.needed = set(self._named_by(waiting))
         broken_cases = set()
-        for row in self._telling_rows():
+        for row in self._relevant_rows():
             if row.status in _BROKEN:
                 broken_cases.add(row.case_id)
                 for key in tensor_ids_of(service.store, row):
-                    self._raise(key, Priority.FAILURE)
+                    self._promote(key, Priority.FAILURE)
             if row.heatmap_id:
-                self._raise(
+                self._promote(
                     row.heatmap_id,
                     Priority.FAILURE_HEATMAP if row.status in _BROKEN else Priority.PASS_HEATMAP,
                 )
         for key in self._named_by(broken_cases):
-            self._raise(key, Priority.FAILURE)
+            self._promote(key, Priority.FAILURE)
 
-    def worth(self, key: str) -> Priority:
-        return self._worths.get(key, Priority.PASS_HEATMAP if key.endswith(PACKED) else Priority.PASS)
+    def priority(self, key: str) -> Priority:
+        return self._by_id.get(key, Priority.PASS_HEATMAP if key.endswith(PACKED) else Priority.PASS)
 
-    def _raise(self, key: str, worth: Priority) -> None:
+    def _promote(self, key: str, priority: Priority) -> None:
         if not key.startswith(INLINE):
-            self._worths[key] = max(worth, self.worth(key))
+            self._by_id[key] = max(priority, self.priority(key))
 
-    def _telling_rows(self) -> Iterator[Any]:
-        """A page at a time, so that no transaction lasts. A part counts as its result does."""
+    def _relevant_rows(self) -> Iterator[Any]:
+        """Yields a page at a time, so that no transaction lasts long. A part counts as its result does."""
         with self._service.database.reading() as session:
             last = session.scalar(select(func.max(Result.id))) or 0
-        queries = _telling(Result), _telling(Part).join_from(Part, Result, Result.id == Part.result_id)
+        queries = _relevant(Result), _relevant(Part).join_from(Part, Result, Result.id == Part.result_id)
         for start in range(0, last, _PAGE):
             for query, key in zip(queries, (Result.id, Part.result_id), strict=True):
                 with self._service.database.reading() as session:
@@ -84,69 +144,11 @@ class _Priorities:
                     yield from window["ids"].values()
 
 
-def _telling(model: type[ReportColumns]) -> Select[*tuple[Any, ...]]:
+def _relevant(model: type[ReportColumns]) -> Select[*tuple[Any, ...]]:
+    """Selects the rows that raise a file's priority above what its name tells."""
     # The first release kept a heatmap as it does any tensor.
     plain_heatmap: ColumnElement[bool] = ~model.heatmap_id.startswith(INLINE) & ~model.heatmap_id.endswith(
         PACKED
     )
     ids = model.heatmap_id, model.actual_id, model.expected_id, model.explorer_id
     return select(Result.status, Result.case_id, *ids).where(Result.status.in_(_BROKEN) | plain_heatmap)
-
-
-# MERGED: Which files should go. This changes nothing, and what it finds may be stale by the time it is used.
-
-
-_NEVER = datetime.min.replace(tzinfo=UTC)
-
-
-class StoredFile(NamedTuple):
-    id: str
-    size: int
-    used_at: datetime
-    worth: Priority
-
-
-@dataclass(frozen=True)
-class Eviction:
-    stored_bytes: int
-    files: list[StoredFile]
-
-
-def choose_files(service: Service, budget: int | None, fresh_from: datetime) -> Eviction:
-    """Unclaimed files, and then the least worth and longest unused until the rest fits.
-
-    A file that may not go yet counts as if it had: nothing of more worth is dropped in its place.
-    """
-    files = list(_inventory(service))
-    stored = sum(file.size for file in files)
-    due, needed = [file for file in files if file.worth == Priority.UNCLAIMED], set()
-    excess = 0 if budget is None else stored - sum(file.size for file in due) - budget
-    if excess > 0:
-        appraisal = _Priorities(service)
-        needed = appraisal.needed
-        files = [
-            file._replace(worth=appraisal.worth(file.id))
-            for file in files
-            if file.worth != Priority.UNCLAIMED
-        ]
-        for file in sorted(files, key=lambda file: (file.worth, file.id in needed, file.used_at)):
-            due.append(file)
-            if (excess := excess - file.size) <= 0:
-                break
-    idle = (file for file in due if file.used_at < fresh_from and file.id not in needed)
-    chosen = [file for file in idle if service.store.written_before(file.id, fresh_from)]
-    return Eviction(stored, chosen)
-
-
-def _inventory(service: Service) -> Iterator[StoredFile]:
-    """Each claimed file is worth a pass's, until it is appraised."""
-    claims = select(StoredTensor.id, StoredTensor.created_at).where(StoredTensor.dropped_at.is_(None))
-    uses = select(TensorUse.id, TensorUse.used_at)
-    for sizes in map(dict, batches(service.store.listing())):
-        with service.database.reading() as session:
-            latest_last = claims.where(StoredTensor.id.in_(sizes)).order_by(StoredTensor.created_at)
-            claimed = {row.id: row.created_at for row in session.execute(latest_last)}
-            used = {row.id: row.used_at for row in session.execute(uses.where(TensorUse.id.in_(sizes)))}
-        for key, size in sizes.items():
-            worth = Priority.PASS if key in claimed else Priority.UNCLAIMED
-            yield StoredFile(key, size, used.get(key) or claimed.get(key, _NEVER), worth)

@@ -1,4 +1,4 @@
-"""One prune or backup at a time. The lock ends with its process, so a crash leaves nothing to clear."""
+"""Lets one prune or backup run at a time. The lock ends with its process, so a crash leaves none behind."""
 
 import fcntl
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ class BusyError(Exception):
 
 @contextmanager
 def maintenance_lock(database: Database, wait: bool = True) -> Iterator[None]:
+    """Without `wait`, raises BusyError if another process holds it."""
     if database.engine.dialect.name == "sqlite":
         # Not the database's own file: closing that would cancel SQLite's locks on it.
         with Path(f"{database.engine.url.database}.lock").open("a") as file:

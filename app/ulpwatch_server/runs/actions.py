@@ -1,4 +1,4 @@
-"""A new run with an earlier one's cases. No verdict is ever carried over."""
+"""Cancels and reruns a run. A rerun is a new run with the same cases, and no verdict is carried over."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -24,18 +24,27 @@ from ulpwatch_server.service import Service
 from ulpwatch_server.storage.catalog import reserve_uploads
 from ulpwatch_server.workers.queues import Routing
 
-Which = Literal["all", "not_passed"]
-
-# What says which point of which case a result is.
+# The columns that say which point of which case a result is.
 _COPIED = (
     *(Result.case_id, Result.series_id, Result.name, Result.base_name, Result.op, Result.dtype, Result.dims),
     *(Result.params, Result.hard_values, Result.device, Result.backend),
     *(Result.kernel_digest, Result.checks_digest),
 )
 
+RerunCases = Literal["all", "not_passed"]
+
+
+def cancel(service: Service, run_id: int) -> Run:
+    """Cancels the unfinished results. Their workers lose their leases, and so can write nothing later."""
+    with service.database.writing() as session:
+        run = get_run(session, run_id)
+        waiting = update(Result).where(Result.run_id == run.id, Result.status.in_(["queued", "running"]))
+        session.execute(waiting.values(status="cancelled", due_at=None, finished_at=now()))
+        return run
+
 
 def rerun(
-    service: Service, caller: Caller, run_id: int, which: Which, key: str | None
+    service: Service, caller: Caller, run_id: int, which: RerunCases, key: str | None
 ) -> tuple[Run, list[Job]]:
     """Returns the committed run, and the jobs that workers have yet to be woken for."""
     request_digest = digest(["rerun", run_id, which])
@@ -53,7 +62,7 @@ def rerun(
         run.by_admin = _by_admin(source, caller)
         session.add(run)
         session.flush()
-        _queue(session, caller, run, points, service)
+        _queue_points(session, caller, run, points, service)
         return run, jobs_where(session, Result.run_id == run.id)
 
 
@@ -63,12 +72,12 @@ def count_reruns(session: Session, run: Run) -> int:
 
 
 def rerun_refusals(session: Session, service: Service, caller: Caller, run: Run) -> dict[str, str | None]:
-    """For each kind of rerun, the 403 that a caller who may submit would get."""
-    refusals: dict[str, str | None] = dict.fromkeys(get_args(Which))
-    if not (caller.may_submit and caller.holds(run.project)) or _by_admin(run, caller):
+    """Returns, for each kind of rerun, the 403 that a caller who may submit would get."""
+    refusals: dict[str, str | None] = dict.fromkeys(get_args(RerunCases))
+    if not (caller.may_submit and caller.covers(run.project)) or _by_admin(run, caller):
         return refusals
     routing = Routing(session, service, by_admin=False)
-    for which in get_args(Which):
+    for which in get_args(RerunCases):
         # Cases that shared a queue and a device are refused alike, so one stands for them all.
         firsts = select(func.min(Result.id)).where(_wanted(run, which), Result.judged_by == "worker")
         firsts = firsts.group_by(Result.queue, Result.device).correlate(None)
@@ -87,12 +96,12 @@ def _by_admin(source: Run, caller: Caller) -> bool:
     return source.by_admin and caller.is_service_admin
 
 
-def _wanted(source: Run, which: Which) -> ColumnElement[bool]:
+def _wanted(source: Run, which: RerunCases) -> ColumnElement[bool]:
     of_run = Result.run_id == source.id
     return and_(of_run, Result.status != "passed") if which == "not_passed" else of_run
 
 
-def _points(session: Session, source: Run, which: Which) -> Sequence[RowMapping]:
+def _points(session: Session, source: Run, which: RerunCases) -> Sequence[RowMapping]:
     wanted = _wanted(source, which)
     query = select(*_COPIED).where(wanted, Result.judged_by == "worker").order_by(Result.id)
     if points := session.execute(query).mappings().all():
@@ -106,7 +115,7 @@ def _points(session: Session, source: Run, which: Which) -> Sequence[RowMapping]
     )
 
 
-def _queue(
+def _queue_points(
     session: Session, caller: Caller, run: Run, points: Sequence[RowMapping], service: Service
 ) -> None:
     used = {point["case_id"] for point in points}
@@ -138,12 +147,3 @@ def _queue(
         for point in points
     ]
     session.execute(insert(Result).execution_options(render_nulls=True), rows)
-
-
-def cancel(service: Service, run_id: int) -> Run:
-    """A worker holds a lease only on a running result, so one that finishes later can write nothing."""
-    with service.database.writing() as session:
-        run = get_run(session, run_id)
-        waiting = update(Result).where(Result.run_id == run.id, Result.status.in_(["queued", "running"]))
-        session.execute(waiting.values(status="cancelled", due_at=None, finished_at=now()))
-        return run

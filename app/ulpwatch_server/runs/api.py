@@ -1,4 +1,4 @@
-"""Keeps posted runs from taking the API's memory and threads."""
+"""The API's routes for runs, and the limits that keep a posted run from taking all memory or threads."""
 
 import json
 from collections.abc import AsyncIterator, Sequence
@@ -20,7 +20,7 @@ from ulpwatch_server.auth.callers import CallerDep, TokenName
 from ulpwatch_server.auth.permissions import require_project, require_scope_for
 from ulpwatch_server.db.lookups import count_results, get_project, get_run
 from ulpwatch_server.db.tables import Project, Run
-from ulpwatch_server.runs.actions import Which, cancel, rerun
+from ulpwatch_server.runs.actions import RerunCases, cancel, rerun
 from ulpwatch_server.runs.schemas import RUN_EXAMPLES, RunIn, RunOut
 from ulpwatch_server.runs.submit import submit_run
 from ulpwatch_server.service import Service
@@ -33,7 +33,7 @@ from ulpwatch_server.web.dependencies import (
     SessionDep,
     service_of,
 )
-from ulpwatch_server.web.request_limits import SMALL_BODY_BYTES, write_router
+from ulpwatch_server.web.request_limits import write_router
 
 MAX_JSON_VALUES = 2**22
 MAX_JSON_CONTAINERS = 2**20
@@ -42,9 +42,16 @@ _DEFAULT_BODY_BYTES = 2**25
 _LARGE_BODY_BYTES = 2**20
 _LARGE_SHARE = 0.05
 
+reads = APIRouter()
+# Cancel and rerun, whose bodies are small.
+actions = write_router()
+
 
 class LargeRuns:
-    """They wait for their turn on the event loop, where they hold no thread that a small request needs."""
+    """Locks that let one large run in at a time.
+
+    The others wait on the event loop, where they hold no thread.
+    """
 
     def __init__(self) -> None:
         self.parsing = anyio.Lock()
@@ -53,7 +60,10 @@ class LargeRuns:
 
 @asynccontextmanager
 async def _limit_large_body(request: Request) -> AsyncIterator[None]:
-    """Surrounds the whole handler, since the parsed body lives as long."""
+    """Lets one large body be parsed at a time.
+
+    It surrounds the handler, since the parsed body lives as long.
+    """
     body = await request.body()
     if len(body) <= _LARGE_BODY_BYTES:
         yield
@@ -67,6 +77,7 @@ async def _limit_large_body(request: Request) -> AsyncIterator[None]:
 async def _queued_if_large(
     body: Annotated[RunIn, Body(openapi_examples=RUN_EXAMPLES)], request: Request
 ) -> AsyncIterator[RunIn]:
+    """Lets one run with many results be planned at a time."""
     size = await run_in_threadpool(measure_run, body.cases)
     async with request.app.state.large_runs.planning if size.share_of_limit > _LARGE_SHARE else nullcontext():
         yield body
@@ -76,7 +87,7 @@ PostedRun = Annotated[RunIn, Depends(_queued_if_large, scope="function")]
 
 
 def _check_json_size(body: bytes, scale: float) -> None:
-    """Parsed, the three bytes of `[],` take seventy."""
+    """Counts a body's values without parsing it. Parsed, the three bytes of `[],` take seventy."""
     if not (encoding := json.detect_encoding(body)).startswith("utf-8"):
         body = body.decode(encoding, "replace").encode()
     letters = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
@@ -93,7 +104,12 @@ def _check_json_size(body: bytes, scale: float) -> None:
             )
 
 
-reads = APIRouter()
+class RerunIn(Model):
+    model_config = ConfigDict(defer_build=False)
+
+    cases: RerunCases = Field("all", description="Those that a client judged are left out either way.")
+
+
 writes = write_router(lambda settings: settings.max_run_bytes, _limit_large_body)
 
 
@@ -105,7 +121,7 @@ def create_run(
     caller: CallerDep,
     base_url: BaseUrl,
     response: Response,
-    afterwards: BackgroundTasks,
+    background: BackgroundTasks,
     idempotency_key: Annotated[
         str | None, Header(min_length=1, max_length=255, description="A repeat returns the first run.")
     ] = None,
@@ -114,9 +130,8 @@ def create_run(
     require_project(service, caller, body.project)
     require_scope_for(caller, body.cases)
     run, jobs = submit_run(service, body, idempotency_key, caller.is_service_admin, token)
-    with service.database.reading() as session:
-        accepted = RunOut.of(run, count_results(session, [run])[run.id], base_url, session)
-    afterwards.add_task(service.broker.wake, jobs)
+    accepted = _run_out(service, run, base_url)
+    background.add_task(service.broker.wake, jobs)
     response.headers["Location"] = f"/api/v1/runs/{run.id}"
     return accepted
 
@@ -131,7 +146,12 @@ def read_runs(
 ) -> Page[RunOut]:
     """Runs, newest first."""
     runs, cursor = paging.split(
-        list_runs(session, caller.visible, None if project is None else get_project(session, project), paging)
+        _list_runs(
+            session,
+            caller.visible_projects,
+            None if project is None else get_project(session, project),
+            paging,
+        )
     )
     tallies = count_results(session, runs)
     return Page(items=[RunOut.of(run, tallies[run.id], base_url, session) for run in runs], next=cursor)
@@ -144,7 +164,33 @@ def read_run(run_id: int, session: SessionDep, base_url: BaseUrl) -> RunOut:
     return RunOut.of(run, count_results(session, [run])[run.id], base_url, session)
 
 
-def list_runs(
+@actions.post("/runs/{run_id:id}/cancel")
+def cancel_run(run_id: int, service: ServiceDep, base_url: BaseUrl) -> RunOut:
+    """Ends the queued and running results as `cancelled`, and stops their kernels. Finished ones stay."""
+    return _run_out(service, cancel(service, run_id), base_url)
+
+
+@actions.post("/runs/{run_id:id}/rerun", status_code=HTTPStatus.ACCEPTED)
+def create_rerun(
+    run_id: int,
+    service: ServiceDep,
+    caller: CallerDep,
+    base_url: BaseUrl,
+    response: Response,
+    background: BackgroundTasks,
+    body: RerunIn | None = None,
+    idempotency_key: Annotated[
+        str | None, Header(min_length=1, max_length=255, description="A repeat returns the first rerun.")
+    ] = None,
+) -> RunOut:
+    """Queues the same cases as a new run of the same commit. With none to queue, the answer is 409."""
+    run, jobs = rerun(service, caller, run_id, body.cases if body else "all", idempotency_key)
+    background.add_task(service.broker.wake, jobs)
+    response.headers["Location"] = f"/api/v1/runs/{run.id}"
+    return _run_out(service, run, base_url)
+
+
+def _list_runs(
     session: Session, visible: ColumnElement[bool], project: Project | None, paging: Paging
 ) -> Sequence[Run]:
     """Newest first."""
@@ -155,44 +201,6 @@ def list_runs(
     return session.scalars(query).all()
 
 
-# MERGED: Cancel and rerun, from a run's page and from the API.
-
-
-actions = write_router(lambda _: SMALL_BODY_BYTES)
-
-
-class RerunIn(Model):
-    model_config = ConfigDict(defer_build=False)
-
-    cases: Which = Field("all", description="Those that a client judged are left out either way.")
-
-
-@actions.post("/runs/{run_id:id}/cancel")
-def cancel_run(run_id: int, service: ServiceDep, base_url: BaseUrl) -> RunOut:
-    """Ends the queued and running results as `cancelled`, and stops their kernels. Finished ones stay."""
-    return _described(service, cancel(service, run_id), base_url)
-
-
-@actions.post("/runs/{run_id:id}/rerun", status_code=HTTPStatus.ACCEPTED)
-def create_rerun(
-    run_id: int,
-    service: ServiceDep,
-    caller: CallerDep,
-    base_url: BaseUrl,
-    response: Response,
-    afterwards: BackgroundTasks,
-    body: RerunIn | None = None,
-    idempotency_key: Annotated[
-        str | None, Header(min_length=1, max_length=255, description="A repeat returns the first rerun.")
-    ] = None,
-) -> RunOut:
-    """Queues the same cases as a new run of the same commit. With none to queue, the answer is 409."""
-    run, jobs = rerun(service, caller, run_id, body.cases if body else "all", idempotency_key)
-    afterwards.add_task(service.broker.wake, jobs)
-    response.headers["Location"] = f"/api/v1/runs/{run.id}"
-    return _described(service, run, base_url)
-
-
-def _described(service: Service, run: Run, base_url: str) -> RunOut:
+def _run_out(service: Service, run: Run, base_url: str) -> RunOut:
     with service.database.reading() as session:
         return RunOut.of(run, count_results(session, [run])[run.id], base_url, session)

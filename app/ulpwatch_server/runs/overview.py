@@ -1,4 +1,4 @@
-"""A whole run set against its baseline. A large one is kept, so that filtering and paging are quick."""
+"""What a run's page shows: a snapshot of the whole run, and an overview of it under the page's filters."""
 
 import threading
 from collections import Counter
@@ -23,16 +23,23 @@ from ulpwatch_server.runs.results_table import (
     Selection,
     mark_changes,
     read_entries,
-    sorted_changes,
+    split_off_known,
 )
 from ulpwatch_server.runs.sweeps import CELLS_SHOWN, Grid, Sweep, grid_of, sweeps_of
 
-KEPT_FROM_RESULTS = 2000
-_RUNS_KEPT = 4
+MIN_RESULTS_CACHED = 2000
+_RUNS_CACHED = 4
+_PAGE_SIZE = 100
+_GRIDS_SHOWN = 6
+_OPTIONS_SHOWN = 200
+
+_cache_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A whole run, compared with its baseline."""
+
     changes: Changes
     lists: dict[str, list[Change]]
     entries: list[Entry]
@@ -44,7 +51,7 @@ class Snapshot:
     @classmethod
     def read(cls, session: Session, run: Run) -> Self:
         entries, changes = read_entries(session, Result.run_id == run.id), changes_of(session, run)
-        lists = sorted_changes(changes)
+        lists = split_off_known(changes)
         mark_changes(entries, lists)
         mark_problems(entries)
         ids = [change.before.id for change in lists["missing"] if change.before and not change.after]
@@ -59,7 +66,7 @@ class Snapshot:
 
     @cached_property
     def repeatable(self) -> Counter[str]:
-        """The statuses of the results that workers judge."""
+        """Counts by status the results that workers judge, and so can rerun."""
         return Counter(entry.status for entry in self.entries if entry.judged_by == "worker")
 
 
@@ -76,28 +83,31 @@ def _not_repeated(session: Session, run: Run) -> list[Entry]:
 
 
 # The least recently used comes first.
-_kept: dict[tuple[object, int], tuple[object, Snapshot]] = {}
-_lock = threading.Lock()
+_cache: dict[tuple[object, int], tuple[object, Snapshot]] = {}
 
 
 def snapshot_of(session: Session, run: Run, tally: Tally) -> Snapshot:
-    if tally.total < KEPT_FROM_RESULTS:
+    """Reads the run. A large one is cached, so that filtering and paging are quick."""
+    if tally.total < MIN_RESULTS_CACHED:
         return Snapshot.read(session, run)
     key, state = (session.get_bind(), run.id), (tally, _project_state(session, run))
-    with _lock:
-        kept = _kept.get(key)
-    if kept is None or kept[0] != state:
-        kept = state, Snapshot.read(session, run)
-    with _lock:
-        _kept.pop(key, None)
-        _kept[key] = kept
-        if len(_kept) > _RUNS_KEPT:
-            del _kept[next(iter(_kept))]
-    return kept[1]
+    with _cache_lock:
+        cached = _cache.get(key)
+    if cached is None or cached[0] != state:
+        cached = state, Snapshot.read(session, run)
+    with _cache_lock:
+        _cache.pop(key, None)
+        _cache[key] = cached
+        if len(_cache) > _RUNS_CACHED:
+            del _cache[next(iter(_cache))]
+    return cached[1]
 
 
 def _project_state(session: Session, run: Run) -> object:
-    """Changes with all that can change a verdict on the run. A finished result never changes."""
+    """Returns a value that changes with all that can change a verdict on the run.
+
+    Finished results never do.
+    """
     in_project, marks = Run.project_id == run.project_id, Acknowledgement.project_id == run.project_id
     counts = (
         select(func.count(), func.max(Run.id)).where(in_project),
@@ -105,14 +115,6 @@ def _project_state(session: Session, run: Run) -> object:
         select(func.count(), func.count(Acknowledgement.withdrawn_at)).where(marks),
     )
     return run.project.trunk, [tuple(session.execute(query).one()) for query in counts]
-
-
-# MERGED: What a run's page shows under its filters.
-
-
-PAGE_SIZE = 100
-_GRIDS_SHOWN = 6
-_OPTIONS_SHOWN = 200
 
 
 class Option(NamedTuple):
@@ -148,7 +150,7 @@ class Overview:
 
     @property
     def pages(self) -> int:
-        return max(1, -(-len(self.listed) // PAGE_SIZE))
+        return max(1, -(-len(self.listed) // _PAGE_SIZE))
 
     @property
     def page(self) -> int:
@@ -157,11 +159,11 @@ class Overview:
 
     @cached_property
     def rows(self) -> list[Entry]:
-        return self.listed[(self.page - 1) * PAGE_SIZE : self.page * PAGE_SIZE]
+        return self.listed[(self.page - 1) * _PAGE_SIZE : self.page * _PAGE_SIZE]
 
     @cached_property
     def _sweeps(self) -> dict[str, Sweep]:
-        """What the grids draw."""
+        """The sweeps that the grids draw."""
         everything = self.snapshot.entries + self.snapshot.not_repeated
         kept = self.selection.scoped(everything) if self.snapshot.not_repeated else self._scoped
         return self.snapshot.sweeps if len(kept) == len(everything) else sweeps_of(kept)
@@ -181,7 +183,7 @@ class Overview:
 
     @cached_property
     def sweep_names(self) -> list[str]:
-        """The chosen one, and then those that fail most."""
+        """The chosen sweep, and then those that fail most."""
         broken = Counter(entry.family for entry in self.matching if entry.broken)
         names = dict.fromkeys(entry.family for entry in self.matching)
         swept = [name for name in names if name in self._sweeps and len(self._sweeps[name].entries) > 1]
@@ -214,7 +216,7 @@ class Overview:
         return {"status": self._options("status"), "change": changes, **others}
 
     def _options(self, field: str) -> list[Option]:
-        """The commonest values, and the chosen one whatever it is."""
+        """Returns the commonest values, and the chosen one whatever it is."""
         counts = Counter(map(attrgetter(field), self.snapshot.entries))
         values = {getattr(self.selection, field), *dict(counts.most_common(_OPTIONS_SHOWN))}
         return [Option(value, value, counts[value]) for value in sorted(filter(None, values))]

@@ -1,4 +1,7 @@
-"""The failures of one kernel as one problem. Causes are no guide: one bug shows several as shapes vary."""
+"""Groups a run's failures into problems, one for each kernel.
+
+Causes are no guide to the grouping, since one bug shows several as shapes vary.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -8,7 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ulpwatch.cases.labels import digest
-from ulpwatch_server.results.recording import UNKNOWN
+from ulpwatch_server.results.recording import UNKNOWN_CAUSE
 from ulpwatch_server.runs.results_table import Entry
 from ulpwatch_server.runs.sweeps import Sweep, sweeps_of
 
@@ -31,9 +34,9 @@ class Share(NamedTuple):
 @dataclass(frozen=True)
 class Problem:
     key: str
-    # Those that the filters keep.
+    # Its results, as far as the filters keep them.
     members: list[Entry]
-    # Whole, whatever the filters or a rerun left out.
+    # All the run's sweeps, whatever the filters or a rerun left out.
     sweeps: Mapping[str, Sweep]
 
     @cached_property
@@ -42,14 +45,14 @@ class Problem:
 
     @cached_property
     def example(self) -> Entry:
-        return self._most_telling(self.members)
+        return self._best_example(self.members)
 
     @cached_property
-    def standings(self) -> Counter[str]:
+    def change_counts(self) -> Counter[str]:
         return Counter(name for entry in self.members for name in entry.changes)
 
     @property
-    def shared(self) -> list[tuple[str, str]]:
+    def common_labels(self) -> list[tuple[str, str]]:
         """The labels that all its members have in common."""
         labels = {key: {getattr(entry, key) for entry in self.members} for key in ("op", "dtype", "device")}
         single = [(key, values.pop()) for key, values in labels.items() if len(values) == 1]
@@ -70,21 +73,24 @@ class Problem:
         kernels, ops = {entry.kernel for entry in members}, {None, *(entry.op for entry in members)}
         points = [entry for entry in family.entries if entry.op in ops and entry.kernel in kernels]
         sweep = family if len(points) == len(family.entries) else Sweep(own.name, points)
-        unjudged, example = len(points) - len(sweep.judged), self._most_telling(own.entries)
+        unjudged, example = len(points) - len(sweep.judged), self._best_example(own.entries)
         return Share(own.name, len(members), len(points), unjudged, sweep.shared_by(members), example)
 
-    def _most_telling(self, members: Iterable[Entry]) -> Entry:
-        """Of the commonest cause. A pattern shows best in a large tensor."""
+    def _best_example(self, members: Iterable[Entry]) -> Entry:
+        """Picks an example: a new failure, of the commonest cause, in a large tensor where a pattern shows
+        best.
+        """
         return max(
             members,
             key=lambda entry: (
-                (entry.is_new, entry.cause != UNKNOWN, bool(entry.heatmap_id)),
+                (entry.is_new, entry.cause != UNKNOWN_CAUSE, bool(entry.heatmap_id)),
                 (self.causes[entry.cause], entry.element_count or 0),
             ),
         )
 
 
 def mark_problems(entries: Iterable[Entry]) -> None:
+    """Sets `problem` on each broken entry."""
     by_origin = defaultdict(list)
     for entry in entries:
         if entry.broken:
@@ -99,7 +105,10 @@ def mark_problems(entries: Iterable[Entry]) -> None:
 
 
 def _origin(entry: Entry) -> tuple[str, str]:
-    """A fault of the service is no kernel's, and one line of source can stop many from compiling."""
+    """Returns what to group by.
+
+    A service fault is no kernel's, and one source line can stop many compiling.
+    """
     if entry.status == "error" and entry.cause == "infrastructure":
         return "service", re.sub(r"\d+", "", entry.gist)
     if entry.status == "error" and entry.cause == "compile" and _SOURCE_POSITION.search(entry.gist):
@@ -108,7 +117,7 @@ def _origin(entry: Entry) -> tuple[str, str]:
 
 
 def problems_of(entries: Iterable[Entry], sweeps: Mapping[str, Sweep]) -> list[Problem]:
-    """Those with new failures first, then the largest."""
+    """Returns the problems with new failures first, and then the largest."""
     groups = defaultdict(list)
     for entry in entries:
         if entry.problem:

@@ -1,4 +1,8 @@
-"""A run's results as its page needs them: all of them, but only their narrow columns."""
+"""The run page's table of results: its rows, and the search, filters and order that the address holds.
+
+To add a column, add a field to `Entry` and to `_COLUMNS`, and a cell to `templates/run/results_table.html`.
+To sort by it, add it to `_SORT_FIELDS` and `Selection.sort`.
+"""
 
 import json
 import re
@@ -19,13 +23,13 @@ from ulpwatch_server.db.lookups import word_pattern
 from ulpwatch_server.db.tables import Result, Status
 from ulpwatch_server.history.changes import Changes
 from ulpwatch_server.history.transitions import Change
-from ulpwatch_server.results.recording import UNKNOWN, one_line
+from ulpwatch_server.results.recording import UNKNOWN_CAUSE, one_line
 from ulpwatch_server.storage.catalog import unless_dropped
 
 # A compiler's first error may follow some warnings.
 _MESSAGE_READ = 2000
 _GIST_LENGTH = 300
-_COMPLAINT = re.compile(r"^.*(?:error|exception)\b[^:\n]{0,12}:.*", re.IGNORECASE | re.MULTILINE)
+_ERROR_LINE = re.compile(r"^.*(?:error|exception)\b[^:\n]{0,12}:.*", re.IGNORECASE | re.MULTILINE)
 _SIZE = re.compile(r"\b\d+\b")
 # The words of a test's id that choose its data and not its kernel: 17x33, M17, 1e-05, bf16, True.
 _DATA_WORD = re.compile(
@@ -33,13 +37,42 @@ _DATA_WORD = re.compile(
     r"|torch|half|float|double|true|false|none",
     re.IGNORECASE,
 )
+# In the order of `Entry`'s fields.
+_COLUMNS: tuple[SQLColumnExpression[Any], ...] = (
+    *(Result.id, Result.name, Result.base_name, Result.op, Result.dtype, Result.device, Result.status),
+    *(Result.tolerance_used, Result.max_abs, Result.max_ulp, Result.element_count),
+    *(Result.hard_values, Result.judged_by, Result.kernel_digest),
+    # As text, since most pages parse few of them.
+    *(cast(Result.dims, Text), cast(Result.params, Text)),
+)
+# In the order in which the page shows them.
+CHANGE_LABELS = {
+    "new_failures": "new failure",
+    "still_failing": "still failing",
+    "known": "known",
+    "flaky": "flaky",
+    "drifted": "drifted",
+    "fixed": "fixed",
+    "redefined": "redefined",
+    "missing": "missing",
+    "not_run": "not run",
+    "added": "added",
+}
+_SORT_FIELDS = {"tolerance": "tolerance_used", "error": "max_abs", "ulp": "max_ulp"}
+_RANKS = {status: rank for rank, status in enumerate(STATUS_ORDER)}
 
 # A dim, or the spelling of a dtype or a param.
 Value = int | float | str
+Words = Annotated[str, Field(max_length=2000)]
+ChangeName = Literal[
+    "new_failures", "still_failing", "known", "flaky", "drifted", "fixed", "redefined", "missing", "added"
+]
 
 
 @dataclass(eq=False)
 class Entry:
+    """One row. It has only a result's narrow columns, since the page reads every result of the run."""
+
     id: int
     name: str
     base_name: str
@@ -56,7 +89,7 @@ class Entry:
     kernel_digest: str | None
     dims_json: str
     params_json: str
-    # A failure's cause or an error's kind, and a sentence on it.
+    # A failure's cause or an error's kind, and one line that explains it.
     cause: str | None = None
     gist: str = ""
     heatmap_id: str | None = None
@@ -84,7 +117,10 @@ class Entry:
 
     @cached_property
     def kernel(self) -> str:
-        """What was tested. A client's digest may be that of a whole library, so only its names can tell."""
+        """Identifies the tested kernel.
+
+        A client's digest may be of a whole library, so only its names can tell.
+        """
         if self.judged_by == "worker":
             # The ggml backend has one digest for every op.
             return f"{self.kernel_digest or self.family} {self.op or self.family}"
@@ -100,7 +136,7 @@ class Entry:
 
     @cached_property
     def point(self) -> dict[str, Value]:
-        """Everything that a sweep can vary."""
+        """The value of everything that a sweep can vary."""
         params = {} if self.params_json == "{}" else json.loads(self.params_json)
         return {
             **{key: each if type(each) in (int, float) else spelling(each) for key, each in params.items()},
@@ -113,46 +149,40 @@ class Entry:
 
 @lru_cache(maxsize=4096)
 def _kernel_words(text: str, *values: str) -> str:
-    """pytest numbers the values that it cannot print, as in shape0. A version, as in v2, stays."""
+    """Keeps the words that name a kernel.
+
+    It drops pytest's numbering, as in shape0, but not a version, as in v2.
+    """
     words = (x for x in re.findall(r"[^\W_]+", text) if x not in values and not _DATA_WORD.fullmatch(x))
     return " ".join(re.sub(r"(?<=\D\D)\d+$", "#", word) for word in words)
 
 
-_COLUMNS: tuple[SQLColumnExpression[Any], ...] = (
-    *(Result.id, Result.name, Result.base_name, Result.op, Result.dtype, Result.device, Result.status),
-    *(Result.tolerance_used, Result.max_abs, Result.max_ulp, Result.element_count),
-    *(Result.hard_values, Result.judged_by, Result.kernel_digest),
-    # As text, since most pages parse few of them.
-    *(cast(Result.dims, Text), cast(Result.params, Text)),
-)
-
-
 def read_entries(session: Session, which: ColumnElement[bool]) -> list[Entry]:
-    """In the order of submission."""
+    """Returns the rows in the order of submission."""
     rows: Iterable[Sequence[Any]] = (
         session.connection().execute(select(*_COLUMNS).where(which).order_by(Result.id)).all()
     )
     entries = {row[0]: Entry(*row) for row in rows}
-    said = func.substr(func.coalesce(Result.error_message, Result.note), 1, _MESSAGE_READ)
+    message_start = func.substr(func.coalesce(Result.error_message, Result.note), 1, _MESSAGE_READ)
     heatmap = unless_dropped(Result.heatmap_id)
-    reasons = select(Result.id, Result.error_kind, Result.cause, Result.headline, said, heatmap)
+    reasons = select(Result.id, Result.error_kind, Result.cause, Result.headline, message_start, heatmap)
     broken = session.execute(reasons.where(which, Result.status.in_(["failed", "error"])))
     for result_id, kind, cause, headline, message, heatmap_id in broken:
         # On PostgreSQL, one may have ended since the first query.
         if (entry := entries[result_id]).broken:
-            entry.cause, entry.heatmap_id = kind or cause or UNKNOWN, heatmap_id
+            entry.cause, entry.heatmap_id = kind or cause or UNKNOWN_CAUSE, heatmap_id
             entry.gist = headline or _gist(message or "")
     return list(entries.values())
 
 
 def _gist(message: str) -> str:
-    """The line of a compiler's log or a traceback that says what is wrong."""
-    complaint = _COMPLAINT.search(message)
-    return one_line(complaint[0] if complaint else message.strip().partition("\n")[0], _GIST_LENGTH)
+    """Returns the line of a compiler's log or a traceback that says what is wrong."""
+    error_line = _ERROR_LINE.search(message)
+    return one_line(error_line[0] if error_line else message.strip().partition("\n")[0], _GIST_LENGTH)
 
 
-def sorted_changes(changes: Changes) -> dict[str, list[Change]]:
-    """With what someone has acknowledged set apart from what still wants attention."""
+def split_off_known(changes: Changes) -> dict[str, list[Change]]:
+    """Returns the lists of changes, with the acknowledged ones moved to a list `known`."""
     lists: dict[str, list[Change]] = {name: [] for name in (*changes.lists, "known")}
     for name, members in changes.lists.items():
         for change in members:
@@ -170,33 +200,11 @@ def mark_changes(entries: Iterable[Entry], lists: dict[str, list[Change]]) -> No
                 by_id[change.after.id].changes += (name,)
 
 
-# MERGED: The search, filters, order and page that a run's address holds.
-
-
-# In the order in which the page shows them.
-CHANGE_LABELS = {
-    "new_failures": "new failure",
-    "still_failing": "still failing",
-    "known": "known",
-    "flaky": "flaky",
-    "drifted": "drifted",
-    "fixed": "fixed",
-    "redefined": "redefined",
-    "missing": "missing",
-    "not_run": "not run",
-    "added": "added",
-}
-_FIGURES = {"tolerance": "tolerance_used", "error": "max_abs", "ulp": "max_ulp"}
-_RANKS = {status: rank for rank, status in enumerate(STATUS_ORDER)}
-
-Words = Annotated[str, Field(max_length=2000)]
-ChangeName = Literal[
-    "new_failures", "still_failing", "known", "flaky", "drifted", "fixed", "redefined", "missing", "added"
-]
-
-
 class Selection(BaseModel):
-    """A form sends its empty fields too, so the empty string stands for no choice."""
+    """The query string of a run's page.
+
+    A form sends its empty fields too, so the empty string means no choice.
+    """
 
     q: Words = ""
     status: Literal["", Status] = ""
@@ -215,12 +223,12 @@ class Selection(BaseModel):
     page: Annotated[int, Field(ge=1, le=MAX_RESULTS_PER_RUN)] = 1
 
     @property
-    def narrows(self) -> bool:
+    def has_filters(self) -> bool:
         outcomes = self.status, self.change, self.cause, self.problem
         return any((self.q, *outcomes, self.case, self.op, self.dtype, self.device))
 
     def fields(self, **changed: object) -> dict[str, object]:
-        """Any change leads back to the first page."""
+        """Returns the query with these changes. Any change leads back to the first page."""
         given = {**self.model_dump(exclude_defaults=True, exclude={"page"}), **changed}
         return {key: value for key, value in given.items() if value}
 
@@ -228,7 +236,7 @@ class Selection(BaseModel):
         return f"?{urlencode(self.fields(**changed))}"
 
     def scoped(self, entries: Sequence[Entry]) -> list[Entry]:
-        """By what they are. Those that passed stay, since a failure's shapes mean little without them."""
+        """Filters by case, op, dtype, device and name. Passes stay, since a sweep's grid needs them."""
         found = list(entries)
         equal = {"family": self.case, "op": self.op, "dtype": self.dtype, "device": self.device}
         for name, wanted in equal.items():
@@ -237,7 +245,7 @@ class Selection(BaseModel):
         return _containing([word for word in self.q.casefold().split() if word in names], found)
 
     def matching(self, scoped: Sequence[Entry]) -> list[Entry]:
-        """By what became of them, and by the words of their diagnoses."""
+        """Filters further by outcome, and by the words of the diagnosis."""
         return [
             entry
             for entry in _containing(self.q.casefold().split(), scoped)
@@ -251,10 +259,10 @@ class Selection(BaseModel):
         """Results that lack the figure come last in either direction."""
         key, descending = self.sort.lstrip("-"), self.sort.startswith("-")
         if not key:
-            return sorted(entries, key=_urgency)
+            return sorted(entries, key=_default_order)
         if key == "name":
-            return sorted(entries, key=_natural, reverse=descending)
-        figure = _FIGURES[key]
+            return sorted(entries, key=_natural_order, reverse=descending)
+        figure = _SORT_FIELDS[key]
         having = [entry for entry in entries if getattr(entry, figure) is not None]
         lacking = [entry for entry in entries if getattr(entry, figure) is None]
         return sorted(having, key=lambda entry: getattr(entry, figure), reverse=descending) + lacking
@@ -270,11 +278,11 @@ def _containing(words: Iterable[str], entries: Sequence[Entry]) -> list[Entry]:
     return found
 
 
-def _urgency(entry: Entry) -> tuple[bool, int, bool, bool]:
+def _default_order(entry: Entry) -> tuple[bool, int, bool, bool]:
     suspect = "drifted" in entry.changes or "flaky" in entry.changes
     return not entry.is_new, _RANKS[entry.status], "known" in entry.changes, not suspect
 
 
-def _natural(entry: Entry) -> str:
-    """N=9 comes before N=10."""
+def _natural_order(entry: Entry) -> str:
+    """Sorts N=9 before N=10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), entry.name.casefold())

@@ -1,3 +1,5 @@
+"""The JSON of a posted run and of its status, and the examples that the OpenAPI document shows."""
+
 from datetime import UTC, datetime
 from typing import Annotated, Literal, Self
 
@@ -16,8 +18,9 @@ from ulpwatch_server.db.tables import Run
 from ulpwatch_server.web.dependencies import WebLink
 from ulpwatch_server.workers.queues import unserved_queues
 
-MAX_ANCESTORS = 5000
-MAX_PARENTS = 10_000
+_MAX_ANCESTORS = 5000
+_MAX_PARENTS = 10_000
+
 Commits = Annotated[list[Label], Field(max_length=MAX_COMMITS_LISTED)]
 
 
@@ -35,10 +38,10 @@ class RunIn(RunLabels):
     # FastAPI warns about a body whose validator is built late.
     model_config = ConfigDict(defer_build=False)
 
-    ancestors: Annotated[list[Label], Field(max_length=MAX_ANCESTORS)] | None = Field(
+    ancestors: Annotated[list[Label], Field(max_length=_MAX_ANCESTORS)] | None = Field(
         None, description="First parents, nearest first."
     )
-    parents: Annotated[dict[Label, Commits], Field(max_length=MAX_ANCESTORS)] | None = Field(
+    parents: Annotated[dict[Label, Commits], Field(max_length=_MAX_ANCESTORS)] | None = Field(
         None, description="For the commit and any of its ancestors, all the parents, in git's order."
     )
     builds_on: Label | None = Field(
@@ -65,8 +68,8 @@ class RunIn(RunLabels):
             raise InputError("`ancestors` and `committed_at` describe a commit, so give one", "commit")
         if self.commit is None and (self.replaces or (self.parents and not self.builds_on)):
             raise InputError("`parents` and `replaces` describe a commit, so give one", "commit")
-        if sum(map(len, (self.parents or {}).values())) > MAX_PARENTS:
-            raise InputError(f"expected at most {MAX_PARENTS:,} parents in all", "parents")
+        if sum(map(len, (self.parents or {}).values())) > _MAX_PARENTS:
+            raise InputError(f"expected at most {_MAX_PARENTS:,} parents in all", "parents")
         return self
 
 
@@ -106,14 +109,12 @@ class RunOut(BaseModel):
         )
 
 
-# MERGED: The request bodies that the OpenAPI document shows. A test posts each of them.
-
-
 _ADD = """void add(const float *a, const float *b, float *out, int n) {
     for (int i = 0; i < n; i++) out[i] = a[i] + b[i];
 }
 """
 
+# A test posts each of these.
 RUN_EXAMPLES = {
     "kernel": Example(
         summary="A C kernel, swept over two sizes",

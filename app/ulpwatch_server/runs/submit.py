@@ -1,4 +1,4 @@
-"""Turns a posted run into rows. All of it is checked first, so a refused run stores nothing."""
+"""Turns a posted run into rows: its commits, cases and results. A refused run stores nothing."""
 
 import re
 import threading
@@ -46,10 +46,16 @@ from ulpwatch_server.service import Service
 from ulpwatch_server.storage.catalog import record_tensors, record_uses, reserve_uploads, tensor_describer
 from ulpwatch_server.workers.queues import Routing
 
-# Those of the cases that were judged elsewhere, by name.
+# Ends the name of a further attempt at a test, or of its crash in older data. These come only when the test
+# fails.
+_FAILURE_SUFFIX = re.compile(r"( #\d+)?( #repeat \d+)+$| #error$")
+_SHORT_HASH = re.compile(r"[0-9a-f]{7,39}")
+_FULL_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+
+# The records of the cases that a client judged, by name.
 Records = dict[str, Record]
 # SQLite's own waiting writers sleep and try again, which leaves it idle and lets one starve.
-_sqlite_turn = threading.Lock()
+_sqlite_write_lock = threading.Lock()
 
 
 def submit_run(
@@ -64,12 +70,12 @@ def submit_run(
     with service.database.reading() as session:
         project = find_project(session, request.project)
         request = request.model_copy(
-            update={"cases": [*request.cases, *outcome_cases(session, project, request)]}
+            update={"cases": [*request.cases, *_outcome_cases(session, project, request)]}
         )
         plans = plan_run(request.cases, tensor_describer(session, project.id if project else None))
     records = _store_reported(service, request)
     record = partial(
-        _record, service, request, idempotency_key, request_digest, plans, records, by_admin, token
+        _insert_run, service, request, idempotency_key, request_digest, plans, records, by_admin, token
     )
     try:
         return record()
@@ -78,15 +84,30 @@ def submit_run(
         return record()
 
 
+def earlier_run(session: Session, project: Project, key: str, request_digest: str) -> Run | None:
+    """Returns the run that used this idempotency key. Raises a 409 if that had another body."""
+    earlier = session.scalar(select(Run).where(Run.project_id == project.id, Run.idempotency_key == key))
+    if earlier and earlier.request_digest != request_digest:
+        raise HTTPException(
+            HTTPStatus.CONFLICT, f"Run {earlier.id} used this Idempotency-Key with another body."
+        )
+    return earlier
+
+
+def jobs_where(session: Session, *conditions: ColumnElement[bool]) -> list[Job]:
+    jobs = select(Result.id, Result.run_id, Result.queue).where(*conditions).order_by(Result.id)
+    return [Job(*row) for row in session.execute(jobs)]
+
+
 def _store_reported(service: Service, request: RunIn) -> Records:
-    """Before the write lock is taken, and on threads, because each file waits for the disk."""
+    """Stores clients' tensors before the write lock is taken, on threads, since each waits for the disk."""
     judged = [case for case in request.cases if isinstance(case, ReportedCase)]
     with ThreadPoolExecutor(8) as threads:
         records = threads.map(lambda case: record_reported(case, service.store), judged)
         return {case.name: record for case, record in zip(judged, records, strict=True)}
 
 
-def _record(
+def _insert_run(
     service: Service,
     request: RunIn,
     key: str | None,
@@ -96,15 +117,15 @@ def _record(
     by_admin: bool,
     token: str,
 ) -> tuple[Run, list[Job]]:
-    turn = _sqlite_turn if service.database.engine.dialect.name == "sqlite" else nullcontext()
-    with turn, service.database.writing() as session:
+    write_lock = _sqlite_write_lock if service.database.engine.dialect.name == "sqlite" else nullcontext()
+    with write_lock, service.database.writing() as session:
         project = ensure_project(session, request.project)
         lock_project(session, project)
         if key is not None and (earlier := earlier_run(session, project, key, request_digest)):
             return earlier, []
         if request.default_branch and not project.default_branch:
             set_default_branch(session, project, request.default_branch)
-        commit, builds_on = record_commits(session, project, request)
+        commit, builds_on = _record_commits(session, project, request)
         run = Run(
             project=project,
             commit=commit,
@@ -124,17 +145,8 @@ def _record(
         _add_results(session, run, request, plans, records, service)
         _reserve_tensors(session, run, request, records)
         _add_evidence(session, run, records)
-        add_known_failures(session, run, request, token)
+        _add_known_failures(session, run, request, token)
         return run, jobs_where(session, Result.run_id == run.id, Result.status == "queued")
-
-
-def earlier_run(session: Session, project: Project, key: str, request_digest: str) -> Run | None:
-    earlier = session.scalar(select(Run).where(Run.project_id == project.id, Run.idempotency_key == key))
-    if earlier and earlier.request_digest != request_digest:
-        raise HTTPException(
-            HTTPStatus.CONFLICT, f"Run {earlier.id} used this Idempotency-Key with another body."
-        )
-    return earlier
 
 
 def _add_results(
@@ -150,7 +162,10 @@ def _add_results(
         device = device_label(case, request.device)
         if isinstance(case, Case):
             queue = routing.queue_for(case, device)
-            own = [{**row, "queue": queue} for row in _queued(session, run, case, planned[id(case)], lease_s)]
+            own = [
+                {**row, "queue": queue}
+                for row in _queued_rows(session, run, case, planned[id(case)], lease_s)
+            ]
         else:
             record = records[case.name]
             spec = {"format": case.format, "windows": record.windows}
@@ -164,7 +179,9 @@ def _add_results(
     )
 
 
-def _queued(session: Session, run: Run, case: Case, plans: Sequence[Planned], lease_s: float) -> list[Json]:
+def _queued_rows(
+    session: Session, run: Run, case: Case, plans: Sequence[Planned], lease_s: float
+) -> list[Json]:
     spec = {"format": case.format, **jsonable(case.model_dump(exclude_unset=True))}
     shared = {
         "case_id": _store_case(session, run, spec, _time_limit_s(case)),
@@ -221,20 +238,11 @@ def _time_limit_s(case: Case) -> float:
     return 2 * once + SHRINK_TIME_S if case.shrink else once
 
 
-def jobs_where(session: Session, *conditions: ColumnElement[bool]) -> list[Job]:
-    jobs = select(Result.id, Result.run_id, Result.queue).where(*conditions).order_by(Result.id)
-    return [Job(*row) for row in session.execute(jobs)]
+def _outcome_cases(session: Session, project: Project | None, request: RunIn) -> list[ReportedCase]:
+    """Returns results for the pytest tests that compared nothing in this run.
 
-
-# MERGED: Results for tests that compared nothing, and the known failures that a run brings with it.
-
-
-# A further attempt at a test, or its crash as stored data may name it. These come only when the test fails.
-_OF_A_FAILURE = re.compile(r"( #\d+)?( #repeat \d+)+$| #error$")
-
-
-def outcome_cases(session: Session, project: Project | None, request: RunIn) -> list[ReportedCase]:
-    """Only tests with a history get one. That ends their failures, and keeps all other tests out of runs."""
+    Only tests with a history get one. That ends their failures, and keeps all other tests out of runs.
+    """
     if project is None or not request.tests:
         return []
     present = {case.name for case in request.cases}
@@ -242,7 +250,7 @@ def outcome_cases(session: Session, project: Project | None, request: RunIn) -> 
     absent = {
         series_id: (name, outcome)
         for series_id, name in session.execute(select(Series.id, Series.name).where(*of_device))
-        if name not in present and (outcome := request.tests.get(_OF_A_FAILURE.sub("", name)))
+        if name not in present and (outcome := request.tests.get(_FAILURE_SUFFIX.sub("", name)))
     }
     newest = select(Result.element_count).where(Result.series_id == Series.id).order_by(Result.id.desc())
     compares = newest.limit(1).scalar_subquery().is_not(None)
@@ -260,7 +268,8 @@ def outcome_cases(session: Session, project: Project | None, request: RunIn) -> 
     return cases
 
 
-def add_known_failures(session: Session, run: Run, request: RunIn, token: str) -> None:
+def _add_known_failures(session: Session, run: Run, request: RunIn, token: str) -> None:
+    """Acknowledges the cases that were posted as known failures, such as pytest's xfail."""
     notes = {case.name: case.known for case in request.cases if isinstance(case, ReportedCase) and case.known}
     if not notes:
         return
@@ -279,14 +288,7 @@ def add_known_failures(session: Session, run: Run, request: RunIn, token: str) -
     session.execute(insert(Acknowledgement), rows)
 
 
-# MERGED: What runs say of commits.
-
-
-_ABBREVIATED = re.compile(r"[0-9a-f]{7,39}")
-_FULL = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
-
-
-def record_commits(session: Session, project: Project, run: RunIn) -> tuple[Commit | None, Commit | None]:
+def _record_commits(session: Session, project: Project, run: RunIn) -> tuple[Commit | None, Commit | None]:
     """Adds to what is known of the graph, and overwrites none of it. Returns `commit` and `builds_on`."""
     chain, graph = [run.commit, *(run.ancestors or [])] if run.commit else [], run.parents or {}
     named = [*chain, *graph, *(sha for shas in graph.values() for sha in shas)]
@@ -311,10 +313,10 @@ def record_commits(session: Session, project: Project, run: RunIn) -> tuple[Comm
 
 
 def _ensure_commits(session: Session, project: Project, stated: list[str]) -> dict[str, Commit]:
-    """By the name that was stated."""
+    """Returns the commits by the names that were stated, and creates the new ones."""
     if not stated:
         return {}
-    full = dict(zip(stated, _spelt_out(session, project, stated), strict=True))
+    full = dict(zip(stated, _expand_hashes(session, project, stated), strict=True))
     names = sorted(set(full.values()))
     insert_missing(session, Commit, [{"project_id": project.id, "sha": name} for name in names])
     rows = session.scalars(select(Commit).where(Commit.project_id == project.id, Commit.sha.in_(names)))
@@ -323,7 +325,7 @@ def _ensure_commits(session: Session, project: Project, stated: list[str]) -> di
 
 
 def _link(commit: Commit, parents: list[Commit]) -> list[Json]:
-    """Returns the rows of those parents that are news."""
+    """Returns the rows for those parents that were not known."""
     rows = [
         {"commit_id": commit.id, "number": number, "parent_id": parent.id}
         for number, parent in enumerate(parents, start=1)
@@ -340,15 +342,15 @@ def _outdate(commit: Commit) -> None:
         commit.position = OUTDATED
 
 
-def _spelt_out(session: Session, project: Project, stated: list[str]) -> list[str]:
-    """An abbreviation and the only full hash that starts with it are one commit, whichever came first."""
+def _expand_hashes(session: Session, project: Project, stated: list[str]) -> list[str]:
+    """Expands abbreviated hashes, stated or stored, wherever exactly one full hash starts with them."""
     shas = select(Commit.sha).where(Commit.project_id == project.id)
-    stored = set(filter(_ABBREVIATED.fullmatch, session.scalars(shas.where(func.length(Commit.sha) < 40))))
-    short = stored.union(filter(_ABBREVIATED.fullmatch, stated))
+    stored = set(filter(_SHORT_HASH.fullmatch, session.scalars(shas.where(func.length(Commit.sha) < 40))))
+    short = stored.union(filter(_SHORT_HASH.fullmatch, stated))
     if not short:
         return stated
     known = set(session.scalars(shas))
-    full_of = _completions(short, {sha for sha in known.union(stated) if _FULL.fullmatch(sha)})
+    full_of = _completions(short, {sha for sha in known.union(stated) if _FULL_HASH.fullmatch(sha)})
     for abbreviation in sorted(stored.intersection(full_of)):
         if (full := full_of[abbreviation]) not in known:
             known.add(full)

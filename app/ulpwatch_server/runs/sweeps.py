@@ -1,4 +1,4 @@
-"""The points of one case: which keys vary, and what a set of its failures has in common."""
+"""The points of a swept case: what its failures have in common, its grid, and the colours of the cells."""
 
 import math
 from bisect import bisect_right
@@ -10,9 +10,18 @@ from typing import NamedTuple
 
 from ulpwatch_server.runs.results_table import Entry, Value
 
-ABSENT = "none"
-_LISTED = 6
+_ABSENT = "none"
+_MAX_VALUES_LISTED = 6
 _TILES = tuple(2**power for power in range(1, 11))
+# The most cells on one page. A larger grid is shown a part at a time.
+CELLS_SHOWN = 2500
+# A multiple of the usual tiles, so that their pattern lines up from one block to the next.
+_BLOCK_SIDE = 48
+# A pass is last, so that a cell is a pass only if all its points are.
+_WORST_FIRST = ("failed", "error", "running", "queued", "cancelled", "unchecked", "unsupported", "passed")
+_BADNESS = {status: -rank for rank, status in enumerate(_WORST_FIRST)}
+_USAGE_STEPS = (0.01, 0.1, 0.5, 0.8)
+_USAGE_BY_STATUS = {"failed": "failed", "error": "error", "queued": "waiting", "running": "waiting"}
 
 
 @dataclass(frozen=True)
@@ -22,21 +31,21 @@ class Sweep:
 
     @cached_property
     def keys(self) -> dict[str, list[Value]]:
-        """Those that take more than one value, with their values in order."""
+        """The keys that take more than one value, each with its values in order."""
         points = [entry.point for entry in self.entries] if len(self.entries) > 1 else []
         names = sorted(set().union(*points))
-        values = {name: {point.get(name, ABSENT) for point in points} for name in names}
+        values = {name: {point.get(name, _ABSENT) for point in points} for name in names}
         # A client's crash has no dtype, which is not another dtype.
-        return {name: in_order(taken) for name, taken in values.items() if len(taken - {"unknown"}) > 1}
+        return {name: _in_order(taken) for name, taken in values.items() if len(taken - {"unknown"}) > 1}
 
     @cached_property
     def judged(self) -> list[Entry]:
         return [entry for entry in self.entries if entry.broken or entry.status == "passed"]
 
     def shared_by(self, members: Sequence[Entry]) -> list[str]:
-        """Phrases that together pick exactly these points. Where none do, the bounds that they keep to."""
-        own = {key: values_of(key, members) for key in self.keys}
-        bounds = {key: values for key, values in own.items() if values != values_of(key, self.judged)}
+        """Returns phrases that together pick exactly these points, or else the bounds that they keep to."""
+        own = {key: _values_of(key, members) for key in self.keys}
+        bounds = {key: values for key, values in own.items() if values != _values_of(key, self.judged)}
         phrases = [describe_values(key, values, self.keys[key]) for key, values in bounds.items()]
         inside = [entry for entry in self.entries if all(_holds(entry, bounds))]
         if len(inside) == len(members):
@@ -49,9 +58,9 @@ class Sweep:
         return self._alternatives(members) or ([f"only where {' and '.join(phrases)}"] if phrases else [])
 
     def _alternatives(self, members: Sequence[Entry]) -> list[str]:
-        """As in "M = 17 or N = 17", where each is enough."""
+        """Returns a phrase such as "M = 17 or N = 17", if each condition is enough."""
         others = set(self.entries).difference(members)
-        enough = {key: set(values) - values_of(key, others) for key, values in self.keys.items()}
+        enough = {key: set(values) - _values_of(key, others) for key, values in self.keys.items()}
         enough = {key: values for key, values in enough.items() if values}
         if not all(any(_holds(entry, enough)) for entry in members):
             return []
@@ -59,7 +68,7 @@ class Sweep:
 
 
 def _holds(entry: Entry, conditions: Mapping[str, set[Value]]) -> Iterator[bool]:
-    return (entry.point.get(key, ABSENT) in values for key, values in conditions.items())
+    return (entry.point.get(key, _ABSENT) in values for key, values in conditions.items())
 
 
 def sweeps_of(entries: Iterable[Entry]) -> dict[str, Sweep]:
@@ -69,17 +78,20 @@ def sweeps_of(entries: Iterable[Entry]) -> dict[str, Sweep]:
     return {name: Sweep(name, members) for name, members in families.items()}
 
 
-def values_of(key: str, entries: Iterable[Entry]) -> set[Value]:
-    return {entry.point.get(key, ABSENT) for entry in entries}
+def _values_of(key: str, entries: Iterable[Entry]) -> set[Value]:
+    return {entry.point.get(key, _ABSENT) for entry in entries}
 
 
-def in_order(values: Iterable[Value]) -> list[Value]:
+def _in_order(values: Iterable[Value]) -> list[Value]:
     return sorted(values, key=lambda value: (isinstance(value, str), value))
 
 
 def describe_values(key: str, own: set[Value], tried: Collection[Value]) -> str:
-    """A rule is named only if it picks exactly these values out of those tried."""
-    ordered, everything = in_order(own), in_order(tried)
+    """Describes some of a key's values.
+
+    It names a rule only if that picks exactly these out of those tried.
+    """
+    ordered, everything = _in_order(own), _in_order(tried)
     sizes = [value for value in everything if isinstance(value, int)]
     if len(own) > 2 and len(sizes) == len(everything):
         if rule := _tile_rule(own, sizes):
@@ -89,13 +101,13 @@ def describe_values(key: str, own: set[Value], tried: Collection[Value]) -> str:
         if ordered == everything[: len(own)]:
             return f"{key} ≤ {ordered[-1]}"
     others = [value for value in everything if value not in own]
-    if len(own) > _LISTED >= len(others):
+    if len(own) > _MAX_VALUES_LISTED >= len(others):
         return f"{key} ≠ {_listed(others)}"
     return f"{key} = {_listed(ordered)}"
 
 
 def _tile_rule(own: set[Value], sizes: Sequence[int]) -> str | None:
-    """The largest tile that fits: with sizes 16, 17, 32 and 33, the tile is not 2."""
+    """Names the largest tile that fits: with sizes 16, 17, 32 and 33, the tile is not 2."""
     for tile in reversed(_TILES):
         ragged = {size for size in sizes if size % tile}
         if own == ragged:
@@ -106,21 +118,9 @@ def _tile_rule(own: set[Value], sizes: Sequence[int]) -> str | None:
 
 
 def _listed(values: Sequence[Value]) -> str:
-    if len(values) <= _LISTED:
+    if len(values) <= _MAX_VALUES_LISTED:
         return ", ".join(map(str, values))
-    return f"{', '.join(map(str, values[: _LISTED - 2]))} … {values[-1]} ({len(values):,} values)"
-
-
-# MERGED: A sweep as a grid over one or two of its keys. Every value has its own column or row, so long axes wrap.
-
-
-# On one page. A larger grid is shown a part at a time.
-CELLS_SHOWN = 2500
-# A multiple of the usual tiles, so that their pattern lines up from one block to the next.
-_BLOCK_SIDE = 48
-# A pass is last, so that a cell is a pass only if all its points are.
-_WORST_FIRST = ("failed", "error", "running", "queued", "cancelled", "unchecked", "unsupported", "passed")
-_BADNESS = {status: -rank for rank, status in enumerate(_WORST_FIRST)}
+    return f"{', '.join(map(str, values[: _MAX_VALUES_LISTED - 2]))} … {values[-1]} ({len(values):,} values)"
 
 
 class Cell(NamedTuple):
@@ -151,6 +151,11 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid:
+    """A sweep over one or two of its keys.
+
+    Every value has its own column or row, so long axes wrap into blocks.
+    """
+
     sweep: Sweep
     across: str
     down: str | None
@@ -169,6 +174,7 @@ class Grid:
 
     @property
     def folded(self) -> list[str]:
+        """The keys that are not drawn."""
         return [key for key in self.sweep.keys if key not in (self.across, self.down)]
 
     @property
@@ -177,7 +183,7 @@ class Grid:
 
 
 def grid_of(sweep: Sweep, x: str = "", y: str = "", part: int = 0) -> Grid:
-    """An axis or a part that is not given, or that the filters have taken away, is chosen."""
+    """Chooses an axis or a part itself if that is not given, or if the filters have taken it away."""
     across, down = _axes(sweep, x, y)
     parts: list[list[Block]] = [[]]
     for block in _blocks(sweep, across, down):
@@ -195,10 +201,10 @@ def _blocks(sweep: Sweep, across: str, down: str | None) -> Iterator[Block]:
     band_of = {value: number // width for number, value in enumerate(values)}
     bands: Mapping[int, dict[Value, dict[Value, list[Entry]]]] = defaultdict(dict)
     for entry in sweep.entries:
-        row, column = entry.point.get(down or "", ABSENT), entry.point.get(across, ABSENT)
+        row, column = entry.point.get(down or "", _ABSENT), entry.point.get(across, _ABSENT)
         bands[band_of[column]].setdefault(row, {}).setdefault(column, []).append(entry)
     for number, band in sorted(bands.items()):
-        columns, rows = values[number * width : (number + 1) * width], in_order(band)
+        columns, rows = values[number * width : (number + 1) * width], _in_order(band)
         for start in range(0, len(rows), _BLOCK_SIDE):
             yield Block(columns, {row: band[row] for row in rows[start : start + _BLOCK_SIDE]})
 
@@ -210,10 +216,10 @@ def _cell(entries: Sequence[Entry]) -> Cell:
 
 
 def _axes(sweep: Sweep, x: str, y: str) -> tuple[str, str | None]:
-    """The keys that best tell failures from passes, with the longer one across."""
+    """Returns the keys that best tell failures from passes, with the longer one across."""
     if len(sweep.keys) == 1:
         return next(iter(sweep.keys)), None
-    ranked = sorted(sweep.keys, key=lambda key: (-_bearing(sweep, key), -len(sweep.keys[key])))
+    ranked = sorted(sweep.keys, key=lambda key: (-_failure_spread(sweep, key), -len(sweep.keys[key])))
     if x in sweep.keys:
         return x, next(key for key in (y, *ranked) if key in sweep.keys and key != x)
     if y in sweep.keys:
@@ -222,32 +228,29 @@ def _axes(sweep: Sweep, x: str, y: str) -> tuple[str, str | None]:
     return across, down
 
 
-def _bearing(sweep: Sweep, key: str) -> float:
-    """How far the share of failures differs between the key's values."""
-    failing = Counter(entry.point.get(key, ABSENT) for entry in sweep.entries if entry.broken)
+def _failure_spread(sweep: Sweep, key: str) -> float:
+    """Returns how far the share of failures differs between the key's values."""
+    failing = Counter(entry.point.get(key, _ABSENT) for entry in sweep.entries if entry.broken)
     if not failing:
         return 0
-    points = Counter(entry.point.get(key, ABSENT) for entry in sweep.entries)
+    points = Counter(entry.point.get(key, _ABSENT) for entry in sweep.entries)
     shares = [failing[value] / count for value, count in points.items()]
     return round(max(shares) - min(shares), 1)
 
 
-# MERGED: One colour scale for the share of its tolerance that a result uses. app/static/usage.css draws it.
-
-
-_STEPS = (0.01, 0.1, 0.5, 0.8)
-_WITHOUT_SHARE = {"failed": "failed", "error": "error", "queued": "waiting", "running": "waiting"}
-
-
 def usage_class(status: str, tolerance_used: float | None) -> str:
-    """The status decides: a stray write fails with a small share, and some rules pass with a large one."""
+    """Returns the CSS class of `templates/static/usage.css` for the share of its tolerance that a result
+    uses.
+
+    The status decides first: a stray write fails with a small share, and some rules pass with a large one.
+    """
     if status != "passed":
-        return f"usage usage-{_WITHOUT_SHARE.get(status, 'none')}"
-    return f"usage usage-{'passed' if tolerance_used is None else bisect_right(_STEPS, tolerance_used)}"
+        return f"usage usage-{_USAGE_BY_STATUS.get(status, 'none')}"
+    return f"usage usage-{'passed' if tolerance_used is None else bisect_right(_USAGE_STEPS, tolerance_used)}"
 
 
 def usage_figure(tolerance_used: float | None) -> str:
-    """For a cell, with 1 as the limit. Rounding never carries a share across it."""
+    """Formats the share for a cell, with 1 as the limit. Rounding never carries a share across it."""
     if tolerance_used is None:
         return ""
     if math.isinf(tolerance_used):

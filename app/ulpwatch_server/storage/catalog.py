@@ -1,3 +1,10 @@
+"""The database's record of the stored files: which project claims each, and when each was last used.
+
+Recording a use keeps retention off a file. A user records the use, and only then checks that the file is
+there. Retention checks for uses and deletes in one transaction, which excludes the users' transactions. So
+either retention sees the use, or the user sees that the file is gone.
+"""
+
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import timedelta
 from functools import cache
@@ -13,11 +20,15 @@ from ulpwatch.tensors.layout import TensorType
 from ulpwatch_server.db.engine import Database, database_time, insert_missing
 from ulpwatch_server.db.tables import StoredTensor, TensorUse
 
+_ADVISORY_LOCK = int.from_bytes(b"ulp:uses", "big")
+# A use this recent is not recorded again. It is a small part of the shortest ULPWATCH_RETENTION_GRACE_S.
+_JUST_NOW = timedelta(minutes=1)
+
 T = TypeVar("T")
 
 
 def tensor_describer(session: Session, project_id: int | None) -> Describe:
-    """Sees one project's tensors only, dropped ones too. A project that does not exist yet has none."""
+    """Returns a look-up of types by id. It sees only this project's tensors, dropped ones too."""
 
     @cache
     def describe(tensor_id: str) -> TensorType | None:
@@ -28,7 +39,7 @@ def tensor_describer(session: Session, project_id: int | None) -> Describe:
 
 
 def record_tensors(session: Session, project_id: int, types: Mapping[str, TensorType]) -> None:
-    """The tensors must be in the store already."""
+    """Claims tensors for a project. They must be in the store already."""
     rows = [
         {
             "project_id": project_id,
@@ -46,12 +57,13 @@ def record_tensors(session: Session, project_id: int, types: Mapping[str, Tensor
 
 
 def dropped_among(session: Session, project_id: int, ids: Collection[str]) -> set[str]:
+    """Returns those of the ids that retention has dropped."""
     queries = (select(StoredTensor.id).where(*_dropped(project_id, batch)) for batch in batches(ids))
     return {key for query in queries for key in session.scalars(query)}
 
 
 def reserve_uploads(session: Session, project_id: int, ids: Collection[str]) -> str | None:
-    """Keeps them for cases that this transaction queues, or else says why they cannot be queued."""
+    """Keeps uploads for the cases that this transaction queues. If one was dropped, returns the refusal."""
     record_uses(session, ids)
     if dropped := sorted(dropped_among(session, project_id, ids)):
         more = f" and {len(dropped) - 1} more" if len(dropped) > 1 else ""
@@ -60,13 +72,16 @@ def reserve_uploads(session: Session, project_id: int, ids: Collection[str]) -> 
 
 
 def unless_dropped(column: InstrumentedAttribute[str | None]) -> ColumnElement[str | None]:
-    """The id in a column, or NULL where its file is gone."""
+    """SQL for the id in a column, or NULL if its file was dropped."""
     all_dropped = select((func.count() > 0) & (func.count() == func.count(StoredTensor.dropped_at)))
     return case((all_dropped.where(StoredTensor.id == column).scalar_subquery(), None), else_=column)
 
 
 def uploads_in(table: object) -> Iterator[str]:
-    """In a stored case. Not through `Case`, whose limits a case of an earlier release may be past."""
+    """Yields the ids of the uploads in a stored case.
+
+    It does not parse a `Case`, whose limits a case from an earlier release may exceed.
+    """
     if isinstance(table, list):
         for entry in table:
             yield from uploads_in(entry)
@@ -76,31 +91,6 @@ def uploads_in(table: object) -> Iterator[str]:
                 yield value
             elif isinstance(value, dict) or key == "group":
                 yield from uploads_in(value)
-
-
-def batches(items: Iterable[T], size: int = 500) -> Iterator[list[T]]:
-    """A statement takes only so many values."""
-    rest = iter(items)
-    while batch := list(islice(rest, size)):
-        yield batch
-
-
-def _dropped(project_id: int, ids: list[str]) -> tuple[ColumnElement[bool], ...]:
-    return (
-        StoredTensor.project_id == project_id,
-        StoredTensor.id.in_(ids),
-        StoredTensor.dropped_at.is_not(None),
-    )
-
-
-# MERGED: How whoever relies on a stored file keeps retention off it.
-# MERGED: A user notes the use, and only then looks whether the file is there. Retention looks for notes and deletes in
-# MERGED: one transaction, which excludes the users'. So either it sees the note, or the user sees that the file went.
-
-
-_ADVISORY_LOCK = int.from_bytes(b"ulp:uses", "big")
-# A note this young is not written again. It is a small part of the shortest ULPWATCH_RETENTION_GRACE_S.
-_JUST_NOW = timedelta(minutes=1)
 
 
 def record_uses(session: Session, ids: Collection[str]) -> None:
@@ -116,7 +106,7 @@ def record_uses(session: Session, ids: Collection[str]) -> None:
 
 
 def record_use(database: Database, identifier: str) -> None:
-    """In a transaction of its own, so the caller must not be writing."""
+    """Records one use in a transaction of its own, so the caller must not be writing."""
     with database.reading() as session:
         last = session.scalar(select(TensorUse.used_at).where(TensorUse.id == identifier))
         if last and last > database_time(session) - _JUST_NOW:
@@ -126,6 +116,21 @@ def record_use(database: Database, identifier: str) -> None:
 
 
 def lock_uses(session: Session) -> None:
-    """Until this writing transaction ends. SQLite has only one at a time anyway."""
+    """Blocks `record_uses` until this writing transaction ends. SQLite has only one writer anyway."""
     if session.get_bind().dialect.name != "sqlite":
         session.execute(select(func.pg_advisory_xact_lock(_ADVISORY_LOCK)))
+
+
+def batches(items: Iterable[T], size: int = 500) -> Iterator[list[T]]:
+    """Splits values into lists that are short enough for one SQL statement."""
+    rest = iter(items)
+    while batch := list(islice(rest, size)):
+        yield batch
+
+
+def _dropped(project_id: int, ids: list[str]) -> tuple[ColumnElement[bool], ...]:
+    return (
+        StoredTensor.project_id == project_id,
+        StoredTensor.id.in_(ids),
+        StoredTensor.dropped_at.is_not(None),
+    )

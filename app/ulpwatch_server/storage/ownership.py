@@ -48,6 +48,7 @@ class Ownership:
         self._due: float | None = None
 
     def before_write(self) -> None:
+        """Stamps the store, unless this process did so a moment ago."""
         with self._stamping:
             started = time.monotonic()
             if self._due is not None and started < self._due:
@@ -63,7 +64,9 @@ class Ownership:
 
     @contextmanager
     def renewing(self) -> Iterator[None]:
-        """Stamps again after any process has used a file, which a copy made since the last stamp misses."""
+        """While open, stamps again after any process has used a file, so that a copy of the database goes
+        stale.
+        """
         stop = threading.Event()
         thread = threading.Thread(target=self._renew, args=(self._last_use(), stop), daemon=True)
         thread.start()
@@ -90,7 +93,7 @@ class Ownership:
             return session.scalar(select(func.max(TensorUse.used_at)))
 
     def require(self) -> None:
-        """Call it before deleting anything."""
+        """Raises ForeignStoreError unless this database may delete from the store."""
         if self._has_unexplained_files() or _UNKNOWN_OWNER in self._store.stamps():
             reason = "holds files from before stores were tied to databases, and this one may not know them"
         elif self.is_shared():
@@ -112,7 +115,9 @@ class Ownership:
         return bool(stamps and stamps - self._known(stamps))
 
     def require_for_change(self) -> None:
-        """Also renews the stamp, since a copy of the database will not know what is deleted now."""
+        """Like `require`, and renews the stamp, since a copy of the database will not know what is deleted
+        now.
+        """
         self.require()
         self.before_write()
 
@@ -126,7 +131,7 @@ class Ownership:
         self._replace(self._known(stamps))
 
     def _replace(self, earlier: set[str]) -> None:
-        """In this order, the store always has a stamp, and never one that the database has yet to commit."""
+        """Adds a stamp and removes `earlier`. The store always has a stamp, and never an uncommitted one."""
         row = StoreStamp(stamp=secrets.token_hex(16))
         with self._database.writing() as session:
             session.add(row)
@@ -143,7 +148,9 @@ class Ownership:
             return set(session.scalars(select(StoreStamp.stamp).where(StoreStamp.stamp.in_(stamps))))
 
     def _has_unexplained_files(self) -> bool:
-        """An earlier release left no stamps, so its store belongs to the database that knows every file."""
+        """Whether an unstamped store, as an earlier release left it, has files that this database does not
+        know.
+        """
         if self._store.stamps():
             return False
         # A file that this database dropped may have been uploaded again through a later state of it.

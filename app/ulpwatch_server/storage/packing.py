@@ -8,7 +8,7 @@ import numpy as np
 
 from ulpwatch.tensors.dtypes import Array
 
-# An id that starts so is the packed tensor itself. It needs no file, and is as durable as its row.
+# An id with this prefix is the packed tensor itself. It needs no file, and is as durable as its row.
 INLINE = "inline:"
 _SINGLE = np.finfo(np.float32)
 _TWO_DIGITS = [float(f"{digits}e{power}") for power in range(-39, 38) for digits in range(10, 100)]
@@ -18,12 +18,15 @@ _STEPS = np.array(
 
 
 def rounded_up(cells: Array) -> Array:
-    """To two digits, but not past the worst cell. A cell is zero, above 1, infinite or NaN just as before."""
+    """Rounds a heatmap up to two digits, but not past its worst cell.
+
+    A cell is zero, above 1, infinite or NaN exactly when it was before.
+    """
     return np.asarray(np.minimum(_STEPS[np.searchsorted(_STEPS, cells)], np.fmax.reduce(cells, axis=None)))
 
 
 def pack(tensor: Array) -> bytes:
-    """The distinct values, and each element's place among them."""
+    """Compresses the distinct values, and each element's index among them."""
     values, places = np.unique(tensor, return_inverse=True)
     buffer = io.BytesIO()
     np.save(buffer, values)

@@ -1,4 +1,4 @@
-"""Tensors and heatmaps, each in a file whose SHA-256 is its name."""
+"""The tensor store. Each tensor or heatmap is a file whose name is its SHA-256."""
 
 import errno
 import hashlib
@@ -34,13 +34,13 @@ _PARTIAL = ".partial"
 _STAMP = "used-by-database-"
 # More than the longest header.
 _HEADER_BYTES = 1024
-# Of one request to a remote store.
+# The size of one request to a remote store.
 _BLOCK_BYTES = 2**24
 _HASHED_BYTES = 2**20
-# Up to here, hashing a tensor costs about as much as showing a window of it.
+# Up to this size, hashing a tensor costs about as much as showing a window of it.
 _ALWAYS_CHECKED_BYTES = 2**18
 FILE_NAME = re.compile(r"[0-9a-f]{64}(\.packed)?")
-# Up to here, a tensor takes less room in its row than a file's one block, and saves two waits for the disk.
+# Up to this size, a tensor takes less room in its row than in a file, and saves two waits for the disk.
 _MAX_INLINE_BYTES = 2048
 _PAGE_BYTES = 1024
 # A request costs more than a gap of this many pages does.
@@ -56,29 +56,35 @@ class MissingTensorError(FileNotFoundError):
 
 
 class DamagedTensorError(MissingTensorError):
-    """Its content does not match its name. It counts as missing, so storing it again repairs it."""
+    """The file's content does not match its name. It counts as missing, so storing it again repairs it."""
 
     def __init__(self, identifier: str) -> None:
         super().__init__(f"the stored tensor {identifier} is damaged")
 
 
-class Mapped(NamedTuple):
-    """Elements of `array` may be read once `fetch` has been given their row-major positions."""
+class MappedTensor(NamedTuple):
+    """A memory-mapped tensor.
+
+    Its elements may be read once `fetch` has been given their row-major positions.
+    """
 
     array: Array
     # None for a local file, which is all there.
     fetch: Callable[[Array], None] | None = None
 
     def window(self, rows: range, columns: range) -> Array:
-        """Part of the tensor, folded to a matrix."""
+        """Returns part of the tensor, folded to a matrix."""
         matrix = self.array.reshape(folded_shape(self.array.shape))
         if self.fetch:
             self.fetch(np.add.outer(np.array(rows, int) * matrix.shape[1], np.array(columns, int)))
         return matrix[rows.start : rows.stop, columns.start : columns.stop].copy()
 
 
-class SparseCopy:
-    """`array` maps a sparse file, and holds zeros wherever `fetch` has not been asked for the elements."""
+class _SparseCopy:
+    """A local copy of a remote tensor, of which only the parts that are looked at are downloaded.
+
+    `array` maps a sparse file, and holds zeros wherever `fetch` has not been asked for the elements.
+    """
 
     def __init__(self, kind: TensorType, read_ranges: ReadRanges) -> None:
         self._read_ranges = read_ranges
@@ -90,9 +96,12 @@ class SparseCopy:
         mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
         self.array: Array = np.ndarray(kind.shape, kind.dtype, mapped)
 
-    def fetch(self, numbers: Array) -> None:
-        """Takes the elements' row-major positions. Threads that overlap only write the same bytes twice."""
-        pages = np.minimum(numbers.ravel(), self.array.size - 1) // (_PAGE_BYTES // self.array.itemsize)
+    def fetch(self, positions: Array) -> None:
+        """Downloads the elements at these row-major positions.
+
+        Overlapping threads only write the same bytes.
+        """
+        pages = np.minimum(positions.ravel(), self.array.size - 1) // (_PAGE_BYTES // self.array.itemsize)
         missing = np.unique(pages[~self._present[pages]])
         for first in range(0, missing.size, _PAGES_AT_ONCE):
             wanted = missing[first : first + _PAGES_AT_ONCE]
@@ -113,7 +122,9 @@ class TensorStore:
         before_write: Callable[[], None] = lambda: None,
         before_reuse: Callable[[str], None] = lambda _: None,
     ) -> None:
-        """`before_reuse` hears of a file that is there already, and keeps it from being deleted."""
+        """`before_reuse` is called with the id of a file that is there already, to keep it from being
+        deleted.
+        """
         self._url, self._before_write, self._before_reuse = url, before_write, before_reuse
         try:
             # Other processes add and delete files, so no listing may be remembered.
@@ -124,7 +135,7 @@ class TensorStore:
         self._sparse_copy = lru_cache(_LOCAL_COPIES)(self._new_sparse_copy)
 
     def without_database(self) -> "TensorStore":
-        """The same files, written with no stamp and no note of their use."""
+        """Returns a store of the same files that leaves no stamp and records no use."""
         return TensorStore(self._url)
 
     def put(self, tensor: Array) -> str:
@@ -134,7 +145,7 @@ class TensorStore:
         return identifier
 
     def put_packed(self, tensor: Array) -> str:
-        """For a tensor with few distinct values, which only `get` will read."""
+        """Stores a tensor that has few distinct values, compactly. `mapped` cannot read it."""
         packed = pack(tensor)
         if len(packed) <= _MAX_INLINE_BYTES:
             return inline_id(packed)
@@ -169,7 +180,7 @@ class TensorStore:
             raise
 
     def get(self, identifier: str) -> Array:
-        """Raises OSError for a damaged file: judging one would blame a kernel for our fault."""
+        """Reads a whole tensor. A damaged file raises OSError, or a kernel would be blamed for our fault."""
         if identifier.startswith(INLINE):
             return from_inline_id(identifier)
         if identifier.endswith(PACKED):
@@ -186,22 +197,25 @@ class TensorStore:
             raise DamagedTensorError(identifier)
         return tensor
 
-    def mapped(self, identifier: str) -> Mapped:
-        """A large one is read only where it is touched, and so not hashed. Elements may not be aligned."""
+    def mapped(self, identifier: str) -> MappedTensor:
+        """Maps a tensor.
+
+        A large one is read only where it is touched, and not hashed. It may be unaligned.
+        """
         if self._is_local:
             with self.open(identifier) as file:
                 tensor = _map(file, identifier)
             self._check_if_small(identifier, tensor.nbytes)
-            return Mapped(tensor)
-        with _reporting_loss(identifier):
+            return MappedTensor(tensor)
+        with _as_missing_tensor(identifier):
             copy = self._sparse_copy(identifier, self._files.ukey(self._path(identifier)))
-        return Mapped(copy.array, copy.fetch)
+        return MappedTensor(copy.array, copy.fetch)
 
     def _check_if_small(self, identifier: str, size: int) -> None:
         if size <= _ALWAYS_CHECKED_BYTES and not self.is_intact(identifier):
             raise DamagedTensorError(identifier)
 
-    def _new_sparse_copy(self, identifier: str, version: str) -> SparseCopy:
+    def _new_sparse_copy(self, identifier: str, version: str) -> _SparseCopy:
         """`version` is for the cache, which must forget a damaged file once that is replaced."""
         with self.open(identifier, _HEADER_BYTES) as file:
             kind, first = _read_header(file, identifier), file.tell()
@@ -209,7 +223,7 @@ class TensorStore:
 
         def read_ranges(starts: list[int], ends: list[int]) -> list[bytes]:
             paths = [self._path(identifier)] * len(starts)
-            with _reporting_loss(identifier):
+            with _as_missing_tensor(identifier):
                 found = self._files.cat_ranges(paths, [first + x for x in starts], [first + x for x in ends])
                 for content, start, end in zip(found, starts, ends, strict=True):
                     if isinstance(content, Exception):
@@ -218,10 +232,10 @@ class TensorStore:
                         raise DamagedTensorError(identifier)
             return list(found)
 
-        return SparseCopy(kind, read_ranges)
+        return _SparseCopy(kind, read_ranges)
 
     def checked_map(self, identifier: str) -> Array:
-        """As `get`, for a tensor that is only passed on, and so need not fit in memory."""
+        """Like `get`, but the tensor is memory-mapped, so that a download need not fit in memory."""
         if identifier.startswith(INLINE) or identifier.endswith(PACKED):
             return self.get(identifier)
         tensor = self.mapped(identifier).array if self._is_local else self._download(identifier)
@@ -230,7 +244,7 @@ class TensorStore:
         return tensor
 
     def _download(self, identifier: str) -> Array:
-        """The copy has no name, so its space is freed when the map goes."""
+        """Maps a local copy. The copy has no name, so its space is freed when the map goes."""
         with self.open(identifier) as remote, tempfile.TemporaryFile() as file:
             shutil.copyfileobj(remote, file)
             file.seek(0)
@@ -239,7 +253,7 @@ class TensorStore:
     @contextmanager
     def open(self, identifier: str, read_ahead: int = _BLOCK_BYTES) -> Iterator[BufferedReader]:
         path = self._path(identifier)
-        with _reporting_loss(identifier), self._files.open(path, "rb", block_size=read_ahead) as file:
+        with _as_missing_tensor(identifier), self._files.open(path, "rb", block_size=read_ahead) as file:
             yield file
 
     def check(self) -> None:
@@ -259,7 +273,7 @@ class TensorStore:
         return bool(self._files.exists(self._path(identifier)))
 
     def is_intact(self, identifier: str) -> bool:
-        """Reads the whole file."""
+        """Whether the file is there and matches its name. It reads the whole file."""
         digest = hashlib.sha256()
         try:
             with self.open(identifier) as file:
@@ -270,7 +284,7 @@ class TensorStore:
         return identifier.startswith(digest.hexdigest())
 
     def stamps(self) -> set[str]:
-        """See app/tensors/ownership.py."""
+        """Returns the stamps that databases have left here. See `storage.ownership`."""
         try:
             # fsspec would stat each entry of a folder, and could so miss both an old stamp and its successor.
             paths = (
@@ -290,7 +304,7 @@ class TensorStore:
         self._remove(f"{self._root}/{_STAMP}{stamp}")
 
     def listing(self) -> Iterator[tuple[str, int]]:
-        """Each file's id and size. What the store did not write is left out."""
+        """Yields each file's id and size. Files that the store did not write are left out."""
         for folder in self._list(self._root):
             if re.fullmatch("[0-9a-f]{2}", prefix := Path(folder["name"]).name):
                 for file in self._list(folder["name"]):
@@ -304,7 +318,10 @@ class TensorStore:
             return []
 
     def partial_files(self) -> Iterable[Path]:
-        """Being written, or left by a killed process. An object store has none."""
+        """Returns the files that are being written, or that a killed process left.
+
+        An object store has none.
+        """
         return Path(self._root).glob(f"??/*{_PARTIAL}") if self._is_local else ()
 
     def written_before(self, identifier: str, moment: datetime) -> bool:
@@ -324,41 +341,8 @@ class TensorStore:
         return f"{self._root}/{identifier[:2]}/{identifier}"
 
 
-def _packed_id(packed: bytes) -> str:
-    return hashlib.sha256(packed).hexdigest() + PACKED
-
-
-@contextmanager
-def _reporting_loss(identifier: str) -> Iterator[None]:
-    try:
-        yield
-    except MissingTensorError:
-        raise
-    except FileNotFoundError:
-        raise MissingTensorError(f"the tensor {identifier} is no longer in the store") from None
-
-
-def _read_header(file: IO[bytes], identifier: str) -> TensorType:
-    """Checks it against the file's size, and leaves the file at the first element."""
-    line, newline, _ = file.read(_HEADER_BYTES).partition(b"\n")
-    try:
-        dtype, _, shape = line.decode().partition(" ")
-        kind = TensorType(parse_dtype(dtype), parse_shape(shape))
-    except ValueError as error:
-        raise DamagedTensorError(identifier) from error
-    if not newline or file.seek(0, os.SEEK_END) != len(line) + 1 + kind.nbytes:
-        raise DamagedTensorError(identifier)
-    file.seek(len(line) + 1)
-    return kind
-
-
-def _map(file: IO[bytes], identifier: str) -> Array:
-    kind, start = _read_header(file, identifier), file.tell()
-    return np.ndarray(kind.shape, kind.dtype, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), start)
-
-
 def write_durably(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
-    """No reader ever sees half a file."""
+    """Writes, syncs and renames, so that no reader ever sees half a file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{uuid.uuid4().hex}{_PARTIAL}")
     try:
@@ -374,3 +358,36 @@ def write_durably(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def _packed_id(packed: bytes) -> str:
+    return hashlib.sha256(packed).hexdigest() + PACKED
+
+
+@contextmanager
+def _as_missing_tensor(identifier: str) -> Iterator[None]:
+    try:
+        yield
+    except MissingTensorError:
+        raise
+    except FileNotFoundError:
+        raise MissingTensorError(f"the tensor {identifier} is no longer in the store") from None
+
+
+def _read_header(file: IO[bytes], identifier: str) -> TensorType:
+    """Checks the header against the file's size, and leaves the file at the first element."""
+    line, newline, _ = file.read(_HEADER_BYTES).partition(b"\n")
+    try:
+        dtype, _, shape = line.decode().partition(" ")
+        kind = TensorType(parse_dtype(dtype), parse_shape(shape))
+    except ValueError as error:
+        raise DamagedTensorError(identifier) from error
+    if not newline or file.seek(0, os.SEEK_END) != len(line) + 1 + kind.nbytes:
+        raise DamagedTensorError(identifier)
+    file.seek(len(line) + 1)
+    return kind
+
+
+def _map(file: IO[bytes], identifier: str) -> Array:
+    kind, start = _read_header(file, identifier), file.tell()
+    return np.ndarray(kind.shape, kind.dtype, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), start)

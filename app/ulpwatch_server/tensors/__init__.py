@@ -1,1 +1,1 @@
-"""Stored tensors."""
+"""The routes that upload and download tensors. The `storage` package keeps the files."""

@@ -1,3 +1,5 @@
+"""The API's routes for tensors."""
+
 import tempfile
 from collections.abc import Collection
 from functools import lru_cache
@@ -24,14 +26,15 @@ from ulpwatch_server.storage.catalog import dropped_among, record_tensors, recor
 from ulpwatch_server.web.dependencies import ServiceDep, SessionDep, non_json_response
 from ulpwatch_server.web.request_limits import write_router
 
-reads = APIRouter()
-writes = write_router(lambda settings: settings.max_upload_bytes)
-
-InProject = Annotated[ProjectName, Query(description="The project that owns the tensor.", examples=["hello"])]
 _FILE_BODY = {
     "required": True,
     "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
 }
+
+InProject = Annotated[ProjectName, Query(description="The project that owns the tensor.", examples=["hello"])]
+
+reads = APIRouter()
+writes = write_router(lambda settings: settings.max_upload_bytes)
 
 
 class TensorOut(BaseModel):
@@ -74,7 +77,7 @@ async def upload_tensor(
             await run_in_threadpool(spool.write, chunk)
         spool.flush()
         file = await run_in_threadpool(open_file, Path(f"/dev/fd/{spool.fileno()}"), stated, "", known)
-        stored = await run_in_threadpool(store_upload, service, project, file.pick(name))
+        stored = await run_in_threadpool(_store_upload, service, project, file.pick(name))
     listed = [
         {"name": key, "id": identifier, "dtype": tensor.dtype.name, "shape": tensor.shape}
         for key, (identifier, tensor) in stored.items()
@@ -108,7 +111,10 @@ def download_upload(tensor_id: str, project: InProject, session: SessionDep, ser
 
 
 def tensor_response(name: str, tensor: Array, session: Session) -> Response:
-    """A slow download holds neither the tensor in memory nor a connection to the database."""
+    """Streams a tensor.
+
+    A slow download holds neither the tensor in memory nor a connection to the database.
+    """
     session.close()
     file = OutgoingFile.of(name, tensor)
     headers = {"Content-Disposition": f'attachment; filename="{file.name}"', "Content-Length": str(file.size)}
@@ -123,11 +129,8 @@ def _require_tensor(session: Session, project: str, tensor_id: str) -> None:
         raise NotFoundError("The tensor was dropped to keep storage within its budget.")
 
 
-# MERGED: Keeps the tensors of an uploaded file.
-
-
-def store_upload(service: Service, project: str, file: TensorFile) -> dict[str, tuple[str, TensorType]]:
-    """Each name's id and type. If one tensor cannot be read, none is kept."""
+def _store_upload(service: Service, project: str, file: TensorFile) -> dict[str, tuple[str, TensorType]]:
+    """Stores a file's tensors, and returns each name's id and type. If one cannot be read, none is kept."""
     limit = min(service.settings.max_upload_bytes, MAX_UNPACKED_BYTES)
     check_unpacked(file.entries.values(), limit)
 

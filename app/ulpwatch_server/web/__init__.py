@@ -1,0 +1,1 @@
+"""What all routes share: dependencies, error responses, request limits and security headers."""

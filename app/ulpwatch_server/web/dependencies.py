@@ -1,4 +1,4 @@
-"""What every route may ask for."""
+"""The FastAPI dependencies, parameter types and response helpers that routes share."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -18,9 +18,11 @@ from ulpwatch.html.rendering import render_text
 from ulpwatch_server.db.engine import MAX_ID
 from ulpwatch_server.service import Service
 
+T = TypeVar("T")
+
 
 class _RowId(IntegerConvertor):
-    """`{run_id:id}` in a path. Anything that cannot be a row's id is not found."""
+    """The `id` in a path such as `{run_id:id}`. Anything that cannot be a row's id gets a 404."""
 
     regex = "[0-9]{1,18}"
 
@@ -28,7 +30,7 @@ class _RowId(IntegerConvertor):
 register_url_convertor("id", _RowId())
 
 
-class Numbered(Protocol):
+class _HasId(Protocol):
     @property
     def id(self) -> int: ...
 
@@ -39,11 +41,9 @@ def _web_link(text: str) -> str:
     return text
 
 
-# Pages link to it, so it must not be a script.
+# A URL that pages will link to, so it must not be a script.
 WebLink = Annotated[str, Field(max_length=2000), AfterValidator(_web_link)]
-
-T = TypeVar("T")
-Row = TypeVar("Row", bound=Numbered)
+Row = TypeVar("Row", bound=_HasId)
 
 
 def service_of(request: Request) -> Service:
@@ -80,7 +80,7 @@ class Paging:
     cursor: Annotated[int | None, Query(ge=0, le=MAX_ID, description="The `next` of the page before.")] = None
 
     def split(self, rows: Sequence[Row]) -> tuple[Sequence[Row], str | None]:
-        """Takes one row more than `limit`, whose presence says that another page follows."""
+        """Returns a page and the next cursor. `rows` has one more than `limit` if another page follows."""
         return rows[: self.limit], str(rows[self.limit - 1].id) if len(rows) > self.limit else None
 
 
@@ -88,12 +88,12 @@ PagingDep = Annotated[Paging, Depends()]
 
 
 def non_json_response(media_type: str) -> dict[str, Any]:
-    """A route's options, where its answer is not JSON."""
+    """Returns the options for a route that does not answer in JSON."""
     return {"response_class": Response, "responses": {200: {"content": {media_type: {}}}}}
 
 
 def see_other(path: str) -> RedirectResponse:
-    """The answer to a form, after which a reload does not send it again."""
+    """Redirects after a form, so that a reload does not send it again."""
     return RedirectResponse(path, HTTPStatus.SEE_OTHER)
 
 
@@ -103,7 +103,7 @@ def _no_nul(text: str) -> str:
     return text
 
 
-# PostgreSQL cannot even compare a NUL.
+# Text from a query string. PostgreSQL cannot even compare a NUL.
 QueryText = Annotated[str, AfterValidator(_no_nul)]
 
 

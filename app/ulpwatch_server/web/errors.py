@@ -1,4 +1,4 @@
-"""Errors, as RFC 9457 problem documents under /api and as pages elsewhere."""
+"""Turns exceptions into responses: RFC 9457 problem documents under /api, and pages elsewhere."""
 
 import logging
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ from ulpwatch_server.web.dependencies import render
 logger = logging.getLogger(__name__)
 
 MEDIA_TYPE = "application/problem+json"
-# Each with the seconds after which to try again.
+# The status, the message, and the seconds after which to try again.
 _OUTAGES = {
     "full": (HTTPStatus.INSUFFICIENT_STORAGE, "The service's disk is full. Try again later.", 30),
     "unavailable": (HTTPStatus.SERVICE_UNAVAILABLE, "The database or the store is away. Try again.", 2),
@@ -57,14 +57,14 @@ def install_handlers(app: FastAPI) -> None:
 
 
 def _handle_outage(request: Request, error: Exception) -> Response:
-    """Left to the handler of every Exception, it would log a traceback and drop the connection."""
+    """Outages need their own handler: that of `Exception` logs a traceback and drops the connection."""
     if not outage_of(error):
         raise error
     return _handle(request, error)
 
 
 def _handle(request: Request, error: Exception) -> Response:
-    # A reader blames its file for any OSError.
+    # A tensor file's reader wraps any OSError as bad input, so look at the cause too.
     if outage := outage_of(error) or (error.__cause__ and outage_of(error.__cause__)):
         status, detail, wait_s = _OUTAGES[outage]
         logger.warning(
@@ -80,7 +80,7 @@ def _handle(request: Request, error: Exception) -> Response:
         # As when retention comes between a page's query and its reading of the file.
         error = NotFoundError("A tensor was dropped, or the store has lost it.")
     if isinstance(error, RequestValidationError):
-        error = _first_complaint(error)
+        error = _first_validation_error(error)
     if isinstance(error, HTTPException) and error.status_code == HTTPStatus.BAD_REQUEST:
         error = _why_unreadable(error)
     if isinstance(error, InputError):
@@ -93,7 +93,7 @@ def _handle(request: Request, error: Exception) -> Response:
 
 
 def _why_unreadable(error: HTTPException) -> Exception:
-    """FastAPI has one sentence for whatever else than its syntax makes a body unreadable."""
+    """FastAPI gives one message for every unreadable body but a syntax error. This finds the reason."""
     match error.__cause__:
         case RecursionError():
             return InputError(TOO_DEEP)
@@ -104,7 +104,7 @@ def _why_unreadable(error: HTTPException) -> Exception:
     return error
 
 
-def _first_complaint(error: RequestValidationError) -> InputError:
+def _first_validation_error(error: RequestValidationError) -> InputError:
     detail = error.errors()[0]
     if detail["type"] == "json_invalid":
         return InputError(

@@ -1,4 +1,7 @@
-"""How often each caller may ask. The counts are those of one API process."""
+"""Limits on every request: how often a caller may ask, and how large a body may be.
+
+Rates are counted within one API process. `runs.api` has further limits for a posted run.
+"""
 
 import math
 import time
@@ -21,10 +24,16 @@ from ulpwatch_server.web.dependencies import service_of
 FAILURES_PER_MINUTE = 60
 _REMEMBERED_CALLERS = 20_000
 _MINUTE_S = 60
+SMALL_BODY_BYTES = 64 * 1024
+
+_bearer = HTTPBearer(auto_error=False, scheme_name="token")
+_BodyLimit = Callable[[Settings], int]
+# Makes a context manager that surrounds the parsing of a body and its handler.
+_Wrapper = Callable[[Request], AbstractAsyncContextManager[object]]
 
 
 class RateLimit:
-    """A caller may spend a minute's allowance at once, and earns it back evenly. Not for threads."""
+    """A token bucket: a caller may spend a minute's allowance at once, and earns it back. Not thread-safe."""
 
     def __init__(self, per_minute: int, clock: Callable[[], float] = time.monotonic) -> None:
         self.per_minute = per_minute
@@ -41,9 +50,6 @@ class RateLimit:
         if len(self._left) > _REMEMBERED_CALLERS:
             self._left.popitem(last=False)
         return max(0, 1 - left) / per_second
-
-
-# MERGED: What is refused whatever the route: too many requests, and what no route could take.
 
 
 class RateLimits:
@@ -73,8 +79,20 @@ def count_anonymous_request(request: Request) -> None:
 
 
 def count_wrong_token(request: Request) -> None:
-    """Call it on the event loop, once a token has proved wrong."""
+    """Like the other counts, it must be called on the event loop."""
     _spend(request.app.state.rates.failures, _address(request), "wrong tokens from this address")
+
+
+def write_router(
+    body_limit: _BodyLimit = lambda _: SMALL_BODY_BYTES, wrapper: _Wrapper = nullcontext
+) -> APIRouter:
+    """Returns a router for API routes that write. They take a token, and never a cookie."""
+    return _limited_router(body_limit, wrapper, dependencies=[Security(_bearer)])
+
+
+def form_router(body_limit: _BodyLimit = lambda _: SMALL_BODY_BYTES) -> APIRouter:
+    """Returns a router for the forms of our own pages."""
+    return _limited_router(body_limit)
 
 
 def _address(request: Request) -> str:
@@ -99,44 +117,25 @@ def _refuse_nul(request: Request) -> None:
             raise InputError("text cannot hold a NUL", printable_key(name))
 
 
-# MERGED: Routes that write, each with a limit on its body. The gate has admitted their caller.
-
-
-SMALL_BODY_BYTES = 64 * 1024
-_bearer = HTTPBearer(auto_error=False, scheme_name="token")
-BodyLimit = Callable[[Settings], int]
-# Surrounds the parsing of a body and its handler.
-Around = Callable[[Request], AbstractAsyncContextManager[object]]
-
-
-def write_router(body_limit: BodyLimit, around: Around = nullcontext) -> APIRouter:
-    """For the API, which takes a token and never a cookie."""
-    return _limited_router(body_limit, around, dependencies=[Security(_bearer)])
-
-
-def form_router(body_limit: BodyLimit = lambda _: SMALL_BODY_BYTES) -> APIRouter:
-    """For the forms of our own pages."""
-    return _limited_router(body_limit)
-
-
-def _limited_router(body_limit: BodyLimit, around: Around = nullcontext, **options: Any) -> APIRouter:
+def _limited_router(body_limit: _BodyLimit, wrapper: _Wrapper = nullcontext, **options: Any) -> APIRouter:
     """Checks the size in the route class, because FastAPI reads a body before it runs dependencies."""
 
-    class GuardedRoute(APIRoute):
+    class LimitedRoute(APIRoute):
         def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
             handle = super().get_route_handler()
 
-            async def guarded(request: Request) -> Response:
+            async def handle_limited(request: Request) -> Response:
                 limited = _limited(request, body_limit(service_of(request).settings))
-                async with around(limited):
+                async with wrapper(limited):
                     return await handle(limited)
 
-            return guarded
+            return handle_limited
 
-    return APIRouter(route_class=GuardedRoute, **options)
+    return APIRouter(route_class=LimitedRoute, **options)
 
 
 def _limited(request: Request, limit: int) -> Request:
+    """Returns the request with a body that raises a 413 once it passes the limit."""
     too_large = HTTPException(
         HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"The body is over the limit of {limit:,} bytes."
     )

@@ -1,4 +1,4 @@
-"""What holds for every response that a browser gets."""
+"""Adds the security and caching headers to every response, and tells templates the page's address."""
 
 from fastapi import FastAPI
 from starlette.datastructures import MutableHeaders
@@ -19,7 +19,7 @@ _HEADERS = {
 
 class AppWithSecurityHeaders(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
-        """Middleware that is added the usual way never sees a 500."""
+        """Wraps the whole stack, since middleware that is added the usual way never sees a 500."""
         return _SecurityHeaders(super().build_middleware_stack())
 
 
@@ -28,7 +28,7 @@ class _SecurityHeaders:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_guarded(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 headers.update(_HEADERS)
@@ -41,4 +41,4 @@ class _SecurityHeaders:
             query = scope["query_string"].decode("latin-1")
             address = scope["raw_path"].decode("latin-1") + (f"?{query}" if query else "")
             current_viewer.set(Viewer(address=address if scope["method"] == "GET" else "/"))
-        await self._app(scope, receive, send_guarded)
+        await self._app(scope, receive, send_with_headers)

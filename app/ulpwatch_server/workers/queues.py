@@ -1,3 +1,5 @@
+"""Chooses the queue of each case, and finds the queues that no worker serves."""
+
 from collections.abc import Sequence
 
 from sqlalchemy import select
@@ -27,7 +29,7 @@ class Routing:
         self._known = {queue for worker in workers for queue in worker.queues}
 
     def queue_for(self, case: Case, device: str) -> str:
-        """A label that no worker claims is only a name, and any worker with the backend will do."""
+        """A device label that no worker claims is only a name, and any worker with the backend will do."""
         queue = route_of(case) + (LABEL_MARK + device if case.kernels and device in self._claimed else "")
         if self._by_admin or not (case.kernels or case.references):
             return queue
@@ -40,13 +42,17 @@ class Routing:
         return SANDBOXED + queue
 
     def _lacks_sandbox(self, queue: str) -> bool:
-        """Refusing is a courtesy, in place of a long wait. The queue is what keeps the code away."""
+        """Refusing only spares the poster a long wait.
+
+        It is the queue that keeps the code from such workers.
+        """
         if self._own_unsandboxed:
             return SANDBOXED + queue not in self._online
         return queue in self._online and SANDBOXED + queue not in self._known
 
 
 def describe_queue(queue: str) -> str:
+    """Says in words which worker a queue needs."""
     route, _, label = queue.removeprefix(SANDBOXED).partition(LABEL_MARK)
     return (
         ("a sandboxed worker" if queue.startswith(SANDBOXED) else "a worker")
@@ -56,7 +62,7 @@ def describe_queue(queue: str) -> str:
 
 
 def unserved_queues(session: Session, run_id: int | None = None) -> dict[str, str]:
-    """The queues in which results wait with no worker online, each with what it waits for."""
+    """Returns the queues in which results wait with no worker online, each with the worker that it needs."""
     waiting = select(Result.queue).where(Result.status == "queued").distinct()
     waiting = waiting.where(Result.due_at.is_not(None) if run_id is None else Result.run_id == run_id)
     served = {queue for worker in all_workers(session) if worker.online for queue in worker.queues}

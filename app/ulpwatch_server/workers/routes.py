@@ -1,3 +1,5 @@
+"""The list of workers, as JSON and as a page."""
+
 from datetime import datetime
 
 from fastapi import APIRouter
@@ -9,6 +11,7 @@ from ulpwatch_server.web.dependencies import Page, SessionDep, render
 from ulpwatch_server.workers.queues import all_workers, unserved_queues
 
 reads = APIRouter()
+router = APIRouter()
 
 
 class DeviceOut(BaseModel):
@@ -34,9 +37,6 @@ class WorkerOut(BaseModel):
 def read_workers(session: SessionDep) -> Page[WorkerOut]:
     """Every worker, with what its probes found and what its kernels run under."""
     return Page(items=[WorkerOut.model_validate(worker) for worker in all_workers(session)], next=None)
-
-
-router = APIRouter()
 
 
 @router.get("/workers")

@@ -25,7 +25,7 @@ A, B, C = map(values, range(3))
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
     """Every file counts as old, and every write renews the stamp."""
-    monkeypatch.setattr(pruning, "_fresh_from", lambda _: now() + timedelta(seconds=2))
+    monkeypatch.setattr(pruning, "_cutoff", lambda _: now() + timedelta(seconds=2))
     monkeypatch.setattr(ownership, "_REST_PER_WORK", 0)
 
 
@@ -42,7 +42,7 @@ def assert_deletes_nothing(lab):
         with pytest.raises(ForeignStoreError, match="belong together"):
             lab.prune(budget, dry_run=dry_run)
     with pytest.raises(ForeignStoreError):
-        Retention(lab.service).work()
+        Retention(lab.service).run_once()
     assert lab.files() == before
 
 

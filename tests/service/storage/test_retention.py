@@ -156,15 +156,15 @@ def test_the_service_lists_the_store_only_when_it_may_be_over_budget(lab, monkey
     listings, listing = [], lab.service.store.listing
     monkeypatch.setattr(lab.service.store, "listing", lambda: listings.append(1) or listing())
     retention = pruning.Retention(lab.service)
-    retention.work()
+    retention.run_once()
     assert listings == []
     lab.service.settings.retention_bytes = 2000
-    retention.work()
+    retention.run_once()
     lab.upload(A)
-    retention.work()
+    retention.run_once()
     assert listings == [1]
     lab.upload(np.ones(1000, np.uint8))
-    retention.work()
+    retention.run_once()
     assert lab.files().keys() == ids(A, np.ones(1000, np.uint8))
 
 

@@ -30,7 +30,7 @@ def test_a_folder_moves_to_a_bucket_and_is_pruned_there(lab, bucket, tmp_path, m
     assert moved.files() == lab.files()
     # Its objects were written just now, and a bucket's times cannot be set.
     assert moved.prune() == set()
-    monkeypatch.setattr(pruning, "_fresh_from", lambda _: now() + timedelta(seconds=2))
+    monkeypatch.setattr(pruning, "_cutoff", lambda _: now() + timedelta(seconds=2))
     assert len(moved.prune(sum(lab.files().values()) - 1)) == 1
     assert [moved.head(tensor) for tensor in (a, b, c)] == [200, 200, 404]
     assert set(back_up(service, tmp_path / "second")[0].tensors) == moved.files().keys()
