@@ -1,16 +1,16 @@
 """The library's public functions. docs/reference/python.md describes them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypedDict, Unpack
 
 from ulpwatch.error_model.precision import Precision
-from ulpwatch.errors import InputError, unknown, within
-from ulpwatch.execution.assess import Assessed, against_op, against_tensor
-from ulpwatch.observers import Comparison, announce
+from ulpwatch.errors import InputError, within
+from ulpwatch.execution.check import CheckedOutput, CheckedOutputs, check_output, combined_report, part_names
 from ulpwatch.ops import bind_op, parse_op
 from ulpwatch.ops.base import Op
+from ulpwatch.plan import Operand, OutputPlan, Plan, bind_outputs
 from ulpwatch.reference import Reference
 from ulpwatch.report.model import Report
 from ulpwatch.rules import resolve_checks
@@ -19,7 +19,7 @@ from ulpwatch.scan.judge import check_comparable
 from ulpwatch.scan.sampling import Selection
 from ulpwatch.tensors.convert import as_array
 from ulpwatch.tensors.dtypes import Array, Tensors, dtype_of
-from ulpwatch.tensors.layout import Layout, TensorType
+from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tensors.nested import Member, members
 
 Checks = Sequence[Mapping[str, Any]]
@@ -30,6 +30,37 @@ class SelectionKeywords(TypedDict, total=False):
     elements_to_validate: int
     print_valids: bool
     print_max: int | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The tensors are the caller's own, so they are good only until the observer returns."""
+
+    report: Report
+    # By the name of a part. The report's own is under "", unless it shows a part.
+    outputs: Mapping[str, CheckedOutput]
+    inputs: Tensors
+    checks: Sequence[Mapping[str, Any]] | None
+    op: Op | None = None
+    precision: Precision = field(default_factory=Precision)
+
+    @classmethod
+    def gathered(cls, members: Iterable[tuple[str, "Comparison"]]) -> "Comparison":
+        """A group or a tuple's members, whose parts are named as in `Report.gathered`."""
+        reports: dict[str, Report] = {}
+        outputs: dict[str, CheckedOutput] = {}
+        inputs: dict[str, Array] = {}
+        for path, member in members:
+            reports[path] = member.report
+            # A large group's references are held all at once only if someone will look at them.
+            if OBSERVERS:
+                outputs |= {f"{path}.{name}" if name else path: x for name, x in member.outputs.items()}
+                inputs |= {f"{path}.{name}": tensor for name, tensor in member.inputs.items()}
+        return replace(member, report=Report.gathered(reports), outputs=outputs, inputs=inputs)
+
+
+# Only the last one listens, so that a pytest session inside a test keeps its comparisons to itself.
+OBSERVERS: list[Callable[[Comparison], None]] = []
 
 
 def compare(
@@ -55,17 +86,6 @@ def compare(
     return announce(Comparison.gathered((path, compare_one(path)) for path in paired))
 
 
-def _compare_member(member: Member, checks: Checks | None, selection: Selection) -> Comparison:
-    output, reference = _tensor("actual", member.actual), _tensor("expected", member.expected)
-    aux_tensors = {} if member.bound is None else {"bound": _tensor("bound", member.bound)}
-    output_type = TensorType.of(output)
-    for role, tensor in {"expected": reference, **aux_tensors}.items():
-        check_comparable(output_type, TensorType.of(tensor), role)
-    rules = resolve_checks(checks, CheckContext(output_type.dtype, has_bound=bool(aux_tensors)))
-    judged = against_tensor(output, Layout.of(output), Reference(reference, rules, aux_tensors), selection)
-    return Comparison(judged.report, {"": judged}, {"expected": reference, **aux_tensors}, checks)
-
-
 def verify(
     op: str,
     inputs: Inputs | Sequence[Inputs],
@@ -84,19 +104,11 @@ def verify(
     declared = parse_precision(precision)
 
     def verify_one(inputs: object, actual: object) -> Comparison:
-        tensors, further = named_tensors(inputs), parsed.further_outputs()
-        outputs = dict(actual) if isinstance(actual, Mapping) else {"out": actual}
-        if "out" not in outputs:
-            raise InputError("the main output must be there, as `out`", "actual")
-        main = outputs.pop("out")
-        judged = assess_op(parsed, tensors, main, declared, checks, chosen, beside=outputs)
-        parts = {}
-        for name, output in outputs.items():
-            if name not in further:
-                raise InputError(unknown(f"{op} output", name, ["out", *further]), "actual")
-            parts[name] = assess_op(further[name], tensors, output, declared, checks, chosen)
-        report = replace(judged.report, parts={name: part.report for name, part in parts.items()})
-        return Comparison(report, {"": judged, **parts}, tensors, checks, parsed, declared)
+        tensors = named_tensors(inputs)
+        actuals = actual if isinstance(actual, Mapping) else {"out": actual}
+        checked = check_op(parsed, tensors, actuals, declared, checks, chosen)
+        parts = {part: checked[name] for name, part in part_names(checked).items()}
+        return Comparison(combined_report(checked), parts, tensors, checks, parsed, declared)
 
     if not (isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping)):
         return announce(verify_one(inputs, actual))
@@ -157,27 +169,43 @@ def assert_op(
     return _asserted(verify(op, inputs, actual, params, precision, checks, **selection))
 
 
-def assess_op(
+def check_op(
     op: Op,
     inputs: Tensors,
-    actual: object,
+    actuals: Mapping[str, object],
     precision: Precision,
     checks: Checks | None,
     selection: Selection,
-    beside: Inputs | None = None,
-) -> Assessed:
-    """`beside` has the further outputs that were asked for, which can change how a reference is computed."""
-    output = _tensor("actual", actual)
-    bound_op = bind_op(op, {name: TensorType.of(tensor) for name, tensor in inputs.items()}, precision)
-    output_type = TensorType.of(output)
+) -> CheckedOutputs:
+    """Plans and checks one call of an op, whose outputs are `actuals`."""
+    if "out" not in actuals:
+        raise InputError("the main output must be there, as `out`", "actual")
+    tensors = {name: _tensor("actual", actual) for name, actual in actuals.items()}
+    operands = {name: Operand.of(tensor) for name, tensor in inputs.items()}
+    main = bind_op(op, {name: operand.type for name, operand in operands.items()}, precision)
     with within("actual"):
-        bound_op.check_output(output_type)
-    rules = resolve_checks(checks, CheckContext(output_type.dtype, bound_op))
-    layouts = {
-        name: Layout.of(tensor)
-        for name, tensor in {**inputs, **named_tensors(beside or {}), "out": output}.items()
-    }
-    return against_op(output, layouts, bound_op, inputs, rules, selection)
+        output_ops = bind_outputs(main, tensors)
+    outputs = {}
+    for name, bound_op in output_ops.items():
+        operand = Operand.of(tensors[name])
+        with within("actual"):
+            bound_op.check_output(operand.type)
+        rules = resolve_checks(checks, CheckContext(operand.type.dtype, bound_op))
+        outputs[name] = OutputPlan(operand, bound_op, rules)
+    plan = Plan(inputs=operands, outputs=outputs, selection=selection)
+    return {name: check_output(plan, output, tensors[name], inputs) for name, output in outputs.items()}
+
+
+def _compare_member(member: Member, checks: Checks | None, selection: Selection) -> Comparison:
+    actual, expected = _tensor("actual", member.actual), _tensor("expected", member.expected)
+    aux_tensors = {} if member.bound is None else {"bound": _tensor("bound", member.bound)}
+    given, operand = {"expected": expected, **aux_tensors}, Operand.of(actual)
+    for role, tensor in given.items():
+        check_comparable(operand.type, TensorType.of(tensor), role)
+    rules = resolve_checks(checks, CheckContext(operand.type.dtype, has_bound=bool(aux_tensors)))
+    plan = Plan(inputs={}, outputs={"out": OutputPlan(operand, None, rules)}, selection=selection)
+    checked = check_output(plan, plan.main, actual, {}, Reference(expected, rules, aux_tensors))
+    return Comparison(checked.report, {"": checked}, given, checks)
 
 
 def named_tensors(inputs: object) -> dict[str, Array]:
@@ -204,3 +232,9 @@ def _asserted(report: Report, message: str | Callable[[str], str] | None = None)
 def _tensor(field: str, value: object) -> Array:
     with within(field):
         return as_array(value)
+
+
+def announce(comparison: Comparison) -> Report:
+    for observer in OBSERVERS[-1:]:
+        observer(comparison)
+    return comparison.report

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ulpwatch.api import Checks, compare
 from ulpwatch.errors import InputError
-from ulpwatch.execution.assess import Assessed
+from ulpwatch.execution.check import CheckedOutput
 from ulpwatch.execution.result import status_of_results
 from ulpwatch.jsonable import Json
 from ulpwatch.tensors.dtypes import Tensors
@@ -17,7 +17,7 @@ def compare_by_name(files: FilePair, checks: Checks | None) -> Json:
     return {"status": status_of_results(results), "results": results}
 
 
-def judge_by_name(files: FilePair, checks: Checks | None) -> Iterator[tuple[Json, Assessed | None]]:
+def judge_by_name(files: FilePair, checks: Checks | None) -> Iterator[tuple[Json, CheckedOutput | None]]:
     """Each result, with its tensors if it has a report. They are unpacked a pair at a time."""
     for name, lacking in files.names():
         result: Json = {"name": name, "status": "error", "report": None, "error": None, "note": None}
@@ -31,6 +31,6 @@ def judge_by_name(files: FilePair, checks: Checks | None) -> Iterator[tuple[Json
             yield result | {"status": judged.report.status, "report": judged.report.to_dict()}, judged
 
 
-def judge_pair(tensors: Tensors, checks: Checks | None) -> Assessed:
+def judge_pair(tensors: Tensors, checks: Checks | None) -> CheckedOutput:
     actual, expected = tensors["actual"], tensors["expected"]
-    return Assessed(compare(actual, expected, checks, tensors.get("bound")), actual, expected)
+    return CheckedOutput(compare(actual, expected, checks, tensors.get("bound")), actual, expected)

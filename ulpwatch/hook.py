@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ulpwatch.api import Checks, Inputs, assess_op, named_tensors, parse_precision
+from ulpwatch.api import Checks, Comparison, Inputs, announce, check_op, named_tensors, parse_precision
 from ulpwatch.diagnose.causes.buffers import with_buffer_findings
 from ulpwatch.errors import InputError, within
 from ulpwatch.guards import bit_patterns
 from ulpwatch.jsonable import Json
-from ulpwatch.observers import Comparison, announce
 from ulpwatch.ops import parse_op
 from ulpwatch.report.model import Report
 from ulpwatch.scan.listing import LogLength, element_log
@@ -81,12 +80,12 @@ class CpuCompare:
         yield launch
         if checks is None:
             checks = [_default_check(as_array(output).dtype, settings.tolerance)]
-        judged = assess_op(parsed, copies, output, declared, checks, Selection())
-        report, actual, expected = judged[:3]
+        checked = check_op(parsed, copies, {"out": output}, declared, checks, Selection())["out"]
+        report, actual, expected = checked[:3]
         assert expected is not None
         modified = [name for name, tensor in inputs.items() if _was_modified(tensor, copies[name], output)]
         launch.report = report = with_buffer_findings(replace(report, modified_inputs=modified))
-        announce(Comparison(report, {"": judged}, copies, checks, parsed, declared))
+        announce(Comparison(report, {"": checked}, copies, checks, parsed, declared))
         level = logging.INFO if report.passed else logging.WARNING
         if settings.log_differences and logger.isEnabledFor(level):
             elements = element_log(report, actual, expected, copies, settings.max_log_elements)

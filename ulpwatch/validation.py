@@ -1,12 +1,24 @@
 """The base of every schema, and the wording of Pydantic's complaints."""
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from ulpwatch.errors import InputError, unknown
+from ulpwatch.limits import (
+    MAX_NAME_LENGTH,
+)
 
 
 def _no_boolean(value: object) -> object:
@@ -67,3 +79,12 @@ def as_input_error(detail: Mapping[str, Any]) -> InputError:
 
 def _field_path(location: Sequence[str | int]) -> str:
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location).lstrip(".")
+
+
+def _single_line(text: str) -> str:
+    if not text.strip() or any(unicodedata.category(letter) in ("Cc", "Cs") for letter in text):
+        raise InputError("expected one line of text, with no control characters")
+    return text
+
+
+Label = Annotated[str, Field(max_length=MAX_NAME_LENGTH), AfterValidator(_single_line)]

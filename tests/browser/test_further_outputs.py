@@ -6,9 +6,9 @@ from playwright.sync_api import expect
 
 import ulpwatch
 from tests.kernels import python_case
+from ulpwatch.api import OBSERVERS
 from ulpwatch.client.reporting import Reporter
 from ulpwatch.client.run_summary import result_details, result_reason
-from ulpwatch.observers import OBSERVERS
 
 PROJECT = "further-outputs"
 A = np.arange(1, 36, dtype=np.float32).reshape(5, 7)

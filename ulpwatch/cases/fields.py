@@ -4,7 +4,6 @@ import ast
 import operator
 import re
 import shlex
-import unicodedata
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Annotated, Any
@@ -20,17 +19,10 @@ from ulpwatch.limits import (
     MAX_INTEGER_BITS,
     MAX_KEYS,
     MAX_LIST_ITEMS,
-    MAX_NAME_LENGTH,
     MAX_RANK,
 )
 from ulpwatch.tensors.dtypes import parse_dtype
-from ulpwatch.validation import Model, printable_key
-
-
-def _single_line(text: str) -> str:
-    if not text.strip() or any(unicodedata.category(letter) in ("Cc", "Cs") for letter in text):
-        raise InputError("expected one line of text, with no control characters")
-    return text
+from ulpwatch.validation import Label, Model, printable_key
 
 
 def _matching(pattern: str, description: str) -> AfterValidator:
@@ -93,7 +85,6 @@ def _generator(name: str) -> str:
     return look_up("init", snake_case(name), {known: known for known in (*GENERATORS, *PATTERNS, "tosa")})
 
 
-Label = Annotated[str, Field(max_length=MAX_NAME_LENGTH), AfterValidator(_single_line)]
 ProjectName = Annotated[
     str,
     _matching(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", "up to 100 letters, digits, dots, dashes and underscores"),
@@ -102,7 +93,6 @@ Identifier = Annotated[
     str, _matching(r"[A-Za-z_][A-Za-z0-9_]{0,99}", "a name of letters, digits and underscores")
 ]
 TensorId = Annotated[str, _matching(r"[0-9a-f]{64}", "a tensor id of 64 hexadecimal digits")]
-DTypeName = Annotated[str, AfterValidator(_dtypes)]
 IntegerOrText = Annotated[Any, PlainValidator(_integer_or_text, json_schema_input_type=int | str)]
 Extents = Annotated[list[IntegerOrText], Field(max_length=MAX_RANK)]
 GeneratorName = Annotated[str, AfterValidator(_generator)]

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Collection
 
-from ulpwatch.cases.plan import Plan
+from ulpwatch.cases.plan import CasePlan
 from ulpwatch.cases.reported import ReportedCase
 from ulpwatch.cases.schema import Case
 from ulpwatch.errors import InputError
@@ -50,7 +50,7 @@ def kernel_digest(case: Case) -> str | None:
     return digest([kernel.given() for kernel in case.kernels]) if case.kernels else None
 
 
-def checks_digest(plan: Plan) -> str:
+def checks_digest(plan: CasePlan) -> str:
     return digest(
         {
             "rules": [

@@ -1,7 +1,6 @@
 """A case's tensors with their sizes worked out, before any is made."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ulpwatch.cases.fields import evaluate
@@ -10,27 +9,24 @@ from ulpwatch.errors import InputError, look_up, unknown, within
 from ulpwatch.jsonable import Json
 from ulpwatch.limits import MAX_CASE_ELEMENTS
 from ulpwatch.ops.base import BoundOp
+from ulpwatch.plan import Operand
 from ulpwatch.tensors.dtypes import DTYPES, DType, Shape, integer_range, is_integer
 from ulpwatch.tensors.layout import Layout, TensorType, check_shape
 
 # The type of an uploaded tensor, by its id; None if there is no such tensor.
-Describe = Callable[[str], TensorType | None]
+DescribeTensor = Callable[[str], TensorType | None]
 
 
-@dataclass(frozen=True)
-class Operand:
-    type: TensorType
-    layout: Layout
-
-
-def describe_upload(tensor_id: str, describe: Describe) -> TensorType:
+def describe_upload(tensor_id: str, describe: DescribeTensor) -> TensorType:
     uploaded = describe(tensor_id)
     if uploaded is None:
         raise InputError(f"no tensor {tensor_id} has been uploaded to this project", "tensor")
     return uploaded
 
 
-def plan_input(given: Input, default_dtype: DType, names: Mapping[str, int], describe: Describe) -> Operand:
+def plan_input(
+    given: Input, default_dtype: DType, names: Mapping[str, int], describe: DescribeTensor
+) -> Operand:
     dtype = DTYPES[given.dtype] if given.dtype else default_dtype
     shape = _shape(given.shape, names)
     if given.tensor:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from ulpwatch.backends import BACKENDS
 from ulpwatch.cases.operands import (
     Argument,
-    Describe,
-    Operand,
+    DescribeTensor,
     bind_arguments,
     describe_upload,
     integers_of,
@@ -23,46 +22,33 @@ from ulpwatch.inputs.tosa import check_tosa_input
 from ulpwatch.jsonable import Json
 from ulpwatch.ops import bind_op, parse_op
 from ulpwatch.ops.base import BoundOp, Op
+from ulpwatch.plan import Operand, OutputPlan, Plan, bind_outputs
 from ulpwatch.rules import resolve_checks
-from ulpwatch.rules.base import CheckContext, Rule
+from ulpwatch.rules.base import CheckContext
 from ulpwatch.scan.judge import check_comparable
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, DType, is_complex, is_integer
 
 _RESERVED = ("out", "actual", "expected", "bound")
 
 
-@dataclass(frozen=True)
-class Target:
-    """One output, and how it is judged. Without a problem, its reference is the case's own."""
+@dataclass(frozen=True, kw_only=True)
+class CasePlan(Plan):
+    """A plan that also says how to make a case's tensors and launch its kernel."""
 
-    operand: Operand
-    alias: str | None
-    bound_op: BoundOp | None
-    rules: list[Rule]
-
-
-@dataclass(frozen=True)
-class Plan:
     point: Point
     dtype: DType
-    inputs: dict[str, Operand]
-    # Those of `actual`, `expected` and `bound` that the case brings.
+    # Whichever of the tensors `actual`, `expected` and `bound` the case supplies.
     given: dict[str, Operand] = field(default_factory=dict)
-    # The first is the report's own, and the others are its parts.
-    outputs: dict[str, Target] = field(default_factory=dict)
+    # The dims and params, which a kernel's arguments may name.
     scalars: Json = field(default_factory=dict)
     # What the `kernel` and the `reference` are called with.
     calls: dict[str, Json] = field(default_factory=dict)
     # A graph's nodes, or a group's problems.
-    members: dict[str, "Plan"] = field(default_factory=dict)
+    members: dict[str, "CasePlan"] = field(default_factory=dict)
 
     @property
     def case(self) -> Case:
         return self.point.case
-
-    @property
-    def main(self) -> Target:
-        return next(iter(self.outputs.values()))
 
     @property
     def first_input(self) -> str:
@@ -70,11 +56,12 @@ class Plan:
         return bound_op.op.inputs[0] if bound_op else next(iter(self.inputs), "")
 
     @property
-    def operands(self) -> dict[str, Operand]:
-        return {**self.inputs, **{name: target.operand for name, target in self.outputs.items()}}
+    def problems(self) -> "list[CasePlan]":
+        """The plans that make tensors of their own: a group's members, or else this one."""
+        return list(self.members.values()) if self.case.group else [self]
 
 
-def plan_single(point: Point, describe: Describe) -> Plan:
+def plan_single(point: Point, describe: DescribeTensor) -> CasePlan:
     case = point.case
     op = parse_op(case.op, point.params) if case.op is not None else None
     if op and (clashes := point.dims.keys() & type(op).model_fields.keys()):
@@ -85,12 +72,12 @@ def plan_single(point: Point, describe: Describe) -> Plan:
     plan = replace(plan, scalars={**params, **point.dims})
     uses_tosa = [name for name, given in case.inputs.items() if given.init == "tosa"]
     outputs = {}
-    for name, (operand, alias, own_problem) in _outputs(plan, bound_op):
+    for name, (operand, alias, output_op) in _outputs(plan, bound_op):
         data_set = point.dims.get("data_set") if uses_tosa else None
-        subject = CheckContext(
-            operand.type.dtype, own_problem, "bound" in plan.given, data_set, case.calibrates
+        context = CheckContext(
+            operand.type.dtype, output_op, "bound" in plan.given, data_set, case.calibrates
         )
-        outputs[name] = Target(operand, alias, own_problem, resolve_checks(_checks(case), subject))
+        outputs[name] = OutputPlan(operand, output_op, resolve_checks(_checks(case), context), alias)
     plan = replace(plan, outputs=outputs)
     if not case.kernel and plan.dtype not in [operand.type.dtype for operand in plan.operands.values()]:
         raise InputError(
@@ -104,7 +91,7 @@ def plan_single(point: Point, describe: Describe) -> Plan:
     return plan
 
 
-def plan_inputs(point: Point, op: Op | None, describe: Describe) -> Plan:
+def plan_inputs(point: Point, op: Op | None, describe: DescribeTensor) -> CasePlan:
     case = point.case
     names = {**integers_of(op.model_dump() if op else point.params), **point.dims}
     dtype = DTYPES[point.dtype] if point.dtype else _own_dtype(case, op, describe)
@@ -140,7 +127,7 @@ def plan_inputs(point: Point, op: Op | None, describe: Describe) -> Plan:
         )
         if not drawn or inputs[first].type.dtype not in FORMATS:
             raise InputError("hard values need a first input of real floats that is generated", "hard_values")
-    return Plan(point, dtype, inputs, given)
+    return CasePlan(point=point, selection=case, dtype=dtype, inputs=inputs, given=given)
 
 
 def _checks(case: Case) -> list[Json] | None:
@@ -150,7 +137,7 @@ def _checks(case: Case) -> list[Json] | None:
     return [{"rule": "auto"} if case.calibrates else {"rule": "allclose", "equal_nan": True}]
 
 
-def _own_dtype(case: Case, op: Op | None, describe: Describe) -> DType:
+def _own_dtype(case: Case, op: Op | None, describe: DescribeTensor) -> DType:
     """A case that states no dtype takes that of its first tensor."""
     # Without an op to say so, an integer input beside others is taken for indices.
     values = [name for name, x in case.inputs.items() if not (x.dtype and is_integer(DTYPES[x.dtype]))]
@@ -170,7 +157,7 @@ def _own_params(params: Json) -> Json:
 
 
 def _outputs(
-    plan: Plan, bound_op: BoundOp | None
+    plan: CasePlan, bound_op: BoundOp | None
 ) -> Iterator[tuple[str, tuple[Operand, str | None, BoundOp | None]]]:
     case = plan.case
     if not case.kernel:
@@ -178,29 +165,15 @@ def _outputs(
         yield "out", (plan.given["actual"], None, bound_op)
         return
     declared = case.outputs or {"out": case.output}
-    problems = _problems_of_outputs(bound_op, declared)
-    for name, own_problem in problems.items():
-        output = _in_place_by_default(declared.get(name, Output()), own_problem)
+    with within("outputs"):
+        output_ops = bind_outputs(bound_op, declared) if bound_op else dict.fromkeys(declared)
+    for name, output_op in output_ops.items():
+        output = _in_place_by_default(declared.get(name, Output()), output_op)
         with within(f"outputs.{name}" if case.outputs else "output"):
-            operand = plan_output(output, plan.dtype, own_problem, plan.inputs, integers_of(plan.scalars))
+            operand = plan_output(output, plan.dtype, output_op, plan.inputs, integers_of(plan.scalars))
             if "bound" in plan.given:
                 check_comparable(operand.type, plan.given["bound"].type, "bound")
-        yield name, (operand, output.alias, own_problem)
-
-
-def _problems_of_outputs(
-    bound_op: BoundOp | None, declared: Mapping[str, Output]
-) -> dict[str, BoundOp | None]:
-    if bound_op is None:
-        return dict.fromkeys(declared)
-    further = bound_op.op.further_outputs()
-    problems: dict[str, BoundOp | None] = {"out": bound_op}
-    for name in declared:
-        if name != "out":
-            if name not in further:
-                raise InputError(unknown(f"{bound_op.op.name} output", name, ["out", *further]), "outputs")
-            problems[name] = bind_op(further[name], bound_op.types, bound_op.precision)
-    return problems
+        yield name, (operand, output.alias, output_op)
 
 
 def _in_place_by_default(output: Output, bound_op: BoundOp | None) -> Output:
@@ -222,7 +195,7 @@ def _check_given(given: dict[str, Operand], bound_op: BoundOp | None) -> None:
 # MERGED: What a planned kernel is called with: the fields of `Call` that follow its buffers.
 
 
-def with_calls(plan: Plan) -> Plan:
+def with_calls(plan: CasePlan) -> CasePlan:
     calls = {}
     for role, kernel in {"kernel": plan.case.kernel, "reference": plan.case.reference}.items():
         if kernel:
@@ -232,7 +205,7 @@ def with_calls(plan: Plan) -> Plan:
     return replace(plan, calls=calls)
 
 
-def with_group_call(plan: Plan) -> Plan:
+def with_group_call(plan: CasePlan) -> CasePlan:
     """One launch takes every problem: `a_0` is the first one's `a`, and `a[]` an array of each one's."""
     kernel = plan.case.kernel
     if kernel is None:
@@ -257,7 +230,7 @@ def with_group_call(plan: Plan) -> Plan:
 
 
 def _group_argument(
-    arg: float | str, members: list[Plan], operands: Mapping[str, Operand], scalars: Json
+    arg: float | str, members: list[CasePlan], operands: Mapping[str, Operand], scalars: Json
 ) -> Argument:
     if not str(arg).endswith("[]"):
         return bind_arguments([arg], operands, scalars)[0]
@@ -274,7 +247,7 @@ def _group_argument(
 
 
 def _call(
-    plan: Plan, role: str, kernel: Kernel, arguments: list[Argument], outputs: list[str], scalars: Json
+    plan: CasePlan, role: str, kernel: Kernel, arguments: list[Argument], outputs: list[str], scalars: Json
 ) -> Json:
     if (
         role == "kernel"
@@ -299,7 +272,7 @@ def _call(
 # MERGED: Graphs and groups, whose members are planned as cases of their own.
 
 
-def plan_graph(point: Point, describe: Describe) -> Plan:
+def plan_graph(point: Point, describe: DescribeTensor) -> CasePlan:
     """In a node's case, an input's `tensor` is the name of the case's input or of an earlier node."""
     case, plan = point.case, plan_inputs(point, None, describe)
     if tosa := [name for name, given in case.inputs.items() if given.init == "tosa"]:
@@ -338,9 +311,9 @@ def plan_graph(point: Point, describe: Describe) -> Plan:
     return replace(plan, members=members)
 
 
-def plan_group(point: Point, describe: Describe) -> Plan:
+def plan_group(point: Point, describe: DescribeTensor) -> CasePlan:
     case = point.case
-    members: dict[str, Plan] = {}
+    members: dict[str, CasePlan] = {}
     for number, entry in enumerate(case.group or []):
         own = {
             "group": None,
@@ -357,4 +330,6 @@ def plan_group(point: Point, describe: Describe) -> Plan:
         )
         with within(f"group[{number}]"):
             members[str(number)] = plan_single(member, describe)
-    return with_group_call(Plan(point, members["0"].dtype, {}, members=members))
+    return with_group_call(
+        CasePlan(point=point, selection=case, dtype=members["0"].dtype, inputs={}, members=members)
+    )

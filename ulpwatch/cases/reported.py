@@ -8,15 +8,15 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field, PlainSerializer, PlainValidator, StrictInt, model_validator
 
-from ulpwatch.cases.fields import DTypeName, Identifier, Label, check_document
-from ulpwatch.cases.report_schema import Count, ReportIn, Sizes
+from ulpwatch.cases.fields import Identifier, check_document
 from ulpwatch.cases.schema import Case
 from ulpwatch.errors import ErrorKind, InputError, within
 from ulpwatch.jsonable import Json, jsonable
 from ulpwatch.report.heatmap import MAX_CELLS_PER_SIDE
+from ulpwatch.report.schema import Count, DTypeName, ReportIn, Sizes
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, is_complex
 from ulpwatch.tensors.layout import TensorType, flat_piece, folded_shape
-from ulpwatch.validation import AnyCase, Model, printable_key
+from ulpwatch.validation import AnyCase, Label, Model, printable_key
 
 MAX_PACKED_BYTES = 2**20
 

@@ -1,22 +1,34 @@
 """Checks each point in full without making its tensors, so that bad input is refused before anything runs."""
 
+import json
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from ulpwatch.backends.base import as_list
 from ulpwatch.cases.labels import checks_digest, route_of
-from ulpwatch.cases.operands import Describe, Operand
-from ulpwatch.cases.plan import Plan, plan_graph, plan_group, plan_single, with_calls
-from ulpwatch.cases.reported import ReportedCase, check_evidence
-from ulpwatch.cases.run_size import measure_run
+from ulpwatch.cases.operands import DescribeTensor
+from ulpwatch.cases.plan import CasePlan, plan_graph, plan_group, plan_single, with_calls
+from ulpwatch.cases.reported import ReportedCase, check_evidence, parse_posted_case
 from ulpwatch.cases.schema import Case
-from ulpwatch.cases.sweep import Point, sweep
+from ulpwatch.cases.sweep import Point, sweep, swept_values
 from ulpwatch.errors import InputError, within
-from ulpwatch.limits import MAX_ELEMENTS_PER_RESULT, MAX_NAME_LENGTH
+from ulpwatch.jsonable import Json
+from ulpwatch.limits import (
+    MAX_ELEMENTS_PER_RESULT,
+    MAX_EXPANDED_LENGTH_PER_RUN,
+    MAX_LITERAL_VALUES_PER_RUN,
+    MAX_NAME_LENGTH,
+    MAX_PARTS_PER_RUN,
+    MAX_RESULTS_PER_RUN,
+    MAX_TENSORS_PER_RUN,
+)
+from ulpwatch.plan import Operand
 from ulpwatch.tensors.dtypes import DType
 
 
-class Planned(NamedTuple):
+class PlannedPoint(NamedTuple):
     """What is kept of a point's plan until it runs. A run's whole plans would take far more memory."""
 
     point: Point
@@ -24,14 +36,14 @@ class Planned(NamedTuple):
     checks_digest: str
 
 
-def plan_run(cases: Sequence[Case | ReportedCase], describe: Describe) -> list[Planned]:
+def plan_run(cases: Sequence[Case | ReportedCase], describe: DescribeTensor) -> list[PlannedPoint]:
     """A case that was judged elsewhere is checked too, but needs no plan."""
     if not cases:
         raise InputError("a run needs at least one case", "cases")
     measure_run(cases)
     points = _sweep_run(cases)
     check_evidence(cases)
-    planned: dict[str, Planned] = {}
+    planned: dict[str, PlannedPoint] = {}
     # One point of each case comes first, so that a plain mistake does not wait behind a long sweep.
     for number, point in [*dict(reversed(points)).items()][::-1] + points:
         if point.name in planned:
@@ -42,21 +54,22 @@ def plan_run(cases: Sequence[Case | ReportedCase], describe: Describe) -> list[P
             except InputError as error:
                 error.message += f" (in {point.name})"
                 raise
-        planned[point.name] = Planned(point, plan.dtype, checks_digest(plan))
+        planned[point.name] = PlannedPoint(point, plan.dtype, checks_digest(plan))
     return [planned[point.name] for _, point in points]
 
 
-def all_operands(plan: Plan) -> list[Operand]:
+def all_operands(plan: CasePlan) -> list[Operand]:
     """A worker holds all the tensors of a group or a graph at once."""
-    problems = list(plan.members.values()) if plan.case.group else [plan]
-    operands = [each for problem in problems for each in (*problem.inputs.values(), *problem.given.values())]
+    operands = [
+        each for problem in plan.problems for each in (*problem.inputs.values(), *problem.given.values())
+    ]
     operands += [
         target.operand for each in (plan, *plan.members.values()) for target in each.outputs.values()
     ]
     return operands
 
 
-def _within_memory(plan: Plan) -> Plan:
+def _within_memory(plan: CasePlan) -> CasePlan:
     if (total := sum(math.prod(each.type.shape) for each in all_operands(plan))) > MAX_ELEMENTS_PER_RESULT:
         raise InputError(
             f"its tensors have {total:,} elements in all; the limit is {MAX_ELEMENTS_PER_RESULT:,}"
@@ -87,10 +100,100 @@ def _claim(name: str, taken: set[str]) -> None:
     taken.add(name)
 
 
-def plan_point(point: Point, describe: Describe) -> Plan:
+def plan_point(point: Point, describe: DescribeTensor) -> CasePlan:
     route_of(point.case)
     if point.case.nodes:
         return plan_graph(point, describe)
     if point.case.group:
         return plan_group(point, describe)
     return with_calls(plan_single(point, describe))
+
+
+_LIMITS = {
+    "results": MAX_RESULTS_PER_RUN,
+    "tensors": MAX_TENSORS_PER_RUN,
+    "outputs and nodes": MAX_PARTS_PER_RUN,
+    "literal values": MAX_LITERAL_VALUES_PER_RUN,
+    "characters when written out": MAX_EXPANDED_LENGTH_PER_RUN,
+}
+# For each point a reference's source is only hashed, which is this much quicker than planning.
+_SOURCE_DISCOUNT = 256
+
+
+class RunSize:
+    def __init__(self) -> None:
+        self._totals: Counter[str] = Counter()
+
+    @property
+    def share_of_limit(self) -> float:
+        return max(self._totals[what] / limit for what, limit in _LIMITS.items())
+
+    def add(self, case: Case | ReportedCase) -> None:
+        """Refuses the case that takes the run past a limit."""
+        if isinstance(case, ReportedCase):
+            self._count("results", 1)
+            return
+        swept = swept_values(case)
+        points = math.prod(map(len, swept.values()))
+        own = len(case.outputs or case.nodes or [case.output])
+        parts = own * len(case.group or [case])
+        inputs = sum(len(case.inputs) + len(entry.inputs) for entry in case.group or []) or len(case.inputs)
+        self._count("results", points)
+        self._count("tensors", points * (inputs + parts))
+        self._count("outputs and nodes", points * parts)
+        literals = sum(_count_values(tensor.values) for tensor in case.tensors)
+        self._count("literal values", literals * len(as_list(case.dtype)))
+        self._count("characters when written out", points * _point_length(case, swept, own))
+
+    def _count(self, what: str, amount: int) -> None:
+        self._totals[what] += amount
+        if (total := self._totals[what]) > _LIMITS[what]:
+            shown = f"{total:,}" if total < 10**18 else "over 10^18"
+            raise InputError(f"the run comes to {shown} {what}; the limit is {_LIMITS[what]:,}")
+
+
+def measure_run(cases: Iterable[Case | ReportedCase]) -> RunSize:
+    size = RunSize()
+    for number, case in enumerate(cases):
+        with within(f"cases[{number}]"):
+            size.add(case)
+    return size
+
+
+def parse_within_limits(posted: object) -> object:
+    """Counts each case as it is parsed, since defaults can make it hundreds of times its JSON."""
+    if not isinstance(posted, list):
+        return posted
+    size, cases = RunSize(), []
+    for number, data in enumerate(posted):
+        with within(f"[{number}]"):
+            cases.append(parse_posted_case(data))
+            size.add(cases[-1])
+    return cases
+
+
+def _count_values(values: object) -> int:
+    """Goes by the first row, since rows of different lengths are refused before any is converted."""
+    if isinstance(values, list):
+        return len(values) * max(_count_values(values[0]), 1) if values else 0
+    return int(values is not None)
+
+
+def _point_length(case: Case, swept: dict[str, list[object]], outputs: int) -> int:
+    """The JSON that planning one point goes through, which its time and its stored row grow with."""
+    bulk = {"values", "source"}
+    tensors, kernels = {"inputs": {"__all__": bulk}, "actual": bulk}, {"kernel": bulk, "reference": bulk}
+    left_out: Json = {**tensors, **kernels, "expected": bulk, "bound": bulk}
+    left_out |= {"nodes": {"__all__": kernels}, "group": {"__all__": tensors}}
+    spec = case.model_dump(exclude_unset=True, exclude=left_out)
+    for key in ("dims", "params"):
+        spec[key] = {name: x for name, x in spec.get(key, {}).items() if name not in swept}
+    chosen = sum(len(name) + _length(values) // len(values) for name, values in swept.items())
+    for_each_output = chosen + _length([spec.pop(key, None) for key in ("dims", "params", "checks")])
+    entries = _length(spec.pop("group", None)) * outputs
+    sources = sum(len(reference.source or "") for reference in case.references) // _SOURCE_DISCOUNT
+    return (for_each_output * outputs + _length(spec)) * len(case.group or [case]) + entries + sources
+
+
+def _length(value: object) -> int:
+    return len(json.dumps(value, separators=(",", ":"), default=str))

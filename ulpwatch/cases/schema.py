@@ -11,7 +11,6 @@ from ulpwatch.backends.base import Backend, as_list
 from ulpwatch.cases.fields import (
     Argument,
     Dim,
-    DTypeName,
     Extents,
     FileFree,
     Flags,
@@ -19,7 +18,6 @@ from ulpwatch.cases.fields import (
     HardValues,
     Identifier,
     IntegerOrText,
-    Label,
     ProjectName,
     SweptDType,
     TensorId,
@@ -39,11 +37,12 @@ from ulpwatch.limits import (
     MAX_SOURCE_LENGTH,
     MAX_TIMEOUT_S,
 )
+from ulpwatch.report.schema import DTypeName
 from ulpwatch.rules.base import Mode
 from ulpwatch.scan.listing import LogLength
 from ulpwatch.scan.sampling import Selection
 from ulpwatch.tensors.dtypes import Array, DType, Shape
-from ulpwatch.validation import AnyCase, Finite, Model, printable_key
+from ulpwatch.validation import AnyCase, Finite, Label, Model, printable_key
 
 # Drivers take 32-bit sizes, and a larger one must not wrap round.
 _MAX_LAUNCH_SIZE = 2**32 - 1

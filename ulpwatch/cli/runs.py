@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ulpwatch.cases.labels import device_label, kernel_digest
-from ulpwatch.cases.run_plan import Planned, plan_point, plan_run
+from ulpwatch.cases.run_plan import PlannedPoint, plan_point, plan_run
 from ulpwatch.cases.schema import RunLabels
 from ulpwatch.cases.suite import Suite
 from ulpwatch.cases.sweep import Point
@@ -23,7 +23,7 @@ from ulpwatch.errors import InputError, NoVerdictError, ServerError
 from ulpwatch.execution.case_process import CaseKilledError, CaseProcess, Save
 from ulpwatch.execution.execute import run_case
 from ulpwatch.execution.kernels.runner import KernelRunner
-from ulpwatch.execution.result import Outcome, status_of_results
+from ulpwatch.execution.result import CaseResult, status_of_results
 from ulpwatch.jsonable import Json, jsonable
 from ulpwatch.tensors.dtypes import Array
 from ulpwatch.tensors.layout import TensorType
@@ -48,7 +48,7 @@ def _run_limited(process: CaseProcess, point: Point, suite: Suite) -> Json:
     try:
         result: Json = process.call("run", point, tensors)
     except CaseKilledError as killed:
-        result = killed.saved or Outcome(error=killed.reason).to_dict()
+        result = killed.saved or CaseResult(error=killed.reason).to_dict()
         if killed.saved:
             killed.warn(result["report"])
     return result
@@ -64,16 +64,16 @@ def run_locally(suite: Suite, device: str | None) -> Json:
     results = [by_name[plan.point.name] for plan in plans]
     for case in suite.unpaired:
         fault = case.error_kind and NoVerdictError(case.error_kind, case.message or "")
-        unjudged = Outcome(error=fault, declined=None if fault else case.message).to_dict()
+        unjudged = CaseResult(error=fault, declined=None if fault else case.message).to_dict()
         labels = {"name": case.name, "device": device_label(case, device)}
         results.append({**labels, **unjudged, "status": case.status})
     status = status_of_results(results)
     return {"status": status, "results": results, "changes": None}
 
 
-def _by_kernel(plans: list[Planned]) -> list[Planned]:
+def _by_kernel(plans: list[PlannedPoint]) -> list[PlannedPoint]:
     """Reorders plans so that those that can share a kernel's process are adjacent."""
-    groups: dict[tuple[str | None, str], list[Planned]] = defaultdict(list)
+    groups: dict[tuple[str | None, str], list[PlannedPoint]] = defaultdict(list)
     for plan in plans:
         groups[kernel_digest(plan.point.case), plan.dtype.name].append(plan)
     return [plan for group in groups.values() for plan in group]

@@ -11,6 +11,7 @@ from itertools import islice
 
 import numpy as np
 
+from ulpwatch.api import Comparison
 from ulpwatch.cases.labels import DERIVED_FROM_INPUTS, digest
 from ulpwatch.cases.reported import (
     MAX_MESSAGE_LENGTH,
@@ -21,10 +22,9 @@ from ulpwatch.cases.reported import (
 )
 from ulpwatch.client.http import IDEMPOTENCY_KEY
 from ulpwatch.errors import InputError
-from ulpwatch.execution.assess import Assessed
+from ulpwatch.execution.check import CheckedOutput
 from ulpwatch.jsonable import Json, jsonable
 from ulpwatch.limits import MAX_RESULTS_PER_RUN, MAX_TESTS_PER_RUN
-from ulpwatch.observers import Comparison
 from ulpwatch.report.heatmap import Heatmap, cell_extent, max_pool
 from ulpwatch.report.model import Report
 from ulpwatch.tensors.dtypes import DTYPES, Array
@@ -73,7 +73,7 @@ class Reporter:
             return {**case_without_report(comparison.report.status, message), "digests": case["digests"]}
         return case
 
-    def _evidence(self, output: Assessed) -> tuple[Heatmap, Json]:
+    def _evidence(self, output: CheckedOutput) -> tuple[Heatmap, Json]:
         report, actual, expected = output[:3]
         if not report.stats.count:
             return report.heatmap, {}

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from ulpwatch.cases.plan import Plan
+from ulpwatch.cases.plan import CasePlan
 from ulpwatch.diagnose.causes.buffers import prepend_findings, with_buffer_findings
 from ulpwatch.guards import (
     WRITES_LISTED,
@@ -27,7 +27,9 @@ Buffers = dict[str, GuardedBuffer]
 Probe = Literal["outputs", "inputs"] | None
 
 
-def stage(plan: Plan, inputs: Mapping[str, Array], flush: FlushSide = None, probe: Probe = None) -> Buffers:
+def stage(
+    plan: CasePlan, inputs: Mapping[str, Array], flush: FlushSide = None, probe: Probe = None
+) -> Buffers:
     """The kernel gets copies, so the reference sees the inputs as they were even if it works in place."""
     aliased = {target.alias for target in plan.outputs.values()}
     buffers: Buffers = {}
@@ -46,7 +48,7 @@ def stage(plan: Plan, inputs: Mapping[str, Array], flush: FlushSide = None, prob
     return buffers
 
 
-def outputs_with_poison(plan: Plan, buffers: Buffers) -> list[str]:
+def outputs_with_poison(plan: CasePlan, buffers: Buffers) -> list[str]:
     """The outputs that started as the poison, and still hold some."""
     return [
         name
@@ -55,14 +57,14 @@ def outputs_with_poison(plan: Plan, buffers: Buffers) -> list[str]:
     ]
 
 
-def modified_inputs(plan: Plan, inputs: Mapping[str, Array], buffers: Buffers) -> list[str]:
+def modified_inputs(plan: CasePlan, inputs: Mapping[str, Array], buffers: Buffers) -> list[str]:
     aliased = {target.alias for target in plan.outputs.values()}
     return [name for name in plan.inputs if name not in aliased and _changed(buffers[name], inputs[name])]
 
 
 def with_guards(
     report: Report,
-    plan: Plan,
+    plan: CasePlan,
     name: str,
     buffer: GuardedBuffer,
     kernel_wrote_it: bool,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ulpwatch.cases.plan import Plan
+from ulpwatch.cases.plan import CasePlan
 from ulpwatch.inputs.generators import GENERATORS, apply_hard_kind, generate, generate_indices, seeded_stream
 from ulpwatch.inputs.tensile import fill_pattern
 from ulpwatch.inputs.tosa import tosa_input
@@ -13,14 +13,14 @@ from ulpwatch.tensors.dtypes import FORMATS, Array, is_integer, widen
 from ulpwatch.tensors.rounding import round_to
 
 # An uploaded tensor, by its id.
-Fetch = Callable[[str], Array]
+FetchTensor = Callable[[str], Array]
 
 
-def make_tensors(plan: Plan, fetch: Fetch) -> dict[str, Array]:
+def make_tensors(plan: CasePlan, fetch: FetchTensor) -> dict[str, Array]:
     return {name: make_tensor(plan, name, fetch) for name in (*plan.inputs, *plan.given)}
 
 
-def make_tensor(plan: Plan, name: str, fetch: Fetch) -> Array:
+def make_tensor(plan: CasePlan, name: str, fetch: FetchTensor) -> Array:
     """An input, or one of `actual`, `expected` and `bound`."""
     case = plan.case
     given, operand = {**case.inputs, **case.given_tensors}[name], {**plan.inputs, **plan.given}[name]
@@ -52,7 +52,7 @@ def make_tensor(plan: Plan, name: str, fetch: Fetch) -> Array:
         )
 
 
-def _use_as_indices(plan: Plan, name: str) -> tuple[BoundOp, str] | None:
+def _use_as_indices(plan: CasePlan, name: str) -> tuple[BoundOp, str] | None:
     """The first problem that takes this input as indices, and what it calls it."""
     uses = [(plan, name)] if plan.outputs else []
     uses += [

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ulpwatch.backends import BACKENDS
-from ulpwatch.cases.plan import Plan
+from ulpwatch.cases.plan import CasePlan
 from ulpwatch.diagnose.causes.buffers import with_stray_read
 from ulpwatch.errors import NoVerdictError, UnsupportedError
-from ulpwatch.execution.assess import Assessed, against_op, against_tensor, announce_failures
 from ulpwatch.execution.buffers import (
     Buffers,
     Probe,
@@ -22,6 +21,7 @@ from ulpwatch.execution.buffers import (
     stage,
     with_guards,
 )
+from ulpwatch.execution.check import CheckedOutput, CheckedOutputs, announce_failures, check_output
 from ulpwatch.execution.kernels.runner import KernelHost, KernelRunner, Trace
 from ulpwatch.execution.own_reference import own_solutions
 from ulpwatch.guards import FlushSide, UnwrittenCounts, count_unwritten
@@ -32,44 +32,39 @@ from ulpwatch.scan.judge import judge
 from ulpwatch.scan.listing import element_log
 from ulpwatch.tensors.dtypes import Tensors
 
-# One plan's outputs, by name.
-Judged = dict[str, Assessed]
 
-
-def judge_outputs(
-    plan: Plan, tensors: Tensors, actuals: Tensors, runner: KernelRunner, trace: Trace
-) -> Judged:
-    case, judged = plan.case, {}
+def check_outputs(
+    plan: CasePlan, tensors: Tensors, actuals: Tensors, runner: KernelRunner, trace: Trace
+) -> CheckedOutputs:
+    """Judges each output against the case's op, its own reference, or its `expected` tensor."""
+    case = plan.case
     progress.begin("computing the reference")
     inputs = {name: tensors[name] for name in plan.inputs}
     if case.kernel and (operands := BACKENDS[case.kernel.backend].operands):
         inputs = operands(case.kernel.given(), case.op, inputs)
-    own = own_solutions(plan, case.reference, inputs, runner, trace) if case.reference else {}
-    for name, target in plan.outputs.items():
-        layout = target.operand.layout
-        if target.bound_op:
-            layouts = {**{role: operand.layout for role, operand in plan.operands.items()}, "out": layout}
-            judged[name] = against_op(actuals[name], layouts, target.bound_op, inputs, target.rules, case)
-            continue
-        solution = own[name] if own else Reference(tensors["expected"], target.rules, {})
-        if "bound" in plan.given:
-            solution.aux_tensors["bound"] = tensors["bound"]
-        judged[name] = against_tensor(actuals[name], layout, solution, case)
-    return judged
+    references = {}
+    if case.reference:
+        references = own_solutions(plan, case.reference, inputs, runner, trace)
+    elif case.expected:
+        references = {"out": Reference(tensors["expected"], plan.main.rules, {})}
+    if "bound" in plan.given:
+        for reference in references.values():
+            reference.aux_tensors["bound"] = tensors["bound"]
+    return {
+        name: check_output(plan, output, actuals[name], inputs, references.get(name))
+        for name, output in plan.outputs.items()
+    }
 
 
-def log_elements(plan: Plan, title: str, tensors: Tensors, output: Assessed, trace: Trace) -> None:
+def log_elements(plan: CasePlan, title: str, tensors: Tensors, output: CheckedOutput, trace: Trace) -> None:
     if plan.case.log_differences and output.expected is not None:
         inputs = {name: tensors[name] for name in plan.inputs}
         text = element_log(output.report, output.actual, output.expected, inputs, plan.case.max_log_elements)
         trace.log.add(f"{title}:\n{text}\n".encode())
 
 
-# MERGED: Launches a plan's kernel as often as its case asks, and reports the first launch that fails.
-
-
 # One launch serves them all. Only a group has several.
-Problems = Sequence[tuple[Plan, Tensors]]
+Problems = Sequence[tuple[CasePlan, Tensors]]
 
 _FLUSHES: dict[str, list[FlushSide]] = {
     "guard_page_front": ["front"],
@@ -80,38 +75,40 @@ _SIDES = {"front": "start", "back": "end"}
 
 
 class _Launched(NamedTuple):
-    plan: Plan
+    plan: CasePlan
     tensors: Tensors
     buffers: Buffers
     wrote_outputs: bool
 
 
-def run_problems(plan: Plan, problems: Problems, runner: KernelRunner, trace: Trace) -> list[Judged]:
+def run_problems(
+    plan: CasePlan, problems: Problems, runner: KernelRunner, trace: Trace
+) -> list[CheckedOutputs]:
     if plan.case.kernel is None:
-        return [judge_outputs(own, given, {"out": given["actual"]}, runner, trace) for own, given in problems]
+        return [check_outputs(own, given, {"out": given["actual"]}, runner, trace) for own, given in problems]
     host = runner.host(plan.case.kernel.given(), plan.dtype.name, is_reference=False)
-    judged: list[Judged] = []
+    checked: list[CheckedOutputs] = []
     variations: dict[tuple[int, str], Variation] = defaultdict(Variation)
     try:
         launches = _launches(plan, problems, host, trace)
         for launched in _distinct(launches, variations) if plan.case.repeat > 1 else launches:
-            if not any(report.failed for report in _reports(judged)):
+            if not any(report.failed for report in _reports(checked)):
                 probes = _probe(plan, launched, host, trace)
-                judged = [_examine(*pair, runner, trace) for pair in zip(launched, probes, strict=True)]
-                _note_stray_reads(plan, launched, judged, host, trace)
+                checked = [_examine(*pair, runner, trace) for pair in zip(launched, probes, strict=True)]
+                _note_stray_reads(plan, launched, checked, host, trace)
                 if len(_flushes(plan)) > 1:
-                    announce_failures(output for outputs in judged for output in outputs.values())
-            if any(report.has_stray_write for report in _reports(judged)):
+                    announce_failures(output for outputs in checked for output in outputs.values())
+            if any(report.has_stray_write for report in _reports(checked)):
                 host.replace_process()
                 break
     except NoVerdictError as error:
-        if error.kind == "infrastructure" or not any(report.failed for report in _reports(judged)):
+        if error.kind == "infrastructure" or not any(report.failed for report in _reports(checked)):
             raise
         trace.log.add(f"A launch after the one that failed ended in an error: {error}\n".encode())
     for (number, name), variation in variations.items():
-        output = judged[number][name]
-        judged[number][name] = output._replace(report=variation.noted_in(output.report))
-    return judged
+        output = checked[number][name]
+        checked[number][name] = output._replace(report=variation.noted_in(output.report))
+    return checked
 
 
 def _distinct(
@@ -128,12 +125,14 @@ def _distinct(
             yield launched
 
 
-def _flushes(plan: Plan) -> list[FlushSide]:
+def _flushes(plan: CasePlan) -> list[FlushSide]:
     """One for each launch."""
     return _FLUSHES.get(plan.case.bounds_check, [None]) * plan.case.repeat
 
 
-def _launches(plan: Plan, problems: Problems, host: KernelHost, trace: Trace) -> Iterator[list[_Launched]]:
+def _launches(
+    plan: CasePlan, problems: Problems, host: KernelHost, trace: Trace
+) -> Iterator[list[_Launched]]:
     for number, flush in enumerate(_flushes(plan)):
         if number:
             progress.begin("repeating its launch", plan.case.judging_time_s)
@@ -148,16 +147,16 @@ def _launches(plan: Plan, problems: Problems, host: KernelHost, trace: Trace) ->
 
 
 def _launch(
-    plan: Plan, problems: Problems, host: KernelHost, trace: Trace, flush: FlushSide, probe: Probe = None
+    plan: CasePlan, problems: Problems, host: KernelHost, trace: Trace, flush: FlushSide, probe: Probe = None
 ) -> list[_Launched]:
     staged = [(own, tensors, stage(own, tensors, flush, probe)) for own, tensors in problems]
     named = {name + own.point.scope: x for own, _, buffers in staged for name, x in buffers.items()}
     with progress.untimed("running its kernel"):
         wrote_outputs = host.launch(named, plan.calls["kernel"], plan.case.timeout_s, trace)
-    return [_Launched(*bound_op, wrote_outputs) for bound_op in staged]
+    return [_Launched(*problem, wrote_outputs) for problem in staged]
 
 
-def _probe(plan: Plan, launched: list[_Launched], host: KernelHost, trace: Trace) -> list[Buffers]:
+def _probe(plan: CasePlan, launched: list[_Launched], host: KernelHost, trace: Trace) -> list[Buffers]:
     """Launches again if poison is left, to tell whether the kernel computed it. Gives the suspect outputs."""
     suspects = [outputs_with_poison(x.plan, x.buffers) if x.wrote_outputs else [] for x in launched]
     again = _launch_again(plan, launched, host, trace, "outputs") if any(suspects) else None
@@ -167,7 +166,7 @@ def _probe(plan: Plan, launched: list[_Launched], host: KernelHost, trace: Trace
 
 
 def _launch_again(
-    plan: Plan, launched: list[_Launched], host: KernelHost, trace: Trace, probe: Probe
+    plan: CasePlan, launched: list[_Launched], host: KernelHost, trace: Trace, probe: Probe
 ) -> list[_Launched] | None:
     """It only serves the diagnosis, so its failure changes no verdict."""
     try:
@@ -180,12 +179,12 @@ def _launch_again(
 
 
 def _note_stray_reads(
-    plan: Plan, launched: list[_Launched], judged: list[Judged], host: KernelHost, trace: Trace
+    plan: CasePlan, launched: list[_Launched], checked: list[CheckedOutputs], host: KernelHost, trace: Trace
 ) -> None:
     """NaN that comes and goes with the poison around the inputs was read from there."""
     suspects = [
         (number, name)
-        for number, outputs in enumerate(judged)
+        for number, outputs in enumerate(checked)
         for name, output in outputs.items()
         if [x.cause for x in output.report.findings[:1]] == ["nonfinite"] and np.isnan(output.actual).any()
     ]
@@ -198,34 +197,34 @@ def _note_stray_reads(
         first, cleared, again = (
             np.isnan(x[number].buffers[name].tensor) for x in (launched, in_zeros, in_poison)
         )
-        output, bound_op = judged[number][name], launched[number].plan.outputs[name].bound_op
+        output, bound_op = checked[number][name], launched[number].plan.outputs[name].bound_op
         if np.array_equal(first, again) and (count := int(np.count_nonzero(first & ~cleared))):
-            solution, mended = output.solution, in_zeros[number].buffers[name].tensor
-            extra = bool(bound_op and bound_op.dot_length and solution and judge(mended, *solution).passed)
-            judged[number][name] = output._replace(report=with_stray_read(output.report, count, extra))
+            reference, mended = output.reference, in_zeros[number].buffers[name].tensor
+            extra = bool(bound_op and bound_op.dot_length and reference and judge(mended, *reference).passed)
+            checked[number][name] = output._replace(report=with_stray_read(output.report, count, extra))
 
 
-def _examine(launched: _Launched, probed: Buffers, runner: KernelRunner, trace: Trace) -> Judged:
+def _examine(launched: _Launched, probed: Buffers, runner: KernelRunner, trace: Trace) -> CheckedOutputs:
     plan, tensors, buffers, wrote_outputs = launched
     actuals = {name: buffers[name].tensor for name in plan.outputs}
-    judged = judge_outputs(plan, tensors, actuals, runner, trace)
+    checked = check_outputs(plan, tensors, actuals, runner, trace)
     leftovers = {name: count_unwritten(buffers[name], buffer) for name, buffer in probed.items()}
     lucky = {
         name: probed[name].tensor
         for name, x in leftovers.items()
-        if any(x) and not judged[name].report.failed
+        if any(x) and not checked[name].report.failed
     }
     if lucky and plan.case.guard_mode == "strict":
         # The poison happened to be the right answer. The other launch had no such luck.
-        judged = judge_outputs(plan, tensors, {**actuals, **lucky}, runner, trace)
+        checked = check_outputs(plan, tensors, {**actuals, **lucky}, runner, trace)
     modified = modified_inputs(plan, tensors, buffers)
-    for name, output in judged.items():
-        report = replace(output.report, modified_inputs=modified if name == next(iter(judged)) else [])
+    for name, output in checked.items():
+        report = replace(output.report, modified_inputs=modified if name == next(iter(checked)) else [])
         report = with_guards(
             report, plan, name, buffers[name], wrote_outputs, leftovers.get(name, UnwrittenCounts())
         )
-        judged[name] = output._replace(report=report)
-    return judged
+        checked[name] = output._replace(report=report)
+    return checked
 
 
 def _fingerprint(launched: Sequence[_Launched]) -> bytes:
@@ -237,5 +236,5 @@ def _fingerprint(launched: Sequence[_Launched]) -> bytes:
     return digest.digest()
 
 
-def _reports(judged: Sequence[Judged]) -> list[Report]:
-    return [output.report for outputs in judged for output in outputs.values()]
+def _reports(checked: Sequence[CheckedOutputs]) -> list[Report]:
+    return [output.report for outputs in checked for output in outputs.values()]

@@ -8,8 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from ulpwatch.cases.operands import Operand
-from ulpwatch.cases.plan import Plan
+from ulpwatch.cases.plan import CasePlan
 from ulpwatch.cases.schema import Kernel
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.errors import NoVerdictError, UnsupportedError
@@ -18,6 +17,7 @@ from ulpwatch.execution.kernels.replies import Log
 from ulpwatch.execution.kernels.runner import KernelRunner, Trace
 from ulpwatch.guards import fence
 from ulpwatch.inputs.generators import seeded_stream
+from ulpwatch.plan import Operand
 from ulpwatch.reference import Reference
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, DType, Tensors, is_complex, is_integer, widen
 from ulpwatch.tensors.layout import Layout, TensorType
@@ -25,7 +25,7 @@ from ulpwatch.tensors.rounding import round_to
 
 
 def own_solutions(
-    plan: Plan, reference: Kernel, inputs: Tensors, runner: KernelRunner, trace: Trace
+    plan: CasePlan, reference: Kernel, inputs: Tensors, runner: KernelRunner, trace: Trace
 ) -> dict[str, Reference]:
     """Each output's expected values and, for `auto`, its measured noise."""
     wide = plan.case.reference_dtype or ("float64" if reference.backend == "python" else None)
@@ -46,7 +46,7 @@ def own_solutions(
 
 
 def _run(
-    plan: Plan, reference: Kernel, runner: KernelRunner, log: Log, inputs: Tensors, wide: str | None
+    plan: CasePlan, reference: Kernel, runner: KernelRunner, log: Log, inputs: Tensors, wide: str | None
 ) -> Tensors:
     """A fault here is never blamed on the kernel."""
     with np.errstate(all="ignore"):
@@ -75,14 +75,14 @@ def _run(
     return {name: buffers[name].tensor for name in plan.outputs}
 
 
-def _marks_unwritten(plan: Plan, name: str, buffers: Buffers) -> bool:
+def _marks_unwritten(plan: CasePlan, name: str, buffers: Buffers) -> bool:
     """Infinity may be the right answer, so the mark is the fence: a narrow integer could equal even that."""
     dtype = buffers[name].flat.dtype
     in_place = any(buffers[name] is buffers[source] for source in plan.inputs)
     return not in_place and dtype.itemsize >= (4 if is_integer(dtype) else 2)
 
 
-def _as_the_reference_sees_it(plan: Plan, reference: Kernel, wide: str | None) -> Plan:
+def _as_the_reference_sees_it(plan: CasePlan, reference: Kernel, wide: str | None) -> CasePlan:
     """A Python function adapts to wider floats. Compiled code has fixed types, so it must ask for them."""
     adapts = reference.backend == "python"
 

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ulpwatch.errors import NoVerdictError
-from ulpwatch.execution.assess import Assessed
+from ulpwatch.execution.check import CheckedOutput
 from ulpwatch.execution.kernels.runner import Trace
 from ulpwatch.jsonable import Json
 from ulpwatch.report.model import Report
 
 
 @dataclass
-class Outcome:
+class CaseResult:
     """Filled in as the case travels, so an error keeps whatever came before it."""
 
     report: Report | None = None
@@ -22,7 +22,7 @@ class Outcome:
     # Why the backend declined the case.
     declined: str | None = None
     # Each output's tensors, by the name of its part. The report's own are under "".
-    outputs: dict[str, Assessed] = field(default_factory=dict)
+    outputs: dict[str, CheckedOutput] = field(default_factory=dict)
 
     @property
     def status(self) -> str:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 
-from ulpwatch.cases.plan import Plan
+from ulpwatch.cases.plan import CasePlan
 from ulpwatch.cases.run_plan import plan_point
 from ulpwatch.errors import InputError
-from ulpwatch.execution.assess import undiagnosed
-from ulpwatch.execution.inputs import Fetch
-from ulpwatch.execution.result import Outcome
+from ulpwatch.execution.check import without_diagnosis
+from ulpwatch.execution.inputs import FetchTensor
+from ulpwatch.execution.result import CaseResult
 from ulpwatch.jsonable import Json
 from ulpwatch.limits import SHRINK_TIME_S
 from ulpwatch.report.model import Report
@@ -23,13 +23,15 @@ class _OutOfTimeError(Exception):
     pass
 
 
-def shrink_case(plan: Plan, failure: Report, fetch: Fetch, run: Callable[[Plan], Outcome]) -> Json:
+def shrink_case(
+    plan: CasePlan, failure: Report, fetch: FetchTensor, run: Callable[[CasePlan], CaseResult]
+) -> Json:
     """A smaller case counts only if it fails in the same way, since the kernel may not take every size."""
     describe = cache(lambda identifier: TensorType.of(fetch(identifier)))
     deadline = time.monotonic() + min(SHRINK_TIME_S, plan.case.judging_time_s)
     attempts, smallest = 0, (plan, failure)
 
-    def resized(dims: Dims) -> Plan | None:
+    def resized(dims: Dims) -> CasePlan | None:
         with contextlib.suppress(InputError):
             return plan_point(replace(plan.point, dims={**plan.point.dims, **dims}), describe)
         return None
@@ -43,7 +45,7 @@ def shrink_case(plan: Plan, failure: Report, fetch: Fetch, run: Callable[[Plan],
         if candidate is None or _shapes(candidate) == _shapes(smallest[0]):
             return False
         attempts += 1
-        with undiagnosed():
+        with without_diagnosis():
             report = run(candidate).report
         if report is None or _symptoms(report) != _symptoms(failure):
             return False
@@ -63,7 +65,7 @@ def shrink_case(plan: Plan, failure: Report, fetch: Fetch, run: Callable[[Plan],
     return {"dims": smallest[0].point.dims, "attempts": attempts, "complete": complete, "headline": summary}
 
 
-def _shapes(plan: Plan) -> list[object]:
+def _shapes(plan: CasePlan) -> list[object]:
     return [*(operand.type.shape for operand in plan.operands.values()), *map(_shapes, plan.members.values())]
 
 

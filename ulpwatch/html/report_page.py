@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 from markupsafe import Markup
 
 from ulpwatch.api import Checks
-from ulpwatch.execution.assess import Assessed
+from ulpwatch.execution.check import CheckedOutput
 from ulpwatch.file_comparison import judge_pair
 from ulpwatch.html.charts import GuardDiagram, Histogram, Scatter, guard_diagram_of, histogram_of, scatter_of
 from ulpwatch.html.explorer.embedding import element_query, offline_embedding
@@ -62,9 +62,9 @@ class _Thumbnail(NamedTuple):
     legend: list[tuple[str, str]]
 
 
-def render_offline_page(files: FilePair, checks: Checks | None, found: Assessed | Json) -> str:
+def render_offline_page(files: FilePair, checks: Checks | None, found: CheckedOutput | Json) -> str:
     """The page for one comparison, or for the results of many that were matched by name."""
-    if isinstance(found, Assessed):
+    if isinstance(found, CheckedOutput):
         return render_text(
             "result/file.html", offline=True, files=files, report_context=_report_context(found, True)
         )
@@ -101,7 +101,7 @@ def _failure_sections(
         yield name, Markup(text)
 
 
-def _report_context(judged: Assessed, with_explorer: bool) -> ReportContext:
+def _report_context(judged: CheckedOutput, with_explorer: bool) -> ReportContext:
     report, actual, expected = judged[:3]
     assert expected is not None, "two files are never sampled"
     embedding = offline_embedding(report, actual, expected) if with_explorer else None
@@ -109,7 +109,7 @@ def _report_context(judged: Assessed, with_explorer: bool) -> ReportContext:
     return ReportContext.of(described, embedding, scatter_of(elements_of(judged, described)))
 
 
-def _thumbnail(judged: Assessed, report: Json) -> _Thumbnail:
+def _thumbnail(judged: CheckedOutput, report: Json) -> _Thumbnail:
     png = render_png(judged.report.heatmap.cells, report, _THUMBNAIL_SIZE)
     return _Thumbnail(
         f"data:image/png;base64,{base64.b64encode(png).decode()}", ColourScale.of(report).legend()

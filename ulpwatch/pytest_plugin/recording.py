@@ -11,9 +11,9 @@ from typing import Any
 
 import pytest
 
+from ulpwatch.api import OBSERVERS, Comparison
 from ulpwatch.client.reporting import Reporter, case_without_report
 from ulpwatch.jsonable import Json
-from ulpwatch.observers import OBSERVERS, Comparison
 from ulpwatch.pytest_plugin import MARKER
 
 # Cases reach the main process as JSON text under this name, on a test's report or in a worker's output.

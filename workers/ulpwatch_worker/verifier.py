@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from sqlalchemy.exc import DBAPIError
 
-from ulpwatch.cases.plan import Plan
+from ulpwatch.cases.plan import CasePlan
 from ulpwatch.execution.case_process import CaseKilledError, CaseProcess, Save
 from ulpwatch.execution.execute import run_case
 from ulpwatch.execution.kernels.channel import StoppedError
 from ulpwatch.execution.kernels.runner import KernelRunner
-from ulpwatch.execution.result import Outcome
+from ulpwatch.execution.result import CaseResult
 from ulpwatch.progress import progress
 from ulpwatch.sandbox.policy import Sandbox
 from ulpwatch_server.db.lookups import get_result
@@ -77,11 +77,11 @@ class Verifier:
         started, store = time.monotonic(), self._service.store
         keep_bytes = self._service.settings.keep_tensor_bytes
 
-        def record(outcome: Outcome, keep: int) -> Record:
+        def record(outcome: CaseResult, keep: int) -> Record:
             # Reusing a stored file needs the database, whose outage must not cost the verdict.
             return retry_during_outage(partial(record_outcome, outcome, store, keep), DBAPIError)
 
-        def save(failure: Outcome) -> None:
+        def save(failure: CaseResult) -> None:
             is_slow = time.monotonic() - started > _SAVE_TENSORS_AFTER_S
             self._save(record(failure, keep_bytes if is_slow else 0))
 
@@ -99,7 +99,7 @@ class Verifier:
         finally:
             faulthandler.cancel_dump_traceback_later()
 
-    def _plan(self, result_id: int) -> tuple[Plan, float]:
+    def _plan(self, result_id: int) -> tuple[CasePlan, float]:
         with self._service.database.reading() as session:
             result = get_result(session, result_id)
             return plan_result(session, result), result.case.time_limit_s
@@ -124,7 +124,7 @@ class VerifierProcess:
                 return killed.saved
             if killed.retry:
                 return Fault(killed.reason.message)
-            return record_outcome(Outcome(error=killed.reason), self._service.store, 0)
+            return record_outcome(CaseResult(error=killed.reason), self._service.store, 0)
         except OSError as error:
             return _fault_of(result_id, error)
         return ending

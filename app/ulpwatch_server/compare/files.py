@@ -12,14 +12,13 @@ from fastapi import APIRouter, Depends, Form, Response, UploadFile
 from fastapi.responses import HTMLResponse
 from sqlalchemy import select
 
-from ulpwatch.api import Checks
+from ulpwatch.api import Checks, Comparison
 from ulpwatch.client.reporting import Reporter, case_without_report
 from ulpwatch.errors import InputError, within
-from ulpwatch.execution.assess import Assessed
+from ulpwatch.execution.check import CheckedOutput
 from ulpwatch.file_comparison import judge_by_name, judge_pair
 from ulpwatch.jsonable import Json
 from ulpwatch.limits import MAX_NAME_LENGTH
-from ulpwatch.observers import Comparison
 from ulpwatch.rules import RULES
 from ulpwatch.scan.judge import check_comparable
 from ulpwatch.tensors.dtypes import DTYPES, parse_dtype
@@ -163,7 +162,7 @@ class _Cases:
         self.record = Record()
         self.kept: dict[str, tuple[str, str]] = {}
 
-    def case_of(self, name: str, judged: Assessed) -> Json:
+    def case_of(self, name: str, judged: CheckedOutput) -> Json:
         report, actual, expected = judged[:3]
         assert expected is not None, "two files are never sampled"
         case = self._reporter.case_of(Comparison(report, {"": judged}, {"expected": expected}, self._checks))

@@ -8,10 +8,9 @@ from fastapi import APIRouter, Query
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer
 from sqlalchemy.orm import Session
 
-from ulpwatch.cases.fields import Label
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json, jsonable
-from ulpwatch.validation import Model
+from ulpwatch.validation import Label, Model
 from ulpwatch_server.auth.callers import TokenName
 from ulpwatch_server.db.lookups import get_project, get_run, get_series
 from ulpwatch_server.db.tables import Acknowledgement, AcknowledgementKind, Result, Series

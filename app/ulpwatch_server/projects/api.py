@@ -9,9 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool
 from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
-from ulpwatch.cases.fields import Label
 from ulpwatch.errors import InputError
-from ulpwatch.validation import Model
+from ulpwatch.validation import Label, Model
 from ulpwatch_server.auth.callers import CallerDep
 from ulpwatch_server.commits.commit_index import set_default_branch
 from ulpwatch_server.db.lookups import get_project

@@ -19,7 +19,6 @@ from sqlalchemy.orm import Session
 from ulpwatch import host_memory
 from ulpwatch.errors import InputError
 from ulpwatch.execution.case_process import CaseProcess, Save
-from ulpwatch.execution.execute import problems_of
 from ulpwatch.execution.inputs import make_tensor
 from ulpwatch.html.heatmap import worst_position
 from ulpwatch.jsonable import Json, jsonable
@@ -169,7 +168,7 @@ def get_tensor(session: Session, store: TensorStore, view: OutputView, name: str
         raise NotFoundError(
             view.why_not_kept if name in ("actual", "expected") else f"This result has no tensor {name!r}."
         )
-    problem = next(p for p in problems_of(plan_result(session, view.result)) if name.endswith(p.point.scope))
+    problem = next(p for p in plan_result(session, view.result).problems if name.endswith(p.point.scope))
     role = name.removesuffix(problem.point.scope)
     is_generated = role in problem.inputs and problem.case.inputs[role].generated
     with room_to_generate(problem.inputs[role].type.size if is_generated else 0):

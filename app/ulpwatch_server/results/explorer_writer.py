@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from ulpwatch.execution.assess import Assessed
+from ulpwatch.execution.check import CheckedOutput
 from ulpwatch.html.explorer.layers import elements_of, overview, worst_index
 from ulpwatch.html.explorer.planes import Plane
 from ulpwatch.tensors.dtypes import Array
@@ -36,7 +36,7 @@ class Manifest:
         return cls(**json.loads(store.get(columns.explorer_id).tobytes())) if columns.explorer_id else cls()
 
 
-def write_explorer_data(output: Assessed, keep: Callable[[Array], str]) -> str | None:
+def write_explorer_data(output: CheckedOutput, keep: Callable[[Array], str]) -> str | None:
     """Returns the manifest's id, or None where actual and expected are enough."""
     if output.expected is None or not output.actual.size:
         return None

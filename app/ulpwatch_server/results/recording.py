@@ -8,12 +8,12 @@ import numpy as np
 from sqlalchemy.orm import Session
 
 from ulpwatch.cases.labels import NO_BACKEND, digest, reported_checks_digest
-from ulpwatch.cases.plan import Plan
+from ulpwatch.cases.plan import CasePlan
 from ulpwatch.cases.reported import Evidence, ReportedCase
 from ulpwatch.cases.run_plan import plan_point
 from ulpwatch.cases.schema import Case
 from ulpwatch.cases.sweep import Point
-from ulpwatch.execution.result import Outcome, has_no_verdict
+from ulpwatch.execution.result import CaseResult, has_no_verdict
 from ulpwatch.jsonable import Json
 from ulpwatch.report.model import Report
 from ulpwatch.report.summary import headline, headline_report
@@ -54,7 +54,7 @@ class Record:
         return identifier
 
 
-def record_outcome(outcome: Outcome, store: TensorStore, keep_bytes: int) -> Record:
+def record_outcome(outcome: CaseResult, store: TensorStore, keep_bytes: int) -> Record:
     """Records a worker's outcome.
 
     A failure's actual and expected are kept if together they fit `keep_bytes`.
@@ -96,7 +96,7 @@ def record_outcome(outcome: Outcome, store: TensorStore, keep_bytes: int) -> Rec
     return record
 
 
-def _keep_failures(outcome: Outcome, record: Record, store: TensorStore, budget: int) -> dict[str, Json]:
+def _keep_failures(outcome: CaseResult, record: Record, store: TensorStore, budget: int) -> dict[str, Json]:
     """Returns the columns that name each part's kept tensors.
 
     A report that shows a part shares its tensors.
@@ -232,5 +232,5 @@ def point_of(result: Result) -> Point:
     return Point(result.name, spec, result.dims, result.params, result.dtype, result.hard_values)
 
 
-def plan_result(session: Session, result: Result) -> Plan:
+def plan_result(session: Session, result: Result) -> CasePlan:
     return plan_point(point_of(result), tensor_describer(session, result.run.project_id))

@@ -10,12 +10,13 @@ from sqlalchemy.orm import Session
 
 from ulpwatch.api import compare
 from ulpwatch.backends import BACKENDS
-from ulpwatch.cases.plan import Plan, Target
+from ulpwatch.cases.plan import CasePlan
 from ulpwatch.errors import InputError
-from ulpwatch.execution.assess import Assessed, against_op, undiagnosed
 from ulpwatch.execution.case_process import CaseKilledError
+from ulpwatch.execution.check import CheckedOutput, check_output, without_diagnosis
 from ulpwatch.jsonable import Json
 from ulpwatch.ops.base import BoundOp
+from ulpwatch.plan import OutputPlan
 from ulpwatch.report.model import Report
 from ulpwatch.report.summary import has_stray_write, main_output
 from ulpwatch.rules import resolve_checks
@@ -153,7 +154,7 @@ def _against_kept(session: Session, store: TensorStore, view: OutputView, check:
     return compare(actual, expected, [check], bound)
 
 
-def _op_of(session: Session, view: OutputView) -> tuple[Plan, Target, BoundOp]:
+def _op_of(session: Session, view: OutputView) -> tuple[CasePlan, OutputPlan, BoundOp]:
     if view.result.judged_by == "client":
         raise _NoOpError("this result has its output and a reference, but no inputs")
     plan, target = _output_of(plan_result(session, view.result), view.part)
@@ -176,21 +177,20 @@ def _against_op(session: Session, store: TensorStore, view: OutputView, check: J
     subject = CheckContext(target.operand.type.dtype, bound_op, "bound" in plan.given)
     if any(given.init == "tosa" for given in case.inputs.values()):
         subject = replace(subject, data_set=plan.point.dims["data_set"])
-    rules = resolve_checks([check], subject)
-    layouts = {name: x.layout for name, x in {**plan.operands, "out": target.operand}.items()}
+    output = replace(target, rules=resolve_checks([check], subject))
     actual = store.get(view.stored_ids["actual"])
-    work = partial(_report_of, partial(against_op, actual, layouts, bound_op, inputs, rules, case))
+    work = partial(_report_of, partial(check_output, plan, output, actual, inputs))
     elements = sum(tensor.size for tensor in (actual, *inputs.values()))
     return run_limited(work, elements, min(case.judging_time_s, _TIME_LIMIT_S))
 
 
-def _report_of(assess: Callable[[], Assessed]) -> Report:
+def _report_of(assess: Callable[[], CheckedOutput]) -> Report:
     """Only the verdict is shown, so no time goes to a diagnosis."""
-    with undiagnosed():
+    with without_diagnosis():
         return assess().report
 
 
-def _output_of(plan: Plan, part: str | None) -> tuple[Plan, Target]:
+def _output_of(plan: CasePlan, part: str | None) -> tuple[CasePlan, OutputPlan]:
     """A part is a member, a further output, or `member.output`."""
     output = part
     if plan.members and part:
@@ -199,7 +199,7 @@ def _output_of(plan: Plan, part: str | None) -> tuple[Plan, Target]:
     return plan, plan.outputs[output] if output else plan.main
 
 
-def _sources(view: OutputView, plan: Plan) -> dict[str, str]:
+def _sources(view: OutputView, plan: CasePlan) -> dict[str, str]:
     """Returns the name under which the result has each input."""
     if view.result.case.spec.get("nodes"):
         return {role: given.tensor or "" for role, given in plan.case.inputs.items()}

@@ -14,7 +14,7 @@ from pydantic import ConfigDict, Field
 from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
-from ulpwatch.cases.run_size import measure_run
+from ulpwatch.cases.run_plan import measure_run
 from ulpwatch.validation import Model
 from ulpwatch_server.auth.callers import CallerDep, TokenName
 from ulpwatch_server.auth.permissions import require_project, require_scope_for

@@ -7,12 +7,12 @@ from fastapi.openapi.models import Example
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from sqlalchemy.orm import Session
 
-from ulpwatch.cases.fields import Label
 from ulpwatch.cases.reported import PostedCase
-from ulpwatch.cases.run_size import parse_within_limits
+from ulpwatch.cases.run_plan import parse_within_limits
 from ulpwatch.cases.schema import RunLabels
 from ulpwatch.errors import InputError
 from ulpwatch.limits import MAX_COMMITS_LISTED, MAX_RESULTS_PER_RUN, MAX_TESTS_PER_RUN
+from ulpwatch.validation import Label
 from ulpwatch_server.db.lookups import Tally
 from ulpwatch_server.db.tables import Run
 from ulpwatch_server.web.dependencies import WebLink

@@ -18,7 +18,7 @@ from sqlalchemy.orm import Session
 
 from ulpwatch.cases.labels import NO_BACKEND, backend_of, device_label, digest, kernel_digest
 from ulpwatch.cases.reported import ReportedCase
-from ulpwatch.cases.run_plan import Planned, plan_run
+from ulpwatch.cases.run_plan import PlannedPoint, plan_run
 from ulpwatch.cases.schema import Case
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json, jsonable
@@ -112,7 +112,7 @@ def _insert_run(
     request: RunIn,
     key: str | None,
     request_digest: str,
-    plans: Sequence[Planned],
+    plans: Sequence[PlannedPoint],
     records: Records,
     by_admin: bool,
     token: str,
@@ -150,9 +150,14 @@ def _insert_run(
 
 
 def _add_results(
-    session: Session, run: Run, request: RunIn, plans: Sequence[Planned], records: Records, service: Service
+    session: Session,
+    run: Run,
+    request: RunIn,
+    plans: Sequence[PlannedPoint],
+    records: Records,
+    service: Service,
 ) -> None:
-    planned: dict[int, list[Planned]] = defaultdict(list)
+    planned: dict[int, list[PlannedPoint]] = defaultdict(list)
     for plan in plans:
         planned[id(plan.point.case)].append(plan)
     routing, lease_s, rows = Routing(session, service, run.by_admin), service.settings.lease_s, []
@@ -180,7 +185,7 @@ def _add_results(
 
 
 def _queued_rows(
-    session: Session, run: Run, case: Case, plans: Sequence[Planned], lease_s: float
+    session: Session, run: Run, case: Case, plans: Sequence[PlannedPoint], lease_s: float
 ) -> list[Json]:
     spec = {"format": case.format, **jsonable(case.model_dump(exclude_unset=True))}
     shared = {

@@ -15,7 +15,7 @@ from sqlalchemy import ColumnElement, case, func, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import InstrumentedAttribute, Session
 
-from ulpwatch.cases.operands import Describe
+from ulpwatch.cases.operands import DescribeTensor
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch_server.db.engine import Database, database_time, insert_missing
 from ulpwatch_server.db.tables import StoredTensor, TensorUse
@@ -27,7 +27,7 @@ _JUST_NOW = timedelta(minutes=1)
 T = TypeVar("T")
 
 
-def tensor_describer(session: Session, project_id: int | None) -> Describe:
+def tensor_describer(session: Session, project_id: int | None) -> DescribeTensor:
     """Returns a look-up of types by id. It sees only this project's tensors, dropped ones too."""
 
     @cache

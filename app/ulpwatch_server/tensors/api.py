@@ -13,9 +13,10 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 from sqlalchemy.orm import Session
 
-from ulpwatch.cases.fields import DTypeName, ProjectName
+from ulpwatch.cases.fields import ProjectName
 from ulpwatch.errors import InputError, within
 from ulpwatch.limits import MAX_UNPACKED_BYTES
+from ulpwatch.report.schema import DTypeName
 from ulpwatch.tensors.dtypes import Array
 from ulpwatch.tensors.file_formats.base import StatedType, check_unpacked
 from ulpwatch.tensors.files import OutgoingFile, TensorFile, open_file

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import ulpwatch
-from ulpwatch import observers
+from ulpwatch import api
 from ulpwatch.cases.reported import ReportedCase, check_evidence
 from ulpwatch.client.reporting import Reporter, round_up_cells, split_into_runs
 from ulpwatch.pytest_plugin.posting import SessionResults
@@ -36,7 +36,7 @@ def test_what_one_run_cannot_hold_is_split_with_the_failures_last(count, length)
 
 def test_a_report_that_the_server_would_refuse_keeps_its_verdict(monkeypatch):
     cases, reporter = [], Reporter(0)
-    monkeypatch.setattr(observers, "OBSERVERS", [lambda made: cases.append(reporter.case_of(made))])
+    monkeypatch.setattr(api, "OBSERVERS", [lambda made: cases.append(reporter.case_of(made))])
     ulpwatch.compare(np.ones((1,) * 17), np.zeros((1,) * 17))
     assert (cases[0]["status"], "at most 16 dimensions" in cases[0]["message"]) == ("failed", True)
 
@@ -51,7 +51,7 @@ def test_rounding_changes_no_cell_s_verdict():
 @pytest.mark.parametrize("budget", [0, 2**23])
 def test_every_kind_of_comparison_becomes_a_valid_case(monkeypatch, budget):
     cases, reporter = [], Reporter(budget)
-    monkeypatch.setattr(observers, "OBSERVERS", [lambda made: cases.append(reporter.case_of(made))])
+    monkeypatch.setattr(api, "OBSERVERS", [lambda made: cases.append(reporter.case_of(made))])
     x = np.random.default_rng(0).normal(size=(40, 70)).astype(np.float32)
     for actual in (
         x,

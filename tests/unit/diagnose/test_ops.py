@@ -5,7 +5,7 @@ import pytest
 
 import ulpwatch
 from tests.unit.diagnose.samples import BFLOAT16, causes, normal, reference, verified
-from ulpwatch.api import assess_op
+from ulpwatch.api import check_op
 from ulpwatch.error_model.precision import Precision
 from ulpwatch.ops.elementwise import Unary
 from ulpwatch.scan.sampling import Selection
@@ -190,7 +190,9 @@ def test_a_plugins_op_gets_only_the_causes_that_need_no_op():
             return x.cumsum(-1)
 
     def diagnosed(actual):
-        report = assess_op(RunningSum(), {"x": A}, actual, Precision(), None, Selection()).report
+        report = check_op(RunningSum(), {"x": A}, {"out": actual}, Precision(), None, Selection())[
+            "out"
+        ].report
         return [finding.cause for finding in report.findings]
 
     right = A.astype(np.float64).cumsum(-1)

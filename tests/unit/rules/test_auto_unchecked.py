@@ -5,7 +5,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import ulpwatch
-from ulpwatch.cases.report_schema import ReportIn
+from ulpwatch.report.schema import ReportIn
 
 F = np.float32
 NARROW = {"accumulate": "bfloat16"}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ulpwatch
-from ulpwatch.cases.report_schema import ReportIn
+from ulpwatch.report.schema import ReportIn
 
 ONES, TWOS = np.ones(3, np.float32), np.full((2, 2), 2.0)
 

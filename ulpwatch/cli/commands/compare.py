@@ -12,7 +12,7 @@ from ulpwatch.errors import InputError, within
 
 if TYPE_CHECKING:
     from ulpwatch.api import Checks
-    from ulpwatch.execution.assess import Assessed
+    from ulpwatch.execution.check import CheckedOutput
     from ulpwatch.jsonable import Json
     from ulpwatch.tensors.pairing import FilePair
 
@@ -106,7 +106,9 @@ def _check_writable(page: Path, inputs: list[Path]) -> None:
         page.unlink()
 
 
-def _write_page(page: Path, files: "FilePair", checks: "Checks | None", found: "Assessed | Json") -> None:
+def _write_page(
+    page: Path, files: "FilePair", checks: "Checks | None", found: "CheckedOutput | Json"
+) -> None:
     from ulpwatch.html.report_page import render_offline_page
 
     page.write_text(render_offline_page(files, checks, found), "utf-8", errors="backslashreplace")

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ulpwatch.execution.assess import Assessed
+from ulpwatch.execution.check import CheckedOutput
 from ulpwatch.html.explorer.layers import (
     REJECTED,
     VIEWS,
@@ -42,7 +42,7 @@ def offline_embedding(report: Report, actual: Array, expected: Array) -> Json:
     if not report.stats.count:
         return {}
     described = report.to_dict()
-    elements = elements_of(Assessed(report, actual, expected), described)
+    elements = elements_of(CheckedOutput(report, actual, expected), described)
     views, (sheets, notes) = elements.views, _offline_sheets(elements)
     if report.heatmap.metric not in views:
         sheets.insert(0, heatmap_sheet(described, report.heatmap.cells))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulpwatch.errors import InputError
-from ulpwatch.execution.assess import Assessed
+from ulpwatch.execution.check import CheckedOutput
 from ulpwatch.guards import bit_patterns, poison
 from ulpwatch.html.explorer.planes import RAW_ELEMENTS, Plane, Region
 from ulpwatch.jsonable import Json
@@ -146,11 +146,11 @@ class Elements:
         return marks
 
 
-def elements_of(output: Assessed, report: Json) -> Elements:
+def elements_of(output: CheckedOutput, report: Json) -> Elements:
     assert output.expected is not None
     rules, severity = rebuild_element_rules(report), None
-    if not rules and output.solution and _element_rules(output.solution.rules):
-        severity = _reference_severity(output.actual, output.solution)
+    if not rules and output.reference and _element_rules(output.reference.rules):
+        severity = _reference_severity(output.actual, output.reference)
     return Elements(flat_piece(output.actual, ()), flat_piece(output.expected, ()), report, rules, severity)
 
 

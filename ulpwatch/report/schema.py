@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PlainValidator, StrictBool, StrictInt, model_validator
 
-from ulpwatch.cases.fields import DTypeName, Label
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
 from ulpwatch.limits import MAX_CHECKS, MAX_LISTED_ELEMENTS
 from ulpwatch.report.heatmap import Metric
+from ulpwatch.tensors.dtypes import parse_dtype
 from ulpwatch.tensors.layout import check_shape
-from ulpwatch.validation import Model
+from ulpwatch.validation import Label, Model
 
 
 def _number(value: Any) -> Any:
@@ -36,6 +36,7 @@ def _element(value: Any) -> Any:
     return value if isinstance(value, bool) else _number(value)
 
 
+DTypeName = Annotated[str, AfterValidator(lambda name: parse_dtype(name).name)]
 Number = Annotated[Any, PlainValidator(_number, json_schema_input_type=float | str)]
 Magnitude = Annotated[Any, PlainValidator(_magnitude, json_schema_input_type=float | str)]
 Element = Annotated[Any, PlainValidator(_element, json_schema_input_type=float | str | list[float | str])]
