@@ -7,17 +7,17 @@ from itertools import chain
 import numpy as np
 
 from ulpwatch.diagnose.causes import positions, values
-from ulpwatch.diagnose.causes.misplaced import mirrored, moved
-from ulpwatch.diagnose.causes.positions import Marks
-from ulpwatch.diagnose.causes.values import of_values
-from ulpwatch.diagnose.failure import Failure, Points
-from ulpwatch.diagnose.hypothesis import Hypothesis, explains, gives_way, length, likeliest
-from ulpwatch.diagnose.op_causes.families import family_of, of_op, other_function
-from ulpwatch.diagnose.op_causes.intermediates import find_overflow, narrowed
+from ulpwatch.diagnose.causes.misplaced import find_mirrored, find_misplaced
+from ulpwatch.diagnose.causes.positions import ErrorMask
+from ulpwatch.diagnose.causes.values import value_hypotheses
+from ulpwatch.diagnose.failure import Elements, Failure
+from ulpwatch.diagnose.hypothesis import Hypothesis, description_length, explains, likeliest, loses_to
+from ulpwatch.diagnose.op_causes.families import family_of, op_hypotheses, other_function
+from ulpwatch.diagnose.op_causes.intermediates import find_overflow, narrowed_intermediates
 from ulpwatch.diagnose.op_causes.overruns import low_rank_errors, unknown_terms
-from ulpwatch.diagnose.op_causes.precision import Narrowing
-from ulpwatch.diagnose.op_slice import Call, Crop, crop_of
-from ulpwatch.diagnose.wording import counted, finding, number
+from ulpwatch.diagnose.op_causes.precision import PrecisionAnalysis
+from ulpwatch.diagnose.op_slice import OpSlice, OpWithInputs, slice_op
+from ulpwatch.diagnose.wording import counted, finding, format_number
 from ulpwatch.ops.attention import Attention
 from ulpwatch.ops.base import Op
 from ulpwatch.ops.normalisation import Softmax
@@ -26,64 +26,65 @@ from ulpwatch.reference import OpCall
 from ulpwatch.report.model import Finding
 from ulpwatch.tensors.dtypes import is_complex
 
-Pattern = Callable[[Marks], Finding | None]
+Pattern = Callable[[ErrorMask], Finding | None]
 
-_POINTS_FITTED = 2**14
+_ELEMENTS_FITTED = 2**14
 _PATTERNS: tuple[Pattern, ...] = (
-    positions.tail,
-    positions.edge,
-    positions.periodic,
-    positions.tile,
-    positions.sparse,
+    positions.find_tail,
+    positions.find_edge,
+    positions.find_periodic,
+    positions.find_tile,
+    positions.find_sparse,
 )
 
 
-def diagnose(failure: Failure, posed: OpCall | None) -> list[Finding]:
-    """At least one finding."""
+def diagnose(failure: Failure, op_call: OpCall | None) -> list[Finding]:
+    """The findings for a failure, of which there is at least one. `op_call` is None if there was no op."""
     if not failure.actual.size:
         return [Finding("unknown", "The tensors are empty, so there is no error to explain.")]
     with np.errstate(all="ignore"):
-        found = _ranked(failure, _narrowing(failure, posed))
-        if not any(found) and failure.rules and "noise" not in failure.solution.aux_tensors:
+        found = _ranked_findings(failure, _analyse_op(failure, op_call))
+        if not any(found) and failure.rules and "noise" not in failure.reference.aux_tensors:
             # A rule that is too tight also rejects correct elements, which hide the fault's own.
-            found = _ranked(replace(failure, coarse=True), None)
+            found = _ranked_findings(replace(failure, only_gross=True), None)
     return [entry for entry in found if entry] or [_unknown(failure)]
 
 
-def _ranked(failure: Failure, narrowing: Narrowing | None) -> list[Finding | None]:
-    points = failure.points
-    overflow = narrowing and find_overflow(narrowing.crop, narrowing.stages)
-    nonfinite = values.nonfinite(failure, overflow.reason if overflow else "")
+def _ranked_findings(failure: Failure, analysis: PrecisionAnalysis | None) -> list[Finding | None]:
+    """Tries overflow, then hypotheses that reproduce the output, then patterns, then narrow arithmetic."""
+    elements = failure.elements
+    overflow = analysis and find_overflow(analysis.op_slice, analysis.intermediates)
+    nonfinite = values.find_nonfinite(failure, overflow.reason if overflow else "")
     if overflow and overflow.alone:
-        zeros = values.zeros(failure, overflow.reason) if overflow.everywhere else None
+        zeros = values.find_zeros(failure, overflow.reason) if overflow.everywhere else None
         return [nonfinite or zeros or overflow.finding]
-    if computed := _computed(failure, narrowing) or (narrowing and _other_axis(narrowing.crop)):
-        # The place of the errors then only reflects the data.
-        only_nonfinite = not np.isfinite(points.actual[points.wrong]).any()
+    if computed := _best_hypothesis(failure, analysis) or (analysis and _other_axis(analysis.op_slice)):
+        # A hypothesis explains the values, so any pattern in the errors' positions only reflects the data.
+        only_nonfinite = not np.isfinite(elements.actual[elements.wrong]).any()
         return [nonfinite, computed] if only_nonfinite else [computed, nonfinite]
-    observed = _observed(failure, nonfinite, narrowing.crop.op if narrowing else None)
+    observed = _observed_causes(failure, nonfinite, analysis.op_slice.op if analysis else None)
     causes = {found.cause for found in observed if found}
     # A narrow accumulator may spoil only the few sums that grow large.
-    if narrowing and causes <= {"nonfinite", "tile", "sparse"} and (narrow := narrowing.emulated()):
+    if analysis and causes <= {"nonfinite", "tile", "sparse"} and (narrow := analysis.emulated()):
         return [nonfinite, narrow]
-    if causes or narrowing is None:
+    if causes or analysis is None:
         return observed
-    if blocks := low_rank_errors(narrowing.crop):
-        # Rounding leaves no such order.
-        return [unknown_terms(narrowing.crop, blocks)]
-    return [narrowing.by_size() or other_function(narrowing.crop)]
+    if blocks := low_rank_errors(analysis.op_slice):
+        # Rounding errors do not have a low rank, so narrow arithmetic is ruled out.
+        return [unknown_terms(analysis.op_slice, blocks)]
+    return [analysis.by_size() or other_function(analysis.op_slice)]
 
 
-def _other_axis(crop: Crop) -> Finding | None:
-    """Softmax along another axis needs other rows, and so a crop of its own."""
-    op, inputs = crop.whole
-    if not isinstance(op, Softmax) or _says_nothing(crop.points):
+def _other_axis(op_slice: OpSlice) -> Finding | None:
+    """Tries softmax along each other axis. That needs other rows, and so a slice of its own."""
+    op, inputs = op_slice.whole
+    if not isinstance(op, Softmax) or _is_uninformative(op_slice.elements):
         return None
     for axis in set(range(inputs["x"].ndim)) - {op.axis % inputs["x"].ndim}:
-        if other := crop_of(crop.failure, Call(Softmax(axis=axis), inputs)):
+        if other := slice_op(op_slice.failure, OpWithInputs(Softmax(axis=axis), inputs)):
             clause = f"the output matches axis = {axis}, not {op.axis}"
-            if explains(other.points, Hypothesis("formula", clause, other.predict())):
-                return finding("formula", clause, other.examined)
+            if explains(other.elements, Hypothesis("formula", clause, other.predict())):
+                return finding("formula", clause, other.sample_size)
     return None
 
 
@@ -91,87 +92,93 @@ def _is_real(failure: Failure) -> bool:
     return failure.actual.dtype.kind not in "bc"
 
 
-def _narrowing(failure: Failure, posed: OpCall | None) -> Narrowing | None:
-    if posed is None or not _is_real(failure) or any(is_complex(x.dtype) for x in posed.inputs.values()):
+def _analyse_op(failure: Failure, op_call: OpCall | None) -> PrecisionAnalysis | None:
+    if op_call is None or not _is_real(failure) or any(is_complex(x.dtype) for x in op_call.inputs.values()):
         return None
-    crop = crop_of(failure, Call(posed.bound_op.op, posed.inputs))
+    op_slice = slice_op(failure, OpWithInputs(op_call.bound_op.op, op_call.inputs))
     # A slice that has none of the wrong elements cannot say what is wrong with them.
-    if crop is None or not len(crop.points) or crop.points.wrong.any() < failure.points.wrong.any():
+    if (
+        op_slice is None
+        or not len(op_slice.elements)
+        or op_slice.elements.wrong.any() < failure.elements.wrong.any()
+    ):
         return None
-    return Narrowing(crop, family_of(crop), posed)
+    return PrecisionAnalysis(op_slice, family_of(op_slice), op_call)
 
 
-def _computed(failure: Failure, narrowing: Narrowing | None) -> Finding | None:
+def _best_hypothesis(failure: Failure, analysis: PrecisionAnalysis | None) -> Finding | None:
     """The likeliest hypothesis that reproduces the output, wrong and right elements alike."""
     if not _is_real(failure):
         return None
-    points = failure.points.take(failure.points.telling(_POINTS_FITTED))
-    best = likeliest(points, of_values(points))
-    if narrowing and not _says_nothing(narrowing.crop.points):
-        crop = narrowing.crop
-        narrow = chain(narrowing.operands, narrowed(crop, narrowing.stages))
-        own = likeliest(crop.points, chain(of_op(crop, narrowing.family), narrow))
+    elements = failure.elements.take(failure.elements.balanced_subset(_ELEMENTS_FITTED))
+    best = likeliest(elements, value_hypotheses(elements))
+    if analysis and not _is_uninformative(analysis.op_slice.elements):
+        op_slice = analysis.op_slice
+        narrow = chain(analysis.operands, narrowed_intermediates(op_slice, analysis.intermediates))
+        of_op = likeliest(op_slice.elements, chain(op_hypotheses(op_slice, analysis.family), narrow))
         # A narrow sum that stops growing leaves what looks like a factor, or like lost terms.
-        if any(found and found.cause in ("scaled", "offset", "missing_term") for found in (best, own)):
-            own = likeliest(crop.points, chain([own] if own else [], narrowing.accumulators))
-        if own and _beats(crop.points, own, best):
-            best, points = own, crop.points
-            if len(points) > 1 and own.cause.endswith("_term") and not np.ptp(points.reference):
-                best = own._replace(
-                    clause=f"{own.clause}, though on constant data other faults give the same"
+        if any(found and found.cause in ("scaled", "offset", "missing_term") for found in (best, of_op)):
+            of_op = likeliest(op_slice.elements, chain([of_op] if of_op else [], analysis.accumulators))
+        if of_op and _beats(op_slice.elements, of_op, best):
+            best, elements = of_op, op_slice.elements
+            if len(elements) > 1 and of_op.cause.endswith("_term") and not np.ptp(elements.reference):
+                best = of_op._replace(
+                    clause=f"{of_op.clause}, though on constant data other faults give the same"
                 )
         if best and best.cause == "low_precision":
-            return narrowing.confirmed(best.clause)
-    # Many a mistake would give nothing but zeros, so such an output singles out none of them.
-    if best and best.cause != "flush_to_zero" and not points.actual.any():
+            return analysis.confirmed(best.clause)
+    # Many mistakes would give nothing but zeros, so such an output singles out none of them.
+    if best and best.cause != "flush_to_zero" and not elements.actual.any():
         return None
-    examined = None if len(points) == failure.actual.size else len(points)
-    return best and finding(best.cause, best.clause, examined)
+    sample_size = None if len(elements) == failure.actual.size else len(elements)
+    return best and finding(best.cause, best.clause, sample_size)
 
 
-def _beats(points: Points, own: Hypothesis, best: Hypothesis | None) -> bool:
-    """`best` was fitted to other points, so its kind is fitted again to these."""
-    if best is None or own.yields_to is not None:
-        return best is None or gives_way(best, own)
-    rivals = (rival for rival in of_values(points) if rival.cause == best.cause)
-    return all(length(points, own) < length(points, rival) for rival in rivals)
+def _beats(elements: Elements, of_op: Hypothesis, best: Hypothesis | None) -> bool:
+    """Whether the op's hypothesis beats `best`, whose kind is refitted to these elements for a fair test."""
+    if best is None or of_op.yields_to is not None:
+        return best is None or loses_to(best, of_op)
+    rivals = (rival for rival in value_hypotheses(elements) if rival.cause == best.cause)
+    return all(description_length(elements, of_op) < description_length(elements, rival) for rival in rivals)
 
 
-def _says_nothing(points: Points) -> bool:
-    """Many a mistake in an op would give nothing but NaN, or one value where several are due."""
+def _is_uninformative(elements: Elements) -> bool:
+    """Whether the output is all non-finite, or wrongly constant. Many mistakes would give that."""
     return bool(
-        not np.isfinite(points.actual).any() or np.ptp(points.actual) == 0 != np.ptp(points.reference)
+        not np.isfinite(elements.actual).any() or np.ptp(elements.actual) == 0 != np.ptp(elements.reference)
     )
 
 
-def _observed(failure: Failure, nonfinite: Finding | None, op: Op | None) -> list[Finding | None]:
+def _observed_causes(failure: Failure, nonfinite: Finding | None, op: Op | None) -> list[Finding | None]:
     """Where the wrong elements are, what they hold, and where that came from."""
-    pattern, place = _place(failure)
+    pattern, place = _spatial_pattern(failure)
     # Whatever their fault, rope leaves the first token right, and causal attention the first query.
     first = (
         None
         if place
-        else positions.all_but_first(failure, thin=op is not None and not isinstance(op, Rope | Attention))
+        else positions.find_all_but_first(
+            failure, thin=op is not None and not isinstance(op, Rope | Attention)
+        )
     )
-    if zeros := values.zeros(failure):
-        points = failure.points
-        if not points.actual.any() or np.mean(points.reference == 0) > 0.5:
+    if zeros := values.find_zeros(failure):
+        elements = failure.elements
+        if not elements.actual.any() or np.mean(elements.reference == 0) > 0.5:
             # The errors then only show where the reference is not zero.
             return [nonfinite, zeros, first]
-        # A block is only where the zeros are, but a partial tile, a period or a race says why.
-        telling = pattern in (positions.tail, positions.periodic, positions.sparse)
-        return [nonfinite, place, zeros] if telling else [nonfinite, zeros, place or first]
-    if reflected := mirrored(failure):
+        # A block only says where the zeros are, but a partial tile, a period or a race says why.
+        says_why = pattern in (positions.find_tail, positions.find_periodic, positions.find_sparse)
+        return [nonfinite, place, zeros] if says_why else [nonfinite, zeros, place or first]
+    if reflected := find_mirrored(failure):
         return [nonfinite, reflected]
-    if move := moved(failure):
+    if move := find_misplaced(failure):
         return [nonfinite, move, place] if move.cause == "transposed" else [nonfinite, place, move]
     return [nonfinite, place or first]
 
 
-def _place(failure: Failure) -> tuple[Pattern | None, Finding | None]:
-    for marks in Marks.candidates(failure):
-        for pattern in _PATTERNS if marks.share(marks.marked) < 0.9 else ():
-            if found := pattern(marks):
+def _spatial_pattern(failure: Failure) -> tuple[Pattern | None, Finding | None]:
+    for mask in ErrorMask.candidates(failure):
+        for pattern in _PATTERNS if mask.share(mask.flagged) < 0.9 else ():
+            if found := pattern(mask):
                 return pattern, found
     return None, None
 
@@ -179,8 +186,8 @@ def _place(failure: Failure) -> tuple[Pattern | None, Finding | None]:
 def _unknown(failure: Failure) -> Finding:
     report = failure.report
     rejected = max(check.failures or 0 for check in report.checks)
-    elements = counted(report.stats.count, "element")
-    facts = f"{rejected:,} of {elements} rejected" if rejected else f"a test of all {elements} failed"
+    total = counted(report.stats.count, "element")
+    facts = f"{rejected:,} of {total} rejected" if rejected else f"a test of all {total} failed"
     if report.stats.finite:
-        facts += f", with errors of up to {number(report.stats.max_abs)}"
+        facts += f", with errors of up to {format_number(report.stats.max_abs)}"
     return Finding("unknown", f"No known cause fits: {facts}.")

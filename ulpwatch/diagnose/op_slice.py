@@ -1,4 +1,4 @@
-"""A bounded slice of a problem, on which hypotheses are recomputed."""
+"""A slice of an op's inputs and output that is small enough to recompute for every hypothesis."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulpwatch.diagnose.failure import Failure, Points, distinct, spread
+from ulpwatch.diagnose.failure import Elements, Failure, random_subset, sorted_unique
 from ulpwatch.ops.activations import Glu
 from ulpwatch.ops.attention import Attention
 from ulpwatch.ops.base import Op, Types, with_rank
@@ -22,12 +22,16 @@ from ulpwatch.ops.rope import Rope
 from ulpwatch.tensors.dtypes import Array, Index, Shape, Tensors, dtype_of, widen
 from ulpwatch.tensors.layout import TensorType
 
-# The most values that one of a crop's inputs holds, and the most elements in its output.
-TERMS = 2**18
-_ELEMENTS = 2**14
+# The most values in one of a slice's inputs, and the most elements in its output.
+MAX_TERMS = 2**18
+_MAX_ELEMENTS = 2**14
+
+_BY_ELEMENT = Unary | Binary | Glu | Reduction | SumRows | Mean | Conv2d | Matmul | MulMatId
 
 
-class Call(NamedTuple):
+class OpWithInputs(NamedTuple):
+    """An op and the tensors to apply it to. `wide` has them in float64, apart from indices."""
+
     op: Op
     inputs: Tensors
 
@@ -41,16 +45,19 @@ class Call(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Crop:
-    """`cut` turns `whole` into a smaller call, whose result is the output's elements `numbers`."""
+class OpSlice:
+    """`cut` turns the `whole` op into a smaller one, whose result is the output's elements `numbers`.
+
+    `call`, `op`, `inputs` and `wide` all belong to the smaller one.
+    """
 
     failure: Failure
-    whole: Call
-    cut: Callable[[Call], Call]
+    whole: OpWithInputs
+    cut: Callable[[OpWithInputs], OpWithInputs]
     numbers: Array
 
     @cached_property
-    def call(self) -> Call:
+    def call(self) -> OpWithInputs:
         return self.cut(self.whole)
 
     @property
@@ -66,78 +73,87 @@ class Crop:
         return self.call.wide
 
     @cached_property
-    def points(self) -> Points:
+    def elements(self) -> Elements:
+        """The slice's elements that were judged. Every prediction is compared with these."""
         return self.failure.at(self.numbers[self._judged])
 
     @cached_property
-    def stored(self) -> Array:
+    def raw_actual(self) -> Array:
+        """The kernel's output over the whole slice, in the shape of `numbers`."""
         actual = np.atleast_1d(self.failure.actual)
         values = actual[np.unravel_index(self.numbers.ravel(), actual.shape)]
         return np.asarray(values.astype(dtype_of(actual)).reshape(self.numbers.shape))
 
     @property
-    def examined(self) -> int | None:
-        """How many points there are, if they are not the whole output."""
-        return None if len(self.points) == self.failure.actual.size else len(self.points)
+    def sample_size(self) -> int | None:
+        """The number of `elements`, or None if they are the whole output."""
+        return None if len(self.elements) == self.failure.actual.size else len(self.elements)
 
-    def flat(self, result: Array) -> Array:
-        """A result of the crop, at its points."""
+    def at_elements(self, result: Array) -> Array:
+        """Picks the values at `elements` from a result for the whole slice."""
         return np.asarray(np.reshape(result, self.numbers.shape)[self._judged])
 
     def predict(self, op: Op | None = None, **changed: Array) -> Array:
-        return self.flat((op or self.op).reference({**self.wide, **changed}))
+        """The reference at `elements`, with another op or with some of the slice's inputs replaced."""
+        return self.at_elements((op or self.op).reference({**self.wide, **changed}))
 
     def predict_whole(self, op: Op | None = None, **changed: Array) -> Array:
-        """As `predict`, with the change made before the cut."""
-        call = self.cut(Call(op or self.whole.op, {**self.whole.inputs, **changed}))
-        return self.flat(call.op.reference(call.wide))
+        """As `predict`, but the replacements are for the whole op, and are cut afterwards."""
+        call = self.cut(OpWithInputs(op or self.whole.op, {**self.whole.inputs, **changed}))
+        return self.at_elements(call.op.reference(call.wide))
 
     @cached_property
     def _judged(self) -> Array:
         return self.failure.was_judged(self.numbers)
 
 
-def crop_of(failure: Failure, whole: Call) -> Crop | None:
-    """None for a plugin's op, of which nothing is known, and where one element alone needs too much."""
+def slice_op(failure: Failure, whole: OpWithInputs) -> OpSlice | None:
+    """A slice around the failure's wrong elements.
+
+    None for a plugin's op, whose structure is unknown, and where a single element needs too many terms.
+    """
     op, inputs = whole
     if not type(op).__module__.startswith("ulpwatch.ops.") or any(not x.size for x in inputs.values()):
         return None
     if isinstance(op, Softmax | SoftMax | Norm | PadReflect1d | Rope):
-        return _rows(failure, whole)
+        return _slice_rows(failure, whole)
     if isinstance(op, Attention):
-        return _queries(failure, whole, op)
+        return _slice_queries(failure, whole, op)
     if isinstance(op, Mean | Reduction):
         terms = inputs["x"].size // failure.actual.size
     else:
         terms = op.dot_length(whole.types) or 1
-    if terms <= TERMS:
-        numbers = failure.points.numbers[failure.points.telling(min(TERMS // terms, _ELEMENTS))]
-        cut = partial(elements, np.unravel_index(numbers, failure.shape), failure.actual.shape)
+    if terms <= MAX_TERMS:
+        numbers = failure.elements.numbers[
+            failure.elements.balanced_subset(min(MAX_TERMS // terms, _MAX_ELEMENTS))
+        ]
+        cut = partial(select_elements, np.unravel_index(numbers, failure.shape), failure.actual.shape)
         if isinstance(op, _BY_ELEMENT) or op.at(inputs, np.unravel_index(numbers[:1], failure.shape)):
-            return Crop(failure, whole, cut, numbers)
-    if max(failure.actual.size, *(x.size for x in inputs.values())) <= _ELEMENTS:
-        return Crop(failure, whole, lambda call: call, np.arange(failure.actual.size).reshape(failure.shape))
+            return OpSlice(failure, whole, cut, numbers)
+    if max(failure.actual.size, *(x.size for x in inputs.values())) <= _MAX_ELEMENTS:
+        return OpSlice(
+            failure, whole, lambda call: call, np.arange(failure.actual.size).reshape(failure.shape)
+        )
     return None
 
 
-_BY_ELEMENT = Unary | Binary | Glu | Reduction | SumRows | Mean | Conv2d | Matmul | MulMatId
-
-
-def elements(index: Index, shape: Shape, call: Call) -> Call:
-    """A call whose flattened result is these elements of an output of that shape."""
+def select_elements(index: Index, shape: Shape, call: OpWithInputs) -> OpWithInputs:
+    """A smaller op whose flattened result is the elements at `index` of an output of this shape."""
     op, x = call
     if isinstance(op, Unary | Binary | Glu):
-        return Call(op, {name: np.broadcast_to(values, shape or (1,))[index] for name, values in x.items()})
+        return OpWithInputs(
+            op, {name: np.broadcast_to(values, shape or (1,))[index] for name, values in x.items()}
+        )
     if isinstance(op, Reduction):
-        return Call(type(op)(), {"x": np.atleast_2d(np.moveaxis(x["x"], op.axis, -1))[index]})
+        return OpWithInputs(type(op)(), {"x": np.atleast_2d(np.moveaxis(x["x"], op.axis, -1))[index]})
     if isinstance(op, SumRows | Mean):
-        return Call(op, {"x": np.atleast_2d(x["x"][index[:-1]])})
+        return OpWithInputs(op, {"x": np.atleast_2d(x["x"][index[:-1]])})
     if isinstance(op, Conv2d):
-        return _windows(op, x, index)
+        return _conv_as_dot_products(op, x, index)
     if isinstance(op, MulMatId):
         tokens, slots, rows = index
         a, b = x["a"][x["ids"][tokens, slots], rows], x["b"][tokens, slots % x["b"].shape[1]]
-        return Call(Matmul(), {"a": a[:, None, :], "b": b[:, :, None]})
+        return OpWithInputs(Matmul(), {"a": a[:, None, :], "b": b[:, :, None]})
     if isinstance(op, Matmul) and min(x["a"].ndim, x["b"].ndim) == 1:
         a, b, zero = x["a"], x["b"], np.zeros_like(index[0])
         index = index if shape else ()
@@ -148,10 +164,10 @@ def elements(index: Index, shape: Shape, call: Call) -> Call:
         x = {"a": a, "b": b}
     smaller = op.at(x, index)
     assert smaller is not None
-    return Call(*smaller)
+    return OpWithInputs(*smaller)
 
 
-def _windows(op: Conv2d, x: Tensors, index: Index) -> Call:
+def _conv_as_dot_products(op: Conv2d, x: Tensors, index: Index) -> OpWithInputs:
     """Each element as a dot product. The bias is its first term."""
     image, weight = x["x"], x["weight"]
     batch, *place, channel = index
@@ -169,66 +185,68 @@ def _windows(op: Conv2d, x: Tensors, index: Index) -> Call:
         bias = np.broadcast_to(x["bias"], weight.shape[:1])[channel, None]
         b = b if bias.dtype == b.dtype else widen(b)
         a, b = np.hstack([np.ones_like(a[:, :1]), a]), np.hstack([bias.astype(b.dtype), b])
-    return Call(Matmul(), {"a": a[:, None, :], "b": b[:, :, None]})
+    return OpWithInputs(Matmul(), {"a": a[:, None, :], "b": b[:, :, None]})
 
 
-def _chosen(failure: Failure, groups: Array, most: int) -> Array:
-    """Up to `most` of the groups that the failure's points are in, half of them with a wrong one."""
-    wrong = spread(distinct(groups[failure.points.wrong]), (most + 1) // 2)
-    others = distinct(groups)
-    return distinct(np.concatenate([wrong, spread(others[~np.isin(others, wrong)], most - len(wrong))]))
+def _choose_groups(failure: Failure, groups: Array, most: int) -> Array:
+    """Up to `most` rows or heads, half of them with a wrong element. `groups` has each element's."""
+    wrong = random_subset(sorted_unique(groups[failure.elements.wrong]), (most + 1) // 2)
+    others = sorted_unique(groups)
+    return sorted_unique(
+        np.concatenate([wrong, random_subset(others[~np.isin(others, wrong)], most - len(wrong))])
+    )
 
 
-def _rows(failure: Failure, whole: Call) -> Crop | None:
+def _slice_rows(failure: Failure, whole: OpWithInputs) -> OpSlice | None:
     shape = failure.shape
     axis = whole.op.axis % len(shape) if isinstance(whole.op, Softmax) else len(shape) - 1
     length, stride = shape[axis], math.prod(shape[axis + 1 :])
-    if length > TERMS // 2:
+    if length > MAX_TERMS // 2:
         return None
-    numbers = failure.points.numbers
-    most = max(1, min(max(2 * _ELEMENTS // length, 8), TERMS // 2 // length))
-    starts = _chosen(failure, numbers - numbers // stride % length * stride, most)
+    numbers = failure.elements.numbers
+    most = max(1, min(max(2 * _MAX_ELEMENTS // length, 8), MAX_TERMS // 2 // length))
+    starts = _choose_groups(failure, numbers - numbers // stride % length * stride, most)
     index = list(np.unravel_index(starts, shape))
     del index[axis]
     numbers = starts[:, None] + np.arange(length) * stride
-    return Crop(failure, whole, partial(_cut_rows, tuple(index), axis), numbers)
+    return OpSlice(failure, whole, partial(_cut_rows, tuple(index), axis), numbers)
 
 
-def _cut_rows(index: Index, axis: int, call: Call) -> Call:
+def _cut_rows(index: Index, axis: int, call: OpWithInputs) -> OpWithInputs:
     op, x = call
     rows = np.atleast_2d(np.moveaxis(x["x"], axis, -1)[index])
     if isinstance(op, Rope):
-        return Call(op, {**x, "x": rows[:, None], "positions": x["positions"][index[-2]]})
+        return OpWithInputs(op, {**x, "x": rows[:, None], "positions": x["positions"][index[-2]]})
     if isinstance(op, SoftMax) and "mask" in x:
         # Each row takes its head's slope along, in its mask.
         mask = with_rank(x["mask"], x["x"].ndim)
         masks = widen(np.atleast_2d(mask[tuple(map(np.mod, index, mask.shape))]))
         slopes = op.slopes(x["x"].shape[-3])[index[-2], None] if len(index) > 1 else op.slopes(1)
-        return Call(SoftMax(scale=op.scale), {"x": rows, "mask": masks * slopes})
-    return Call(Softmax() if isinstance(op, Softmax) else op, {**x, "x": rows})
+        return OpWithInputs(SoftMax(scale=op.scale), {"x": rows, "mask": masks * slopes})
+    return OpWithInputs(Softmax() if isinstance(op, Softmax) else op, {**x, "x": rows})
 
 
-def _queries(failure: Failure, whole: Call, op: Attention) -> Crop | None:
-    """Some heads, with a run of their queries. Under a mask it starts at the first, to keep its place."""
+def _slice_queries(failure: Failure, whole: OpWithInputs, op: Attention) -> OpSlice | None:
+    """Some heads, with a run of their queries, chosen so that a causal mask keeps its alignment."""
     q, k, v = _with_heads(whole)
     queries, keys, width = q.shape[-2], k.shape[-2], v.shape[-1]
     widest = max(width, q.shape[-1])
-    count = min(queries, TERMS // 2 // keys, 2 * _ELEMENTS // widest)
-    if keys * widest > 4 * TERMS or not count:
+    count = min(queries, MAX_TERMS // 2 // keys, 2 * _MAX_ELEMENTS // widest)
+    if keys * widest > 4 * MAX_TERMS or not count:
         return None
-    most = max(1, min(TERMS // 2 // (keys * max(count, widest)), 2 * _ELEMENTS // (count * widest)))
-    heads = _chosen(failure, failure.points.numbers // (queries * width), most)
+    most = max(1, min(MAX_TERMS // 2 // (keys * max(count, widest)), 2 * _MAX_ELEMENTS // (count * widest)))
+    heads = _choose_groups(failure, failure.elements.numbers // (queries * width), most)
     run = slice(queries - count, queries) if op.causal and op.align == "bottom_right" else slice(count)
     numbers = (heads[:, None] * queries + np.arange(queries)[run])[..., None] * width + np.arange(width)
-    return Crop(failure, whole, partial(_cut_queries, heads, run), numbers)
+    return OpSlice(failure, whole, partial(_cut_queries, heads, run), numbers)
 
 
-def _cut_queries(heads: Array, run: slice, call: Call) -> Call:
+def _cut_queries(heads: Array, run: slice, call: OpWithInputs) -> OpWithInputs:
     q, k, v = _with_heads(call)
     *batch, head = np.unravel_index(heads, q.shape[:-2])
     shared = (*batch, head * k.shape[-3] // q.shape[-3])
-    return Call(call.op, {"q": q[..., run, :][(*batch, head)], "k": k[shared], "v": v[shared]})
+    return OpWithInputs(call.op, {"q": q[..., run, :][(*batch, head)], "k": k[shared], "v": v[shared]})
 
 
-def _with_heads(call: Call) -> list[Array]:
+def _with_heads(call: OpWithInputs) -> list[Array]:
     return [with_rank(call.inputs[name], 3) for name in call.op.inputs]

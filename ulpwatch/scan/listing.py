@@ -21,17 +21,17 @@ from ulpwatch.tensors.layout import flat_piece, row_major_pieces
 LogLength = Annotated[StrictInt, Field(ge=0, le=MAX_LISTED_ELEMENTS)]
 
 
-def pointwise_listing(actual: Array, solution: Reference, sample: Sample, selection: Selection) -> Json:
+def pointwise_listing(actual: Array, reference: Reference, sample: Sample, selection: Selection) -> Json:
     """The rejected elements, or all, in memory order. The tensors are flat if they are a sample."""
-    rules = [rule for rule in solution.rules if isinstance(rule, ElementRule)]
+    rules = [rule for rule in reference.rules if isinstance(rule, ElementRule)]
     cap = MAX_LISTED_ELEMENTS if selection.print_max in (None, -1) else selection.print_max or 0
     order = sample.layout.axes_fastest_first[::-1] if sample.index is None else (0,)
-    actual, expected = actual.transpose(order), solution.expected.transpose(order)
+    actual, expected = actual.transpose(order), reference.expected.transpose(order)
     entries: list[Json] = []
     eligible = 0
     for start, index in row_major_pieces(actual.shape, BLOCK_ELEMENTS) if rules else ():
         aux_tensors = {
-            name: flat_piece(aux.transpose(order), index) for name, aux in solution.aux_tensors.items()
+            name: flat_piece(aux.transpose(order), index) for name, aux in reference.aux_tensors.items()
         }
         block = make_block(flat_piece(actual, index), flat_piece(expected, index), aux_tensors)
         severity = np.zeros(block.actual.size)

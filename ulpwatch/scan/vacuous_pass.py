@@ -30,16 +30,16 @@ _ADVICE = {
 
 
 def withhold_vacuous_pass(
-    report: Report, solution: Reference, posed: OpCall | None, index: Index | None
+    report: Report, reference: Reference, op_call: OpCall | None, index: Index | None
 ) -> Report:
     """Marks `auto` as unchecked, with the reason and advice, if its pass says nothing."""
     auto = next((check for check in report.checks if check.rule == "auto"), None)
     if auto is None or not report.passed or all(warning.code != "vacuous" for warning in report.warnings):
         return report
     with np.errstate(all="ignore"):
-        size = _largest(solution.expected, solution.aux_tensors.get("noise.flush"))
+        size = _largest(reference.expected, reference.aux_tensors.get("noise.flush"))
         if size <= _nearly_zero(DTYPES[report.dtype]) or size <= _CANCELLED * _usual_size(
-            solution, posed, index
+            reference, op_call, index
         ):
             return report
     terms = auto.details["terms"]
@@ -71,14 +71,14 @@ def _nearly_zero(dtype: DType) -> float:
     return max(underflow, 2 * format_of(dtype).smallest_subnormal)
 
 
-def _usual_size(solution: Reference, posed: OpCall | None, index: Index | None) -> float:
+def _usual_size(reference: Reference, op_call: OpCall | None, index: Index | None) -> float:
     """The output's size for inputs like these. Scaling each at random keeps them from cancelling exactly."""
-    if posed is None:
-        return _largest(solution.aux_tensors["response"])
+    if op_call is None:
+        return _largest(reference.aux_tensors["response"])
     stream = np.random.default_rng(0)
     inputs = {
         name: x if is_integer(x.dtype) else round_to(widen(x) * stream.random(x.shape), dtype_of(x))
-        for name, x in posed.inputs.items()
+        for name, x in op_call.inputs.items()
     }
-    request = replace(posed.request, index=index and tuple(map(np.asarray, index)))
-    return _largest(compute_reference(posed.bound_op, inputs, [NoCheck()], request).expected)
+    request = replace(op_call.request, index=index and tuple(map(np.asarray, index)))
+    return _largest(compute_reference(op_call.bound_op, inputs, [NoCheck()], request).expected)

@@ -1,4 +1,4 @@
-"""The causes that the guarded buffers prove, and their place among the others."""
+"""The causes that guard zones prove: stray writes, stray reads and unwritten elements."""
 
 import math
 from collections.abc import Sequence
@@ -13,14 +13,15 @@ _PLACES = {
     "inside": "in the output's padding",
     "after": "past the end of the output",
 }
-_PLACE_CAUSES = ("tail", "periodic", "tile", "sparse")
-_NO_LEFTOVERS = UnwrittenCounts()
+_SPATIAL_CAUSES = ("tail", "periodic", "tile", "sparse")
+_NONE_UNWRITTEN = UnwrittenCounts()
 
 
-def with_buffer_findings(report: Report, leftovers: UnwrittenCounts = _NO_LEFTOVERS) -> Report:
-    if any(leftovers):
-        report = _with_leftovers(report, leftovers)
-    proven = [_stray(name, zone) for name, zone in (report.guards or {}).items() if zone.errors]
+def with_buffer_findings(report: Report, counts: UnwrittenCounts = _NONE_UNWRITTEN) -> Report:
+    """The report with findings for its stray writes and unwritten elements put first."""
+    if any(counts):
+        report = _with_unwritten(report, counts)
+    proven = [_stray_write_finding(name, zone) for name, zone in (report.guards or {}).items() if zone.errors]
     proven += [
         Finding(
             "input_modified",
@@ -32,14 +33,14 @@ def with_buffer_findings(report: Report, leftovers: UnwrittenCounts = _NO_LEFTOV
 
 
 def prepend_findings(report: Report, proven: Sequence[Finding]) -> Report:
-    """Puts these findings before the report's own. `unknown` never stands beside a cause."""
+    """Puts these findings before the report's own, and drops `unknown`."""
     if not proven:
         return report
     return replace(report, findings=[*proven, *(x for x in report.findings if x.cause != "unknown")])
 
 
 def with_stray_read(report: Report, count: int, is_extra_term: bool) -> Report:
-    """`count` elements are NaN only while the inputs lie in NaN."""
+    """Adds the finding that `count` elements are NaN only when the inputs are surrounded by NaN."""
     spoiled = f"the NaN that lies there reached {counted(count, 'element')}"
     if is_extra_term:
         message = f"The sum reads past its operands: {spoiled}, and it passes with zeros there."
@@ -49,10 +50,10 @@ def with_stray_read(report: Report, count: int, is_extra_term: bool) -> Report:
     )
 
 
-def _with_leftovers(report: Report, leftovers: UnwrittenCounts) -> Report:
-    count, size = sum(leftovers), math.prod(report.shape)
-    if leftovers.read_first:
-        # What else looks unwritten had zero added to it.
+def _with_unwritten(report: Report, counts: UnwrittenCounts) -> Report:
+    count, size = sum(counts), math.prod(report.shape)
+    if counts.read_first:
+        # Any element that looks unwritten was then also read, and had zero added to it.
         message = f"The kernel read {count:,} of the output's {size:,} elements before it had written them."
         finding = Finding("reads_output", message)
     else:
@@ -62,12 +63,12 @@ def _with_leftovers(report: Report, leftovers: UnwrittenCounts) -> Report:
     unmatched = report.stats.nonfinite_mismatches
     others = [x for x in report.findings if x.cause != "nonfinite" or count < unmatched]
     if count >= max(unmatched, *(check.failures or 0 for check in report.checks)):
-        # Nothing else is wrong, so any other cause was only read into the poison.
-        others = [x for x in others if x.cause in _PLACE_CAUSES]
+        # Nothing else is wrong, so any other cause was only a pattern seen in the poison.
+        others = [x for x in others if x.cause in _SPATIAL_CAUSES]
     return prepend_findings(replace(report, findings=others), [finding])
 
 
-def _stray(name: str, zone: GuardZone) -> Finding:
+def _stray_write_finding(name: str, zone: GuardZone) -> Finding:
     count = counted(zone.errors, "element")
     first = f", from offset {zone.writes[0].offset:,}" if zone.writes else ""
     return Finding("out_of_bounds", f"The kernel wrote {count} {_PLACES[name]}{first}.")

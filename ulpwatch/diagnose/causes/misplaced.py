@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulpwatch.diagnose.failure import Failure, Points, spread
+from ulpwatch.diagnose.failure import Elements, Failure, random_subset
 from ulpwatch.diagnose.wording import counted, finding
 from ulpwatch.report.model import Finding
 from ulpwatch.tensors.dtypes import Array, Shape, widen
 
+# A move is first tried on this many wrong elements, and then confirmed on up to `_CHECKED`.
 _PROBES = 24
 _CHECKED = 2**12
 _SHIFTS = np.array([sign * size for size in (*range(1, 65), 128, 256, 512, 1024) for sign in (1, -1)])
@@ -20,7 +21,10 @@ _TILES = (2, 4, 8, 16, 32, 64)
 
 
 class _Move(NamedTuple):
-    """`source` gives the number of the reference's element that each element holds, or -1 if it has none."""
+    """A guess at where each element's value came from.
+
+    `source` maps element numbers to the numbers in the reference, with -1 for an element that has none.
+    """
 
     cause: str
     clause: str
@@ -28,58 +32,67 @@ class _Move(NamedTuple):
 
 
 class _Line(NamedTuple):
+    """An axis of the tensor, or the whole tensor flattened, along which values may have moved."""
+
     name: str
     length: int
     stride: int
 
 
-def moved(failure: Failure) -> Finding | None:
+def find_misplaced(failure: Failure) -> Finding | None:
+    """Finds a transposition, a shift, a shuffle or a wrong row pitch."""
     return _first_confirmed(failure, _moves)
 
 
-def mirrored(failure: Failure) -> Finding | None:
-    """What a reflection that repeats the edge leaves at both ends of each row."""
+def find_mirrored(failure: Failure) -> Finding | None:
+    """Finds the shift that a reflection leaves at both ends of each row if it repeats the edge."""
     columns = failure.shape[-1]
     line = _Line(f"along axis {len(failure.shape) - 1}", columns, 1)
     source = partial(_along, line, lambda place: place + np.sign(columns - 1 - 2 * place))
     move = _Move("shifted", f"from 1 place nearer the middle {line.name}", source)
-    places = failure.points.numbers[failure.points.wrong] % columns
+    places = failure.elements.numbers[failure.elements.wrong] % columns
     at_both_ends = 0 in places and columns - 1 in places
     return _first_confirmed(failure, lambda *_: [move]) if at_both_ends else None
 
 
-def _first_confirmed(failure: Failure, moves: Callable[[Failure, Points], Iterable[_Move]]) -> Finding | None:
-    if failure.index is not None or failure.points.wrong.sum() < 2:
+def _first_confirmed(
+    failure: Failure, moves: Callable[[Failure, Elements], Iterable[_Move]]
+) -> Finding | None:
+    if failure.index is not None or failure.elements.wrong.sum() < 2:
         return None
-    wrong = failure.points.take(spread(np.flatnonzero(failure.points.wrong), _CHECKED))
-    probes = wrong.take(spread(np.arange(len(wrong)), _PROBES))
-    sample = None if failure.complete and len(wrong) == failure.points.wrong.sum() else len(wrong)
+    wrong = failure.elements.take(random_subset(np.flatnonzero(failure.elements.wrong), _CHECKED))
+    probes = wrong.take(random_subset(np.arange(len(wrong)), _PROBES))
+    sample = None if failure.has_all_wrong and len(wrong) == failure.elements.wrong.sum() else len(wrong)
     for move in moves(failure, probes):
-        promising = _held(failure, probes, move.source(probes.numbers)).mean() >= 0.5
-        if promising and _confirmed(failure, wrong, move):
+        promising = _matches_source(failure, probes, move.source(probes.numbers)).mean() >= 0.5
+        if promising and _is_confirmed(failure, wrong, move):
             return finding(move.cause, f"the wrong elements hold the reference {move.clause}", sample)
     return None
 
 
-def _held(failure: Failure, points: Points, sources: Array) -> Array:
-    """Whether each point holds the value at its source, to within a small part of its error."""
-    values = widen(failure.solution.expected[np.unravel_index(np.maximum(sources, 0), failure.shape)])
-    error = np.where(points.block.finite, points.block.error, 0)
-    allowed = np.maximum(error / 32, np.clip(error / 2, points.unit, 4 * points.unit))
-    return np.asarray((sources >= 0) & (np.abs(points.actual - values) <= allowed))
+def _matches_source(failure: Failure, elements: Elements, sources: Array) -> Array:
+    """Whether each element holds the value at its source, to within a small part of its error."""
+    values = widen(failure.reference.expected[np.unravel_index(np.maximum(sources, 0), failure.shape)])
+    error = np.where(elements.block.finite, elements.block.error, 0)
+    allowed = np.maximum(error / 32, np.clip(error / 2, elements.allowance, 4 * elements.allowance))
+    return np.asarray((sources >= 0) & (np.abs(elements.actual - values) <= allowed))
 
 
-def _confirmed(failure: Failure, wrong: Points, move: _Move) -> bool:
+def _is_confirmed(failure: Failure, wrong: Elements, move: _Move) -> bool:
+    """Whether 95% of the wrong elements match their source, at odds of 2**18 to 1 against chance.
+
+    The chance of one match is measured with random sources.
+    """
     sources = move.source(wrong.numbers)
     if move.cause == "shifted" and np.ptp(wrong.actual.real) == 0:
         return False
-    held, possible = int(_held(failure, wrong, sources).sum()), int(np.count_nonzero(sources >= 0))
+    held, possible = int(_matches_source(failure, wrong, sources).sum()), int(np.count_nonzero(sources >= 0))
     anywhere = np.random.default_rng(0).integers(failure.actual.size, size=(8, len(wrong)))
-    chance = max(float(_held(failure, wrong, anywhere).mean()), 1 / 64)
+    chance = max(float(_matches_source(failure, wrong, anywhere).mean()), 1 / 64)
     return held >= 0.95 * possible and chance < 0.75 and -held * math.log2(chance) >= 18
 
 
-def _moves(failure: Failure, probes: Points) -> Iterator[_Move]:
+def _moves(failure: Failure, probes: Elements) -> Iterator[_Move]:
     shape = failure.shape
     yield from _transposes(shape)
     lines = [
@@ -89,7 +102,7 @@ def _moves(failure: Failure, probes: Points) -> Iterator[_Move]:
     ]
     for line in lines + ([_Line("in row-major order", math.prod(shape), 1)] if len(lines) > 1 else []):
         shifts = _SHIFTS[np.abs(_SHIFTS) < line.length]
-        matches = _held(failure, probes, _shifted(line, shifts[:, None], probes.numbers))
+        matches = _matches_source(failure, probes, _shifted(line, shifts[:, None], probes.numbers))
         shift = int(shifts[matches.sum(1).argmax()])
         way = "later" if shift > 0 else "earlier"
         clause = f"from {counted(abs(shift), 'place')} {way} {line.name}"
@@ -101,7 +114,7 @@ def _moves(failure: Failure, probes: Points) -> Iterator[_Move]:
 
 
 def _pitches(width: int, size: int) -> Iterator[_Move]:
-    """A leading dimension that is not the row's length."""
+    """Moves that come from a leading dimension other than the row's length."""
     pitches = {width - 1, width + 1, size // width} | {width + -width % tile for tile in _TILES}
     for pitch in sorted(pitches - {width}):
         for verb, source in (("written", (pitch, width)), ("read", (width, pitch))):

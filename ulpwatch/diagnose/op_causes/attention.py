@@ -7,11 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from ulpwatch.diagnose.failure import spread
+from ulpwatch.diagnose.failure import random_subset
 from ulpwatch.diagnose.hypothesis import Hypothesis
-from ulpwatch.diagnose.op_causes.intermediates import Stage
-from ulpwatch.diagnose.op_causes.sums import likeliest_lost
-from ulpwatch.diagnose.op_slice import Crop
+from ulpwatch.diagnose.op_causes.intermediates import Intermediate
+from ulpwatch.diagnose.op_causes.sums import likeliest_terms
+from ulpwatch.diagnose.op_slice import OpSlice
 from ulpwatch.ops.attention import Attention
 from ulpwatch.ops.normalisation import below_maximum, softmax
 from ulpwatch.tensors.dtypes import Array, widen
@@ -20,19 +20,19 @@ _LARGEST_COPY = 2**24
 
 
 @dataclass(frozen=True)
-class Heads:
-    """Under a mask, query i sees the keys up to i + reach."""
+class AttentionFamily:
+    """Under a causal mask, query i sees the keys up to i + diagonal."""
 
-    crop: Crop
+    op_slice: OpSlice
     op: Attention
 
     @cached_property
     def products(self) -> Array:
-        return np.asarray(self.crop.wide["q"] @ self.crop.wide["k"].mT)
+        return np.asarray(self.op_slice.wide["q"] @ self.op_slice.wide["k"].mT)
 
     @property
     def scale(self) -> float:
-        return 1 / math.sqrt(self.crop.wide["q"].shape[-1]) if self.op.scale is None else self.op.scale
+        return 1 / math.sqrt(self.op_slice.wide["q"].shape[-1]) if self.op.scale is None else self.op.scale
 
     @cached_property
     def scores(self) -> Array:
@@ -40,78 +40,86 @@ class Heads:
 
     @cached_property
     def values(self) -> Array:
-        """Without the NaNs that the unused slots of a cache may hold."""
-        v = self.crop.wide["v"]
+        """v, with zeros for the NaNs that the unused slots of a cache may hold."""
+        v = self.op_slice.wide["v"]
         return np.where(self.visible.any(0, keepdims=True).T | np.isfinite(v), v, 0.0)
 
     @cached_property
-    def reaches(self) -> dict[str, int]:
-        return {"top_left": 0, "bottom_right": self.products.shape[-1] - self.crop.failure.shape[-2]}
+    def diagonals(self) -> dict[str, int]:
+        return {"top_left": 0, "bottom_right": self.products.shape[-1] - self.op_slice.failure.shape[-2]}
 
     @cached_property
     def visible(self) -> Array:
-        return self._mask(self.reaches[self.op.align] if self.op.causal else self.products.shape[-1])
+        return self._mask(self.diagonals[self.op.align] if self.op.causal else self.products.shape[-1])
 
     def hypotheses(self) -> Iterator[Hypothesis]:
         yield from self._masks()
         yield from self._lost_keys()
         yield from self._shared_heads()
 
-    def stages(self) -> Iterator[Stage]:
-        flat, v, k = self.crop.flat, self.values, self.crop.wide["k"]
+    def intermediates(self) -> Iterator[Intermediate]:
+        at_elements, v, k = self.op_slice.at_elements, self.values, self.op_slice.wide["k"]
 
         def attend(scores: Array) -> Array:
-            return flat(self._weights(self.visible, scores) @ v)
+            return at_elements(self._weights(self.visible, scores) @ v)
 
         raw = np.exp(below_maximum(np.where(self.visible, self.scores, -np.inf), -1))
         raw = np.where(self.visible, raw, 0.0)
         sums, totals = raw @ v, np.maximum(raw.sum(-1, keepdims=True), 1)
-        yield Stage("the sum over the values", sums, lambda x: flat(x / totals))
-        yield Stage("each product of q and k", self.products, lambda x: attend(x * self.scale))
-        yield Stage("each score", self.scores, attend)
-        yield Stage("q times the scale", self.crop.wide["q"] * self.scale, lambda x: attend(x @ k.mT))
-        yield Stage("each exponential", raw, lambda x: flat(x @ v / totals))
-        yield Stage("each weight", raw / totals, lambda x: flat(x @ v))
-        yield Stage("the denominator", totals, lambda x: flat(sums / x))
-        yield Stage("the denominator's reciprocal", 1 / totals, lambda x: flat(sums * x))
+        yield Intermediate("the sum over the values", sums, lambda x: at_elements(x / totals))
+        yield Intermediate("each product of q and k", self.products, lambda x: attend(x * self.scale))
+        yield Intermediate("each score", self.scores, attend)
+        yield Intermediate(
+            "q times the scale", self.op_slice.wide["q"] * self.scale, lambda x: attend(x @ k.mT)
+        )
+        yield Intermediate("each exponential", raw, lambda x: at_elements(x @ v / totals))
+        yield Intermediate("each weight", raw / totals, lambda x: at_elements(x @ v))
+        yield Intermediate("the denominator", totals, lambda x: at_elements(sums / x))
+        yield Intermediate("the denominator's reciprocal", 1 / totals, lambda x: at_elements(sums * x))
 
     def _shared_heads(self) -> Iterator[Hypothesis]:
-        x = self.crop.whole.inputs
+        x = self.op_slice.whole.inputs
         heads, shared = (math.prod(x[name].shape[-3:-2]) for name in "qk")
         if 1 < shared < heads and max(x["k"].size, x["v"].size) * heads // shared <= _LARGEST_COPY:
             tiled = {name: x[name][..., np.arange(heads) % shared, :, :] for name in "kv"}
             clause = (
                 f"the output matches query head h using key head h % {shared}, not h // {heads // shared}"
             )
-            yield Hypothesis("formula", clause, self.crop.predict_whole(None, **tiled))
+            yield Hypothesis("formula", clause, self.op_slice.predict_whole(None, **tiled))
 
-    def _mask(self, reach: int) -> Array:
-        rows = self.crop.numbers[0, :, :1] // self.crop.numbers.shape[-1] % self.crop.failure.shape[-2]
-        return np.asarray(np.arange(self.products.shape[-1]) <= rows + reach)
+    def _mask(self, diagonal: int) -> Array:
+        rows = (
+            self.op_slice.numbers[0, :, :1]
+            // self.op_slice.numbers.shape[-1]
+            % self.op_slice.failure.shape[-2]
+        )
+        return np.asarray(np.arange(self.products.shape[-1]) <= rows + diagonal)
 
     def _weights(self, visible: Array, scores: Array) -> Array:
         return np.where(visible, softmax(np.where(visible, scores, -np.inf), -1), 0.0)
 
     def _attend(self, visible: Array) -> Array:
-        """A kernel may give anything for a query that its mask wrongly leaves with no key."""
+        """The output under this mask. A query that is wrongly left with no key may give anything."""
         output = self._weights(visible, self.scores) @ self.values
-        blind = np.where(self.visible.any(-1, keepdims=True), widen(self.crop.stored), 0.0)
-        return self.crop.flat(np.where(visible.any(-1, keepdims=True), output, blind))
+        without_keys = np.where(self.visible.any(-1, keepdims=True), widen(self.op_slice.raw_actual), 0.0)
+        return self.op_slice.at_elements(np.where(visible.any(-1, keepdims=True), output, without_keys))
 
     def _is_testable(self, visible: Array) -> bool:
         """Whether most queries, and most wrong elements, see a key. The others would fit anything."""
-        sees = self.crop.flat(np.broadcast_to(visible.any(-1, keepdims=True), self.crop.numbers.shape))
-        wrong = self.crop.points.wrong
+        sees = self.op_slice.at_elements(
+            np.broadcast_to(visible.any(-1, keepdims=True), self.op_slice.numbers.shape)
+        )
+        wrong = self.op_slice.elements.wrong
         return bool(sees.mean() >= 0.5 and 2 * sees[wrong].sum() >= wrong.sum())
 
     def _masks(self) -> Iterator[Hypothesis]:
-        masks = {f"a causal mask aligned {name.replace('_', ' ')}": x for name, x in self.reaches.items()}
+        masks = {f"a causal mask aligned {name.replace('_', ' ')}": x for name, x in self.diagonals.items()}
         if self.op.causal:
-            reach = self.reaches[self.op.align]
-            masks["a causal mask that is off by one: each query sees 1 key too many"] = reach + 1
-            masks["a causal mask that is off by one: each query sees 1 key too few"] = reach - 1
+            diagonal = self.diagonals[self.op.align]
+            masks["a causal mask that is off by one: each query sees 1 key too many"] = diagonal + 1
+            masks["a causal mask that is off by one: each query sees 1 key too few"] = diagonal - 1
             masks[f"no causal mask: each query sees all {self.products.shape[-1]:,} keys"] = 2**40
-        choices = {words: self._mask(reach) for words, reach in masks.items()}
+        choices = {words: self._mask(diagonal) for words, diagonal in masks.items()}
         choices["a causal mask that hides the earlier keys, not the later"] = ~self._mask(-1)
         for words, visible in choices.items():
             if np.any(visible != self.visible) and self._is_testable(visible):
@@ -120,21 +128,21 @@ class Heads:
     def _lost_keys(self) -> Iterator[Hypothesis]:
         """A key may be missing from both sums, or from that over the values alone."""
         weights, v = np.nan_to_num(self._weights(self.visible, self.scores)), self.values
-        actual, right = widen(self.crop.stored), weights @ v
-        some = spread(np.arange(actual.size), max(8, 2**16 // v.shape[1]))
+        actual, right = widen(self.op_slice.raw_actual), weights @ v
+        some = random_subset(np.arange(actual.size), max(8, 2**16 // v.shape[1]))
         head, query, column = index = np.unravel_index(some, actual.shape)
         shares, values, deficit = weights[head, query], v[head, :, column], (right - actual)[index]
-        for lost in likeliest_lost(shares * (values - actual[index][:, None]), deficit):
+        for lost in likeliest_terms(shares * (values - actual[index][:, None]), deficit):
             visible = self.visible.copy()
             visible[:, lost.terms] = False
             if self._is_testable(visible):
                 clause = f"the output matches attention over the keys without {lost.words}"
                 yield Hypothesis("missing_term", clause, self._attend(visible), lost.cost + 1)
-        for lost in likeliest_lost(shares * values, deficit):
-            prediction = self.crop.flat(right - weights[..., lost.terms] @ v[:, lost.terms])
+        for lost in likeliest_terms(shares * values, deficit):
+            prediction = self.op_slice.at_elements(right - weights[..., lost.terms] @ v[:, lost.terms])
             clause = f"the output matches a sum over the values without {lost.words}"
             yield Hypothesis("missing_term", clause, prediction, lost.cost + 1)
-        q = self.crop.wide["q"].copy()
+        q = self.op_slice.wide["q"].copy()
         q[..., -1] = 0
         clause = f"the output matches scores without the last of {q.shape[-1]:,} terms"
-        yield Hypothesis("missing_term", clause, self.crop.predict(q=q))
+        yield Hypothesis("missing_term", clause, self.op_slice.predict(q=q))

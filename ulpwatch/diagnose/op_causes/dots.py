@@ -7,12 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
-from ulpwatch.diagnose.failure import step_at
+from ulpwatch.diagnose.failure import ulp_at
 from ulpwatch.diagnose.hypothesis import Hypothesis
-from ulpwatch.diagnose.op_causes.intermediates import Stage
-from ulpwatch.diagnose.op_causes.overruns import likeliest_overrun, overrun, values_beyond
-from ulpwatch.diagnose.op_causes.sums import likeliest_lost, narrow_sums
-from ulpwatch.diagnose.op_slice import Crop
+from ulpwatch.diagnose.op_causes.intermediates import Intermediate
+from ulpwatch.diagnose.op_causes.overruns import likeliest_overrun, overrun_hypothesis, values_beyond
+from ulpwatch.diagnose.op_causes.sums import likeliest_terms, narrow_sums
+from ulpwatch.diagnose.op_slice import OpSlice
 from ulpwatch.ops.gemm import Gemm
 from ulpwatch.ops.matmul import Matmul
 from ulpwatch.ops.reductions import Mean, Sum, SumRows
@@ -21,22 +21,22 @@ from ulpwatch.tensors.rounding import flush_to_zero
 
 
 @dataclass(frozen=True)
-class Dots:
-    """A crop in which each element comes from one row of `terms`."""
+class DotFamily:
+    """Ops in which each element of the slice is computed from the sum of one row of `terms`."""
 
-    crop: Crop
+    op_slice: OpSlice
 
     @classmethod
-    def of(cls, crop: Crop) -> "Dots | None":
-        if isinstance(crop.op, Matmul | Gemm):
-            rows, columns = crop.inputs["a"].shape[:-1], crop.inputs["b"].shape[-1:]
-            each_alone = (*rows, *columns) == (crop.numbers.size, 1, 1)
-            return cls(crop) if each_alone and type(crop.op) in (Matmul, Gemm) else None
-        return cls(crop) if isinstance(crop.op, Sum | SumRows | Mean) else None
+    def of(cls, op_slice: OpSlice) -> "DotFamily | None":
+        if isinstance(op_slice.op, Matmul | Gemm):
+            rows, columns = op_slice.inputs["a"].shape[:-1], op_slice.inputs["b"].shape[-1:]
+            each_alone = (*rows, *columns) == (op_slice.numbers.size, 1, 1)
+            return cls(op_slice) if each_alone and type(op_slice.op) in (Matmul, Gemm) else None
+        return cls(op_slice) if isinstance(op_slice.op, Sum | SumRows | Mean) else None
 
     @cached_property
     def terms(self) -> Array:
-        x = self.crop.wide
+        x = self.op_slice.wide
         return x["x"] if "x" in x else np.asarray(x["a"][:, 0, :] * x["b"][:, :, 0])
 
     @cached_property
@@ -51,15 +51,17 @@ class Dots:
 
     def finish(self, sums: Array) -> Array:
         """The output, were these the sums."""
-        if isinstance(self.crop.op, Gemm):
-            return self.crop.predict(a=sums[:, None, None], b=np.ones((len(sums), 1, 1)))
-        return self.crop.flat(sums / self.terms.shape[1] if isinstance(self.crop.op, Mean) else sums)
+        if isinstance(self.op_slice.op, Gemm):
+            return self.op_slice.predict(a=sums[:, None, None], b=np.ones((len(sums), 1, 1)))
+        return self.op_slice.at_elements(
+            sums / self.terms.shape[1] if isinstance(self.op_slice.op, Mean) else sums
+        )
 
     def hypotheses(self) -> Iterator[Hypothesis]:
-        points = self.crop.points
-        weights = self.gain / points.unit
-        deficit = (points.reference - points.actual) / points.unit
-        for lost in likeliest_lost(self.terms * weights[:, None], deficit):
+        elements = self.op_slice.elements
+        weights = self.gain / elements.allowance
+        deficit = (elements.reference - elements.actual) / elements.allowance
+        for lost in likeliest_terms(self.terms * weights[:, None], deficit):
             prediction = self.finish(self.totals - self.terms[:, lost.terms].sum(1))
             yield Hypothesis(
                 "missing_term", f"the output matches a sum without {lost.words}", prediction, lost.cost
@@ -71,35 +73,37 @@ class Dots:
             clause = "the output matches a sum in which terms below 1.18e-38 are flushed to zero"
             yield Hypothesis("flush_to_zero", clause, self.finish(kept.sum(1)))
 
-    def stages(self) -> Iterator[Stage]:
+    def intermediates(self) -> Iterator[Intermediate]:
         length = self.terms.shape[1]
-        yield Stage("the sum", self.totals, self.finish, np.abs(self.terms.cumsum(1)).max(1))
-        if "x" not in self.crop.inputs:
-            yield Stage("each product", self.terms, lambda terms: self.finish(terms.sum(1)))
-        if isinstance(self.crop.op, Mean):
-            yield Stage(
-                f"the factor 1 / {length:,}", np.array(1 / length), lambda x: self.crop.flat(self.totals * x)
+        yield Intermediate("the sum", self.totals, self.finish, np.abs(self.terms.cumsum(1)).max(1))
+        if "x" not in self.op_slice.inputs:
+            yield Intermediate("each product", self.terms, lambda terms: self.finish(terms.sum(1)))
+        if isinstance(self.op_slice.op, Mean):
+            yield Intermediate(
+                f"the factor 1 / {length:,}",
+                np.array(1 / length),
+                lambda x: self.op_slice.at_elements(self.totals * x),
             )
 
     def _extra_terms(self, weights: Array, surplus: Array) -> Iterator[Hypothesis]:
-        for repeated in likeliest_lost(self.terms * weights[:, None], surplus):
+        for repeated in likeliest_terms(self.terms * weights[:, None], surplus):
             prediction = self.finish(self.totals + self.terms[:, repeated.terms].sum(1))
             clause = f"the output matches a sum that counts {repeated.words} twice"
             yield Hypothesis("extra_term", clause, prediction, repeated.cost + 1)
-        if beyond := values_beyond(self.crop):
+        if beyond := values_beyond(self.op_slice):
             extra = math.prod(beyond.values(), start=np.ones(1))
             for count, sums in likeliest_overrun(extra, weights, surplus):
-                yield from overrun(
-                    self.crop, "a sum", count, self.terms.shape[1], self.finish(self.totals + sums)
+                yield from overrun_hypothesis(
+                    self.op_slice, "a sum", count, self.terms.shape[1], self.finish(self.totals + sums)
                 )
 
     def _misrounded(self) -> Iterator[Hypothesis]:
         """Each addition that rounds one way moves the sum by half a step of it, on average."""
         partial = self.terms.cumsum(1)
-        halves = step_at(partial, np.dtype(np.float32)) / 2
-        if "x" in self.crop.inputs:
+        halves = ulp_at(partial, np.dtype(np.float32)) / 2
+        if "x" in self.op_slice.inputs:
             # Unlike a product, a stored term has no bits below its own step to lose.
-            halves = np.maximum(halves - step_at(self.terms, dtype_of(self.crop.inputs["x"])) / 2, 0)
+            halves = np.maximum(halves - ulp_at(self.terms, dtype_of(self.op_slice.inputs["x"])) / 2, 0)
         losses = {"toward zero": -np.sign(partial) * halves, "down": -halves, "up": halves}
         for way, loss in losses.items() if partial.shape[1] >= 16 else ():
             clause = f"the errors are those of {partial.shape[1]:,} additions in float32 that round {way}"
@@ -108,6 +112,7 @@ class Dots:
             )
 
     def accumulated(self, name: str) -> Iterator[Array]:
+        """The output with the sums accumulated in this format, in several orders."""
         return (self.finish(sums) for sums in narrow_sums(self.terms, name))
 
     def roundings(self) -> tuple[Array, Array]:

@@ -7,50 +7,54 @@ from functools import cached_property
 
 import numpy as np
 
-from ulpwatch.diagnose.failure import spread
-from ulpwatch.diagnose.hypothesis import FITTED, Hypothesis
-from ulpwatch.diagnose.op_causes.intermediates import Stage
+from ulpwatch.diagnose.failure import random_subset
+from ulpwatch.diagnose.hypothesis import FITTED_COST, Hypothesis
+from ulpwatch.diagnose.op_causes.intermediates import Intermediate
 from ulpwatch.diagnose.op_causes.variants import fitted_parameter
-from ulpwatch.diagnose.op_slice import Crop
+from ulpwatch.diagnose.op_slice import OpSlice
 from ulpwatch.ops.rope import Rope
 from ulpwatch.tensors.dtypes import Array, widen
 
 # A position at which no angle wraps around.
-_TINY = 2.0**-40
+_TINY_POSITION = 2.0**-40
 _ROWS_FITTED = 32
 
 
 @dataclass(frozen=True)
-class Turns:
-    """Each row of the crop is one head of one token. A pair is a complex number."""
+class RopeFamily:
+    """Each row of the slice is one head of one token. A pair of elements is treated as a complex number."""
 
-    crop: Crop
+    op_slice: OpSlice
     op: Rope
 
     @cached_property
-    def places(self) -> Array:
+    def pair_columns(self) -> Array:
         """The columns of each pair's two elements."""
-        columns = np.arange(self.op.n_dims or self.crop.numbers.shape[1])
+        columns = np.arange(self.op.n_dims or self.op_slice.numbers.shape[1])
         return columns.reshape(2, -1) if self.op.mode == "neox" else columns.reshape(-1, 2).T
 
     @cached_property
     def positions(self) -> Array:
-        return widen(self.crop.inputs["positions"])
+        return widen(self.op_slice.inputs["positions"])
 
     @cached_property
     def tokens(self) -> Array:
-        return np.asarray(np.unravel_index(self.crop.numbers[:, 0], self.crop.failure.shape)[-3])
+        return np.asarray(np.unravel_index(self.op_slice.numbers[:, 0], self.op_slice.failure.shape)[-3])
 
     @cached_property
     def pairs(self) -> Array:
-        """Of the input, with the op's gain."""
-        return np.asarray(self._paired(self.crop.wide["x"][:, 0]) * self._turn(self.op, 0.0))
+        """The input's pairs, times the op's gain."""
+        return np.asarray(self._paired(self.op_slice.wide["x"][:, 0]) * self._turn(self.op, 0.0))
 
     @cached_property
-    def turned(self) -> Array:
-        """Its angle is the one that the kernel turned by, and its size says how far to trust that."""
+    def rotations(self) -> Array:
+        """For each pair, a number whose angle is the kernel's rotation, and whose size is its weight in a
+        fit.
+        """
         return np.asarray(
-            np.nan_to_num(self._paired(widen(self.crop.stored)) * self.pairs.conj(), posinf=0, neginf=0)
+            np.nan_to_num(
+                self._paired(widen(self.op_slice.raw_actual)) * self.pairs.conj(), posinf=0, neginf=0
+            )
         )
 
     @cached_property
@@ -58,19 +62,19 @@ class Turns:
         return self._frequencies(self.op)
 
     def finish(self, turns: Array) -> Array:
-        output, pairs = self.crop.wide["x"][:, 0].copy(), self.pairs * turns
-        output[:, self.places[0]], output[:, self.places[1]] = pairs.real, pairs.imag
-        return self.crop.flat(output)
+        output, pairs = self.op_slice.wide["x"][:, 0].copy(), self.pairs * turns
+        output[:, self.pair_columns[0]], output[:, self.pair_columns[1]] = pairs.real, pairs.imag
+        return self.op_slice.at_elements(output)
 
     def hypotheses(self) -> Iterator[Hypothesis]:
         yield from self._other_positions()
         yield from self._other_n_dims()
         for name in ("freq_base", "freq_scale"):
-            yield from fitted_parameter(self.crop, name, self._fit(name))
+            yield from fitted_parameter(self.op_slice, name, self._fit(name))
 
     def _other_n_dims(self) -> Iterator[Hypothesis]:
-        dim, rotated, x = self.crop.numbers.shape[1], self.places.size, self.crop.wide
-        changed = np.flatnonzero((widen(self.crop.stored) != x["x"][:, 0]).any(0))
+        dim, rotated, x = self.op_slice.numbers.shape[1], self.pair_columns.size, self.op_slice.wide
+        changed = np.flatnonzero((widen(self.op_slice.raw_actual) != x["x"][:, 0]).any(0))
         # The slowest pairs may turn too little to change, so the usual counts are tried too.
         counts = {
             int(changed.max(initial=0)) + 1,
@@ -80,26 +84,26 @@ class Turns:
         }
         for count in sorted({count + count % 2 for count in counts} - {0, rotated}):
             if count <= min(dim, 2 * len(x.get("freq_factors", range(dim)))):
-                prediction = self.crop.predict(self.op.model_copy(update={"n_dims": count}))
+                prediction = self.op_slice.predict(self.op.model_copy(update={"n_dims": count}))
                 yield Hypothesis(
                     "formula", f"the output matches n_dims = {count}, not {rotated}", prediction, 3
                 )
         if rotated < dim:
             spaced = self.op.model_copy(update={"freq_base": self.op.freq_base ** (rotated / dim)})
             clause = f"the output matches frequencies spaced over all {dim:,} dims, not n_dims = {rotated:,}"
-            yield Hypothesis("formula", clause, self.crop.predict(spaced))
+            yield Hypothesis("formula", clause, self.op_slice.predict(spaced))
 
-    def stages(self) -> Iterator[Stage]:
+    def intermediates(self) -> Iterator[Intermediate]:
         angles = np.outer(self.positions, self.frequencies)
         table = np.stack([np.cos(angles), np.sin(angles)])
-        yield Stage("the positions", self.positions, self._at)
-        yield Stage(
+        yield Intermediate("the positions", self.positions, self._at)
+        yield Intermediate(
             "the frequencies",
             self.frequencies,
             lambda x: self.finish(np.exp(1j * np.outer(self.positions, x))),
         )
-        yield Stage("the angles", angles, lambda x: self.finish(np.exp(1j * x)))
-        yield Stage("the sines and cosines", table, lambda x: self.finish(x[0] + 1j * x[1]))
+        yield Intermediate("the angles", angles, lambda x: self.finish(np.exp(1j * x)))
+        yield Intermediate("the sines and cosines", table, lambda x: self.finish(x[0] + 1j * x[1]))
 
     def _other_positions(self) -> Iterator[Hypothesis]:
         given, found = self.positions, self._implied_positions()
@@ -109,61 +113,63 @@ class Turns:
             "negated positions: each pair turns the wrong way": (-given, 0),
             f"positions that are {abs(offset):,} too {'high' if offset > 0 else 'low'}": (
                 given + offset,
-                FITTED * (abs(offset) > 1),
+                FITTED_COST * (abs(offset) > 1),
             ),
         }
         for words, (positions, cost) in choices.items():
             yield Hypothesis("formula", f"the output matches {words}", self._at(positions), cost)
         other = np.flatnonzero(found != given)
         # Rows that were only copied seem to be at position 0, and are better told by their place.
-        if found[other].any() and self.places.size >= 8:
+        if found[other].any() and self.pair_columns.size >= 8:
             row = other[0]
             clause = (
                 f"the output matches other positions: token {self.tokens[row]:,} is turned "
                 f"as at {found[row]:,.0f}, not {given[row]:,.0f}"
             )
-            yield Hypothesis("formula", clause, self._at(found), 3 * FITTED, yields_to=math.inf)
+            yield Hypothesis("formula", clause, self._at(found), 3 * FITTED_COST, yields_to=math.inf)
 
     def _implied_positions(self) -> Array:
         """The slowest pair gives a token's position roughly, and each faster one refines it."""
         tokens, rows = np.unique(self.tokens, return_inverse=True)
-        turned = np.zeros((len(tokens), len(self.frequencies)), complex)
-        np.add.at(turned, rows, self.turned)
+        rotations = np.zeros((len(tokens), len(self.frequencies)), complex)
+        np.add.at(rotations, rows, self.rotations)
         found, evidence = np.zeros(len(tokens)), np.zeros(len(tokens))
         found[rows] = self.positions
-        for pair in spread(np.argsort(np.abs(self.frequencies)), 256):
-            frequency, turn = self.frequencies[pair], turned[:, pair]
+        for pair in random_subset(np.argsort(np.abs(self.frequencies)), 256):
+            frequency, turn = self.frequencies[pair], rotations[:, pair]
             evidence += np.abs(turn) * frequency**2
             missed = np.angle(turn * np.exp(-1j * frequency * found))
             found += np.nan_to_num(np.abs(turn) * frequency * missed / evidence, posinf=0, neginf=0)
         return np.asarray(np.rint(found)[rows])
 
     def _fit(self, name: str) -> float:
-        rows = spread(np.flatnonzero(self.positions), _ROWS_FITTED)
+        rows = random_subset(np.flatnonzero(self.positions), _ROWS_FITTED)
 
         def angles(logarithm: float) -> Array:
             op = self.op.model_copy(update={name: math.exp(logarithm)})
             return np.outer(self.positions[rows], self._frequencies(op)).ravel()
 
-        return math.exp(_unwrapping_fit(angles, math.log(getattr(self.op, name)), self.turned[rows].ravel()))
+        return math.exp(
+            _unwrapping_fit(angles, math.log(getattr(self.op, name)), self.rotations[rows].ravel())
+        )
 
     def _at(self, positions: Array) -> Array:
         return self.finish(np.exp(1j * np.outer(positions, self.frequencies)))
 
     def _frequencies(self, op: Rope) -> Array:
-        return np.asarray(np.angle(self._turn(op, _TINY) / self._turn(op, 0.0)) / _TINY)
+        return np.asarray(np.angle(self._turn(op, _TINY_POSITION) / self._turn(op, 0.0)) / _TINY_POSITION)
 
     def _turn(self, op: Rope, position: float) -> Array:
         """What `op` makes of the pair 1 + 0i."""
-        ones = np.isin(np.arange(self.crop.numbers.shape[1]), self.places[0]).astype(float)
-        inputs = {**self.crop.wide, "x": ones[None, None], "positions": np.array([position])}
+        ones = np.isin(np.arange(self.op_slice.numbers.shape[1]), self.pair_columns[0]).astype(float)
+        inputs = {**self.op_slice.wide, "x": ones[None, None], "positions": np.array([position])}
         return self._paired(op.reference(inputs)[0, 0])
 
     def _paired(self, rows: Array) -> Array:
-        return np.asarray(rows[..., self.places[0]] + 1j * rows[..., self.places[1]])
+        return np.asarray(rows[..., self.pair_columns[0]] + 1j * rows[..., self.pair_columns[1]])
 
 
-def _unwrapping_fit(angles: Callable[[float], Array], value: float, turned: Array) -> float:
+def _unwrapping_fit(angles: Callable[[float], Array], value: float, rotations: Array) -> float:
     """Gauss-Newton, first on the angles that move least with the value: those have not wrapped around."""
     for share in np.repeat([1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1], [8, 2, 2, 2, 1, 2]):
         now = angles(value)
@@ -171,7 +177,7 @@ def _unwrapping_fit(angles: Callable[[float], Array], value: float, turned: Arra
         moving = np.abs(slopes[np.isfinite(slopes) & (slopes != 0)])
         if not moving.size:
             break
-        weights = np.abs(turned) * slopes * (np.abs(slopes) <= np.quantile(moving, share))
-        step = np.sum(weights * np.angle(turned * np.exp(-1j * now))) / np.sum(weights * slopes)
+        weights = np.abs(rotations) * slopes * (np.abs(slopes) <= np.quantile(moving, share))
+        step = np.sum(weights * np.angle(rotations * np.exp(-1j * now))) / np.sum(weights * slopes)
         value = float(np.clip(value + np.clip(np.nan_to_num(step), -1, 1), -100, 100))
     return value

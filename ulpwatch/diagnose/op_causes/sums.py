@@ -1,10 +1,12 @@
+"""What can go wrong with any long sum: terms left out or repeated, and a narrow accumulator."""
+
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from ulpwatch.diagnose.failure import spread
+from ulpwatch.diagnose.failure import random_subset
 from ulpwatch.tensors.dtypes import DTYPES, Array, widen
 
 _PARTS = (2, 3, 4, 5, 6, 7, 8, 12, 16, 32, 64)
@@ -17,15 +19,17 @@ _ROWS_SEARCHED = 128
 _LONGEST_FUSED = 2**13
 
 
-class Lost(NamedTuple):
+class TermRange(NamedTuple):
+    """Some of a sum's terms, with their description and the cost in bits of having picked them."""
+
     terms: slice
     words: str
     cost: float
 
 
-def likeliest_lost(terms: Array, deficit: Array) -> Iterator[Lost]:
-    """The runs and the lanes whose sums come nearest to `deficit`. Each row of `terms` is one sum."""
-    rows = spread(np.flatnonzero(np.isfinite(deficit) & np.isfinite(terms).all(1)), _ROWS_SEARCHED)
+def likeliest_terms(terms: Array, deficit: Array) -> Iterator[TermRange]:
+    """The runs and vector lanes of terms whose sums best match `deficit`. Each row is one sum."""
+    rows = random_subset(np.flatnonzero(np.isfinite(deficit) & np.isfinite(terms).all(1)), _ROWS_SEARCHED)
     terms, deficit, length = terms[rows], deficit[rows, None], terms.shape[1]
     if length < 2 or not rows.size:
         return
@@ -35,22 +39,24 @@ def likeliest_lost(terms: Array, deficit: Array) -> Iterator[Lost]:
         return int(((parts - deficit) ** 2).sum(0).argmin())
 
     search = math.log2(length) + 0.5
-    yield _run(length - 1, length, length, 0)
+    yield _term_range(length - 1, length, length, 0)
     start = 1 + nearest(sums[:, -1:] - sums[:, 1:-1])
-    yield _run(start, length, length, 2 if any(start == length // size * size for size in _SIZES) else search)
+    yield _term_range(
+        start, length, length, 2 if any(start == length // size * size for size in _SIZES) else search
+    )
     stop = 1 + nearest(sums[:, 1:-1])
-    yield _run(0, stop, length, 2 if stop == 1 else search)
+    yield _term_range(0, stop, length, 2 if stop == 1 else search)
     single = nearest(terms)
-    yield _run(single, single + 1, length, search)
-    starts, stops = _parts(length)
+    yield _term_range(single, single + 1, length, search)
+    starts, stops = _usual_splits(length)
     part = nearest(sums[:, stops] - sums[:, starts])
-    yield _run(int(starts[part]), int(stops[part]), length, math.log2(len(starts)) + 0.5)
+    yield _term_range(int(starts[part]), int(stops[part]), length, math.log2(len(starts)) + 0.5)
     for period in (size for size in (2, 3, 4, 8, 16, 32, 64) if 2 * size <= length):
         lanes = np.pad(terms, ((0, 0), (0, -length % period))).reshape(len(rows), -1, period).sum(1)
         lane = nearest(lanes)
         if ((lanes[:, lane] - deficit[:, 0]) ** 2).sum() < (deficit**2).sum() / 2:
             words = f"one term in every {period} of {length:,}, from term {lane}"
-            yield Lost(slice(lane, None, period), words, 7)
+            yield TermRange(slice(lane, None, period), words, 7)
 
 
 def narrow_sums(terms: Array, name: str) -> Iterator[Array]:
@@ -75,7 +81,7 @@ def narrow_sums(terms: Array, name: str) -> Iterator[Array]:
                 yield running(running(blocks))
 
 
-def _parts(length: int) -> tuple[Array, Array]:
+def _usual_splits(length: int) -> tuple[Array, Array]:
     """The pieces of the usual ways to split a sum: into so many parts, or into parts of some size."""
     edges = [np.arange(parts + 1) * length // parts for parts in _PARTS]
     sizes = {*_SIZES, *(-(-length // parts) for parts in _PARTS), *(length // parts for parts in _PARTS)}
@@ -84,7 +90,7 @@ def _parts(length: int) -> tuple[Array, Array]:
     return starts[starts < stops], stops[starts < stops]
 
 
-def _run(start: int, stop: int, length: int, cost: float) -> Lost:
+def _term_range(start: int, stop: int, length: int, cost: float) -> TermRange:
     count = stop - start
     if stop == length or start == 0:
         end = "last" if stop == length else "first"
@@ -95,4 +101,4 @@ def _run(start: int, stop: int, length: int, cost: float) -> Lost:
             if count == 1
             else f"terms {start:,} to {stop - 1:,} of {length:,}"
         )
-    return Lost(slice(start, stop), words, cost)
+    return TermRange(slice(start, stop), words, cost)
