@@ -65,7 +65,16 @@ _RANKS = {status: rank for rank, status in enumerate(STATUS_ORDER)}
 Value = int | float | str
 Words = Annotated[str, Field(max_length=2000)]
 ChangeName = Literal[
-    "new_failures", "still_failing", "known", "flaky", "drifted", "fixed", "redefined", "missing", "added"
+    "new_failures",
+    "still_failing",
+    "known",
+    "flaky",
+    "drifted",
+    "fixed",
+    "redefined",
+    "missing",
+    "not_run",
+    "added",
 ]
 
 

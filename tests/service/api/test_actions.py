@@ -57,6 +57,14 @@ def test_cancel_keeps_what_finished_and_fences_a_late_worker(api, service):
     assert statuses(api, other) == {"other": "queued"}
 
 
+def test_the_run_page_filters_by_the_cases_that_did_not_run(api, service):
+    run = post(api, pair("done"), pair("queued"))
+    local_slot(service).verify_batch(run, [results(api, run)[0]["id"]])
+    api.post(f"/runs/{run}/cancel")
+    assert '<option value="not_run"' in api.get(f"http://test/runs/{run}").text
+    assert "Showing 1 of 2 results" in api.get(f"http://test/runs/{run}?change=not_run").text
+
+
 def test_cancelling_a_finished_run_changes_nothing(api):
     run = post(api, {"name": "k", "status": "failed"})
     assert api.post(f"/runs/{run}/cancel").json()["status"] == "failed"
