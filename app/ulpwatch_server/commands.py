@@ -14,6 +14,12 @@ import typer
 from ulpwatch.errors import InputError, unknown
 from ulpwatch_server.auth.scopes import Scope
 
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from ulpwatch_server.db.tables import Project, Token
+    from ulpwatch_server.service import Service
+
 _MAX_FILES_NAMED = 20
 
 ServerData = Annotated[
@@ -26,11 +32,6 @@ ServiceData = Annotated[
 ]
 
 token = typer.Typer(help="Manage tokens, and who may read a project.", no_args_is_help=True)
-
-if TYPE_CHECKING:
-    from sqlalchemy.orm import Session
-
-    from ulpwatch_server.db.tables import Project, Token
 
 
 @token.command()
@@ -107,10 +108,6 @@ def private(project: ProjectArgument, data: ServerData = None) -> None:
     with _writing(data) as session:
         _project(session, project).public = False
     print(f"{project} is private.")
-
-
-if TYPE_CHECKING:
-    from ulpwatch_server.service import Service
 
 
 def backup(

@@ -7,7 +7,7 @@ from typing import Literal
 from ulpwatch.jsonable import Json, jsonable
 from ulpwatch.report.heatmap import Heatmap
 from ulpwatch.report.stats import Stats
-from ulpwatch.report.summary import failed_further_output, summarise
+from ulpwatch.report.summary import failed_further_output, status_without_failure, summarise
 from ulpwatch.tensors.dtypes import Shape
 
 FORMAT = 1
@@ -145,13 +145,8 @@ class Report:
         """ "passed", "failed", or "unchecked" if no element was judged or a check could not have failed."""
         if not self.passed:
             return "failed" if self.failed else "unchecked"
-        checks = [check for check in self.checks if check.rule != "none"]
-        judged = any(check.details.get("exempt", 0) < self.stats.count for check in checks)
-        return (
-            "passed"
-            if judged or any(part.status == "passed" for part in self.parts.values())
-            else "unchecked"
-        )
+        checks = ((check.rule, check.details) for check in self.checks)
+        return status_without_failure(checks, self.stats.count, (x.status for x in self.parts.values()))
 
     def to_dict(self) -> Json:
         """The report as strict JSON values: non-finite numbers are strings."""

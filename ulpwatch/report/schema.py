@@ -12,6 +12,7 @@ from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
 from ulpwatch.limits import MAX_CHECKS, MAX_LISTED_ELEMENTS
 from ulpwatch.report.heatmap import Metric
+from ulpwatch.report.summary import status_without_failure
 from ulpwatch.tensors.dtypes import parse_dtype
 from ulpwatch.tensors.layout import check_shape
 from ulpwatch.validation import Label, Model
@@ -239,9 +240,8 @@ class ReportIn(Model):
     def verdict(self) -> str:
         if not self.passed:
             return "failed" if self._fault() else "unchecked"
-        checks = [check for check in self.checks if check.rule != "none"]
-        judged = any(check.details.get("exempt", 0) < self.stats.count for check in checks)
-        return "passed" if judged or any(x.verdict == "passed" for x in self.parts.values()) else "unchecked"
+        checks = ((check.rule, check.details) for check in self.checks)
+        return status_without_failure(checks, self.stats.count, (x.verdict for x in self.parts.values()))
 
     def to_dict(self) -> Json:
         parts = {name: part.to_dict() for name, part in self.parts.items()}

@@ -1,7 +1,8 @@
 """A report in words. It reads the JSON form, so that a server's reports read like local ones."""
 
 import math
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Literal
 
 from ulpwatch.jsonable import Json, jsonable
 
@@ -84,14 +85,25 @@ def failed_further_output(report: Json) -> str | None:
     return next(iter(_failed_parts(report)), None)
 
 
+def status_without_failure(
+    checks: Iterable[tuple[str, Json]], count: int, part_statuses: Iterable[str] = ()
+) -> Literal["passed", "unchecked"]:
+    """A report passes only if a check judged one of its `count` elements, or a part passed.
+
+    `checks` has the rule and the details of each check.
+    """
+    judged = any(rule != "none" and details.get("exempt", 0) < count for rule, details in checks)
+    return "passed" if judged or "passed" in part_statuses else "unchecked"
+
+
 def main_output(report: Json) -> Json:
     """The report with the verdict of its own output, whatever its further outputs did."""
     if output_failed(report):
         return report
     checks = [check for check in report["checks"] if check["rule"] != "none"]
     passed = not any("unchecked" in check["details"] for check in checks)
-    judged = any(check["details"].get("exempt", 0) < report["stats"]["count"] for check in checks)
-    status = "passed" if passed and judged else "unchecked"
+    details = ((check["rule"], check["details"]) for check in checks)
+    status = status_without_failure(details, report["stats"]["count"]) if passed else "unchecked"
     return {**report, "passed": passed, "status": status, "findings": []}
 
 

@@ -47,10 +47,7 @@ _PAST_TENSE = {
 
 @dataclass(frozen=True)
 class Changes:
-    """`lists` has the results by kind of change.
-
-    `gate` has the run's status under the gates `any` and `new`.
-    """
+    """`lists` has the results by kind of change, and `gate` the run's status under `any` and `new`."""
 
     baseline: Run | None
     lists: dict[str, list[Change]]

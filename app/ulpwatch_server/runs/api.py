@@ -48,10 +48,7 @@ actions = write_router()
 
 
 class LargeRuns:
-    """Locks that let one large run in at a time.
-
-    The others wait on the event loop, where they hold no thread.
-    """
+    """Locks that let one large run in at a time. The others wait on the event loop, holding no thread."""
 
     def __init__(self) -> None:
         self.parsing = anyio.Lock()

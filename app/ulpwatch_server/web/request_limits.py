@@ -26,6 +26,7 @@ _REMEMBERED_CALLERS = 20_000
 _MINUTE_S = 60
 SMALL_BODY_BYTES = 64 * 1024
 
+# It only documents the token in OpenAPI. The gate has already checked it.
 _bearer = HTTPBearer(auto_error=False, scheme_name="token")
 _BodyLimit = Callable[[Settings], int]
 # Makes a context manager that surrounds the parsing of a body and its handler.
