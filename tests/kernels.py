@@ -2,7 +2,8 @@
 
 from contextlib import closing
 
-from ulpwatch.cases.run_plan import plan_point, plan_run
+from ulpwatch.cases.plan import plan_point
+from ulpwatch.cases.run_plan import plan_run
 from ulpwatch.cases.schema import Case
 from ulpwatch.execution.execute import run_case
 from ulpwatch.execution.kernels.runner import KernelRunner

@@ -1,4 +1,7 @@
-"""Verifies device kernels against CPU references."""
+"""Verifies device kernels against CPU references.
+
+The names in `__all__` are public. docs/development.md has the layout of the rest.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -26,7 +29,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `ulpwatch --help` and a kernel's process start without NumPy.
-_HOMES = {
+_MODULE_OF = {
     "CpuCompare": "hook",
     "InputError": "errors",
     "Report": "report.model",
@@ -39,11 +42,11 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in __all__ and name not in _HOMES:
+    if name in __all__ and name not in _MODULE_OF:
         return import_module(f"ulpwatch.{name}")
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'ulpwatch' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"ulpwatch.{_HOMES[name]}"), name)
+    value = globals()[name] = getattr(import_module(f"ulpwatch.{_MODULE_OF[name]}"), name)
     return value
 
 

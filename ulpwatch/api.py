@@ -1,4 +1,4 @@
-"""The library's public functions. docs/reference/python.md describes them."""
+"""The public functions: `compare` and `verify`, and the assertions that are built on them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
@@ -27,6 +27,8 @@ Inputs = Mapping[str, object]
 
 
 class SelectionKeywords(TypedDict, total=False):
+    """Tensile's options for judging a sample of the elements, and for listing them one by one."""
+
     elements_to_validate: int
     print_valids: bool
     print_max: int | None
@@ -34,10 +36,13 @@ class SelectionKeywords(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Comparison:
-    """The tensors are the caller's own, so they are good only until the observer returns."""
+    """One call of a public function, as the pytest plugin records it.
+
+    The tensors are the caller's own and may change, so an observer must copy what it keeps.
+    """
 
     report: Report
-    # By the name of a part. The report's own is under "", unless it shows a part.
+    # Keyed by the name of a part. The main output is under "", except in a group.
     outputs: Mapping[str, CheckedOutput]
     inputs: Tensors
     checks: Sequence[Mapping[str, Any]] | None
@@ -46,20 +51,20 @@ class Comparison:
 
     @classmethod
     def gathered(cls, members: Iterable[tuple[str, "Comparison"]]) -> "Comparison":
-        """A group or a tuple's members, whose parts are named as in `Report.gathered`."""
+        """Combines the problems of a group, or the members of a tuple or dict, as the parts of one report."""
         reports: dict[str, Report] = {}
         outputs: dict[str, CheckedOutput] = {}
         inputs: dict[str, Array] = {}
         for path, member in members:
             reports[path] = member.report
-            # A large group's references are held all at once only if someone will look at them.
+            # Without an observer, each reference is freed before the next is computed.
             if OBSERVERS:
                 outputs |= {f"{path}.{name}" if name else path: x for name, x in member.outputs.items()}
                 inputs |= {f"{path}.{name}": tensor for name, tensor in member.inputs.items()}
         return replace(member, report=Report.gathered(reports), outputs=outputs, inputs=inputs)
 
 
-# Only the last one listens, so that a pytest session inside a test keeps its comparisons to itself.
+# Only the last one is called, so that a pytest session inside a test keeps its comparisons to itself.
 OBSERVERS: list[Callable[[Comparison], None]] = []
 
 
@@ -70,16 +75,27 @@ def compare(
     bound: object = None,
     **selection: Unpack[SelectionKeywords],
 ) -> Report:
-    """Judges `actual` against `expected`, which may be of a wider dtype. The default check is `allclose`.
+    """Judges `actual` against `expected`.
 
-    Tuples, dicts and lists of tensors are judged member by member, each as a part of the report.
-    `bound` is the tensor by which the TOSA rules scale their errors.
+    Args:
+        actual: The kernel's output: a NumPy array, nested lists, or anything with DLPack. A tuple, dict or
+            list of tensors is judged member by member, and each member is a part of the report.
+        expected: The reference, with the same shape and structure. Its dtype may be wider.
+        checks: The rules that must all pass, as in `[{"rule": "ulp", "max": 2}]`. By default `allclose`.
+        bound: The tensor by which TOSA's rules scale each error.
+        selection: `elements_to_validate`, `print_valids` and `print_max`, as in Tensile.
+
+    Returns:
+        The report, which is true if it passed. Wrong values raise nothing. Empty tensors are `unchecked`.
+
+    Raises:
+        InputError: An argument is invalid. Shapes must be equal, since nothing is broadcast.
     """
-    paired, chosen = members(actual, expected, bound), Selection.parse(selection)
+    paired, selected = members(actual, expected, bound), Selection.parse(selection)
 
     def compare_one(path: str) -> Comparison:
         with within(path) if path else nullcontext():
-            return _compare_member(paired[path], checks, chosen)
+            return _compare_member(paired[path], checks, selected)
 
     if "" in paired:
         return announce(compare_one(""))
@@ -95,20 +111,34 @@ def verify(
     checks: Checks | None = None,
     **selection: Unpack[SelectionKeywords],
 ) -> Report:
-    """Judges `actual` against `op` of `inputs`, computed in float64. The default check is `auto`.
+    """Judges `actual` against the built-in `op` of `inputs`, computed in float64.
 
-    `actual` may map `out` and the op's further outputs to tensors. A list of inputs, with a list of outputs
-    as long, is a group of independent problems.
+    Args:
+        op: The op's name, such as "matmul".
+        inputs: The op's input tensors by name. A list of such dicts is a group of independent problems.
+        actual: The kernel's output. For an op with further outputs, a dict that has the main one as `out`.
+            For a group, a list with an entry for each problem.
+        params: The op's parameters, such as `{"eps": 1e-6}`.
+        precision: The arithmetic that the kernel declares, such as `{"accumulate": "float16"}`.
+        checks: The rules that must all pass. By default `auto`, which derives the tolerance.
+        selection: `elements_to_validate`, `print_valids` and `print_max`, as in Tensile.
+
+    Returns:
+        The report, which is true if it passed. Where the derived tolerance would accept an output of all
+        zeros, its status is `unchecked` and it has not passed.
+
+    Raises:
+        InputError: An argument is invalid, or the tensors do not fit the op.
     """
-    parsed, chosen = parse_op(op, {} if params is None else params), Selection.parse(selection)
-    declared = parse_precision(precision)
+    parsed, selected = parse_op(op, {} if params is None else params), Selection.parse(selection)
+    declared_precision = parse_precision(precision)
 
     def verify_one(inputs: object, actual: object) -> Comparison:
         tensors = named_tensors(inputs)
         actuals = actual if isinstance(actual, Mapping) else {"out": actual}
-        checked = check_op(parsed, tensors, actuals, declared, checks, chosen)
+        checked = check_op(parsed, tensors, actuals, declared_precision, checks, selected)
         parts = {part: checked[name] for name, part in part_names(checked).items()}
-        return Comparison(combined_report(checked), parts, tensors, checks, parsed, declared)
+        return Comparison(combined_report(checked), parts, tensors, checks, parsed, declared_precision)
 
     if not (isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping)):
         return announce(verify_one(inputs, actual))
@@ -132,10 +162,16 @@ def assert_close(
     err_msg: str | None = None,
     **selection: Unpack[SelectionKeywords],
 ) -> Report:
-    """As `compare`, but raises AssertionError unless it passes.
+    """Like `compare`, but raises AssertionError with the report's summary unless it passes.
 
-    If `rtol` or `atol` is given, nothing is added to it, and the other is 0. This is not PyTorch's
-    `assert_close`: docs/reference/python.md lists the differences.
+    This is not PyTorch's `assert_close`: docs/reference/python.md lists the differences.
+
+    Args:
+        rtol, atol: Tolerances for an `allclose` check, in place of `checks`. Nothing is added to a given
+            tolerance, and if only one is given the other is 0.
+        equal_nan: Whether NaN matches NaN.
+        check_dtype: Whether to fail if the two dtypes differ.
+        msg, err_msg: Text to put before the summary. `msg` may also be a function of the summary.
     """
     __tracebackhide__ = True
     for path, member in members(actual, expected, None).items() if check_dtype else ():
@@ -152,7 +188,7 @@ def assert_close(
         if checks is not None:
             raise InputError("give either `checks` or rtol, atol and equal_nan, not both")
         checks = [{"rule": "allclose", "rtol": rtol, "atol": atol, "equal_nan": equal_nan}]
-    return _asserted(compare(actual, expected, checks, bound, **selection), msg or err_msg)
+    return _raise_unless_passed(compare(actual, expected, checks, bound, **selection), msg or err_msg)
 
 
 def assert_op(
@@ -164,9 +200,9 @@ def assert_op(
     checks: Checks | None = None,
     **selection: Unpack[SelectionKeywords],
 ) -> Report:
-    """As `verify`, but raises AssertionError on a failure."""
+    """Like `verify`, but raises AssertionError with the report's summary unless it passes."""
     __tracebackhide__ = True
-    return _asserted(verify(op, inputs, actual, params, precision, checks, **selection))
+    return _raise_unless_passed(verify(op, inputs, actual, params, precision, checks, **selection))
 
 
 def check_op(
@@ -219,7 +255,7 @@ def parse_precision(precision: object) -> Precision:
         return Precision.parse({} if precision is None else precision)
 
 
-def _asserted(report: Report, message: str | Callable[[str], str] | None = None) -> Report:
+def _raise_unless_passed(report: Report, message: str | Callable[[str], str] | None = None) -> Report:
     __tracebackhide__ = True
     if not report.passed:
         summary = report.summary()
@@ -235,6 +271,7 @@ def _tensor(field: str, value: object) -> Array:
 
 
 def announce(comparison: Comparison) -> Report:
+    """Passes a comparison to the observer, if there is one, and returns its report."""
     for observer in OBSERVERS[-1:]:
         observer(comparison)
     return comparison.report

@@ -1,4 +1,4 @@
-"""The errors that users see, and helpers that make them name their cause."""
+"""The errors that users see, and helpers that make each one name its true cause."""
 
 import errno
 import os
@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 T = TypeVar("T")
-
 ErrorKind = Literal["compile", "crash", "timeout", "input", "reference", "infrastructure"]
+# A compiler that runs out of space deletes its temporary files, so a full disk seldom has none free.
+_LEAST_FREE_BYTES = 2**20
 
 
 class InputError(ValueError):
@@ -27,7 +28,7 @@ class InputError(ValueError):
 
 
 class MismatchError(InputError, AssertionError):
-    """Actual and expected differ in shape or in their members. To an assertion, that is a failure."""
+    """Actual and expected differ in shape or in their members. An assertion treats that as a failure."""
 
 
 class NoVerdictError(Exception):
@@ -49,7 +50,7 @@ class UnsupportedError(Exception):
 
 @contextmanager
 def within(field: str) -> Iterator[None]:
-    """Places any InputError raised in the block under `field`."""
+    """Prefixes `field` to the field of any InputError that the block raises."""
     try:
         yield
     except InputError as error:
@@ -59,7 +60,7 @@ def within(field: str) -> Iterator[None]:
 
 
 def unknown(kind: str, name: object, known: Collection[str]) -> str:
-    """The sentence for a name that is not among `known`, with the likely spelling."""
+    """The message for a name that is not among `known`, with a guess at what was meant."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     likely = get_close_matches(str(name)[:100].lower(), by_lower_case, n=1)
     hint = f" Did you mean {by_lower_case[likely[0]]!r}?" if likely else ""
@@ -68,21 +69,14 @@ def unknown(kind: str, name: object, known: Collection[str]) -> str:
 
 
 def look_up(kind: str, name: object, known: Mapping[str, T]) -> T:
-    """Finds a lower-case name however it was capitalised."""
+    """Finds a name in any letter case, or raises InputError. The keys of `known` are in lower case."""
     if isinstance(name, str) and name.lower() in known:
         return known[name.lower()]
     raise InputError(unknown(kind, name, known))
 
 
-# MERGED: Recognises a full disk, which a compiler or a kernel would otherwise be blamed for.
-
-
-# A compiler that ran out of room deletes its temporary files, so the disk is seldom left with none.
-_LEAST_FREE_BYTES = 2**20
-
-
 def says_disk_is_full(message: str) -> bool:
-    """By its words, since no errno survives a compiler, a child process or `shutil.copytree`."""
+    """Goes by the message's text, since no errno survives a compiler or a child process."""
     return any(os.strerror(code) in message for code in (errno.ENOSPC, errno.EDQUOT))
 
 
@@ -91,6 +85,6 @@ def has_room(folder: Path) -> bool:
 
 
 def require_room(folder: Path, complaint: str) -> None:
-    """Raises OSError if a full disk may be why a process in `folder` ended with this complaint."""
+    """Raises OSError if a process in `folder` may have failed for a full disk, so that it is not blamed."""
     if says_disk_is_full(complaint) or not has_room(folder):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))

@@ -1,4 +1,4 @@
-"""Two files, judged as one pair of tensors or name by name."""
+"""Compares two tensor files, as one pair of tensors or name by name."""
 
 from collections.abc import Iterator
 
@@ -12,23 +12,23 @@ from ulpwatch.tensors.pairing import FilePair, describe_absence
 
 
 def compare_by_name(files: FilePair, checks: Checks | None) -> Json:
-    """`{"status", "results"}`, as for a run."""
+    """Returns `{"status", "results"}`, in the form of a finished run."""
     results = [result for result, _ in judge_by_name(files, checks)]
     return {"status": status_of_results(results), "results": results}
 
 
 def judge_by_name(files: FilePair, checks: Checks | None) -> Iterator[tuple[Json, CheckedOutput | None]]:
-    """Each result, with its tensors if it has a report. They are unpacked a pair at a time."""
-    for name, lacking in files.names():
+    """Yields each name's result, and its tensors if it was judged. Only one pair is in memory at a time."""
+    for name, missing_from in files.names():
         result: Json = {"name": name, "status": "error", "report": None, "error": None, "note": None}
         try:
-            if lacking:
-                raise InputError(describe_absence(name, lacking))
-            judged = judge_pair(files.pick(name).read(), checks)
+            if missing_from:
+                raise InputError(describe_absence(name, missing_from))
+            checked = judge_pair(files.pick(name).read(), checks)
         except InputError as error:
             yield result | {"error": {"kind": "input", "message": str(error)}}, None
         else:
-            yield result | {"status": judged.report.status, "report": judged.report.to_dict()}, judged
+            yield result | {"status": checked.report.status, "report": checked.report.to_dict()}, checked
 
 
 def judge_pair(tensors: Tensors, checks: Checks | None) -> CheckedOutput:

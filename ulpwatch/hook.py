@@ -1,4 +1,4 @@
-"""ggml's three-phase check, around a launch in the user's own program."""
+"""`CpuCompare`: ggml's check against the CPU, wrapped around a launch in the user's own program."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -35,13 +35,21 @@ class _Settings(Model):
 
 @dataclass
 class Launch:
-    """`report` is there once the block has ended, unless the check is disabled."""
+    """What `CpuCompare.around` yields. `report` is set when the block ends, unless the check is disabled."""
 
     report: Report | None = None
 
 
 class CpuCompare:
-    """Checks launches against the CPU reference. It is off until `enabled`, so it can stay in a program."""
+    """Checks kernel launches against the CPU reference.
+
+    Args:
+        enabled: Whether to check at all. It is off by default, so the calls can stay in a program.
+        use_cpu_result: Overwrite each output with the reference, so that errors do not build up.
+        log_differences: Log each verdict and its first elements to the logger "ulpwatch".
+        tolerance: The relative tolerance of the default check.
+        max_log_elements: How many elements to log.
+    """
 
     def __init__(
         self,
@@ -64,9 +72,11 @@ class CpuCompare:
         precision: Mapping[str, Any] | None = None,
         checks: Checks | None = None,
     ) -> Iterator[Launch]:
-        """Copies the inputs, lets the block launch the kernel, and then judges `output`.
+        """Copies the inputs, lets the `with` block launch the kernel, and then judges `output`.
 
-        The default check is `ggml_relative` at `tolerance`. A mismatch raises nothing: see the report.
+        The arguments are those of `verify`, but `output` is the tensor that the kernel will fill in. The
+        default check is `ggml_relative` at `tolerance`. A mismatch raises nothing, so read the launch's
+        `report`. It also fails if the kernel changed an input that does not share memory with the output.
         """
         launch, settings = Launch(), self._settings
         if not settings.enabled:
@@ -96,7 +106,7 @@ class CpuCompare:
 
 
 def _default_check(dtype: DType, tolerance: float) -> Json:
-    """`ggml_relative` works in float32, so wider and whole numbers get its nearest equivalent."""
+    """`ggml_relative` works in float32, so float64 and integer outputs get its nearest equivalent."""
     if is_integer(dtype):
         return {"rule": "exact"}
     if dtype.itemsize > 4:
@@ -105,7 +115,7 @@ def _default_check(dtype: DType, tolerance: float) -> Json:
 
 
 def _was_modified(tensor: Any, before: Array, output: Any) -> bool:
-    """An input that shares memory with the output may change."""
+    """Whether the kernel changed an input. One that shares memory with the output is allowed to change."""
     now = as_array(tensor)
     if np.array_equal(bit_patterns(now), bit_patterns(before)) or tensor is output:
         return False

@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 Json = dict[str, Any]
-_AS_THEY_ARE = frozenset({str, int, bool, type(None)})
+_PLAIN_TYPES = frozenset({str, int, bool, type(None)})
 
 
 def jsonable(value: Any) -> Any:
     """Copies `value` with non-finite floats as "NaN", "Infinity" or "-Infinity", and complex as [re, im]."""
-    if type(value) in _AS_THEY_ARE:
+    if type(value) in _PLAIN_TYPES:
         return value
     if isinstance(value, float):
         if math.isfinite(value):

@@ -3,7 +3,7 @@
 MAX_RANK = 16
 MAX_CASE_ELEMENTS = 2**28
 MAX_ELEMENTS_PER_RESULT = 2**32
-# The parents of one commit, and the commits that one run replaces.
+# The most parents that a commit may have, and the most commits that one run may replace.
 MAX_COMMITS_LISTED = 100
 MAX_RESULTS_PER_RUN = 20_000
 MAX_TESTS_PER_RUN = 100_000
@@ -21,12 +21,12 @@ MAX_SOURCE_LENGTH = 2**20
 MAX_EXPRESSION_LENGTH = 200
 MAX_TIMEOUT_S = 3600
 COMPILE_TIMEOUT_S = 120
-# For the inputs, reference, scan and diagnosis of one launch.
+# The time for one launch's inputs, reference, scan and diagnosis, if the case sets no `timeout_s`.
 DEFAULT_JUDGING_TIME_S = 300
-# Covers imports, and compiling the scan.
+# That time is never less than this, which covers imports and compiling the scan.
 LEAST_JUDGING_TIME_S = 5
 
-# What a case is made of, in JSON or TOML.
+# The structure of a case's JSON or TOML.
 MAX_DEPTH = 32
 MAX_KEYS = 1024
 MAX_LIST_ITEMS = 100_000

@@ -1,4 +1,4 @@
-"""The base of every schema, and the wording of Pydantic's complaints."""
+"""The base class of every schema, and readable messages for Pydantic's validation errors."""
 
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -32,6 +32,15 @@ Finite = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_no_boolea
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
+def _single_line(text: str) -> str:
+    if not text.strip() or any(unicodedata.category(letter) in ("Cc", "Cs") for letter in text):
+        raise InputError("expected one line of text, with no control characters")
+    return text
+
+
+Label = Annotated[str, Field(max_length=MAX_NAME_LENGTH), AfterValidator(_single_line)]
+
+
 class Model(BaseModel):
     """Immutable, and refuses keys that it does not know: a misspelt key must not loosen a check."""
 
@@ -60,7 +69,7 @@ def printable_key(key: object) -> str:
 
 
 def as_input_error(detail: Mapping[str, Any]) -> InputError:
-    """Rewords one entry of a ValidationError."""
+    """Turns one entry of a ValidationError into an InputError that names the field."""
     context = detail.get("ctx", {})
     location = list(detail["loc"])
     message = detail["msg"].removeprefix("Value error, ")
@@ -79,12 +88,3 @@ def as_input_error(detail: Mapping[str, Any]) -> InputError:
 
 def _field_path(location: Sequence[str | int]) -> str:
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location).lstrip(".")
-
-
-def _single_line(text: str) -> str:
-    if not text.strip() or any(unicodedata.category(letter) in ("Cc", "Cs") for letter in text):
-        raise InputError("expected one line of text, with no control characters")
-    return text
-
-
-Label = Annotated[str, Field(max_length=MAX_NAME_LENGTH), AfterValidator(_single_line)]

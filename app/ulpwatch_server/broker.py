@@ -18,7 +18,7 @@ from celery import Celery
 from kombu import Connection
 from kombu.transport import sqlalchemy
 
-from ulpwatch.cases.labels import NO_BACKEND
+from ulpwatch.cases.schema import NO_BACKEND
 from ulpwatch.errors import InputError
 from ulpwatch_server.db.engine import SQLITE_TIMEOUT_S, use_write_ahead_log
 

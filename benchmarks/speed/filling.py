@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from ulpwatch.cases.labels import digest
-from ulpwatch.cases.run_plan import plan_point
+from ulpwatch.cases.plan import plan_point
 from ulpwatch.cases.schema import Case
 from ulpwatch.cases.sweep import sweep
 from ulpwatch.execution.execute import run_case

@@ -1,4 +1,4 @@
-"""The kinds of value that a case is made of."""
+"""The values in a case: the types of its fields, limits on its structure, and integer expressions."""
 
 import ast
 import operator
@@ -23,6 +23,17 @@ from ulpwatch.limits import (
 )
 from ulpwatch.tensors.dtypes import parse_dtype
 from ulpwatch.validation import Label, Model, printable_key
+
+TOO_DEEP = f"values may be nested at most {MAX_DEPTH} deep"
+TOO_LONG = f"an integer has at most {MAX_INTEGER_BITS} bits"
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_OPERATORS: dict[type[ast.operator], Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+}
 
 
 def _matching(pattern: str, description: str) -> AfterValidator:
@@ -107,6 +118,8 @@ Flags = Annotated[
 
 
 class FileFree(Model):
+    """A table in which a suite may give `file`. Reading the suite replaces it, so here it is an error."""
+
     @model_validator(mode="before")
     @classmethod
     def _refuse_files(cls, data: Any) -> Any:
@@ -115,18 +128,11 @@ class FileFree(Model):
         return data
 
 
-# MERGED: What a case may be made of, in JSON or TOML, before a schema reads it.
-
-
-TOO_DEEP = f"values may be nested at most {MAX_DEPTH} deep"
-TOO_LONG = f"an integer has at most {MAX_INTEGER_BITS} bits"
-_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
-
-
 def check_document(value: Any, depth: int = MAX_DEPTH, is_tensor: bool = False) -> None:
-    """Free-form values too must fit every database and encoding, and any code that recurses or prints.
+    """Refuses JSON or TOML that is too deep or too long, or holds text that a database cannot store.
 
-    Lengths are bounded because Pydantic words a complaint for each bad item, except in a tensor's `values`.
+    It runs before any schema, since Pydantic builds an error for each bad item of a list, and since free-form
+    values such as `params` have no schema. Only a tensor's `values` may be a longer list.
     """
     if isinstance(value, int):
         if value.bit_length() > MAX_INTEGER_BITS:
@@ -151,7 +157,7 @@ def _check_table(table: dict[Any, Any], depth: int) -> None:
             check_document(key, 0)
             check_document(item, depth, key == "values")
         except InputError as error:
-            raise _under(printable_key(key), error) from None
+            raise _prefixed(printable_key(key), error) from None
 
 
 def _check_list(items: list[Any] | tuple[Any, ...], depth: int, is_tensor: bool) -> None:
@@ -162,28 +168,17 @@ def _check_list(items: list[Any] | tuple[Any, ...], depth: int, is_tensor: bool)
             if type(item) is not float:
                 check_document(item, depth, is_tensor)
         except InputError as error:
-            raise _under(f"[{number}]", error) from None
+            raise _prefixed(f"[{number}]", error) from None
 
 
-def _under(step: str, error: InputError) -> InputError:
-    """As `within` does, which would cost more than the check if it were entered for each value."""
+def _prefixed(step: str, error: InputError) -> InputError:
+    """Does what `within` does, which would cost more than the check if it were entered for each value."""
     separator = "." if error.field and not error.field.startswith("[") else ""
     return InputError(error.message, step + separator + error.field)
 
 
-# MERGED: Integer expressions over a case's names, such as `(N + 15) // 16`. They are walked, never executed.
-
-
-_OPERATORS: dict[type[ast.operator], Callable[[int, int], int]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-}
-
-
 def evaluate(expression: int | str, names: Mapping[str, int]) -> int:
+    """Computes an integer expression such as `(N + 15) // 16` from its syntax tree, without `eval`."""
     if isinstance(expression, int):
         return expression
     try:

@@ -1,4 +1,4 @@
-"""What a result is filed under, and the digests that say what changed between two results."""
+"""The labels that a result is filed under, and the digests that show what changed between two results."""
 
 import hashlib
 import json
@@ -6,14 +6,12 @@ from collections.abc import Collection
 
 from ulpwatch.cases.plan import CasePlan
 from ulpwatch.cases.reported import ReportedCase
-from ulpwatch.cases.schema import Case
-from ulpwatch.errors import InputError
+from ulpwatch.cases.schema import NO_BACKEND, Case
 from ulpwatch.jsonable import Json
 
-NO_BACKEND = "external"
-# Given an op, TOSA's rules work these params out from its inputs.
+# Given an op, TOSA's rules derive these params from its inputs.
 DERIVED_FROM_INPUTS = {"ks", "ksb", "abs_bound", "variance_bound", "n"}
-_HOW_IT_IS_CHECKED = {
+_CHECK_SETTINGS = {
     "precision",
     "elements_to_validate",
     "bounds_check",
@@ -32,16 +30,6 @@ def device_label(case: Case | ReportedCase, run_device: str | None) -> str:
     return case.device or run_device or (backend_of(case) if isinstance(case, Case) else NO_BACKEND)
 
 
-def route_of(case: Case) -> str:
-    """What a worker must have. Python, C and PyTorch on the CPU are assumed beside any rarer route."""
-    routes = {kernel.route for kernel in case.kernels + case.references} or {NO_BACKEND}
-    for common in ("python", "c", "torch"):
-        routes = routes - {common} or routes
-    if len(routes) > 1:
-        raise InputError(f"one worker runs a whole case, so it cannot mix {' and '.join(sorted(routes))}")
-    return routes.pop()
-
-
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
@@ -51,12 +39,13 @@ def kernel_digest(case: Case) -> str | None:
 
 
 def checks_digest(plan: CasePlan) -> str:
+    """Changes whenever anything that decides the tolerance changes."""
     return digest(
         {
             "rules": [
                 [{"rule": rule.name, **rule.model_dump()} for rule in x.rules] for x in plan.outputs.values()
             ],
-            "settings": plan.case.model_dump(include=_HOW_IT_IS_CHECKED, exclude_defaults=True),
+            "settings": plan.case.model_dump(include=_CHECK_SETTINGS, exclude_defaults=True),
             "reference": plan.case.reference and plan.case.reference.given(),
             "members": [checks_digest(member) for member in plan.members.values()],
         }
@@ -64,12 +53,12 @@ def checks_digest(plan: CasePlan) -> str:
 
 
 def asked_params(params: Json, details: Json, derived: Collection[str] = ()) -> Json:
-    """A check's params, without those that followed the data."""
+    """A check's params, without those that were derived from the data."""
     return {key: params[key] for key in params.keys() - {*derived, *details.get("derived", ())}}
 
 
 def reported_checks_digest(case: ReportedCase) -> str:
-    """Of what was asked for, and not of what was found: values, limits and details follow the data."""
+    """`checks_digest` for a case that was judged elsewhere. It leaves out all that depends on the data."""
     reports = {"": case.report, **case.report.parts} if case.report else {}
     derived = DERIVED_FROM_INPUTS if case.op else set()
     asked = {
@@ -78,7 +67,7 @@ def reported_checks_digest(case: ReportedCase) -> str:
             "step": part.sampling and part.sampling.step,
         }
         for name, part in reports.items()
-        # Which part a group shows depends on which failed.
+        # A group's own entry is a copy of whichever part failed, so it is left out.
         if part.shows is None
     }
     return digest({"parts": asked, "beyond": case.digests.checks})

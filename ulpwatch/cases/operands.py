@@ -1,4 +1,4 @@
-"""A case's tensors with their sizes worked out, before any is made."""
+"""Works out the shapes and strides of a case's tensors, and the values of its kernel's `args`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,8 +13,10 @@ from ulpwatch.plan import Operand
 from ulpwatch.tensors.dtypes import DTYPES, DType, Shape, integer_range, is_integer
 from ulpwatch.tensors.layout import Layout, TensorType, check_shape
 
-# The type of an uploaded tensor, by its id; None if there is no such tensor.
+# Looks up the dtype and shape of an uploaded tensor by its id. None means that there is no such tensor.
 DescribeTensor = Callable[[str], TensorType | None]
+Argument = tuple[str, Any]
+_SCALAR_TYPES = {name: DTYPES[name] for name in ("int32", "int64", "uint32", "uint64", "float32", "float64")}
 
 
 def describe_upload(tensor_id: str, describe: DescribeTensor) -> TensorType:
@@ -38,7 +40,7 @@ def plan_input(
             tensor = TensorType.of(given.literal(dtype, shape))
     else:
         tensor = TensorType(dtype, shape or ())
-    return _laid_out(tensor, given.strides, 0, names)
+    return _with_layout(tensor, given.strides, 0, names)
 
 
 def plan_output(
@@ -58,7 +60,7 @@ def plan_output(
     else:
         tensor = TensorType(dtype, shape)
     if given.alias is None:
-        return _laid_out(tensor, given.strides, given.row_pad, names)
+        return _with_layout(tensor, given.strides, given.row_pad, names)
     if given.alias not in inputs:
         raise InputError(unknown("input", given.alias, inputs), "alias")
     if inputs[given.alias].type != tensor:
@@ -71,7 +73,7 @@ def _shape(extents: list[int | str] | None, names: Mapping[str, int]) -> Shape |
         return None if extents is None else check_shape(tuple(evaluate(extent, names) for extent in extents))
 
 
-def _laid_out(
+def _with_layout(
     tensor: TensorType, strides: list[int | str] | None, row_pad: int, names: Mapping[str, int]
 ) -> Operand:
     if strides is None:
@@ -85,21 +87,15 @@ def _laid_out(
     return Operand(tensor, layout)
 
 
-# MERGED: A kernel's `args`, as the typed values that it is called with.
-
-
-Argument = tuple[str, Any]
-
-_TYPES = {name: DTYPES[name] for name in ("int32", "int64", "uint32", "uint64", "float32", "float64")}
-
-
 def integers_of(scalars: Json) -> dict[str, int]:
+    """The scalars that an integer expression may name."""
     return {name: int(value) for name, value in scalars.items() if isinstance(value, int)}
 
 
 def bind_arguments(
     args: Sequence[float | str], tensors: Mapping[str, Operand], scalars: Json
 ) -> list[Argument]:
+    """Turns `args` into (C type, value) pairs. A tensor is `("pointer", name)`."""
     integers = integers_of(scalars)
     for name, tensor in tensors.items():
         for axis, (size, stride) in enumerate(zip(tensor.layout.shape, tensor.layout.strides, strict=True)):
@@ -113,9 +109,9 @@ def bind_arguments(
 
 def _scalar(arg: float | str, scalars: Json, integers: Mapping[str, int]) -> Argument:
     text, _, type_name = (part.strip() for part in str(arg).partition(":"))
-    value = _value(text, scalars, integers)
+    value = _scalar_value(text, scalars, integers)
     dtype = look_up(
-        "argument type", type_name or ("float32" if isinstance(value, float) else "int32"), _TYPES
+        "argument type", type_name or ("float32" if isinstance(value, float) else "int32"), _SCALAR_TYPES
     )
     if is_integer(dtype):
         low, high = integer_range(dtype)
@@ -126,7 +122,7 @@ def _scalar(arg: float | str, scalars: Json, integers: Mapping[str, int]) -> Arg
     return dtype.name, value
 
 
-def _value(text: str, scalars: Json, integers: Mapping[str, int]) -> float:
+def _scalar_value(text: str, scalars: Json, integers: Mapping[str, int]) -> float:
     if isinstance(scalars.get(text), float):
         return float(scalars[text])
     if text in scalars and text not in integers:

@@ -1,4 +1,8 @@
-"""The plan of one op or reference: a plain case, a node of a graph, or a problem of a group."""
+"""Plans one point of a case: its tensors' types and layouts, its checks, and its kernel's arguments.
+
+No tensor is made here, so a mistake in a case is refused before anything runs. The nodes of a graph and the
+problems of a group are planned as cases of their own.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,7 +17,7 @@ from ulpwatch.cases.operands import (
     plan_input,
     plan_output,
 )
-from ulpwatch.cases.schema import Case, Input, Kernel, Output
+from ulpwatch.cases.schema import Case, Input, Kernel, Output, route_of
 from ulpwatch.cases.sweep import Point
 from ulpwatch.errors import InputError, unknown, within
 from ulpwatch.inputs.generators import GENERATORS
@@ -61,14 +65,26 @@ class CasePlan(Plan):
         return list(self.members.values()) if self.case.group else [self]
 
 
-def plan_single(point: Point, describe: DescribeTensor) -> CasePlan:
+def plan_point(point: Point, describe: DescribeTensor) -> CasePlan:
+    """Raises InputError for anything in the point that could not run."""
+    # Refuses a mix of backends that no one worker would take.
+    route_of(point.case)
+    if point.case.nodes:
+        return _plan_graph(point, describe)
+    if point.case.group:
+        return _plan_group(point, describe)
+    return _with_calls(_plan_single(point, describe))
+
+
+def _plan_single(point: Point, describe: DescribeTensor) -> CasePlan:
+    """Plans one op or reference: a plain case, a node of a graph, or a problem of a group."""
     case = point.case
     op = parse_op(case.op, point.params) if case.op is not None else None
     if op and (clashes := point.dims.keys() & type(op).model_fields.keys()):
         raise InputError(f"this is a param of {op.name}; put it in `params`", f"dims.{min(clashes)}")
-    plan = plan_inputs(point, op, describe)
+    plan = _plan_inputs(point, op, describe)
     bound_op = bind_op(op, {name: x.type for name, x in plan.inputs.items()}, case.precision) if op else None
-    params = bound_op.op.scalars(bound_op.types) if bound_op else _own_params(point.params)
+    params = bound_op.op.scalars(bound_op.types) if bound_op else _reference_params(point.params)
     plan = replace(plan, scalars={**params, **point.dims})
     uses_tosa = [name for name, given in case.inputs.items() if given.init == "tosa"]
     outputs = {}
@@ -91,10 +107,11 @@ def plan_single(point: Point, describe: DescribeTensor) -> CasePlan:
     return plan
 
 
-def plan_inputs(point: Point, op: Op | None, describe: DescribeTensor) -> CasePlan:
+def _plan_inputs(point: Point, op: Op | None, describe: DescribeTensor) -> CasePlan:
+    """A plan that has the inputs and the given tensors, but no outputs yet."""
     case = point.case
     names = {**integers_of(op.model_dump() if op else point.params), **point.dims}
-    dtype = DTYPES[point.dtype] if point.dtype else _own_dtype(case, op, describe)
+    dtype = DTYPES[point.dtype] if point.dtype else _default_dtype(case, op, describe)
 
     def planned(place: str, tensor: Input, default: DType) -> Operand:
         with within(place):
@@ -113,33 +130,33 @@ def plan_inputs(point: Point, op: Op | None, describe: DescribeTensor) -> CasePl
     for role, tensor in case.given_tensors.items():
         if tensor.generated:
             raise InputError("give this tensor's `values`, or an uploaded `tensor`", role)
-    # A reference that is written out keeps all its digits.
+    # Literal `expected` and `bound` values are read at full width, so they keep all their digits.
     wide = dtype if is_integer(dtype) else DTYPES["complex128" if is_complex(dtype) else "float64"]
     given = {
         role: planned(role, x, dtype if role == "actual" else wide) for role, x in case.given_tensors.items()
     }
     if point.hard_values:
         first = op.inputs[0] if op else next(iter(inputs), "")
-        drawn = (
+        is_random = (
             first in inputs
             and case.inputs[first].generated
             and case.inputs[first].init in (None, *GENERATORS)
         )
-        if not drawn or inputs[first].type.dtype not in FORMATS:
+        if not is_random or inputs[first].type.dtype not in FORMATS:
             raise InputError("hard values need a first input of real floats that is generated", "hard_values")
     return CasePlan(point=point, selection=case, dtype=dtype, inputs=inputs, given=given)
 
 
 def _checks(case: Case) -> list[Json] | None:
-    """A case's own reference may well give NaN, which the kernel then has to match."""
+    """The case's checks. With its own reference, the default lets NaN match NaN, which may be the answer."""
     if case.checks is not None or case.reference is None:
         return case.checks
     return [{"rule": "auto"} if case.calibrates else {"rule": "allclose", "equal_nan": True}]
 
 
-def _own_dtype(case: Case, op: Op | None, describe: DescribeTensor) -> DType:
-    """A case that states no dtype takes that of its first tensor."""
-    # Without an op to say so, an integer input beside others is taken for indices.
+def _default_dtype(case: Case, op: Op | None, describe: DescribeTensor) -> DType:
+    """The dtype of a case that states none: that of its first tensor."""
+    # With no op to say which inputs are indices, integer inputs beside others are assumed to be.
     values = [name for name, x in case.inputs.items() if not (x.dtype and is_integer(DTYPES[x.dtype]))]
     name = op.inputs[0] if op else next(iter(values or case.inputs), "")
     place, tensor = (f"inputs.{name}", case.inputs[name]) if name in case.inputs else ("actual", case.actual)
@@ -149,7 +166,8 @@ def _own_dtype(case: Case, op: Op | None, describe: DescribeTensor) -> DType:
     return DTYPES[tensor.dtype if tensor and tensor.dtype else "float32"]
 
 
-def _own_params(params: Json) -> Json:
+def _reference_params(params: Json) -> Json:
+    """The params of a case with its own reference, which no op's schema checks."""
     for name, value in params.items():
         if not name.isidentifier() or not isinstance(value, int | float | str) or value != value:
             raise InputError("a reference's param is a named number, boolean or text", f"params.{name!a}")
@@ -159,6 +177,7 @@ def _own_params(params: Json) -> Json:
 def _outputs(
     plan: CasePlan, bound_op: BoundOp | None
 ) -> Iterator[tuple[str, tuple[Operand, str | None, BoundOp | None]]]:
+    """Each output's name, with its operand, the input that it aliases, and its op."""
     case = plan.case
     if not case.kernel:
         _check_given(plan.given, bound_op)
@@ -192,10 +211,8 @@ def _check_given(given: dict[str, Operand], bound_op: BoundOp | None) -> None:
                 bound_op.check_output(operand.type)
 
 
-# MERGED: What a planned kernel is called with: the fields of `Call` that follow its buffers.
-
-
-def with_calls(plan: CasePlan) -> CasePlan:
+def _with_calls(plan: CasePlan) -> CasePlan:
+    """Adds what the kernel and the reference are called with: every field of `Call` but its buffers."""
     calls = {}
     for role, kernel in {"kernel": plan.case.kernel, "reference": plan.case.reference}.items():
         if kernel:
@@ -205,8 +222,8 @@ def with_calls(plan: CasePlan) -> CasePlan:
     return replace(plan, calls=calls)
 
 
-def with_group_call(plan: CasePlan) -> CasePlan:
-    """One launch takes every problem: `a_0` is the first one's `a`, and `a[]` an array of each one's."""
+def _with_group_call(plan: CasePlan) -> CasePlan:
+    """Adds a group's one call. In `args`, `a_0` is the first problem's `a`, and `a[]` is an array of all."""
     kernel = plan.case.kernel
     if kernel is None:
         return plan
@@ -269,12 +286,9 @@ def _call(
     }
 
 
-# MERGED: Graphs and groups, whose members are planned as cases of their own.
-
-
-def plan_graph(point: Point, describe: DescribeTensor) -> CasePlan:
-    """In a node's case, an input's `tensor` is the name of the case's input or of an earlier node."""
-    case, plan = point.case, plan_inputs(point, None, describe)
+def _plan_graph(point: Point, describe: DescribeTensor) -> CasePlan:
+    """Plans each node as a case whose inputs' `tensor` names an input of the graph or an earlier node."""
+    case, plan = point.case, _plan_inputs(point, None, describe)
     if tosa := [name for name, given in case.inputs.items() if given.init == "tosa"]:
         raise InputError("TOSA data is defined for one op, not for a graph", f"inputs.{tosa[0]}.init")
     types = {name: operand.type for name, operand in plan.inputs.items()}
@@ -287,7 +301,7 @@ def plan_graph(point: Point, describe: DescribeTensor) -> CasePlan:
             for role, source in node.inputs.items():
                 if source not in types:
                     raise InputError(unknown("input or earlier node", source, types), f"inputs.{role}")
-            own = {
+            overrides = {
                 "nodes": None,
                 "inputs": {
                     role: Input.model_construct(tensor=source, strides=strides.get(source))
@@ -300,36 +314,47 @@ def plan_graph(point: Point, describe: DescribeTensor) -> CasePlan:
             }
             member = replace(
                 point,
-                case=case.model_copy(update=own),
+                case=case.model_copy(update=overrides),
                 params=node.params,
                 hard_values=None,
                 dtype=plan.dtype.name,
             )
-            members[node.name] = with_calls(plan_single(member, types.get))
+            members[node.name] = _with_calls(_plan_single(member, types.get))
         output = members[node.name].main.operand
         types[node.name], strides[node.name] = output.type, list(output.layout.strides)
     return replace(plan, members=members)
 
 
-def plan_group(point: Point, describe: DescribeTensor) -> CasePlan:
+def _plan_group(point: Point, describe: DescribeTensor) -> CasePlan:
     case = point.case
     members: dict[str, CasePlan] = {}
     for number, entry in enumerate(case.group or []):
-        own = {
+        overrides = {
             "group": None,
             "inputs": {**case.inputs, **entry.inputs},
             "actual": entry.actual or case.actual,
         }
         member = replace(
             point,
-            case=case.model_copy(update=own),
+            case=case.model_copy(update=overrides),
             dims={**point.dims, **entry.dims},
             params={**point.params, **entry.params},
             dtype=members["0"].dtype.name if members else point.dtype,
             scope=f"_{number}",
         )
         with within(f"group[{number}]"):
-            members[str(number)] = plan_single(member, describe)
-    return with_group_call(
+            members[str(number)] = _plan_single(member, describe)
+    return _with_group_call(
         CasePlan(point=point, selection=case, dtype=members["0"].dtype, inputs={}, members=members)
     )
+
+
+def all_operands(plan: CasePlan) -> list[Operand]:
+    """Every tensor of a plan and its members. A worker holds them all at once."""
+    operands = [
+        each for problem in plan.problems for each in (*problem.inputs.values(), *problem.given.values())
+    ]
+    operands += [
+        target.operand for each in (plan, *plan.members.values()) for target in each.outputs.values()
+    ]
+    return operands

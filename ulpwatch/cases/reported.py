@@ -1,4 +1,7 @@
-"""A small tensor inside a JSON document."""
+"""A case that was judged elsewhere, and so needs no worker, with the small tensors that it brings.
+
+docs/reference/http.md describes each key.
+"""
 
 import base64
 import zlib
@@ -19,14 +22,20 @@ from ulpwatch.tensors.layout import TensorType, flat_piece, folded_shape
 from ulpwatch.validation import AnyCase, Label, Model, printable_key
 
 MAX_PACKED_BYTES = 2**20
+MAX_MESSAGE_LENGTH = 10_000
+# Zeros compress a thousandfold, so the limit on a body says little about what it unpacks to.
+MAX_UNPACKED_BYTES_PER_RUN = 2**28
 
 
 def pack(tensor: Array) -> Json:
+    """A small tensor as JSON, in the form that `Packed` reads."""
     data = base64.b64encode(zlib.compress(flat_piece(tensor, ()).tobytes())).decode()
     return {"dtype": tensor.dtype.name, "shape": list(tensor.shape), "data": data}
 
 
 class Packed(Model):
+    """A small tensor inside a JSON document."""
+
     dtype: DTypeName
     shape: Sizes
     data: str = Field(description="The little-endian, row-major bytes, compressed by zlib, in base64.")
@@ -42,7 +51,7 @@ class Packed(Model):
         return TensorType(DTYPES[self.dtype], tuple(self.shape))
 
     def unpack(self) -> Array:
-        """Never inflates more than the shape asks for."""
+        """Decompresses no more bytes than the shape needs, whatever the data holds."""
         stream, wanted = zlib.decompressobj(), self.type
         try:
             content = stream.decompress(base64.b64decode(self.data), wanted.nbytes + 1)
@@ -53,16 +62,8 @@ class Packed(Model):
         return np.frombuffer(content, wanted.dtype).reshape(wanted.shape)
 
 
-# MERGED: A case that was judged elsewhere, and so needs no worker. docs/reference/http.md describes each key.
-
-
-MAX_MESSAGE_LENGTH = 10_000
-# Zeros compress a thousandfold, so the limit on a body says little about what it unpacks to.
-MAX_UNPACKED_BYTES_PER_RUN = 2**28
-
-
 class GivenDigests(Model):
-    """Any text that changes when the thing does."""
+    """Each is any text that changes when the thing that it names does."""
 
     inputs: Label | None = None
     output: Label | None = None
@@ -71,7 +72,7 @@ class GivenDigests(Model):
 
 
 class Evidence(Model):
-    """`actual` and `expected` are whole, or else a window at `row` and `col` of the folded tensors."""
+    """What a client keeps of an output. With `row` and `col`, the tensors are a window that starts there."""
 
     heatmap: Packed | None = None
     actual: Packed | None = None
@@ -186,6 +187,7 @@ def _as_json(value: Any) -> Any:
 
 
 def storable_text(text: str) -> str:
+    """Escapes NUL and lone surrogates, which PostgreSQL and UTF-8 cannot hold."""
     return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
 
 
@@ -195,7 +197,7 @@ def parse_posted_case(data: object) -> Case | ReportedCase:
     judged = isinstance(data, Mapping) and ("report" in data or "status" in data)
     if judged:
         return ReportedCase.parse(data)
-    # Not in the schema, which also reads cases that were stored before there were these limits.
+    # Checked here and not in `Case`, which must also read stored cases that exceed today's limits.
     check_document(data)
     return Case.parse(data)
 
@@ -209,7 +211,7 @@ PostedCase = Annotated[
 
 
 def check_evidence(cases: Sequence[Case | ReportedCase]) -> None:
-    """Adds up the sizes before it unpacks anything."""
+    """Validates every packed tensor of a run. It adds up their sizes before it unpacks any."""
     sizes = (
         tensor.type.nbytes for _, evidence in _evidence_in(cases) for tensor in evidence.tensors.values()
     )

@@ -1,4 +1,4 @@
-"""One result's case, and a folder that runs it with no server."""
+"""Reproduces one result: its case without sweeps, and a folder that runs it with no server."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,7 +19,7 @@ _SUFFIXES = {"c": ".c", "python": ".py", "opencl": ".cl", "cuda": ".cu"}
 
 
 def case_of(point: Point) -> Json:
-    """The case without its sweeps. It keeps the result's name, so the seed has to be spelt out."""
+    """The case of one point. It takes the result's name, so the original name's seed is given explicitly."""
     case = point.case
     fixed = {
         "name": point.name if len(point.name) <= MAX_NAME_LENGTH else case.name,
@@ -37,7 +37,7 @@ def case_of(point: Point) -> Json:
 
 
 def write_repro(folder: Path, case: Json, comment: str, download: Callable[[str], Array]) -> Path:
-    """Returns the suite's path. Every tensor is fetched before anything is written."""
+    """Writes the folder and returns its suite's path. A failed download leaves nothing written."""
     if folder.exists() and any(folder.iterdir()):
         raise InputError(f"{folder} is not empty; name another folder with --out")
     # Parsed first, so that only valid names go into file names.

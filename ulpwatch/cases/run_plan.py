@@ -1,4 +1,4 @@
-"""Checks each point in full without making its tensors, so that bad input is refused before anything runs."""
+"""Checks a whole run before any of it starts: its size against the limits, its names, and every plan."""
 
 import json
 import math
@@ -7,9 +7,13 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ulpwatch.backends.base import as_list
-from ulpwatch.cases.labels import checks_digest, route_of
+from ulpwatch.cases.labels import checks_digest
 from ulpwatch.cases.operands import DescribeTensor
-from ulpwatch.cases.plan import CasePlan, plan_graph, plan_group, plan_single, with_calls
+from ulpwatch.cases.plan import (
+    CasePlan,
+    all_operands,
+    plan_point,
+)
 from ulpwatch.cases.reported import ReportedCase, check_evidence, parse_posted_case
 from ulpwatch.cases.schema import Case
 from ulpwatch.cases.sweep import Point, sweep, swept_values
@@ -24,90 +28,7 @@ from ulpwatch.limits import (
     MAX_RESULTS_PER_RUN,
     MAX_TENSORS_PER_RUN,
 )
-from ulpwatch.plan import Operand
 from ulpwatch.tensors.dtypes import DType
-
-
-class PlannedPoint(NamedTuple):
-    """What is kept of a point's plan until it runs. A run's whole plans would take far more memory."""
-
-    point: Point
-    dtype: DType
-    checks_digest: str
-
-
-def plan_run(cases: Sequence[Case | ReportedCase], describe: DescribeTensor) -> list[PlannedPoint]:
-    """A case that was judged elsewhere is checked too, but needs no plan."""
-    if not cases:
-        raise InputError("a run needs at least one case", "cases")
-    measure_run(cases)
-    points = _sweep_run(cases)
-    check_evidence(cases)
-    planned: dict[str, PlannedPoint] = {}
-    # One point of each case comes first, so that a plain mistake does not wait behind a long sweep.
-    for number, point in [*dict(reversed(points)).items()][::-1] + points:
-        if point.name in planned:
-            continue
-        with within(f"cases[{number}]"):
-            try:
-                plan = _within_memory(plan_point(point, describe))
-            except InputError as error:
-                error.message += f" (in {point.name})"
-                raise
-        planned[point.name] = PlannedPoint(point, plan.dtype, checks_digest(plan))
-    return [planned[point.name] for _, point in points]
-
-
-def all_operands(plan: CasePlan) -> list[Operand]:
-    """A worker holds all the tensors of a group or a graph at once."""
-    operands = [
-        each for problem in plan.problems for each in (*problem.inputs.values(), *problem.given.values())
-    ]
-    operands += [
-        target.operand for each in (plan, *plan.members.values()) for target in each.outputs.values()
-    ]
-    return operands
-
-
-def _within_memory(plan: CasePlan) -> CasePlan:
-    if (total := sum(math.prod(each.type.shape) for each in all_operands(plan))) > MAX_ELEMENTS_PER_RESULT:
-        raise InputError(
-            f"its tensors have {total:,} elements in all; the limit is {MAX_ELEMENTS_PER_RESULT:,}"
-        )
-    return plan
-
-
-def _sweep_run(cases: Sequence[Case | ReportedCase]) -> list[tuple[int, Point]]:
-    """Every point, with the number of its case."""
-    points: list[tuple[int, Point]] = []
-    names: set[str] = set()
-    for number, case in enumerate(cases):
-        with within(f"cases[{number}]"):
-            if isinstance(case, ReportedCase):
-                _claim(case.name, names)
-                continue
-            for point in sweep(case):
-                _claim(point.name, names)
-                points.append((number, point))
-    return points
-
-
-def _claim(name: str, taken: set[str]) -> None:
-    if len(name) > 2 * MAX_NAME_LENGTH:
-        raise InputError(f"a swept name has at most {2 * MAX_NAME_LENGTH} characters", "name")
-    if name in taken:
-        raise InputError(f"duplicate name {name!r}; names must be unique within a run", "name")
-    taken.add(name)
-
-
-def plan_point(point: Point, describe: DescribeTensor) -> CasePlan:
-    route_of(point.case)
-    if point.case.nodes:
-        return plan_graph(point, describe)
-    if point.case.group:
-        return plan_group(point, describe)
-    return with_calls(plan_single(point, describe))
-
 
 _LIMITS = {
     "results": MAX_RESULTS_PER_RUN,
@@ -116,11 +37,74 @@ _LIMITS = {
     "literal values": MAX_LITERAL_VALUES_PER_RUN,
     "characters when written out": MAX_EXPANDED_LENGTH_PER_RUN,
 }
-# For each point a reference's source is only hashed, which is this much quicker than planning.
+# A reference's source is only hashed for each point, which is this many times quicker than planning.
 _SOURCE_DISCOUNT = 256
 
 
+class PlannedPoint(NamedTuple):
+    """What is kept of a point's plan until it runs. Keeping whole plans would take far more memory."""
+
+    point: Point
+    dtype: DType
+    checks_digest: str
+
+
+def plan_run(cases: Sequence[Case | ReportedCase], describe: DescribeTensor) -> list[PlannedPoint]:
+    """Plans every point. A case that was judged elsewhere is validated too, but needs no plan."""
+    if not cases:
+        raise InputError("a run needs at least one case", "cases")
+    measure_run(cases)
+    points = _sweep_run(cases)
+    check_evidence(cases)
+    planned: dict[str, PlannedPoint] = {}
+    # Plan one point of each case first, so that a plain mistake does not wait behind a long sweep.
+    for number, point in [*dict(reversed(points)).items()][::-1] + points:
+        if point.name in planned:
+            continue
+        with within(f"cases[{number}]"):
+            try:
+                plan = _check_total_elements(plan_point(point, describe))
+            except InputError as error:
+                error.message += f" (in {point.name})"
+                raise
+        planned[point.name] = PlannedPoint(point, plan.dtype, checks_digest(plan))
+    return [planned[point.name] for _, point in points]
+
+
+def _check_total_elements(plan: CasePlan) -> CasePlan:
+    if (total := sum(math.prod(each.type.shape) for each in all_operands(plan))) > MAX_ELEMENTS_PER_RESULT:
+        raise InputError(
+            f"its tensors have {total:,} elements in all; the limit is {MAX_ELEMENTS_PER_RESULT:,}"
+        )
+    return plan
+
+
+def _sweep_run(cases: Sequence[Case | ReportedCase]) -> list[tuple[int, Point]]:
+    """Every point of the run, each with the index of its case."""
+    points: list[tuple[int, Point]] = []
+    names: set[str] = set()
+    for number, case in enumerate(cases):
+        with within(f"cases[{number}]"):
+            if isinstance(case, ReportedCase):
+                _claim_name(case.name, names)
+                continue
+            for point in sweep(case):
+                _claim_name(point.name, names)
+                points.append((number, point))
+    return points
+
+
+def _claim_name(name: str, taken: set[str]) -> None:
+    if len(name) > 2 * MAX_NAME_LENGTH:
+        raise InputError(f"a swept name has at most {2 * MAX_NAME_LENGTH} characters", "name")
+    if name in taken:
+        raise InputError(f"duplicate name {name!r}; names must be unique within a run", "name")
+    taken.add(name)
+
+
 class RunSize:
+    """Adds up what a run's cases expand to, without expanding them."""
+
     def __init__(self) -> None:
         self._totals: Counter[str] = Counter()
 
@@ -129,7 +113,7 @@ class RunSize:
         return max(self._totals[what] / limit for what, limit in _LIMITS.items())
 
     def add(self, case: Case | ReportedCase) -> None:
-        """Refuses the case that takes the run past a limit."""
+        """Raises InputError for the case that takes the run past a limit."""
         if isinstance(case, ReportedCase):
             self._count("results", 1)
             return
@@ -161,7 +145,7 @@ def measure_run(cases: Iterable[Case | ReportedCase]) -> RunSize:
 
 
 def parse_within_limits(posted: object) -> object:
-    """Counts each case as it is parsed, since defaults can make it hundreds of times its JSON."""
+    """Parses posted cases and counts each at once, since defaults can make it hundreds of times its JSON."""
     if not isinstance(posted, list):
         return posted
     size, cases = RunSize(), []
@@ -173,19 +157,19 @@ def parse_within_limits(posted: object) -> object:
 
 
 def _count_values(values: object) -> int:
-    """Goes by the first row, since rows of different lengths are refused before any is converted."""
+    """Counts by the first row, since rows of different lengths are refused before any is converted."""
     if isinstance(values, list):
         return len(values) * max(_count_values(values[0]), 1) if values else 0
     return int(values is not None)
 
 
 def _point_length(case: Case, swept: dict[str, list[object]], outputs: int) -> int:
-    """The JSON that planning one point goes through, which its time and its stored row grow with."""
+    """The length of the JSON that planning one point reads. Its time and its stored row grow with this."""
     bulk = {"values", "source"}
     tensors, kernels = {"inputs": {"__all__": bulk}, "actual": bulk}, {"kernel": bulk, "reference": bulk}
-    left_out: Json = {**tensors, **kernels, "expected": bulk, "bound": bulk}
-    left_out |= {"nodes": {"__all__": kernels}, "group": {"__all__": tensors}}
-    spec = case.model_dump(exclude_unset=True, exclude=left_out)
+    excluded: Json = {**tensors, **kernels, "expected": bulk, "bound": bulk}
+    excluded |= {"nodes": {"__all__": kernels}, "group": {"__all__": tensors}}
+    spec = case.model_dump(exclude_unset=True, exclude=excluded)
     for key in ("dims", "params"):
         spec[key] = {name: x for name, x in spec.get(key, {}).items() if name not in swept}
     chosen = sum(len(name) + _length(values) // len(values) for name, values in swept.items())

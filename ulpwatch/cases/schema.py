@@ -1,4 +1,7 @@
-"""A case's `kernel`. docs/reference/backends.md describes each key."""
+"""A case as users write it, in JSON for the API and in TOML for a suite.
+
+docs/reference/suites.md describes each key, and docs/reference/backends.md those of a kernel.
+"""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -44,8 +47,15 @@ from ulpwatch.scan.sampling import Selection
 from ulpwatch.tensors.dtypes import Array, DType, Shape
 from ulpwatch.validation import AnyCase, Finite, Label, Model, printable_key
 
+# The backend and route of a case whose output was computed elsewhere.
+NO_BACKEND = "external"
+
 # Drivers take 32-bit sizes, and a larger one must not wrap round.
 _MAX_LAUNCH_SIZE = 2**32 - 1
+BoundsCheck = Annotated[
+    Literal["nan", "disable", "guard_page_front", "guard_page_back", "guard_page_all"],
+    BeforeValidator(snake_case),
+]
 
 
 class Kernel(FileFree):
@@ -63,7 +73,7 @@ class Kernel(FileFree):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, data: Any) -> Any:
-        """Replaces the base's check, since the backend decides which keys are known."""
+        """Replaces the base class's check, since the backend decides which keys are known."""
         if isinstance(data, Mapping) and "backend" not in data:
             for key in data:
                 if "'backend'?" in (message := unknown("key", key, ["backend"])):
@@ -93,15 +103,17 @@ class Kernel(FileFree):
         return self
 
     def given(self) -> Json:
+        """The keys that the user gave, as a backend receives them."""
         return self.model_dump(exclude_none=True)
 
     @property
     def route(self) -> str:
-        """What a worker must have to run this kernel."""
+        """The capability that a worker needs to run this kernel, such as `c` or `cuda`."""
         backend: Backend = BACKENDS[self.backend]
         return backend.route(self.given()) if backend.route else backend.name
 
     def launch_sizes(self, names: Mapping[str, int]) -> dict[str, list[int]]:
+        """Evaluates the keys that hold sizes, such as CUDA's `grid` and `block`."""
         sizes = {}
         for key, expressions in self._size_expressions().items():
             with within(key):
@@ -120,15 +132,6 @@ def _launch_size(expression: int | str, names: Mapping[str, int]) -> int:
     return size
 
 
-# MERGED: A case as users write it, in JSON for the API and in TOML for a suite. docs/reference/suites.md describes each key.
-
-
-BoundsCheck = Annotated[
-    Literal["nan", "disable", "guard_page_front", "guard_page_back", "guard_page_all"],
-    BeforeValidator(snake_case),
-]
-
-
 class Input(FileFree):
     """Generated (`shape`), literal (`values`) or uploaded (`tensor`)."""
 
@@ -142,7 +145,7 @@ class Input(FileFree):
     tensor: TensorId | None = None
 
     def literal(self, dtype: DType, shape: Shape | None) -> Array:
-        """Read once, however many points of a sweep share the values."""
+        """The tensor that `values` spells out. It is parsed once, however many points of a sweep use it."""
         if dtype not in self._literals:
             self._literals[dtype] = parse_literal(self.values, dtype, None)
         return reshape_literal(self._literals[dtype], shape)
@@ -202,7 +205,7 @@ class Node(Model):
 
 
 class GroupEntry(Model):
-    """One problem of a group: whatever differs from its case."""
+    """One problem of a group. It gives only what differs from its case."""
 
     dims: dict[Identifier, StrictInt] = Field(default_factory=dict)
     params: Json = Field(default_factory=dict)
@@ -277,6 +280,7 @@ class Case(Selection):
         return self
 
     def _keys_without_effect(self) -> Iterator[str]:
+        """The keys that this kind of case ignores. Setting one is an error, so that none is lost unseen."""
         if self.nodes:
             yield from ("op", "reference", "params", "output", "outputs", "kernel", "group")
             yield from ("actual", "expected", "bound", "elements_to_validate")
@@ -292,18 +296,19 @@ class Case(Selection):
 
     @property
     def judging_time_s(self) -> float:
-        """For one launch's inputs, reference, scan and diagnosis. A CPU needs longer than a kernel does."""
+        """The time for one launch's inputs, reference, scan and diagnosis, which are slower than a kernel."""
         given = "timeout_s" in self.model_fields_set
         return max(self.timeout_s, LEAST_JUDGING_TIME_S) if given else DEFAULT_JUDGING_TIME_S
 
     @property
     def calibrates(self) -> bool:
-        """Only a Python reference can run in two precisions."""
-        adapts = self.reference is not None and self.reference.backend == "python"
-        return adapts and self.reference_dtype in (None, "float64")
+        """Whether `auto` can measure its own reference's noise, by running it in two precisions."""
+        is_python = self.reference is not None and self.reference.backend == "python"
+        return is_python and self.reference_dtype in (None, "float64")
 
     @property
     def given_tensors(self) -> dict[str, Input]:
+        """Whichever of `actual`, `expected` and `bound` the case supplies."""
         tensors = {"actual": self.actual, "expected": self.expected, "bound": self.bound}
         return {role: tensor for role, tensor in tensors.items() if tensor}
 
@@ -318,15 +323,15 @@ class Case(Selection):
 
     @property
     def kernels(self) -> list[Kernel]:
-        """Those under test."""
-        return [holder.kernel for holder in self._holders if holder.kernel]
+        """The kernels under test: the case's own, or those of its nodes."""
+        return [each.kernel for each in self._self_and_nodes if each.kernel]
 
     @property
     def references(self) -> list[Kernel]:
-        return [holder.reference for holder in self._holders if holder.reference]
+        return [each.reference for each in self._self_and_nodes if each.reference]
 
     @property
-    def _holders(self) -> "list[Case | Node]":
+    def _self_and_nodes(self) -> "list[Case | Node]":
         return [self, *(self.nodes or [])]
 
 
@@ -335,3 +340,13 @@ class RunLabels(Model):
     commit: Label | None = None
     branch: Label | None = None
     device: Label | None = Field(None, description="The label for cases that have none.")
+
+
+def route_of(case: Case) -> str:
+    """The one capability that a worker needs for a case. A worker with a rarer one has Python and C too."""
+    routes = {kernel.route for kernel in case.kernels + case.references} or {NO_BACKEND}
+    for common in ("python", "c", "torch"):
+        routes = routes - {common} or routes
+    if len(routes) > 1:
+        raise InputError(f"one worker runs a whole case, so it cannot mix {' and '.join(sorted(routes))}")
+    return routes.pop()

@@ -1,4 +1,4 @@
-"""The tensor files that a suite's case names. Files of many tensors make a case for each name."""
+"""Reads a suite: cases in TOML, with the kernel files and tensor files that they name."""
 
 import contextlib
 import tomllib
@@ -24,104 +24,19 @@ from ulpwatch.tensors.pairing import FilePair, describe_absence, read_reference
 from ulpwatch.validation import Model
 
 _ROLES = ("actual", "expected", "bound")
+# A placeholder id, so that a case can be parsed before its files are read.
+_NOT_READ_YET = "0" * 64
 
 
 @dataclass(frozen=True)
-class FileUse:
-    """An entry of the suite that had `file`, and perhaps the `name` of a tensor in it."""
+class _FileUse:
+    """A table of the suite that gave `file`, and perhaps the `name` of a tensor in that file."""
 
     # Its place in the case, such as `inputs.a`.
     field: str
     entry: Json
     path: Path
     name: str | None
-
-
-def resolve_files(
-    table: Json, draft: Case, uses: Sequence[FileUse], tensors: dict[str, Array]
-) -> list[Case | ReportedCase]:
-    """The cases that `table` stands for. Their tensors are added to `tensors`."""
-    by_field = {use.field: use for use in uses}
-    if {"actual", "expected"} <= by_field.keys():
-        paired = [by_field.pop(role) for role in _ROLES if role in by_field]
-    else:
-        paired = []
-    for use in by_field.values():
-        file = _open(use, draft)
-        with within(f"{use.field}.file"):
-            use.entry["tensor"] = _keep(_read_alone(file, use.field), tensors)
-    if paired:
-        files = FilePair(*(_open(use, draft) for use in paired))
-        if files.by_name and not any(use.name for use in paired):
-            return list(_case_for_each_name(table, draft, files, tensors))
-        for role, tensor in files.read().items():
-            table[role]["tensor"] = _keep(tensor, tensors)
-            if role != "actual" and getattr(files, role).table:
-                table[role]["dtype"] = tensor.dtype.name
-    return [Case.parse(table)]
-
-
-def _open(use: FileUse, case: Case) -> TensorFile:
-    """A raw or text file is described by the input and its case, so far as they do not sweep."""
-    given = Input.parse(use.entry)
-    dims = {name: size for name, size in case.dims.items() if isinstance(size, int)}
-    shape = None
-    with contextlib.suppress(InputError):
-        shape = None if given.shape is None else [evaluate(extent, dims) for extent in given.shape]
-    dtype = given.dtype or (case.dtype if isinstance(case.dtype, str) else None)
-    with within(f"{use.field}.file"):
-        return open_file(use.path, StatedType.parse(dtype, shape), str(use.path)).pick(use.name)
-
-
-def _read_alone(file: TensorFile, field: str) -> Array:
-    if field in ("expected", "bound"):
-        return read_reference(file, None, None)
-    if file.table and file.stated.dtype is None:
-        raise InputError(f"{file.label} is text, which has no dtype; give one `dtype` here or in the case")
-    return file.read()
-
-
-def _case_for_each_name(
-    table: Json, draft: Case, files: FilePair, tensors: dict[str, Array]
-) -> Iterator[Case | ReportedCase]:
-    for file in (files.actual, files.expected):
-        with label_errors(file.label):
-            check_unpacked(file.entries.values(), MAX_UNPACKED_BYTES)
-    for name, lacking in files.names():
-        labels = {"name": f"{draft.name}[tensor={name}]", "device": draft.device}
-        try:
-            if lacking:
-                raise InputError(describe_absence(name, lacking))
-            found = files.pick(name).read()
-            for role, tensor in found.items():
-                check_comparable(TensorType.of(found["actual"]), TensorType.of(tensor), role)
-        except InputError as error:
-            yield ReportedCase.parse(
-                labels | {"status": "error", "error_kind": "input", "message": str(error)}
-            )
-            continue
-        # A stated dtype has described the tensors that lack one. The others keep their own.
-        entries = {
-            role: _without_dtype(table[role]) | {"tensor": _keep(tensor, tensors)}
-            for role, tensor in found.items()
-        }
-        yield Case.parse(_without_dtype(table) | entries | {"name": labels["name"]})
-
-
-def _without_dtype(table: Json) -> Json:
-    return {key: value for key, value in table.items() if key != "dtype"}
-
-
-def _keep(tensor: Array, tensors: dict[str, Array]) -> str:
-    identifier = tensor_id(tensor)
-    tensors[identifier] = tensor
-    return identifier
-
-
-# MERGED: Suite files: cases in TOML, which may name kernel files and tensor files beside them.
-
-
-_NOT_READ_YET = "0" * 64
 
 
 class _SuiteFile(Model):
@@ -131,12 +46,12 @@ class _SuiteFile(Model):
 
 @dataclass(frozen=True)
 class Suite:
-    """Its cases name no file: sources are inline, and tensor files are in `tensors`, by id."""
+    """A suite that has been read. Sources are inline in its cases, and tensors are in `tensors` by id."""
 
     project: str | None
     cases: list[Case]
     tensors: dict[str, Array]
-    # The names in files of many tensors that have nothing to be judged against, each with the reason.
+    # An error result for each tensor that has no partner in the other file.
     unpaired: list[ReportedCase] = field(default_factory=list)
 
     def describe(self, identifier: str) -> TensorType | None:
@@ -144,7 +59,11 @@ class Suite:
 
 
 def read_suite(path: Path, keep_unpaired: bool = False) -> Suite:
-    """A tensor without a partner refuses the suite, unless the caller undertakes to report `unpaired`."""
+    """Reads a suite and every file that it names.
+
+    If two files of many tensors do not pair up, that is an InputError, unless `keep_unpaired` is set and the
+    caller reports `Suite.unpaired` itself.
+    """
     text = _read_text(path)
     try:
         document = tomllib.loads(text)
@@ -167,7 +86,7 @@ def read_suite(path: Path, keep_unpaired: bool = False) -> Suite:
     cases: list[Case | ReportedCase] = []
     for number, table in _tables(document, "cases"):
         with within(f"cases[{number}]"):
-            cases += resolve_files(table, draft.cases[number], uses[number], tensors)
+            cases += _resolve_files(table, draft.cases[number], uses[number], tensors)
     unpaired = [case for case in cases if isinstance(case, ReportedCase)]
     if unpaired and not keep_unpaired:
         raise InputError("\n".join(f"{case.name}: {case.message}" for case in unpaired), "cases")
@@ -175,16 +94,16 @@ def read_suite(path: Path, keep_unpaired: bool = False) -> Suite:
 
 
 def _take_files(
-    holder: Json, place: str, folder: Path, read_source: Callable[[Path], str]
-) -> Iterator[FileUse]:
-    """Inlines each kernel's source, and gives each tensor file's place in a case, node or group entry."""
+    parent: Json, place: str, folder: Path, read_source: Callable[[Path], str]
+) -> Iterator[_FileUse]:
+    """Inlines the source files of a case, node or group entry, and yields its tensor files."""
     for key in ("kernel", "reference"):
-        if _names_file(holder.get(key)):
+        if _names_file(parent.get(key)):
             with within(f"{place}{key}.file"):
-                holder[key]["source"] = read_source(_take_path(holder[key], folder, "source"))
-    inputs = holder.get("inputs")
+                parent[key]["source"] = read_source(_take_path(parent[key], folder, "source"))
+    inputs = parent.get("inputs")
     entries = {f"inputs.{name}": entry for name, entry in inputs.items()} if isinstance(inputs, dict) else {}
-    entries |= {role: holder.get(role) for role in ("actual", "expected", "bound")}
+    entries |= {role: parent.get(role) for role in ("actual", "expected", "bound")}
     for key, entry in entries.items():
         if _names_file(entry):
             with within(f"{place}{key}.file"):
@@ -192,15 +111,15 @@ def _take_files(
             if not isinstance(name := entry.pop("name", None), str | None):
                 raise InputError(f"expected the name of a tensor, got {name!r:.60}", f"{place}{key}.name")
             entry["tensor"] = _NOT_READ_YET
-            yield FileUse(place + key, entry, path, name)
+            yield _FileUse(place + key, entry, path, name)
     for key in ("nodes", "group"):
-        for number, member in _tables(holder, key):
+        for number, member in _tables(parent, key):
             yield from _take_files(member, f"{place}{key}[{number}].", folder, read_source)
 
 
-def _tables(holder: Json, key: str) -> list[tuple[int, Json]]:
-    """The schema reports whatever is not a list of tables."""
-    listed = holder.get(key)
+def _tables(parent: Json, key: str) -> list[tuple[int, Json]]:
+    """The tables in the list at `key`, numbered. Anything else there is left for the schema to refuse."""
+    listed = parent.get(key)
     return [
         (n, table)
         for n, table in enumerate(listed if isinstance(listed, list) else [])
@@ -230,3 +149,84 @@ def _read_text(path: Path) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+
+
+def _resolve_files(
+    table: Json, draft: Case, uses: Sequence[_FileUse], tensors: dict[str, Array]
+) -> list[Case | ReportedCase]:
+    """Reads a case's tensor files into `tensors`. Two files of many tensors make a case for each name."""
+    by_field = {use.field: use for use in uses}
+    if {"actual", "expected"} <= by_field.keys():
+        paired = [by_field.pop(role) for role in _ROLES if role in by_field]
+    else:
+        paired = []
+    for use in by_field.values():
+        file = _open(use, draft)
+        with within(f"{use.field}.file"):
+            use.entry["tensor"] = _add_tensor(_read_unpaired(file, use.field), tensors)
+    if paired:
+        files = FilePair(*(_open(use, draft) for use in paired))
+        if files.by_name and not any(use.name for use in paired):
+            return list(_case_for_each_name(table, draft, files, tensors))
+        for role, tensor in files.read().items():
+            table[role]["tensor"] = _add_tensor(tensor, tensors)
+            if role != "actual" and getattr(files, role).table:
+                table[role]["dtype"] = tensor.dtype.name
+    return [Case.parse(table)]
+
+
+def _open(use: _FileUse, case: Case) -> TensorFile:
+    """Opens a tensor file. A raw or text one takes its dtype and shape from the case, unless they sweep."""
+    given = Input.parse(use.entry)
+    dims = {name: size for name, size in case.dims.items() if isinstance(size, int)}
+    shape = None
+    with contextlib.suppress(InputError):
+        shape = None if given.shape is None else [evaluate(extent, dims) for extent in given.shape]
+    dtype = given.dtype or (case.dtype if isinstance(case.dtype, str) else None)
+    with within(f"{use.field}.file"):
+        return open_file(use.path, StatedType.parse(dtype, shape), str(use.path)).pick(use.name)
+
+
+def _read_unpaired(file: TensorFile, field: str) -> Array:
+    if field in ("expected", "bound"):
+        return read_reference(file, None, None)
+    if file.table and file.stated.dtype is None:
+        raise InputError(f"{file.label} is text, which has no dtype; give one `dtype` here or in the case")
+    return file.read()
+
+
+def _case_for_each_name(
+    table: Json, draft: Case, files: FilePair, tensors: dict[str, Array]
+) -> Iterator[Case | ReportedCase]:
+    for file in (files.actual, files.expected):
+        with label_errors(file.label):
+            check_unpacked(file.entries.values(), MAX_UNPACKED_BYTES)
+    for name, missing_from in files.names():
+        labels = {"name": f"{draft.name}[tensor={name}]", "device": draft.device}
+        try:
+            if missing_from:
+                raise InputError(describe_absence(name, missing_from))
+            found = files.pick(name).read()
+            for role, tensor in found.items():
+                check_comparable(TensorType.of(found["actual"]), TensorType.of(tensor), role)
+        except InputError as error:
+            yield ReportedCase.parse(
+                labels | {"status": "error", "error_kind": "input", "message": str(error)}
+            )
+            continue
+        # The stated dtype was only for reading tensors that have none, so it must not constrain the others.
+        entries = {
+            role: _without_dtype(table[role]) | {"tensor": _add_tensor(tensor, tensors)}
+            for role, tensor in found.items()
+        }
+        yield Case.parse(_without_dtype(table) | entries | {"name": labels["name"]})
+
+
+def _without_dtype(table: Json) -> Json:
+    return {key: value for key, value in table.items() if key != "dtype"}
+
+
+def _add_tensor(tensor: Array, tensors: dict[str, Array]) -> str:
+    identifier = tensor_id(tensor)
+    tensors[identifier] = tensor
+    return identifier

@@ -1,4 +1,4 @@
-"""From a case to its points, each of which becomes a result."""
+"""Expands a case's lists into points. Each point becomes one result."""
 
 import re
 from collections.abc import Iterator
@@ -16,13 +16,15 @@ from ulpwatch.ops import OPS
 
 @dataclass(frozen=True)
 class Point:
+    """A case with one value chosen from each list that it sweeps."""
+
     name: str
     case: Case
     dims: dict[str, int]
     params: Json
     dtype: str | None
     hard_values: str | None = None
-    # Sets the inputs of one problem of a group apart from the others'.
+    # A suffix such as `_0`, which tells the tensors of one problem of a group from the others'.
     scope: str = ""
 
 
@@ -45,7 +47,7 @@ def sweep(case: Case) -> Iterator[Point]:
 
 
 def swept_values(case: Case) -> dict[str, list[Any]]:
-    """The keys that hold lists, sorted."""
+    """The keys that the case sweeps, in sorted order, each with its values."""
     dims = _dims(case)
     if clashes := dims.keys() & {
         "dtype",
@@ -83,7 +85,7 @@ def _dims(case: Case) -> Json:
 
 
 def _dims_in_shapes(case: Case) -> set[str]:
-    """Those of the case's dims that some problem's shapes use, and that the problem does not replace."""
+    """The case's dims that some input's shape uses. A dim that a group entry overrides does not count."""
 
     def names(inputs: dict[str, Input]) -> dict[str, set[str]]:
         return {key: set(re.findall(r"\w+", str(given.shape or ""))) for key, given in inputs.items()}
@@ -95,6 +97,7 @@ def _dims_in_shapes(case: Case) -> set[str]:
 
 
 def spelling(value: object) -> str:
+    """A swept value as it appears in a result's name."""
     if isinstance(value, list):
         return f"({','.join(map(spelling, value))})"
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from ulpwatch.cases.labels import device_label, kernel_digest
-from ulpwatch.cases.run_plan import PlannedPoint, plan_point, plan_run
+from ulpwatch.cases.plan import plan_point
+from ulpwatch.cases.run_plan import PlannedPoint, plan_run
 from ulpwatch.cases.schema import RunLabels
 from ulpwatch.cases.suite import Suite
 from ulpwatch.cases.sweep import Point

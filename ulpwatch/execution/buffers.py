@@ -1,4 +1,4 @@
-"""A plan's tensors in guarded buffers, and what the buffers show after a launch."""
+"""Lays a plan's tensors in guarded buffers, and reads what the buffers show after a launch."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,15 +22,19 @@ from ulpwatch.report.model import Finding, Report
 from ulpwatch.tensors.dtypes import Array, widen
 
 Buffers = dict[str, GuardedBuffer]
-# A further launch swaps one poison for another value, to see what follows it: the outputs start as the
-# fence, or the inputs lie in zeros.
+# Which poison a diagnostic relaunch replaces: "outputs" start as the fence value, or "inputs" are surrounded
+# by zeros.
 Probe = Literal["outputs", "inputs"] | None
+# These causes stay ahead of `nondeterministic`, since they say more about a race.
+_PROVED_BY_BUFFERS = ("out_of_bounds", "input_modified")
+# Launches that differ by less than this share of the largest error do not account for it.
+_NEGLIGIBLE_SHARE = 1 / 64
 
 
-def stage(
+def make_buffers(
     plan: CasePlan, inputs: Mapping[str, Array], flush: FlushSide = None, probe: Probe = None
 ) -> Buffers:
-    """The kernel gets copies, so the reference sees the inputs as they were even if it works in place."""
+    """Copies the inputs into guarded buffers, so that the originals survive a kernel that works in place."""
     aliased = {target.alias for target in plan.outputs.values()}
     buffers: Buffers = {}
     for name, operand in plan.operands.items():
@@ -49,7 +53,7 @@ def stage(
 
 
 def outputs_with_poison(plan: CasePlan, buffers: Buffers) -> list[str]:
-    """The outputs that started as the poison, and still hold some."""
+    """The outputs that were filled with poison before the launch, and still hold some."""
     return [
         name
         for name, target in plan.outputs.items()
@@ -62,15 +66,15 @@ def modified_inputs(plan: CasePlan, inputs: Mapping[str, Array], buffers: Buffer
     return [name for name in plan.inputs if name not in aliased and _changed(buffers[name], inputs[name])]
 
 
-def with_guards(
+def with_guard_report(
     report: Report,
     plan: CasePlan,
     name: str,
     buffer: GuardedBuffer,
     kernel_wrote_it: bool,
-    leftovers: UnwrittenCounts,
+    unwritten: UnwrittenCounts,
 ) -> Report:
-    """Adds the zones around the output `name`, and the findings that they prove."""
+    """Adds to a report the guard zones around the output `name`, and the causes that they prove."""
     case, aliased = plan.case, plan.outputs[name].alias is not None
     if (kernel_wrote_it or aliased) and case.bounds_check != "disable":
         listed = {None: WRITES_LISTED, -1: MAX_LISTED_ELEMENTS}.get(case.print_max, case.print_max or 0)
@@ -78,7 +82,7 @@ def with_guards(
             case.guard_mode == "compat", report.sampling is not None, min(listed, MAX_LISTED_ELEMENTS)
         )
         report = replace(report, guards=zones)
-    return with_buffer_findings(report, leftovers)
+    return with_buffer_findings(report, unwritten)
 
 
 def _changed(buffer: GuardedBuffer, original: Array) -> bool:
@@ -88,17 +92,8 @@ def _changed(buffer: GuardedBuffer, original: Array) -> bool:
     return not np.array_equal(bit_patterns(buffer.tensor), bit_patterns(stored))
 
 
-# MERGED: What repeated launches on the same inputs show.
-
-
-# A stray write says more about a race than that there is one.
-_PROVED_BY_BUFFERS = ("out_of_bounds", "input_modified")
-# Launches that differ by less than this share of the largest error do not account for it.
-_NEGLIGIBLE = 1 / 64
-
-
 class Variation:
-    """One output over all its launches, against the first."""
+    """How one output differs from its first launch over repeated launches."""
 
     def __init__(self) -> None:
         self._first: Array | None = None
@@ -117,8 +112,8 @@ class Variation:
             changes = np.abs(widen(output[differing]) - widen(self._first[differing]))
         self._largest = max(self._largest, float(np.nan_to_num(changes, nan=np.inf).max(initial=0)))
 
-    def noted_in(self, report: Report) -> Report:
-        """Differences such as atomic additions give are a warning only: they pass, or are not the error."""
+    def add_to(self, report: Report) -> Report:
+        """Names nondeterminism as the cause if it accounts for a failure. Otherwise it is only a warning."""
         elements = int(np.count_nonzero(self._differing))
         report = replace(report, repeats={"launches": self.launches, "differing": self.differing_launches})
         if not elements:
@@ -127,7 +122,10 @@ class Variation:
             f"{self.differing_launches:,} of {self.launches:,} launches on the same inputs differ from the "
             f"first, in {elements:,} of {self._differing.size:,} elements."
         )
-        if all(check.passed for check in report.checks) or self._largest < _NEGLIGIBLE * report.stats.max_abs:
+        if (
+            all(check.passed for check in report.checks)
+            or self._largest < _NEGLIGIBLE_SHARE * report.stats.max_abs
+        ):
             return report.with_warning("nondeterministic", message)
         proved = [finding for finding in report.findings if finding.cause in _PROVED_BY_BUFFERS]
         others = [finding for finding in report.findings if finding not in proved]

@@ -1,4 +1,7 @@
-"""Lets a case that ran short of memory beside a worker's other large cases run again without them."""
+"""Runs cases in a child process, and kills it when a case is cancelled or passes its time or memory limit.
+
+Only a kill can stop a long NumPy call. The child is trusted code, and starts the kernels' sandboxes itself.
+"""
 
 import contextlib
 import fcntl
@@ -24,12 +27,23 @@ from ulpwatch.progress import Step, progress
 from ulpwatch.sandbox.untrusted_files import delete_folder
 
 Mode = Literal["shared", "alone"]
-
+# Called with the result that should stand if the case is killed from then on.
+Save = Callable[[Any], None]
+_POLL_S = 0.02
 _LOCK_POLL_S = 0.05
+_GIVE_WAY_S = 3
+_MIB = 2**20
+# A process below this size is never blamed for a shortage of memory.
+_SMALL_BYTES = 256 * _MIB
+_LEAST_RESERVE_BYTES = 128 * _MIB
 
 
 class MemoryLock:
-    """Every large case holds it. Without a `path` there are no other cases, so it is always held alone."""
+    """Lets a case that ran short of memory run again without the worker's other large cases.
+
+    Every large case holds the lock in shared mode, and a retry holds it alone. With no `path` there are no
+    other cases, so it is always held alone.
+    """
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
@@ -37,7 +51,7 @@ class MemoryLock:
         self.mode: Mode | None = None if path else "alone"
 
     def take(self, mode: Mode) -> bool:
-        """Does not wait. A refusal keeps what was held, which `flock` would not."""
+        """Tries once, without waiting. A refusal keeps the mode already held, which `flock` would not."""
         if self._path is None or self.mode in (mode, "alone"):
             return True
         self._file = self._file or self._path.open("a+b")
@@ -49,7 +63,7 @@ class MemoryLock:
         return True
 
     def wait_for(self, mode: Mode, stop: threading.Event) -> None:
-        # Or two cases that both want to be alone would wait for each other.
+        # Release first, or two cases that both want to be alone would wait for each other.
         self.release()
         while not self.take(mode):
             if stop.wait(_LOCK_POLL_S):
@@ -61,35 +75,21 @@ class MemoryLock:
             self._file = self.mode = None
 
 
-# MERGED: Runs cases in a child process, and kills it when one is cancelled or passes its time or memory limit.
-# MERGED: Only a kill stops a long NumPy call. The child is trusted code: it starts the kernels' sandboxes itself.
-
-
-# Takes the result that should stand if the case is killed from here on.
-Save = Callable[[Any], None]
-
-_POLL_S = 0.02
-_NEIGHBOURS_S = 3
-_MIB = 2**20
-# A process below this size is never blamed for a shortage of memory.
-_SMALL_BYTES = 256 * _MIB
-_LEAST_RESERVE_BYTES = 128 * _MIB
-
-
 class CaseKilledError(Exception):
-    """`saved` is the last result that the case saved. `retry` says whether another attempt might end well."""
+    """A case was killed. `saved` is the last result that it saved, and `retry` is whether to try again."""
 
     def __init__(self, reason: NoVerdictError, saved: Any, retry: bool) -> None:
         super().__init__(reason.message)
         self.reason, self.saved, self.retry = reason, saved, retry
 
     def warn(self, report: Json) -> None:
+        """Notes in a saved failure's report that its case was cut short."""
         message = f"This failure stands, but its report may be incomplete: {self.reason.message}."
         report["warnings"].append({"code": "stopped", "message": message})
 
 
-class _CrowdedError(Exception):
-    """The case starts again once it holds the memory lock in this mode."""
+class _RestartError(Exception):
+    """Other cases are in the way. This one restarts once it holds the memory lock in `mode`."""
 
     def __init__(self, mode: Mode) -> None:
         self.mode = mode
@@ -123,8 +123,8 @@ class CaseProcess:
             while True:
                 try:
                     return self._call_once(method, arguments)
-                except _CrowdedError as crowded:
-                    self._lock.wait_for(crowded.mode, self.stop)
+                except _RestartError as restart:
+                    self._lock.wait_for(restart.mode, self.stop)
         finally:
             self._lock.release()
 
@@ -134,13 +134,13 @@ class CaseProcess:
                 self.close()
                 self._child = _Child(self._cleanup)
                 self._child.send(self._build)
-            watch = _Watch(self._child, self._memory_bytes, self._lock, self.stop)
+            monitor = _Monitor(self._child, self._memory_bytes, self._lock, self.stop)
             self._child.send((method, arguments))
-            result = watch.result()
+            result = monitor.result()
         except BaseException:
             self.close()
             raise
-        # The child has freed what it can. A new one is the only way to get the rest back.
+        # If the child is still large after freeing what it can, only a new process gets the memory back.
         if host_memory.used_bytes(self._child.process.pid) > _SMALL_BYTES:
             self.close()
         return result
@@ -152,7 +152,7 @@ class CaseProcess:
 
 class _Child:
     def __init__(self, cleanup: contextlib.ExitStack) -> None:
-        # Its temporary folder, so that a kill leaves no file behind.
+        # The child's temporary folder. The parent deletes it, so a kill leaves no file behind.
         scratch = Path(tempfile.mkdtemp(prefix="ulpwatch-"))
         cleanup.callback(delete_folder, scratch)
         self.messages, sink = Pipe(duplex=False)
@@ -160,25 +160,25 @@ class _Child:
         cleanup.callback(self.messages.close)
         cleanup.callback(self._requests.close)
         with source, sink:
-            theirs = source.fileno(), sink.fileno()
+            child_ends = source.fileno(), sink.fileno()
             tethered = TetheredProcess(
                 "ulpwatch.execution.case_process",
-                [str(descriptor) for descriptor in theirs],
+                [str(descriptor) for descriptor in child_ends],
                 scratch,
                 env={**os.environ, "TMPDIR": str(scratch)},
-                pass_fds=theirs,
+                pass_fds=child_ends,
             )
         cleanup.callback(tethered.kill)
         self.process: subprocess.Popen[bytes] = tethered.process
 
     def send(self, request: object) -> None:
-        """Streamed, since `Connection.send` would copy the tensors. A dead child shows in its messages."""
+        """Streams the pickle, since `Connection.send` would copy tensors. `_Monitor` sees a dead child."""
         with contextlib.suppress(BrokenPipeError), open(self._requests.fileno(), "wb", closefd=False) as pipe:
             pickle.dump(request, pipe, protocol=5)
 
 
-class _Watch:
-    """Follows one call."""
+class _Monitor:
+    """Waits for one call's result, and enforces its time and memory limits meanwhile."""
 
     def __init__(
         self, child: _Child, memory_bytes: int | None, lock: MemoryLock, stop: threading.Event
@@ -205,9 +205,10 @@ class _Watch:
                     case "saved", saved:
                         self._saved = saved
                     case "kernel killed", detail:
-                        # Kernels take no lock, so others may be to blame even if nobody holds it.
+                        # Kernels take no lock, so another case's kernel may be to blame even if none holds
+                        # it.
                         if self._lock.mode != "alone" and self._saved is None:
-                            raise _CrowdedError("alone")
+                            raise _RestartError("alone")
                         self._out_of_memory(detail)
                     case "memory", detail:
                         self._out_of_memory(detail)
@@ -249,15 +250,15 @@ class _Watch:
         if host_memory.available_bytes() >= reserve:
             return
         self._require_lock("alone")
-        if (left := self._left_after_neighbours(reserve)) < reserve:
+        if (left := self._free_after_others_yield(reserve)) < reserve:
             total = host_memory.total_bytes()
             self._out_of_memory(
                 f"it had taken {used // _MIB:,} MiB, and {left // _MIB:,} of {total // _MIB:,} MiB were left"
             )
 
-    def _left_after_neighbours(self, wanted: int) -> int:
-        """Pauses the case, since a neighbour that has just grown needs a moment to see the lock and go."""
-        deadline = time.monotonic() + _NEIGHBOURS_S
+    def _free_after_others_yield(self, wanted: int) -> int:
+        """Pauses the case and returns the free memory, once other cases have had time to give way."""
+        deadline = time.monotonic() + _GIVE_WAY_S
         self._child.process.send_signal(signal.SIGSTOP)
         try:
             while (left := host_memory.available_bytes()) < wanted and time.monotonic() < deadline:
@@ -267,9 +268,9 @@ class _Watch:
         return left
 
     def _require_lock(self, mode: Mode) -> None:
-        """A case that has failed never starts again, since it might then pass."""
+        """Restarts the case if it cannot get the lock. One that has failed never restarts: it might pass."""
         if not self._lock.take(mode) and self._saved is None:
-            raise _CrowdedError(mode)
+            raise _RestartError(mode)
 
     def _out_of_memory(self, detail: str) -> NoReturn:
         message = f"the case ran out of memory while {self._step.activity}: {detail}"
@@ -277,6 +278,7 @@ class _Watch:
 
 
 def _serve(request_fd: int, message_fd: int) -> None:
+    """The child's main loop."""
     host_memory.be_first_oom_victim()
     messages = Connection(message_fd, readable=False)
     progress.listener = lambda step: messages.send(("step", step))

@@ -12,7 +12,7 @@ from ulpwatch.ops.base import BoundOp
 from ulpwatch.tensors.dtypes import FORMATS, Array, is_integer, widen
 from ulpwatch.tensors.rounding import round_to
 
-# An uploaded tensor, by its id.
+# Returns an uploaded tensor, given its id.
 FetchTensor = Callable[[str], Array]
 
 
@@ -53,7 +53,7 @@ def make_tensor(plan: CasePlan, name: str, fetch: FetchTensor) -> Array:
 
 
 def _use_as_indices(plan: CasePlan, name: str) -> tuple[BoundOp, str] | None:
-    """The first problem that takes this input as indices, and what it calls it."""
+    """The first op that takes this input as indices, and the name of that input in the op."""
     uses = [(plan, name)] if plan.outputs else []
     uses += [
         (node, role)

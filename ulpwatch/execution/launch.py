@@ -1,4 +1,8 @@
-"""Judges a plan's outputs against its op, its own reference, or the tensor that it brings."""
+"""Launches a case's kernel as often as the case asks, and checks each launch until one fails.
+
+A launch is repeated for `repeat`, for each side of a guard page, and to prove a cause that the buffers
+suggest: that an element was never written, or that the kernel read past an input.
+"""
 
 import hashlib
 from collections import defaultdict
@@ -16,14 +20,14 @@ from ulpwatch.execution.buffers import (
     Buffers,
     Probe,
     Variation,
+    make_buffers,
     modified_inputs,
     outputs_with_poison,
-    stage,
-    with_guards,
+    with_guard_report,
 )
 from ulpwatch.execution.check import CheckedOutput, CheckedOutputs, announce_failures, check_output
 from ulpwatch.execution.kernels.runner import KernelHost, KernelRunner, Trace
-from ulpwatch.execution.own_reference import own_solutions
+from ulpwatch.execution.own_reference import run_own_reference
 from ulpwatch.guards import FlushSide, UnwrittenCounts, count_unwritten
 from ulpwatch.progress import progress
 from ulpwatch.reference import Reference
@@ -31,6 +35,15 @@ from ulpwatch.report.model import Report
 from ulpwatch.scan.judge import judge
 from ulpwatch.scan.listing import element_log
 from ulpwatch.tensors.dtypes import Tensors
+
+# Each problem's plan and input tensors. Only a group has several, and one launch computes them all.
+Problems = Sequence[tuple[CasePlan, Tensors]]
+_GUARD_PAGE_SIDES: dict[str, list[FlushSide]] = {
+    "guard_page_front": ["front"],
+    "guard_page_back": ["back"],
+    "guard_page_all": ["front", "back"],
+}
+_SIDE_NAMES = {"front": "start", "back": "end"}
 
 
 def check_outputs(
@@ -44,7 +57,7 @@ def check_outputs(
         inputs = operands(case.kernel.given(), case.op, inputs)
     references = {}
     if case.reference:
-        references = own_solutions(plan, case.reference, inputs, runner, trace)
+        references = run_own_reference(plan, case.reference, inputs, runner, trace)
     elif case.expected:
         references = {"out": Reference(tensors["expected"], plan.main.rules, {})}
     if "bound" in plan.given:
@@ -57,24 +70,16 @@ def check_outputs(
 
 
 def log_elements(plan: CasePlan, title: str, tensors: Tensors, output: CheckedOutput, trace: Trace) -> None:
+    """Adds ggml's listing of the output's elements to the case's log, if the case asks for it."""
     if plan.case.log_differences and output.expected is not None:
         inputs = {name: tensors[name] for name in plan.inputs}
         text = element_log(output.report, output.actual, output.expected, inputs, plan.case.max_log_elements)
         trace.log.add(f"{title}:\n{text}\n".encode())
 
 
-# One launch serves them all. Only a group has several.
-Problems = Sequence[tuple[CasePlan, Tensors]]
-
-_FLUSHES: dict[str, list[FlushSide]] = {
-    "guard_page_front": ["front"],
-    "guard_page_back": ["back"],
-    "guard_page_all": ["front", "back"],
-}
-_SIDES = {"front": "start", "back": "end"}
-
-
 class _Launched(NamedTuple):
+    """One problem's buffers after a launch."""
+
     plan: CasePlan
     tensors: Tensors
     buffers: Buffers
@@ -84,6 +89,7 @@ class _Launched(NamedTuple):
 def run_problems(
     plan: CasePlan, problems: Problems, runner: KernelRunner, trace: Trace
 ) -> list[CheckedOutputs]:
+    """Returns each problem's outputs from the first launch that fails, or else from the last."""
     if plan.case.kernel is None:
         return [check_outputs(own, given, {"out": given["actual"]}, runner, trace) for own, given in problems]
     host = runner.host(plan.case.kernel.given(), plan.dtype.name, is_reference=False)
@@ -91,12 +97,12 @@ def run_problems(
     variations: dict[tuple[int, str], Variation] = defaultdict(Variation)
     try:
         launches = _launches(plan, problems, host, trace)
-        for launched in _distinct(launches, variations) if plan.case.repeat > 1 else launches:
+        for launched in _distinct_launches(launches, variations) if plan.case.repeat > 1 else launches:
             if not any(report.failed for report in _reports(checked)):
-                probes = _probe(plan, launched, host, trace)
-                checked = [_examine(*pair, runner, trace) for pair in zip(launched, probes, strict=True)]
+                probes = _probe_unwritten(plan, launched, host, trace)
+                checked = [_check_launch(*pair, runner, trace) for pair in zip(launched, probes, strict=True)]
                 _note_stray_reads(plan, launched, checked, host, trace)
-                if len(_flushes(plan)) > 1:
+                if len(_guard_page_sides(plan)) > 1:
                     announce_failures(output for outputs in checked for output in outputs.values())
             if any(report.has_stray_write for report in _reports(checked)):
                 host.replace_process()
@@ -107,14 +113,14 @@ def run_problems(
         trace.log.add(f"A launch after the one that failed ended in an error: {error}\n".encode())
     for (number, name), variation in variations.items():
         output = checked[number][name]
-        checked[number][name] = output._replace(report=variation.noted_in(output.report))
+        checked[number][name] = output._replace(report=variation.add_to(output.report))
     return checked
 
 
-def _distinct(
+def _distinct_launches(
     launches: Iterator[list[_Launched]], variations: dict[tuple[int, str], Variation]
 ) -> Iterator[list[_Launched]]:
-    """Notes each launch's outputs, and leaves out a launch that only repeats an earlier one."""
+    """Records how the outputs vary, and skips any launch whose buffers equal an earlier one's."""
     seen = set()
     for launched in launches:
         for number, bound_op in enumerate(launched):
@@ -125,15 +131,15 @@ def _distinct(
             yield launched
 
 
-def _flushes(plan: CasePlan) -> list[FlushSide]:
-    """One for each launch."""
-    return _FLUSHES.get(plan.case.bounds_check, [None]) * plan.case.repeat
+def _guard_page_sides(plan: CasePlan) -> list[FlushSide]:
+    """For each launch, the side of the tensors that has a guard page, or None."""
+    return _GUARD_PAGE_SIDES.get(plan.case.bounds_check, [None]) * plan.case.repeat
 
 
 def _launches(
     plan: CasePlan, problems: Problems, host: KernelHost, trace: Trace
 ) -> Iterator[list[_Launched]]:
-    for number, flush in enumerate(_flushes(plan)):
+    for number, flush in enumerate(_guard_page_sides(plan)):
         if number:
             progress.begin("repeating its launch", plan.case.judging_time_s)
         try:
@@ -141,7 +147,7 @@ def _launches(
         except NoVerdictError as error:
             if flush is None or error.kind != "crash":
                 raise
-            hint = f"A guard page lay at each tensor's {_SIDES[flush]}: look for an access beyond it."
+            hint = f"A guard page lay at each tensor's {_SIDE_NAMES[flush]}: look for an access beyond it."
             raise NoVerdictError("crash", f"{error.message}\n{hint}") from None
         yield launched
 
@@ -149,15 +155,20 @@ def _launches(
 def _launch(
     plan: CasePlan, problems: Problems, host: KernelHost, trace: Trace, flush: FlushSide, probe: Probe = None
 ) -> list[_Launched]:
-    staged = [(own, tensors, stage(own, tensors, flush, probe)) for own, tensors in problems]
-    named = {name + own.point.scope: x for own, _, buffers in staged for name, x in buffers.items()}
+    prepared = [(own, tensors, make_buffers(own, tensors, flush, probe)) for own, tensors in problems]
+    named = {name + own.point.scope: x for own, _, buffers in prepared for name, x in buffers.items()}
     with progress.untimed("running its kernel"):
         wrote_outputs = host.launch(named, plan.calls["kernel"], plan.case.timeout_s, trace)
-    return [_Launched(*problem, wrote_outputs) for problem in staged]
+    return [_Launched(*problem, wrote_outputs) for problem in prepared]
 
 
-def _probe(plan: CasePlan, launched: list[_Launched], host: KernelHost, trace: Trace) -> list[Buffers]:
-    """Launches again if poison is left, to tell whether the kernel computed it. Gives the suspect outputs."""
+def _probe_unwritten(
+    plan: CasePlan, launched: list[_Launched], host: KernelHost, trace: Trace
+) -> list[Buffers]:
+    """Relaunches with other starting values if an output still holds poison, and returns those outputs.
+
+    An element that follows the starting value was never written. One that does not was computed.
+    """
     suspects = [outputs_with_poison(x.plan, x.buffers) if x.wrote_outputs else [] for x in launched]
     again = _launch_again(plan, launched, host, trace, "outputs") if any(suspects) else None
     if again is None:
@@ -168,7 +179,7 @@ def _probe(plan: CasePlan, launched: list[_Launched], host: KernelHost, trace: T
 def _launch_again(
     plan: CasePlan, launched: list[_Launched], host: KernelHost, trace: Trace, probe: Probe
 ) -> list[_Launched] | None:
-    """It only serves the diagnosis, so its failure changes no verdict."""
+    """A launch for the diagnosis only. If it fails, that is logged and changes no verdict."""
     try:
         return _launch(plan, [x[:2] for x in launched], host, Trace(), None, probe)
     except (NoVerdictError, UnsupportedError) as error:
@@ -181,7 +192,7 @@ def _launch_again(
 def _note_stray_reads(
     plan: CasePlan, launched: list[_Launched], checked: list[CheckedOutputs], host: KernelHost, trace: Trace
 ) -> None:
-    """NaN that comes and goes with the poison around the inputs was read from there."""
+    """Reports a read outside the inputs if NaN outputs vanish when the poison around them is zeroed."""
     suspects = [
         (number, name)
         for number, outputs in enumerate(checked)
@@ -190,7 +201,7 @@ def _note_stray_reads(
     ]
     if not suspects or not (in_zeros := _launch_again(plan, launched, host, trace, "inputs")):
         return
-    # A kernel that races may lose its NaN in any launch.
+    # Check that the NaN comes back with the poison, since a kernel with a race may lose it in any launch.
     if not (in_poison := _launch_again(plan, launched, host, trace, None)):
         return
     for number, name in suspects:
@@ -199,36 +210,41 @@ def _note_stray_reads(
         )
         output, bound_op = checked[number][name], launched[number].plan.outputs[name].bound_op
         if np.array_equal(first, again) and (count := int(np.count_nonzero(first & ~cleared))):
-            reference, mended = output.reference, in_zeros[number].buffers[name].tensor
-            extra = bool(bound_op and bound_op.dot_length and reference and judge(mended, *reference).passed)
-            checked[number][name] = output._replace(report=with_stray_read(output.report, count, extra))
+            reference, without_poison = output.reference, in_zeros[number].buffers[name].tensor
+            is_extra_term = bool(
+                bound_op and bound_op.dot_length and reference and judge(without_poison, *reference).passed
+            )
+            checked[number][name] = output._replace(
+                report=with_stray_read(output.report, count, is_extra_term)
+            )
 
 
-def _examine(launched: _Launched, probed: Buffers, runner: KernelRunner, trace: Trace) -> CheckedOutputs:
+def _check_launch(launched: _Launched, probed: Buffers, runner: KernelRunner, trace: Trace) -> CheckedOutputs:
+    """Checks one problem's outputs, then adds what its guard zones and inputs show."""
     plan, tensors, buffers, wrote_outputs = launched
     actuals = {name: buffers[name].tensor for name in plan.outputs}
     checked = check_outputs(plan, tensors, actuals, runner, trace)
-    leftovers = {name: count_unwritten(buffers[name], buffer) for name, buffer in probed.items()}
-    lucky = {
+    unwritten = {name: count_unwritten(buffers[name], buffer) for name, buffer in probed.items()}
+    passed_by_luck = {
         name: probed[name].tensor
-        for name, x in leftovers.items()
+        for name, x in unwritten.items()
         if any(x) and not checked[name].report.failed
     }
-    if lucky and plan.case.guard_mode == "strict":
-        # The poison happened to be the right answer. The other launch had no such luck.
-        checked = check_outputs(plan, tensors, {**actuals, **lucky}, runner, trace)
+    if passed_by_luck and plan.case.guard_mode == "strict":
+        # An unwritten element passed because the poison was the right answer. Judge the relaunch instead.
+        checked = check_outputs(plan, tensors, {**actuals, **passed_by_luck}, runner, trace)
     modified = modified_inputs(plan, tensors, buffers)
     for name, output in checked.items():
         report = replace(output.report, modified_inputs=modified if name == next(iter(checked)) else [])
-        report = with_guards(
-            report, plan, name, buffers[name], wrote_outputs, leftovers.get(name, UnwrittenCounts())
+        report = with_guard_report(
+            report, plan, name, buffers[name], wrote_outputs, unwritten.get(name, UnwrittenCounts())
         )
         checked[name] = output._replace(report=report)
     return checked
 
 
 def _fingerprint(launched: Sequence[_Launched]) -> bytes:
-    """Of everything that a launch can change."""
+    """A digest of all the memory that a launch can change."""
     digest = hashlib.sha256()
     for bound_op in launched:
         for buffer in bound_op.buffers.values():

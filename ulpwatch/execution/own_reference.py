@@ -1,4 +1,8 @@
-"""A case's own reference, which runs like a kernel in a process of its own."""
+"""Runs a reference that the user wrote, like a kernel, in a process of its own.
+
+There is no error model for such code, so `auto` measures its noise by running it again: in a narrower
+precision, and on slightly perturbed inputs. docs/explanation/tolerance.md gives the method.
+"""
 
 import contextlib
 import math
@@ -12,7 +16,7 @@ from ulpwatch.cases.plan import CasePlan
 from ulpwatch.cases.schema import Kernel
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.errors import NoVerdictError, UnsupportedError
-from ulpwatch.execution.buffers import Buffers, stage
+from ulpwatch.execution.buffers import Buffers, make_buffers
 from ulpwatch.execution.kernels.replies import Log
 from ulpwatch.execution.kernels.runner import KernelRunner, Trace
 from ulpwatch.guards import fence
@@ -23,8 +27,21 @@ from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, DType, Tensors, is_c
 from ulpwatch.tensors.layout import Layout, TensorType
 from ulpwatch.tensors.rounding import round_to
 
+# Runs the reference with its floats in the named dtype.
+Run = Callable[[Tensors, str], Tensors]
+# The relative perturbation. It is far below float32's rounding, so it rarely crosses a discontinuity, and far
+# above float64's.
+_PERTURBATION = 2.0**-36
+_PERTURBED_RUNS = 8
+# A response this many times the output's size is a discontinuity, as in floor(), and is ignored.
+_DISCONTINUITY = 2.0**20
+# A sequential sum's error is about 0.3 * sqrt(terms) * u * response. The margin above that covers the
+# sampling noise of so few runs.
+_MARGIN = 3
+_NEIGHBOURS = 32
 
-def own_solutions(
+
+def run_own_reference(
     plan: CasePlan, reference: Kernel, inputs: Tensors, runner: KernelRunner, trace: Trace
 ) -> dict[str, Reference]:
     """Each output's expected values and, for `auto`, its measured noise."""
@@ -41,17 +58,17 @@ def own_solutions(
         if any(rule.name == "auto" for rule in target.rules) and not is_integer(target.operand.type.dtype)
     }
     if arithmetic:
-        aux_tensors |= calibrate(partial(_run, plan, reference, runner, Log()), inputs, expected, arithmetic)
+        aux_tensors |= _calibrate(partial(_run, plan, reference, runner, Log()), inputs, expected, arithmetic)
     return {name: Reference(expected[name], x.rules, aux_tensors[name]) for name, x in plan.outputs.items()}
 
 
 def _run(
     plan: CasePlan, reference: Kernel, runner: KernelRunner, log: Log, inputs: Tensors, wide: str | None
 ) -> Tensors:
-    """A fault here is never blamed on the kernel."""
+    """Runs the reference once. Whatever goes wrong is reported as the reference's fault, not the kernel's."""
     with np.errstate(all="ignore"):
-        buffers = stage(_as_the_reference_sees_it(plan, reference, wide), inputs)
-    watched = [name for name in plan.outputs if _marks_unwritten(plan, name, buffers)]
+        buffers = make_buffers(_widened_plan(plan, reference, wide), inputs)
+    watched = [name for name in plan.outputs if _can_detect_unwritten(plan, name, buffers)]
     for name in watched:
         buffers[name].tensor[...] = fence(buffers[name].flat.dtype)[0, ...]
     host = runner.host(reference.given(), plan.dtype.name, is_reference=True)
@@ -75,59 +92,45 @@ def _run(
     return {name: buffers[name].tensor for name in plan.outputs}
 
 
-def _marks_unwritten(plan: CasePlan, name: str, buffers: Buffers) -> bool:
-    """Infinity may be the right answer, so the mark is the fence: a narrow integer could equal even that."""
+def _can_detect_unwritten(plan: CasePlan, name: str, buffers: Buffers) -> bool:
+    """Whether the fence value can mark unwritten elements. In a narrow dtype it could be a real result."""
     dtype = buffers[name].flat.dtype
     in_place = any(buffers[name] is buffers[source] for source in plan.inputs)
     return not in_place and dtype.itemsize >= (4 if is_integer(dtype) else 2)
 
 
-def _as_the_reference_sees_it(plan: CasePlan, reference: Kernel, wide: str | None) -> CasePlan:
-    """A Python function adapts to wider floats. Compiled code has fixed types, so it must ask for them."""
-    adapts = reference.backend == "python"
+def _widened_plan(plan: CasePlan, reference: Kernel, wide: str | None) -> CasePlan:
+    """The plan with its tensors widened to `wide`. A Python reference also gets row-major tensors."""
+    is_python = reference.backend == "python"
 
     def retyped(operand: Operand, is_output: bool) -> Operand:
         dtype: DType = operand.type.dtype
         if wide and is_complex(dtype):
             dtype = DTYPES["complex128" if wide == "float64" else "complex64"]
-        elif wide and (not is_integer(dtype) or (adapts and is_output and dtype.itemsize < 8)):
+        elif wide and (not is_integer(dtype) or (is_python and is_output and dtype.itemsize < 8)):
             dtype = DTYPES[wide]
-        layout = Layout.row_major(operand.type.shape) if adapts else operand.layout
+        layout = Layout.row_major(operand.type.shape) if is_python else operand.layout
         return Operand(TensorType(dtype, operand.type.shape), layout)
 
     outputs = {
-        name: replace(target, operand=retyped(target.operand, True), alias=None if adapts else target.alias)
+        name: replace(
+            target, operand=retyped(target.operand, True), alias=None if is_python else target.alias
+        )
         for name, target in plan.outputs.items()
     }
     return replace(plan, inputs={name: retyped(x, False) for name, x in plan.inputs.items()}, outputs=outputs)
 
 
-# MERGED: The noise of a case's own reference. docs/guides/own-reference.md gives the method.
-
-
-# Runs the reference with its floats in the named dtype.
-Run = Callable[[Tensors, str], Tensors]
-
-# Far below float32's rounding, so that it rarely crosses a step of the function, and far above float64's.
-_NUDGE = 2.0**-36
-_NUDGED_RUNS = 8
-# A response this many times the output's own size is a step, such as floor() has, and not a slope.
-_STEP = 2.0**20
-# A sequential sum errs by about 0.3 sqrt(terms) u responses. The rest covers the noise of so few runs.
-_MARGIN = 3
-_NEIGHBOURS = 32
-
-
-def calibrate(
+def _calibrate(
     run: Run, inputs: Tensors, expected: Tensors, arithmetic: Mapping[str, Arithmetic]
 ) -> dict[str, dict[str, Array]]:
-    """Each output's `noise` and `response`, for `auto`. `arithmetic` names the outputs that are floats."""
+    """Measures `noise` and `response` for each floating-point output, which `arithmetic` names."""
     wide = {name: x if is_integer(x.dtype) else widen(x) for name, x in inputs.items()}
     working = next(
         dtype for dtype, form in FORMATS.items() if form == next(iter(arithmetic.values())).accumulator
     )
     narrow: Tensors = expected
-    # A reference may insist on float64. Its response to the nudges then has to do.
+    # A reference may accept only float64. Its response to the perturbations is then the only measure.
     with contextlib.suppress(NoVerdictError):
         narrow = run(inputs, working.name)
     with np.errstate(all="ignore"):
@@ -144,23 +147,25 @@ def calibrate(
 
 
 def _responses(run: Run, wide: Tensors, expected: Tensors) -> dict[str, Array]:
-    """How far each output moves for a random relative change of 1 in every input."""
+    """The condition of each output: how far it moves per unit of random relative change in the inputs."""
     stream = seeded_stream("calibration", "")
     squares = {name: np.zeros(reference.shape) for name, reference in expected.items()}
     scales = {name: _largest(reference) or 1.0 for name, reference in expected.items()}
-    for _ in range(_NUDGED_RUNS):
-        nudged = {
-            name: x if is_integer(x.dtype) else np.asarray(x * (1 + _NUDGE * stream.standard_normal(x.shape)))
+    for _ in range(_PERTURBED_RUNS):
+        perturbed = {
+            name: x
+            if is_integer(x.dtype)
+            else np.asarray(x * (1 + _PERTURBATION * stream.standard_normal(x.shape)))
             for name, x in wide.items()
         }
-        for name, moved in run(nudged, "float64").items():
-            response = np.abs(moved - expected[name]) / scales[name] / _NUDGE
-            squares[name] += np.where(response < _STEP, response, 0.0) ** 2
-    return {name: np.sqrt(total / _NUDGED_RUNS) * scales[name] for name, total in squares.items()}
+        for name, moved in run(perturbed, "float64").items():
+            response = np.abs(moved - expected[name]) / scales[name] / _PERTURBATION
+            squares[name] += np.where(response < _DISCONTINUITY, response, 0.0) ** 2
+    return {name: np.sqrt(total / _PERTURBED_RUNS) * scales[name] for name, total in squares.items()}
 
 
 def _terms(run: Run, wide: Tensors, expected: Tensors) -> dict[str, float]:
-    """How many elements of one input reach each output, going by how many outputs one element reaches."""
+    """Estimates the length of each output's sums, from how many outputs one input element affects."""
     terms = dict.fromkeys(expected, 1.0)
     for name, x in wide.items():
         if is_integer(x.dtype) or not x.size:
@@ -179,7 +184,7 @@ def _noise(
     if np.array_equal(narrow, expected, equal_nan=True) and np.array_equal(
         narrow, round_to(narrow, working), equal_nan=True
     ):
-        # Nothing was rounded, as in data movement, so nothing may be.
+        # The reference rounded nothing, as in data movement, so the kernel may not either.
         return np.zeros(expected.shape)
     size = np.abs(expected)
     propagated = _MARGIN * math.sqrt(terms) * arithmetic.u * (response + size)
@@ -187,14 +192,14 @@ def _noise(
     plausible = np.where(observed < 2**10 * arithmetic.u * _largest(expected), observed, 0.0)
     noise = (
         propagated
-        + _among_similar(plausible, expected)
+        + _worst_among_similar(plausible, expected)
         + arithmetic.intermediate_error(size)
         + arithmetic.underflow
     )
     return np.where(np.isfinite(noise), noise, 0.0)
 
 
-def _among_similar(errors: Array, expected: Array) -> Array:
+def _worst_among_similar(errors: Array, expected: Array) -> Array:
     """The worst error among elements of nearly the same value: one element's own may be small by luck."""
     order = np.argsort(expected.real, axis=None)
     worst = np.maximum.reduceat(errors.ravel()[order], np.arange(0, order.size, _NEIGHBOURS))

@@ -1,4 +1,4 @@
-"""What became of a case, and of a run."""
+"""The result of a case, and the status of a run."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,7 @@ from ulpwatch.report.model import Report
 
 @dataclass
 class CaseResult:
-    """Filled in as the case travels, so an error keeps whatever came before it."""
+    """It is filled in as the case runs, so an error keeps the log and the ids that came before it."""
 
     report: Report | None = None
     error: NoVerdictError | None = None
@@ -21,7 +21,7 @@ class CaseResult:
     input_ids: dict[str, str] = field(default_factory=dict)
     # Why the backend declined the case.
     declined: str | None = None
-    # Each output's tensors, by the name of its part. The report's own are under "".
+    # Each output, by the name of its part. The one that the report itself describes is also under "".
     outputs: dict[str, CheckedOutput] = field(default_factory=dict)
 
     @property
@@ -42,7 +42,7 @@ class CaseResult:
 
 
 def has_no_verdict(report: Json | None) -> bool:
-    """Unlike the other `unchecked` results, which nobody asked to judge, such a one must not pass its run."""
+    """Whether a check could not have failed. Unlike other `unchecked` results, it fails its run."""
     return report is not None and report["status"] == "unchecked" and not report["passed"]
 
 
@@ -53,7 +53,7 @@ def status_of_results(results: Iterable[Json]) -> str:
 
 
 def run_status(counts: Mapping[str, int], no_verdict: int = 0) -> str:
-    """Takes the number of results with each status. The `no_verdict` unchecked ones count as errors."""
+    """A run's status, from the number of its results that have each status."""
     present = {status for status, count in counts.items() if count}
     if present & {"queued", "running"}:
         return "queued" if present == {"queued"} else "running"

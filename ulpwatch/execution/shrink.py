@@ -1,4 +1,4 @@
-"""Reruns a failed case at smaller dims."""
+"""Shrinks a failed case: finds the smallest dims at which it still fails in the same way."""
 
 import contextlib
 import time
@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 
-from ulpwatch.cases.plan import CasePlan
-from ulpwatch.cases.run_plan import plan_point
+from ulpwatch.cases.plan import CasePlan, plan_point
 from ulpwatch.errors import InputError
 from ulpwatch.execution.check import without_diagnosis
 from ulpwatch.execution.inputs import FetchTensor
@@ -18,6 +17,10 @@ from ulpwatch.report.model import Report
 from ulpwatch.report.summary import headline
 from ulpwatch.tensors.layout import TensorType
 
+Dims = dict[str, int]
+# Tile bugs come and go from one size to the next, so each size up to this is tried.
+_EVERY_SIZE_UP_TO = 33
+
 
 class _OutOfTimeError(Exception):
     pass
@@ -26,7 +29,7 @@ class _OutOfTimeError(Exception):
 def shrink_case(
     plan: CasePlan, failure: Report, fetch: FetchTensor, run: Callable[[CasePlan], CaseResult]
 ) -> Json:
-    """A smaller case counts only if it fails in the same way, since the kernel may not take every size."""
+    """Returns the report's `shrunk` entry. Other failures do not count: a size may be unsupported."""
     describe = cache(lambda identifier: TensorType.of(fetch(identifier)))
     deadline = time.monotonic() + min(SHRINK_TIME_S, plan.case.judging_time_s)
     attempts, smallest = 0, (plan, failure)
@@ -58,7 +61,7 @@ def shrink_case(
         complete = True
     shown = smallest[1]
     if shown is not failure:
-        # Only this one is diagnosed. A race need not show again, and then its check speaks for it.
+        # Run the smallest case again to diagnose it. If a race does not recur, keep the undiagnosed report.
         again = run(smallest[0]).report
         shown = again if again is not None and _symptoms(again) == _symptoms(failure) else shown
     summary = headline(shown.to_dict())
@@ -72,15 +75,6 @@ def _shapes(plan: CasePlan) -> list[object]:
 def _symptoms(report: Report) -> tuple[object, ...]:
     wrong = [not check.passed for check in report.checks]
     return report.failed, report.shows, report.has_stray_write, wrong, bool(report.stats.nonfinite_mismatches)
-
-
-# MERGED: Finds small dims at which a failure remains.
-
-
-Dims = dict[str, int]
-
-# Tile bugs come and go from one size to the next, so each size up to this is tried.
-_EVERY_SIZE_UP_TO = 33
 
 
 def shrink(dims: Mapping[str, int], still_fails: Callable[[Dims], bool]) -> Dims:
@@ -104,7 +98,7 @@ def shrink(dims: Mapping[str, int], still_fails: Callable[[Dims], bool]) -> Dims
 
 
 def _lower(current: int, adopt: Callable[[int], bool]) -> None:
-    """Takes the first of the likely sizes that fails, and then bisects below it."""
+    """Tries small sizes and those around powers of two, adopts the first that fails, and bisects below it."""
     powers = {2**bits + step for bits in range(current.bit_length()) for step in (-1, 0, 1)}
     passing = 0
     for size in sorted(size for size in {*range(_EVERY_SIZE_UP_TO + 1), *powers} if 0 < size < current):

@@ -1,6 +1,6 @@
-"""A report's JSON form, checked in full, for reports that were made elsewhere.
+"""Validates the JSON form of a report that was made elsewhere, such as by the pytest plugin.
 
-What may be left out gets its default, so that whatever reads a report sees every key.
+Missing keys get their defaults, so that whatever reads a stored report sees every key.
 """
 
 import math
@@ -74,7 +74,7 @@ class SubtestIn(Model):
 
 
 class _KnownDetails(Model):
-    """A rule's details are its own, but these are read."""
+    """The keys of a check's `details` that pages read. A rule may add any others."""
 
     tests: list[SubtestIn] = Field(default_factory=list)
     terms: dict[str, Number | None] = Field(default_factory=dict)
@@ -174,7 +174,7 @@ class ListingIn(Model):
 
 
 class ReportIn(Model):
-    """As `Report.to_dict()` gives it."""
+    """A report in the form that `Report.to_dict()` gives."""
 
     format: Literal[1] = 1
     passed: StrictBool
@@ -215,6 +215,7 @@ class ReportIn(Model):
 
     @model_validator(mode="after")
     def _verdict_follows(self) -> Self:
+        """Refuses a report whose verdict contradicts its checks, so that no client can store a wrong pass."""
         fault = self._fault()
         no_verdict = self._has_no_verdict()
         if self.passed and no_verdict:
@@ -230,6 +231,7 @@ class ReportIn(Model):
         return any("unchecked" in check.details for x in (self, *self.parts.values()) for check in x.checks)
 
     def _fault(self) -> str | None:
+        """The first reason for the report to fail, if there is one."""
         faults = [f"the check {check.rule} failed" for check in self.checks if not check.passed]
         faults += [f"the part {name} failed" for name, part in self.parts.items() if part._fault()]
         if self.modified_inputs or any(zone.errors or zone.writes for zone in (self.guards or {}).values()):

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from sqlalchemy import JSON, ForeignKey, Index, UniqueConstraint, false, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
-from ulpwatch.cases.labels import NO_BACKEND
+from ulpwatch.cases.schema import NO_BACKEND
 from ulpwatch.jsonable import Json
 from ulpwatch.tensors.dtypes import DTYPES
 from ulpwatch.tensors.layout import TensorType

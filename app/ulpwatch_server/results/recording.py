@@ -7,11 +7,10 @@ from functools import partial
 import numpy as np
 from sqlalchemy.orm import Session
 
-from ulpwatch.cases.labels import NO_BACKEND, digest, reported_checks_digest
-from ulpwatch.cases.plan import CasePlan
+from ulpwatch.cases.labels import digest, reported_checks_digest
+from ulpwatch.cases.plan import CasePlan, plan_point
 from ulpwatch.cases.reported import Evidence, ReportedCase
-from ulpwatch.cases.run_plan import plan_point
-from ulpwatch.cases.schema import Case
+from ulpwatch.cases.schema import NO_BACKEND, Case
 from ulpwatch.cases.sweep import Point
 from ulpwatch.execution.result import CaseResult, has_no_verdict
 from ulpwatch.jsonable import Json

@@ -16,10 +16,10 @@ from sqlalchemy import ColumnElement, func, insert, select, update
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
-from ulpwatch.cases.labels import NO_BACKEND, backend_of, device_label, digest, kernel_digest
+from ulpwatch.cases.labels import backend_of, device_label, digest, kernel_digest
 from ulpwatch.cases.reported import ReportedCase
 from ulpwatch.cases.run_plan import PlannedPoint, plan_run
-from ulpwatch.cases.schema import Case
+from ulpwatch.cases.schema import NO_BACKEND, Case
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json, jsonable
 from ulpwatch.limits import COMPILE_TIMEOUT_S, SHRINK_TIME_S

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from ulpwatch.cases.labels import NO_BACKEND, route_of
-from ulpwatch.cases.schema import Case
+from ulpwatch.cases.schema import NO_BACKEND, Case, route_of
 from ulpwatch_server.auth.callers import ForbiddenError
 from ulpwatch_server.db.tables import LABEL_MARK, SANDBOXED, Result, Worker
 from ulpwatch_server.service import Service

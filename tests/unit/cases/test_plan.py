@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from tests.kernels import add_case, plans
 from ulpwatch import InputError
 from ulpwatch.cases.fields import evaluate
-from ulpwatch.cases.labels import route_of
+from ulpwatch.cases.schema import route_of
 from ulpwatch.execution.result import run_status
 
 
