@@ -1,10 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs install backends lock
+.PHONY: demo quick test lint docs install backends lock
 
 demo: install
 	@exec $(BIN)/ulpwatch serve --demo $(ARGS)
+
+# The tests that need no system package and start no server.
+quick: install
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile tests/unit $(ARGS)
 
 test: install
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)

@@ -10,10 +10,10 @@ from ml_dtypes import bfloat16
 from PIL import Image
 
 import ulpwatch
-from tests.backends.cases.test_plan import BAD_CASES
 from tests.conftest import STACKS
 from tests.kernels import add_case, python_case
 from tests.server import Server, npy
+from tests.unit.cases.test_plan import BAD_CASES
 from ulpwatch.tensors.identity import tensor_id
 
 VALUES = np.arange(12, dtype=np.float32).reshape(3, 4)

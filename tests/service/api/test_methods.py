@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.backends.cases.test_members import grouped, transformer
+from tests.backends.execution.test_graphs_and_groups import grouped, transformer
 from tests.kernels import add_case
 from tests.server import ROOT, ulpwatch
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from tests.backends.cases.test_members import chain, grouped
+from tests.backends.execution.test_graphs_and_groups import chain, grouped
 from tests.kernels import add_case, python_case
 from tests.server import ulpwatch
 
