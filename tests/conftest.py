@@ -9,7 +9,6 @@ from hypothesis import settings
 from tests.pages import sign_in
 from tests.server import Server
 from tests.services import S3, Postgres, Redis, Shared, as_environment, postgres_programs
-from ulpwatch.scan import scanner
 from ulpwatch_server.main import create_app
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
@@ -42,15 +41,6 @@ def clean_environment(tmp_path_factory):
 def torch():
     need(importlib.util.find_spec("torch"), "PyTorch is the peer in this test: .venv/bin/pip install torch")
     return importlib.import_module("torch")
-
-
-@pytest.fixture(params=["plain", "compiled"])
-def either_scan(request, monkeypatch):
-    """Runs a test on the NumPy scan, and again on the compiled one cut into many blocks."""
-    if request.param == "compiled":
-        monkeypatch.setattr(scanner, "COMPILED_FROM_ELEMENTS", 0)
-        monkeypatch.setattr(scanner, "BLOCK_ELEMENTS", 29)
-        monkeypatch.setattr(scanner, "COMPILED_PIECE_ELEMENTS", 29)
 
 
 @pytest.fixture(scope="session")

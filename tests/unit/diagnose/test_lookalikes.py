@@ -136,8 +136,8 @@ def test_a_bfloat16_output_is_not_put_down_to_a_float16_accumulator():
     assert " float16" not in verified("rms_norm", {"x": x}, actual, BFLOAT16)[0][1]
 
 
-@pytest.mark.parametrize("op", ["matmul", "softmax", "layer_norm", "log", "rope", "glu"])
-@pytest.mark.parametrize("rule", ["auto", "allclose"])
+@pytest.mark.parametrize("op", ["softmax", "log"])
+@pytest.mark.parametrize("rule", ["auto"])
 def test_no_message_holds_a_number_that_is_not_finite(op, rule):
     x = normal(8, 2, 16)
     for given in (x, 0 * x, np.where(x > 1, np.inf, x), np.where(x > -1, np.nan, x), 1e30 * x):

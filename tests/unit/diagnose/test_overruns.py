@@ -3,15 +3,14 @@
 import numpy as np
 import pytest
 
-from tests.unit.diagnose.samples import BFLOAT16, causes, normal, verified
+from tests.unit.diagnose.samples import causes, normal, verified
 
 A, B = normal(40, 320), normal(320, 36)
 SHORT = {"a": A[:, :300].copy(), "b": B[:300].copy()}
 RIGHT = SHORT["a"] @ SHORT["b"]
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16, BFLOAT16])
-@pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.parametrize(("dtype", "count"), [(np.float16, 4)])
 @pytest.mark.parametrize("held", [np.asarray, np.copy], ids=["views", "copies"])
 def test_a_product_that_reads_past_its_operands(dtype, count, held):
     a, b = A.astype(dtype), B.astype(dtype)

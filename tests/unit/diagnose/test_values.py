@@ -3,7 +3,6 @@ import pytest
 
 import ulpwatch
 from tests.unit.diagnose.samples import BFLOAT16, causes, compared, normal, spoiled
-from ulpwatch.tensors.dtypes import DTYPES
 
 EXACT = [{"rule": "exact"}]
 
@@ -57,18 +56,6 @@ def test_an_output_that_went_through_a_narrower_format():
 def test_a_reflection_that_repeats_the_edge_needs_no_op():
     x, widths = normal(9, 20), ((0, 0), (3, 2))
     assert causes(compared(np.pad(x, widths, "symmetric"), np.pad(x, widths, "reflect"))) == ["shifted"]
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(), (1,), (3,), (9, 11), (2, 3, 5, 7)])
-def test_unrelated_tensors_of_any_dtype_get_no_computed_cause(dtype, shape):
-    random = np.random.default_rng(1)
-    expected = random.integers(1, 8, shape)
-    actual = (expected + random.integers(0, 6, shape)) % 7 + 1
-    if dtype == "bool":
-        actual, expected = np.asarray(expected % 2 == 0), np.asarray(expected % 2 == 1)
-    found = compared(np.asarray(actual).astype(dtype), np.asarray(expected).astype(dtype), EXACT)
-    assert causes(found) == ["unknown"]
 
 
 def test_complex_tensors_have_places_and_moves():

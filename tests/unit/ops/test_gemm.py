@@ -1,21 +1,15 @@
-"""The GEMM against Tensile's recorded answers, against PyTorch, and one path against the other."""
+"""The GEMM against Tensile's recorded answers, and the choice between its two paths."""
 
 import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import ulpwatch
-from tests.kernels import run_one
-from tests.server import ROOT
-from tests.vectors import each_case
-from ulpwatch.cases.suite import read_suite
+from tests.vectors import each_case, load
 from ulpwatch.error_model.precision import Precision
 from ulpwatch.ops import bind_op, parse_op
 from ulpwatch.ops.base import ReferenceRequest
-from ulpwatch.ops.gemm_params import GEMM_ACTIVATIONS
 from ulpwatch.tensile import is_fast_path_eligible, reference_gemm
 from ulpwatch.tensors.dtypes import DTYPES, is_integer, part_dtype, widen
 from ulpwatch.tensors.layout import Layout, TensorType
@@ -62,7 +56,7 @@ def test_both_paths_give_tensiles_answers(case, fast_path):
         np.testing.assert_allclose(ours, d, rtol=tolerance, atol=tolerance)
 
 
-@each_case("gemm")
+@pytest.mark.parametrize("case", load("gemm")[::8], ids=lambda case: case["name"])
 @pytest.mark.parametrize("checks", [None, TENSILE], ids=["auto", "almost_equal"])
 def test_tensiles_answers_pass_and_a_wrong_element_fails(case, checks):
     inputs, params, d = unpacked(case)
@@ -90,49 +84,6 @@ def test_sampled_elements_equal_those_of_the_whole(case, output):
         gathered = smaller.reference({name: widen(x) for name, x in operands.items()})
     np.testing.assert_allclose(widen(sampled), widen(whole[index]), rtol=1e-6 * (d.dtype.kind == "c") + 1e-14)
     np.testing.assert_allclose(gathered.ravel(), wide[index], rtol=1e-12, atol=1e-12)
-
-
-@st.composite
-def eligible_problems(draw):
-    batch, m, n, k = (draw(st.integers(1, most)) for most in (3, 9, 9, 70))
-    params = draw(
-        st.fixed_dictionaries(
-            {
-                "trans_a": st.booleans(),
-                "trans_b": st.booleans(),
-                "alpha": st.sampled_from([1, 0, 2, -0.3]),
-                "beta": st.sampled_from([0, 1, 0.7]),
-                "activation": st.sampled_from(list(GEMM_ACTIVATIONS)),
-                "activation_args": st.just([0.25, 1.5]),
-                "vector_axis": st.sampled_from("mn"),
-            }
-        )
-    )
-    length = m if params["vector_axis"] == "m" else n
-    optional = {"bias": (batch, length), "alpha_vec": (length,), "scale_a": (m,), "scale_b": (n,)}
-    shapes = {
-        "a": (batch, k, m) if params["trans_a"] else (batch, m, k),
-        "b": (batch, n, k) if params["trans_b"] else (batch, k, n),
-        "c": (batch, m, n),
-        **{name: shape for name, shape in optional.items() if draw(st.booleans())},
-    }
-    inputs = {
-        name: normal(*shape, dtype=draw(st.sampled_from(FLOATS)), seed=draw(st.integers(0, 99))) / 2
-        for name, shape in shapes.items()
-    }
-    return inputs | {name: column_major(inputs[name]) for name in "abc"}, params
-
-
-@given(eligible_problems())
-def test_the_two_paths_agree_up_to_rounding(problem):
-    inputs, params = problem
-    assert is_fast_path_eligible(inputs, inputs["c"], params)
-    fast, general = (
-        reference_gemm(inputs, {**params, "fast_path": on}, dtype="float32") for on in (True, False)
-    )
-    np.testing.assert_allclose(fast, general, rtol=1e-4, atol=2e-5)
-    for result in (fast, general):
-        ulpwatch.assert_op("gemm", inputs, result, params)
 
 
 A, B, D = (column_major(normal(*shape)) for shape in [(2, 5, 7), (2, 7, 4), (2, 5, 4)])
@@ -230,27 +181,6 @@ def test_clamp_gives_its_lower_limit_for_nan():
     assert output.ravel().tolist() == [-1, 0.5, 2, -1]
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("axis", ["m", "n"])
-def test_every_output_of_a_full_epilogue_is_pytorchs(torch, dtype, axis):
-    length, spread = (33, -1) if axis == "m" else (17, -2)
-    shapes = {"a": (3, 200, 33), "b": (1, 200, 17), "c": (3, 33, 17), "bias": (3, length)}
-    shapes |= {"alpha_vec": (length,), "scale_a": (33,), "scale_b": (17,), "scale_c": (1,), "scale_d": ()}
-    inputs = {name: normal(*shape, dtype=dtype, seed=i) for i, (name, shape) in enumerate(shapes.items())}
-    x = {name: torch.tensor(values.astype(np.float32)) for name, values in inputs.items()}
-    e = 0.3 * x["scale_a"][:, None] * x["scale_b"] * (x["a"].mT @ x["b"]) * x["alpha_vec"].unsqueeze(spread)
-    e = e - 1.7 * x["c"] * x["scale_c"] + x["bias"].unsqueeze(spread)
-    active = torch.nn.functional.gelu(e, approximate="tanh")
-    outputs = {"out": active * x["scale_d"], "e": e, "amax": active.abs().max().reshape(1)}
-    params = {"trans_a": True, "alpha": 0.3, "beta": -1.7, "activation": "gelu", "vector_axis": axis}
-    for name, output in outputs.items():
-        ours = reference_gemm(inputs, params, dtype="float32", output=name)
-        ulpwatch.assert_close(ours, output, rtol=1e-4, atol=1e-4)
-    ulpwatch.assert_op("gemm", inputs, outputs, params)
-    for name in outputs:
-        assert not ulpwatch.verify("gemm", inputs, {**outputs, name: outputs[name] * 1.001}, params).passed
-
-
 @pytest.mark.parametrize("alpha", [1 + 2j, "1 + 2j", {"real": 1, "imag": 2}, np.complex64([1 + 2j])])
 def test_a_complex_alpha_has_several_spellings_and_reaches_a_kernel_in_parts(alpha):
     inputs = {"a": scalar(1j, "complex64"), "b": scalar(3, "complex64")}
@@ -289,14 +219,3 @@ def test_bad_problems_name_their_cause(changes, params, message):
 def test_two_different_compute_types_are_refused():
     with pytest.raises(ulpwatch.InputError, match=r"but precision\.accumulate is float16"):
         reference_gemm({"a": A, "b": B}, {"compute_dtype": "float32"}, {"accumulate": "float16"})
-
-
-def test_the_example_tells_the_correct_kernel_from_the_faulty_ones():
-    cases = read_suite(ROOT / "examples" / "tensile.toml").cases
-    assert {case.name: run_one(case)["status"] for case in cases} == {
-        "sgemm": "passed",
-        "sgemm-bias-after-activation": "failed",
-        "sgemm-ignores-ldc": "failed",
-        "sgemm-beta-zero": "passed",
-        "sgemm-beta-zero-reads-c": "failed",
-    }

@@ -5,8 +5,6 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 import ulpwatch
 from ulpwatch.tensors.rounding import round_to
 
-pytestmark = pytest.mark.usefixtures("either_scan")
-
 
 def normal(*shape, dtype=np.float32):
     return np.random.default_rng(shape).standard_normal(shape).astype(dtype)

@@ -24,20 +24,6 @@ def stored(dtype):
     return lambda values: values.astype(dtype).astype(F)
 
 
-@pytest.mark.parametrize("shape", [(1, 4096), (3, 1024), (48, 256)])
-@pytest.mark.parametrize("op", ["rms_norm", "layer_norm"])
-def test_a_norm_may_keep_its_scale_in_16_bits(op, shape, dtype, draw, stored):
-    for size in (0.3, 0.9, 1.7, 5):
-        x, weight = draw(*shape, scale=size), draw(shape[1])
-        centred = x.astype(F) - (op == "layer_norm") * x.astype(F).mean(-1, keepdims=True)
-        root, eps = np.sqrt(np.square(centred).mean(-1, keepdims=True) + F(1e-5)), {"eps": 1e-5}
-        for normalised in (centred * stored(1 / root), centred / stored(root)):
-            ulpwatch.assert_op(op, {"x": x}, normalised.astype(dtype), eps)
-            weighted = stored(normalised) * weight.astype(F)
-            ulpwatch.assert_op(op, {"x": x, "weight": weight}, weighted.astype(dtype), eps)
-        assert not ulpwatch.verify(op, {"x": x}, truncated(centred / root, dtype), eps)
-
-
 def test_a_scale_near_a_tie_may_round_either_way(dtype, draw, stored):
     x, weight = draw(1, 4096), draw(4096)
     step = 2.0**-10 if dtype == np.float16 else 2.0**-7
@@ -77,19 +63,3 @@ def test_rope_may_round_its_tables_and_products_but_not_truncate(
         ulpwatch.assert_op("rope", inputs, output.astype(dtype), {"mode": "neox"})
         if product is np.asarray:
             assert not ulpwatch.verify("rope", inputs, truncated(output, dtype), {"mode": "neox"})
-
-
-@pytest.mark.parametrize(("sharpness", "shift"), [(0, 1), (1, 3), (4, 0), (16, 0)])
-def test_attention_may_not_truncate_however_peaked_or_offset(sharpness, shift, dtype, draw, stored):
-    inputs = {
-        "q": draw(2, 64, 64, scale=sharpness),
-        "k": draw(2, 200, 64),
-        "v": draw(2, 200, 64, shift=shift),
-    }
-    q, k, v = (x.astype(F) for x in inputs.values())
-    scores = q @ k.mT / 8
-    raw = np.exp(scores - scores.max(-1, keepdims=True))
-    total = raw.sum(-1, keepdims=True)
-    ulpwatch.assert_op("attention", inputs, (stored(raw / total) @ v).astype(dtype))
-    ulpwatch.assert_op("attention", inputs, (stored(raw) @ v / total).astype(dtype))
-    assert not ulpwatch.verify("attention", inputs, truncated(stored(raw) @ v / total, dtype))

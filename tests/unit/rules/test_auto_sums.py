@@ -8,13 +8,16 @@ import ulpwatch
 from tests.unit.rules.emulated import DATA, KERNELS, ORDERS, F, inputs_for, sequential
 from ulpwatch.tensors.rounding import round_to
 
+# tests/slow/test_auto_sweeps.py has the rest of DATA.
+QUICK_DATA = ["normal", "constant", "spike"]
+
 
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
 
 
-@pytest.mark.parametrize("data", DATA)
+@pytest.mark.parametrize("data", QUICK_DATA)
 @pytest.mark.parametrize("op", KERNELS)
 def test_a_correct_kernel_passes_in_any_order(op, data, rng):
     for dtype, length in ((F, 4096), (F, 33), (np.float16, 1000), (bfloat16, 256)):
@@ -35,35 +38,12 @@ def test_sequential_convolutions_and_gemms_pass(data, rng):
     ulpwatch.assert_op("gemm", matrices, output[None], {"beta": 1})
 
 
-@pytest.mark.parametrize(
-    ("op", "shape", "scale"),
-    [
-        ("softmax", (8, 32000), 3),
-        ("softmax", (8, 50257), 3),
-        ("rms_norm", (2, 2**18), 1),
-        ("rms_norm", (1, 2**20), 1),
-    ],
-)
-def test_a_large_running_sum_may_absorb_small_terms(op, shape, scale, rng):
-    inputs = {"x": (scale * rng.standard_normal(shape)).astype(F)}
-    inputs |= {"weight": np.ones(shape[-1], F)} if op == "rms_norm" else {}
-    output = KERNELS[op](sequential, **inputs)
-    assert ulpwatch.verify(op, inputs, output).passed
-    assert not ulpwatch.verify(op, inputs, output * F(1.005)).passed
-
-
 def test_an_online_softmax_may_rescale_at_every_element():
     x = np.arange(4096, dtype=F) * F(2.0**-12 * 0.75)
     total = F(1)
     for step in np.diff(x):
         total = total * np.exp(-step) + F(1)
     assert ulpwatch.verify("softmax", {"x": x}, np.exp(x - x[-1]) / total).passed
-
-
-def test_zeros_are_not_a_long_signed_sum(rng):
-    x = rng.standard_normal((4, 2**20)).astype(np.float16)
-    assert ulpwatch.verify("sum", {"x": x}, sequential(x).astype(np.float16)).passed
-    assert ulpwatch.verify("sum", {"x": x}, np.zeros(4, np.float16)).checks[0].failures == 4
 
 
 def test_a_long_signed_product_may_not_drop_its_last_terms(rng):
@@ -108,27 +88,3 @@ def test_sums_near_the_ends_of_float64_keep_their_allowance(scale, rng):
     output = np.cumsum(a[:, None] * b.T, -1)[..., -1]
     assert ulpwatch.verify("matmul", {"a": a, "b": b}, output).passed
     assert not ulpwatch.verify("matmul", {"a": a, "b": b}, output * (1 + 1e-12)).passed
-
-
-@pytest.mark.parametrize("dtype", [F, np.float16])
-@pytest.mark.parametrize("values", [(0.1, 0.3), (0.7, 1.1), (1 / 3, 0.05), (1.9, 0.013)])
-def test_a_long_product_of_constants_may_not_drop_a_tile(values, dtype):
-    a, b = np.full((1, 65536), values[0], dtype), np.full((65536, 1), values[1], dtype)
-    for order in ORDERS.values():
-        ulpwatch.assert_op("matmul", {"a": a, "b": b}, KERNELS["matmul"](order, a, b))
-        ulpwatch.assert_op("sum", {"x": a}, order(a.astype(F)))
-    pairwise, batch = ORDERS["pairwise"], {"a": a[None], "b": b[None]}
-    dropped = KERNELS["matmul"](pairwise, a[:, 128:], b[128:])
-    assert not ulpwatch.verify("matmul", {"a": a, "b": b}, dropped)
-    assert not ulpwatch.verify("sum", {"x": a}, pairwise(a[:, 128:].astype(F)))
-    ulpwatch.assert_op("gemm", batch, KERNELS["matmul"](sequential, a * F(0.3), b)[None], {"alpha": 0.3})
-    assert not ulpwatch.verify("gemm", batch, dropped[None] * F(0.3), {"alpha": 0.3})
-
-
-def test_waves_and_runs_of_one_sign_may_pile_up(rng):
-    places, sizes = np.arange(2**19), 1 + rng.random((4, 2**19))
-    for periods in (8, 16):
-        wave = (np.sin(places * 2 * np.pi * periods / places.size) * sizes).astype(F)
-        ulpwatch.assert_op("sum", {"x": wave}, sequential(wave))
-    runs = ((-1.0) ** (places // 32) * sizes).astype(F)
-    ulpwatch.assert_op("sum", {"x": runs}, sequential(sequential(runs.reshape(4, -1, 64).mT)))

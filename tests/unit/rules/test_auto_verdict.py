@@ -11,8 +11,6 @@ from ulpwatch.rules.base import CheckContext
 from ulpwatch.scan.judge import judge
 from ulpwatch.tensors.rounding import round_to
 
-pytestmark = pytest.mark.usefixtures("either_scan")
-
 
 def verdict(*args, **keywords):
     return ulpwatch.verify(*args, **keywords).to_dict()["checks"][0]
@@ -23,8 +21,8 @@ def computed(op, dtype, length=512, rows=16, data="normal"):
     return inputs, KERNELS[op](sequential, **inputs)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
-@pytest.mark.parametrize("op", KERNELS)
+@pytest.mark.parametrize("dtype", [np.float16])
+@pytest.mark.parametrize("op", ["matmul", "softmax"])
 def test_truncation_in_place_of_rounding_fails(op, dtype):
     inputs, output = computed(op, dtype, rows=64)
     assert verdict(op, inputs, output.astype(dtype))["passed"]

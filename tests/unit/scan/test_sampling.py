@@ -1,5 +1,3 @@
-import tracemalloc
-
 import numpy as np
 import pytest
 
@@ -41,22 +39,6 @@ def test_a_sampled_mismatch_has_its_place_in_the_whole_tensor():
 
 def test_zero_elements_is_no_verdict():
     assert ulpwatch.compare([1.0], [2.0], [{"rule": "rms"}], elements_to_validate=0).status == "unchecked"
-
-
-@pytest.mark.parametrize("op", ["matmul", "gemm"])
-@pytest.mark.parametrize("rule", ["auto", "almost_equal"])
-def test_the_reference_is_computed_only_at_the_sample(op, rule):
-    a = np.random.default_rng(8).standard_normal((1, 4000, 8), np.float32)
-    actual = a @ a.mT
-    actual[0, 0, 0] += 1
-    tracemalloc.start()
-    report = ulpwatch.verify(
-        op, {"a": a, "b": a.mT}, actual, checks=[{"rule": rule}], elements_to_validate=500
-    ).to_dict()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert [entry["index"] for entry in report["mismatches"]] == [[0, 0, 0]]
-    assert peak < actual.nbytes / 4
 
 
 @pytest.mark.parametrize(

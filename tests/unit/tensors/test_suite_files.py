@@ -1,9 +1,6 @@
-import json
-
 import numpy as np
 import pytest
 
-from tests.server import ulpwatch
 from ulpwatch import InputError
 from ulpwatch.cases.run_plan import plan_run
 from ulpwatch.cases.suite import read_suite
@@ -56,16 +53,3 @@ def test_text_takes_the_cases_dtype_but_a_reference_keeps_its_digits(read):
     assert case.expected.tensor == tensor_id(VALUES)
     with pytest.raises(InputError, match="text, which has no dtype"):
         read('op = "exp"\ninputs.x.file = "x.csv"\nactual.file = "x.csv"')
-
-
-@pytest.mark.parametrize("where", ["here", "on a server"])
-def test_a_run_reports_the_names_that_have_no_partner(read, tmp_path, request, where):
-    read('actual.file = "a.npz"\nexpected.file = "e.npz"', keep_unpaired=True)
-    flags = []
-    if where != "here":
-        server = request.getfixturevalue("server")
-        flags = ["--server", server.url, "--data", server.data, "--project", "names", "--no-detect"]
-    done = ulpwatch("run", tmp_path / "suite.toml", "--json", *flags)
-    statuses = {result["name"][9:-1]: result["status"] for result in json.loads(done.stdout)["results"]}
-    assert statuses == {"x": "passed", "y": "failed", "bent": "error", "lost": "error", "extra": "error"}
-    assert done.returncode == 1

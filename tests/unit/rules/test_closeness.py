@@ -4,7 +4,6 @@ from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 
 import ulpwatch
 
-pytestmark = pytest.mark.usefixtures("either_scan")
 NAN, INF = np.nan, np.inf
 
 
@@ -47,19 +46,6 @@ def test_exact_matches_nan_infinity_and_the_two_zeros():
 def test_allclose_matches_nan_only_on_request():
     assert not check(single(NAN), single(NAN), "allclose")["passed"]
     assert check(single(NAN), single(NAN), "allclose", equal_nan=True)["passed"]
-
-
-@pytest.mark.parametrize("name", ["float64", "float32", "float16", "bfloat16", "complex64", "complex128"])
-def test_allclose_defaults_reject_what_pytorch_rejects(torch, name):
-    dtype = getattr(torch, name)
-    generator = torch.Generator().manual_seed(1)
-    exponents = torch.rand(2, 400, generator=generator, dtype=torch.float64)
-    expected = (10 ** (6 * exponents[0] - 4)).to(dtype)
-    actual = (expected * (1 + 10 ** (-9 * exponents[1]))).to(dtype)
-    rtol, atol = torch.testing._comparison.default_tolerances(dtype)
-    rejected = ~torch.isclose(actual.to(torch.complex128), expected.to(torch.complex128), rtol, atol)
-    assert 0 < rejected.sum() < 400
-    assert check(actual, expected, "allclose")["failures"] == rejected.sum()
 
 
 def test_allclose_accepts_the_rounded_reference_by_default():

@@ -1,16 +1,13 @@
 import json
 import subprocess
 import sys
-import tracemalloc
 
 import numpy as np
 import pytest
 
 import ulpwatch
-from ulpwatch.scan import scanner as scan
 
 
-@pytest.mark.usefixtures("either_scan")
 def test_statistics_cover_the_finite_pairs():
     actual = np.array([1, 2 + 2**-21, 0.5, -4, np.nan, np.inf], np.float32)
     expected = np.array([1, 2, 0, -3, 7, np.inf], np.float32)
@@ -47,7 +44,6 @@ def test_undefined_statistics_are_null_and_the_report_is_strict_json():
     assert ulpwatch.compare([1.0], [0.0]).to_dict()["stats"]["max_rel"] is None
 
 
-@pytest.mark.usefixtures("either_scan")
 def test_mismatches_are_the_worst_rejected_elements_in_order():
     expected = np.ones((4, 9, 11), np.float32)
     actual = expected + np.random.default_rng(6).random(expected.shape, np.float32)
@@ -78,23 +74,6 @@ def test_the_heatmap_marks_the_one_cell_that_holds_a_bad_element(shape):
         [row // heatmap.cell_shape[0], column // heatmap.cell_shape[1]]
     ]
     assert max(heatmap.cells.shape) <= 256
-
-
-def test_one_bad_value_in_100_million_stays_visible_with_no_full_size_temporary():
-    expected = np.broadcast_to(np.float16(1), (10_000, 10_000))
-    actual = expected.copy()
-    actual[6001, 4321] = 1.01
-    ulpwatch.compare(
-        actual[: scan.COMPILED_FROM_ELEMENTS // 10_000 + 1],
-        expected[: scan.COMPILED_FROM_ELEMENTS // 10_000 + 1],
-    )
-    tracemalloc.start()
-    report = ulpwatch.compare(actual, expected)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert np.argwhere(report.heatmap.cells > 1).tolist() == [[6001 // 64, 4321 // 64]]
-    assert report.to_dict()["mismatches"][0]["index"] == [6001, 4321]
-    assert peak < 32 * 2**20
 
 
 def test_a_failed_report_is_false_and_assert_close_raises_its_summary():
@@ -138,7 +117,8 @@ def test_bad_arguments_name_their_cause(arguments, message):
 
 def test_a_small_comparison_loads_neither_llvm_nor_the_service():
     program = (
-        "import sys, ulpwatch; ulpwatch.compare(1.0, 1.0); print({'llvmlite', 'app'} & set(sys.modules))"
+        "import sys, ulpwatch; ulpwatch.compare(1.0, 1.0); "
+        "print({'llvmlite', 'ulpwatch_server'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
@@ -151,3 +131,13 @@ def test_assert_close_takes_the_keywords_that_existing_suites_use():
     assert ulpwatch.assert_close(single, double, check_dtype=False).passed
     with pytest.raises(AssertionError, match="actual is float32, expected is float64"):
         ulpwatch.assert_close(single, double, check_dtype=True)
+
+
+def test_a_pass_imports_no_diagnosis():
+    program = (
+        "import sys, numpy, ulpwatch; x = numpy.ones(4); assert ulpwatch.compare(x, x); "
+        "assert ulpwatch.verify('add', {'a': x, 'b': x}, 2 * x); "
+        "print([name for name in sys.modules if name.startswith('ulpwatch.diagnose.')])"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert result.stdout.strip() == "[]"

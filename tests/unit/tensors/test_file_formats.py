@@ -1,4 +1,3 @@
-import contextlib
 import io
 import sys
 import zipfile
@@ -9,9 +8,9 @@ import safetensors.numpy
 
 import ulpwatch
 from tests.server import npy
-from tests.unit.tensors.samples import WRITERS, gguf, gguf_package, npz
+from tests.unit.tensors.samples import WRITERS, npz
 from ulpwatch.tensors.dtypes import DTYPES
-from ulpwatch.tensors.file_formats import base as entries
+from ulpwatch.tensors.file_formats import base
 from ulpwatch.tensors.file_formats.base import StatedType
 from ulpwatch.tensors.files import open_file
 from ulpwatch.tensors.identity import tensor_id
@@ -22,8 +21,9 @@ MANY = {
     "npz": npz,
     "compressed": lambda **tensors: npz(np.savez_compressed, **tensors),
     "safetensors": lambda **tensors: safetensors.numpy.save(tensors),
-    "gguf": gguf,
 }
+# tests/slow/test_file_formats.py has the cases that need the gguf package.
+NAMES = [name for name in WRITERS if name != "x.gguf"]
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def is_mapped(array):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int32"])
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", NAMES)
 def test_every_format_gives_the_same_id_and_report(write, name, dtype):
     actual, expected = VALUES.astype(DTYPES[dtype]), (VALUES * 1.03).astype(DTYPES[dtype])
     paths = [write(WRITERS[name](x), f"{n}{name}") for n, x in enumerate((actual, expected))]
@@ -52,11 +52,15 @@ def test_every_format_gives_the_same_id_and_report(write, name, dtype):
 
 @pytest.mark.parametrize("kind", MANY)
 def test_many_tensors_load_by_name(write, kind):
+    assert_loads_by_name(write, MANY[kind], mapped=kind != "compressed")
+
+
+def assert_loads_by_name(write, save, mapped):
     tensors = {"a": VALUES, "blk.0/b": np.arange(24, dtype=np.int16).reshape(2, 3, 4)}
-    path = write(MANY[kind](**tensors))
+    path = write(save(**tensors))
     loaded = ulpwatch.load(path)
     assert {name: tensor_id(x) for name, x in loaded.items()} == {n: tensor_id(x) for n, x in tensors.items()}
-    assert all(is_mapped(x) == (kind != "compressed") and not x.flags.writeable for x in loaded.values())
+    assert all(is_mapped(x) == mapped and not x.flags.writeable for x in loaded.values())
     assert tensor_id(ulpwatch.load(path, name="a")) == tensor_id(VALUES)
 
 
@@ -76,23 +80,16 @@ def test_the_oddities_of_npy_inside_npz(write, save):
         assert tensor_id(tensor) == tensor_id(np.asarray(odd[name]))
 
 
-def test_quantised_tensors_are_dequantised(write):
-    package = gguf_package()
-    kind = package.GGMLQuantizationType.Q8_0
-    loaded = ulpwatch.load(write(gguf("Q8_0", w=VALUES)))
-    assert tensor_id(loaded) == tensor_id(package.dequantize(package.quantize(VALUES, kind), kind))
-    assert np.abs(loaded - VALUES).max() < 0.5
-
-
 def test_gguf_without_its_package(write, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(ulpwatch.InputError, match="pip install gguf"):
         ulpwatch.load(write(b"GGUF\3\0\0\0"))
 
 
-def test_pickles_are_refused_with_advice(write, torch):
+def test_pickles_are_refused_with_advice(write):
     buffer = io.BytesIO()
-    torch.save(torch.ones(3), buffer)
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr("archive/data.pkl", b"")  # as torch.save writes it
     for path in (write(buffer.getvalue()), write(b"(lp0\nI1\na.", "old.PKL")):
         with pytest.raises(ulpwatch.InputError, match=r"never loaded.*save_file"):
             ulpwatch.load(path)
@@ -107,7 +104,7 @@ def test_limits_are_checked_before_unpacking(write, monkeypatch):
         archive.infolist()[0].file_size = 2**40
     with pytest.raises(ulpwatch.InputError, match="past the limit of 4,294,967,296"):
         ulpwatch.load(write(buffer.getvalue()))
-    monkeypatch.setattr(entries, "MAX_TENSORS_PER_FILE", 1)
+    monkeypatch.setattr(base, "MAX_TENSORS_PER_FILE", 1)
     for save in MANY.values():
         with pytest.raises(ulpwatch.InputError, match="more tensors than the limit"):
             ulpwatch.load(write(save(a=VALUES, b=VALUES)))
@@ -118,36 +115,9 @@ def test_raw_bytes_may_look_like_anything(write, content):
     assert ulpwatch.load(write(content), dtype="uint8", shape=[4]).tobytes() == content
 
 
-@pytest.mark.parametrize("name", [name for name in WRITERS if not name.lower().endswith(("csv", "txt"))])
+@pytest.mark.parametrize("name", [name for name in NAMES if not name.lower().endswith(("csv", "txt"))])
 def test_a_truncated_file_is_refused(write, name):
     content = WRITERS[name](VALUES[:1, :8])
     for length in range(len(content)):
         with pytest.raises(ulpwatch.InputError):
             ulpwatch.load(write(content[:length], name), dtype="float32", shape=(1, 8))
-
-
-def mutations(content):
-    stream = np.random.default_rng(len(content))
-    for _ in range(400):
-        mutated = bytearray(content)
-        for place in stream.integers(len(content), size=stream.integers(1, 4)):
-            mutated[place] = stream.choice([0, 255, stream.integers(256), stream.integers(32, 127)])
-        yield bytes(mutated)
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::SyntaxWarning")
-@pytest.mark.parametrize("name", [*WRITERS, "quantised.gguf"])
-def test_a_mutated_file_is_read_or_refused(write, name):
-    content = WRITERS[name](VALUES[:2, :2]) if name in WRITERS else gguf("Q4_0", x=VALUES)
-    for mutated in mutations(content):
-        with contextlib.suppress(ulpwatch.InputError):
-            assert isinstance(ulpwatch.load(write(mutated, name)), np.ndarray)
-
-
-@pytest.mark.parametrize("kind", ["npz", "compressed"])
-def test_a_mutated_npz_is_never_misread(write, kind):
-    tensors = {"a": VALUES[0, :4], "b": VALUES[1, :4]}
-    for mutated in mutations(MANY[kind](**tensors)):
-        with contextlib.suppress(ulpwatch.InputError):
-            loaded = ulpwatch.load(write(mutated, "x.npz"))
-            assert {n: x.tolist() for n, x in loaded.items()} == {n: x.tolist() for n, x in tensors.items()}

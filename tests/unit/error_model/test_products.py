@@ -8,7 +8,7 @@ from ulpwatch.error_model.precision import Precision
 from ulpwatch.ops import bind_op, parse_op
 from ulpwatch.rules.auto import Auto
 from ulpwatch.rules.base import EvaluatedOp
-from ulpwatch.tensors import parallel as pieces
+from ulpwatch.tensors import parallel
 from ulpwatch.tensors.layout import TensorType
 
 DATA = {
@@ -19,12 +19,12 @@ DATA = {
 }
 
 
-def aids_of(inputs, precision):
+def aux_tensors_of(inputs, precision):
     types = {name: TensorType.of(x) for name, x in inputs.items()}
-    problem = bind_op(parse_op("matmul", {}), types, Precision.parse(precision))
-    wide, dtype = problem.widened(inputs), inputs["a"].dtype
+    bound_op = bind_op(parse_op("matmul", {}), types, Precision.parse(precision))
+    wide, dtype = bound_op.widened(inputs), inputs["a"].dtype
     with np.errstate(all="ignore"):
-        return Auto().bind(EvaluatedOp(problem, wide, problem.reference(wide, dtype), dtype))[1]
+        return Auto().bind(EvaluatedOp(bound_op, wide, bound_op.reference(wide, dtype), dtype))[1]
 
 
 @pytest.mark.parametrize("data", DATA)
@@ -37,11 +37,11 @@ def aids_of(inputs, precision):
 def test_pieces_change_no_allowance(monkeypatch, data, shapes, dtype, precision):
     random = np.random.default_rng(0)
     inputs = {name: DATA[data](random, shape).astype(dtype) for name, shape in zip("ab", shapes, strict=True)}
-    whole = aids_of(inputs, precision)
-    monkeypatch.setattr(pieces, "SPLIT_FROM_ELEMENTS", 1)
-    monkeypatch.setattr(pieces, "PIECE_ELEMENTS", 100)
+    whole = aux_tensors_of(inputs, precision)
+    monkeypatch.setattr(parallel, "SPLIT_FROM_ELEMENTS", 1)
+    monkeypatch.setattr(parallel, "PIECE_ELEMENTS", 100)
     monkeypatch.setattr(products, "_STRIP_ROWS", 8)
-    split = aids_of(inputs, precision)
+    split = aux_tensors_of(inputs, precision)
     assert split.keys() == whole.keys()
     for name, aux in whole.items():
         # BLAS may add in another order for a strip.

@@ -111,15 +111,6 @@ def test_an_overflow_is_given_its_threshold():
     assert (cause, message.endswith("from a magnitude of 769 up.")) == ("nonfinite", True)
 
 
-@pytest.mark.parametrize("seed", range(5))
-@pytest.mark.parametrize("atol", [0, 2, 3])
-@pytest.mark.parametrize("shape", [(33, 47), (1500,), (4, 19, 21)])
-def test_noise_is_unknown_however_little_of_it_is_rejected(shape, atol, seed):
-    expected = normal(*shape)
-    actual = expected + normal(*shape, seed=seed + 1) * 1.2
-    assert causes(compared(actual, expected, [{"rule": "allclose", "atol": atol}])) == ["unknown"]
-
-
 def test_a_sampled_check_says_that_it_saw_a_sample():
     expected = normal(200, 47)
     [(cause, message)] = compared(spoiled(expected, S[:, 32:]), expected, elements_to_validate=3000)

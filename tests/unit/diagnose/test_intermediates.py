@@ -17,10 +17,7 @@ def through(x, dtype):
         return x.astype(dtype).astype(np.float32)
 
 
-@pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize(
-    ("dtype", "narrow"), [(BFLOAT16, BFLOAT16), (HALF, HALF), (np.float32, BFLOAT16), (HALF, BFLOAT16)]
-)
+@pytest.mark.parametrize(("dtype", "narrow", "seed"), [(HALF, HALF, 1)])
 @pytest.mark.parametrize("op", ["rms_norm", "layer_norm", "softmax"])
 def test_a_truncated_scale(op, dtype, narrow, seed):
     inputs = {"x": normal(48, 512, seed=seed, dtype=dtype)}

@@ -1,0 +1,56 @@
+"""PyTorch's tensors, default tolerances and files."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import ulpwatch
+from ulpwatch.tensors.convert import as_array
+from ulpwatch.tensors.dtypes import DTYPES, widen
+
+
+@pytest.mark.parametrize("name", DTYPES)
+def test_dlpack_brings_every_dtype_with_its_strides(torch, name):
+    values = np.array([[0, 1, 2], [3, 4, 6]])
+    array = as_array(torch.tensor(values).to(getattr(torch, name)).T)
+    assert array.dtype == DTYPES[name]
+    np.testing.assert_array_equal(widen(array), widen(values.T.astype(DTYPES[name])))
+
+
+def test_pending_gradients_conjugations_and_negations_are_resolved(torch):
+    conjugate = torch.tensor([1 + 2j], requires_grad=True).conj()
+    ulpwatch.assert_close(conjugate, np.array([1 - 2j]))
+    ulpwatch.assert_close(conjugate.imag, np.array([-2.0]))
+
+
+@pytest.mark.parametrize("name", ["float64", "float32", "float16", "bfloat16", "complex64", "complex128"])
+def test_allclose_defaults_reject_what_pytorch_rejects(torch, name):
+    dtype = getattr(torch, name)
+    generator = torch.Generator().manual_seed(1)
+    exponents = torch.rand(2, 400, generator=generator, dtype=torch.float64)
+    expected = (10 ** (6 * exponents[0] - 4)).to(dtype)
+    actual = (expected * (1 + 10 ** (-9 * exponents[1]))).to(dtype)
+    rtol, atol = torch.testing._comparison.default_tolerances(dtype)
+    rejected = ~torch.isclose(actual.to(torch.complex128), expected.to(torch.complex128), rtol, atol)
+    assert 0 < rejected.sum() < 400
+    assert ulpwatch.compare(actual, expected).checks[0].failures == rejected.sum()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the mode is undone on Linux only")
+@pytest.mark.parametrize("size", [9, 2**22])
+def test_a_thread_that_flushes_subnormals_still_tells_them_from_zero(torch, size):
+    tiny = np.full(size, 1e-40, np.float32)
+    torch.set_flush_denormal(True)
+    try:
+        report = ulpwatch.compare(np.zeros_like(tiny), tiny, [{"rule": "exact"}])
+        still_flushing = tiny[0] * np.float32(1) == 0
+    finally:
+        torch.set_flush_denormal(False)
+    assert (report.checks[0].failures, still_flushing) == (size, True)
+
+
+def test_a_saved_tensor_is_refused_with_advice(torch, tmp_path):
+    torch.save(torch.ones(3), tmp_path / "tensor")
+    with pytest.raises(ulpwatch.InputError, match=r"never loaded.*save_file"):
+        ulpwatch.load(tmp_path / "tensor")
