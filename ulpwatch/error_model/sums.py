@@ -1,4 +1,4 @@
-"""The error of a sum whose order of addition is unknown. docs/tolerance.md derives the constants.
+"""The error of a sum whose order of addition is unknown. docs/explanation/tolerance.md derives it.
 
 Each addition rounds its term to the grid of the partial sum. That gives two sources of error:
 

@@ -1,4 +1,4 @@
-"""Tensile's GEMM with its epilogue. docs/gemm.md gives the steps.
+"""Tensile's GEMM with its epilogue. docs/reference/tensile.md gives the steps.
 
 Besides the float64 reference it has a working reference, in the kernel's compute type. That takes a fast path
 (BLAS in float32) where Tensile would, and otherwise adds the products with k ascending.

@@ -1,7 +1,7 @@
 """The rules, by name. A rule decides whether an output is close enough to its reference.
 
 To add one, subclass `base.ElementRule` (or `base.Rule`, to judge the tensor as a whole) and list it in
-`_BUILT_IN`. docs/rules.md defines each.
+`_BUILT_IN`. docs/reference/rules.md defines each.
 """
 
 from collections.abc import Mapping, Sequence

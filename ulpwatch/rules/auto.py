@@ -1,4 +1,4 @@
-"""The rule `auto`, whose tolerance comes from the op's error model. docs/tolerance.md explains it.
+"""The rule `auto`, whose tolerance comes from the op's error model (docs/explanation/tolerance.md).
 
 It has two tests. The element test bounds each error. The bias test catches errors that are each allowed but
 lean one way: it fails if their mean is over six standard errors beyond the systematic error of a correct

@@ -1,6 +1,6 @@
 """The everyday rules: none, exact, ulp and allclose, with allclose's default tolerances.
 
-docs/rules.md explains the figures.
+docs/reference/rules.md explains the figures.
 """
 
 import math
