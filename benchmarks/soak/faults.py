@@ -27,7 +27,7 @@ class Faults:
             "kill the API": self._kill_api,
             "kill a worker": self._kill_worker,
             "kill a pool child": lambda: self._kill_one(_pool_children),
-            "kill a kernel child": lambda: self._kill_one(lambda it: it.descendants("backends.child")),
+            "kill a kernel child": lambda: self._kill_one(lambda it: it.descendants("kernels.child")),
             "kill a compiler": self._kill_compiler,
             "flush Redis": self._flush_redis,
             "restart Redis": self._restart_redis,

@@ -23,7 +23,7 @@ def test_cuda_compiles(sandbox):
     need(importlib.util.find_spec("cuda"), "this test needs NVRTC: pip install '.[cuda]'")
     kernel = example_cases("cuda")[0]["kernel"]
     compiling = (
-        "from ulpwatch.backends.cuda_compiler import compile_kernel\n"
+        "from ulpwatch.backends.cuda_launch import compile_kernel\n"
         f"assert compile_kernel({kernel!r}, 'float16', 90).image.startswith(b'\\x7fELF')"
     )
     assert outcomes(sandbox, loading_with(compiling)) == ["passed"]

@@ -121,7 +121,7 @@ def test_a_large_input_is_made_again_only_if_it_fits(monkeypatch):
 def test_cancelling_stops_a_reference(server):
     run = server.submit(SLOW_REFERENCE)
     # The kernel answers at once, so its parent goes on to the reference.
-    kernel = wait_for(lambda: server.descendants("backends.child"), "the kernel")[0]
+    kernel = wait_for(lambda: server.descendants("kernels.child"), "the kernel")[0]
     (case,) = [each for each in kernel.parents() if "ulpwatch.execution.case_process" in each.cmdline()]
     before = case.cpu_times().user
     wait_for(lambda: case.cpu_times().user > before + 0.5, "the reference")
@@ -142,7 +142,7 @@ def test_a_case_that_runs_out_of_memory_ends_once(server):
 def test_an_idle_slot_gives_its_memory_back(server):
     hoarding = "hoard = np.ones(2**25)\ndef kernel(a, b): return a + b"
     assert server.verify(python_case(hoarding, dims={"M": 2048, "N": 2048}))["status"] == "passed"
-    wait_for(lambda: not server.descendants("backends.child"), "the kernel's process to end", 20)
+    wait_for(lambda: not server.descendants("kernels.child"), "the kernel's process to end", 20)
     assert max(host_memory.used_bytes(each.pid) for each in server.descendants()) <= 256 * MIB
 
 

@@ -20,7 +20,7 @@ def gate_is_shown(tmp_path, monkeypatch):
 
 
 def stuck_kernels(server):
-    return [process for process in server.descendants("backends.child") if process.name() == "stuck"]
+    return [process for process in server.descendants("kernels.child") if process.name() == "stuck"]
 
 
 def start_stuck_case(server, folder):
@@ -69,7 +69,7 @@ def test_a_case_survives_the_kill_of_a_process(tmp_path, victim):
             process for process in kernel.parents() if "ulpwatch_worker.pool" in process.cmdline()
         ]
         victims = {"kernel": kernel, "the kernel's parent": kernel.parent(), "pool process": pool}
-        (victims["case process"],) = server.descendants("cases.case_process")
+        (victims["case process"],) = server.descendants("execution.case_process")
         victims.get(victim, celery).kill()
         assert server.results(run)["add"]["status"] == "passed"
         assert not is_running(kernel)
