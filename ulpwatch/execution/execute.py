@@ -72,7 +72,7 @@ def _check_memory(plan: CasePlan) -> None:
 
 
 def _run_once(plan: CasePlan, fetch: FetchTensor, runner: KernelRunner, result: CaseResult) -> CaseResult:
-    """Fills in `outcome`, with an error in place of a report if the case cannot finish."""
+    """Fills in `result`, with an error in place of a report if the case cannot finish."""
     progress.begin("making its inputs", plan.case.judging_time_s)
     killed_before = oom_kills()
     try:

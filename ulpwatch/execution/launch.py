@@ -123,9 +123,9 @@ def _distinct_launches(
     """Records how the outputs vary, and skips any launch whose buffers equal an earlier one's."""
     seen = set()
     for launched in launches:
-        for number, bound_op in enumerate(launched):
-            for name in bound_op.plan.outputs:
-                variations[number, name].add(bound_op.buffers[name].tensor)
+        for number, problem in enumerate(launched):
+            for name in problem.plan.outputs:
+                variations[number, name].add(problem.buffers[name].tensor)
         if (fingerprint := _fingerprint(launched)) not in seen:
             seen.add(fingerprint)
             yield launched
@@ -246,8 +246,8 @@ def _check_launch(launched: _Launched, probed: Buffers, runner: KernelRunner, tr
 def _fingerprint(launched: Sequence[_Launched]) -> bytes:
     """A digest of all the memory that a launch can change."""
     digest = hashlib.sha256()
-    for bound_op in launched:
-        for buffer in bound_op.buffers.values():
+    for problem in launched:
+        for buffer in problem.buffers.values():
             digest.update(buffer.flat.view(np.uint8).data)
     return digest.digest()
 

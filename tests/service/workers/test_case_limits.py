@@ -50,12 +50,12 @@ if "ulpwatch.execution.case_process" in sys.orig_argv:
     import time, numpy
     from ulpwatch.diagnose import findings
     diagnose = findings.diagnose
-    def faulty(failure, posed):
+    def faulty(failure, op_call):
         if failure.actual.shape == (3, 7):
             time.sleep(600)
         if failure.actual.shape == (4, 7):
             numpy.empty(2**50, "u1")
-        return diagnose(failure, posed)
+        return diagnose(failure, op_call)
     findings.diagnose = faulty
 """
 
