@@ -1,4 +1,4 @@
-"""Runs the kernels to make the corpus. No verdict has a say in what it holds."""
+"""Runs the kernels to make the corpus. Samples are never chosen by their verdicts."""
 
 import itertools
 import zlib

@@ -73,12 +73,12 @@ def z_score(earlier: Sequence[Observation], current: Observation) -> bool:
 
 
 def false_alarms(detector: Detector, histories: Sequence[list[Observation]]) -> float:
-    """Per commit, the first ones of a history included."""
+    """The share of commits that raise a false alarm, counting a history's first commits too."""
     return fmean(bool(detector(each[:at], each[at])) for each in histories for at in range(1, COMMITS))
 
 
 def detected(detector: Detector, histories: Sequence[list[Observation]], factor: float) -> float:
-    """At the very commit that multiplies the error, which is the third of a history or a later one."""
+    """The share of drifts reported at the commit that causes them, which is a history's third or later."""
 
     def grown(seen: Observation) -> Observation:
         return seen._replace(max_abs=factor * (seen.max_abs or 0), rmse=factor * (seen.rmse or 0))

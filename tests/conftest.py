@@ -71,20 +71,22 @@ def settings_on(stack, request):
     return request.getfixturevalue("shared").fresh() if stack == "postgresql" else {}
 
 
-def gates(tmp_path_factory):
+def sandbox_shows_tmp(tmp_path_factory):
     """Lets a kernel wait for a file in a test's `tmp_path`."""
     return {"ULPWATCH_SANDBOX_FOLDERS": str(tmp_path_factory.getbasetemp())}
 
 
 @pytest.fixture(scope="session")
 def sqlite_server(tmp_path_factory, clean_environment):
-    with Server(tmp_path_factory.mktemp("server"), "--demo", env=gates(tmp_path_factory)) as running:
+    with Server(
+        tmp_path_factory.mktemp("server"), "--demo", env=sandbox_shows_tmp(tmp_path_factory)
+    ) as running:
         yield running
 
 
 @pytest.fixture(scope="session")
 def postgresql_server(tmp_path_factory, clean_environment, shared):
-    settings = as_environment(shared.fresh()) | gates(tmp_path_factory)
+    settings = as_environment(shared.fresh()) | sandbox_shows_tmp(tmp_path_factory)
     with Server(tmp_path_factory.mktemp("server"), "--demo", env=settings) as running:
         yield running
 

@@ -6,7 +6,7 @@ import sys
 
 from benchmarks.soak.lab import CannotMountError, running_lab
 from benchmarks.soak.load import LEAST_SHARE
-from benchmarks.soak.soaking import soak
+from benchmarks.soak.run import soak
 
 _LOG_LINES = 40
 
@@ -22,18 +22,18 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with running_lab() as lab:
-            soaked = soak(lab, options.cases, options.faults, options.seed)
-            for command in [lab.api, *lab.workers] if soaked.violations else []:
+            result = soak(lab, options.cases, options.faults, options.seed)
+            for command in [lab.api, *lab.workers] if result.violations else []:
                 print(*command.log.read_text().splitlines()[-_LOG_LINES:], "", sep="\n", file=sys.stderr)
     except CannotMountError as error:
         parser.error(str(error))
-    faults = {f"fault: {kind}": count for kind, count in sorted(soaked.struck.items())}
-    rows = {"faults that struck": soaked.struck.total(), **faults, **soaked.figures}
+    faults = {f"fault: {kind}": count for kind, count in sorted(result.struck.items())}
+    rows = {"faults that struck": result.struck.total(), **faults, **result.figures}
     print("| figure | count |\n| --- | ---: |")
-    for name, count in {**rows, "broken promises": len(soaked.violations)}.items():
+    for name, count in {**rows, "broken promises": len(result.violations)}.items():
         print(f"| {name} | {count:,} |")
-    print(*soaked.violations, sep="\n", file=sys.stderr)
-    return 1 if soaked.violations else 0
+    print(*result.violations, sep="\n", file=sys.stderr)
+    return 1 if result.violations else 0
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import redis
 
-from benchmarks.soak.lab import LEASE_S, Command, Lab, filled, within
+from benchmarks.soak.lab import LEASE_S, Command, Lab, filled, poll
 from benchmarks.soak.load import PROJECT, Submitter, kernel_cases
 from tests.server import npy
 from ulpwatch_server.broker import QUEUE_PREFIX, Broker
@@ -43,15 +43,15 @@ class Faults:
         time.sleep(self._random.uniform(least_s, most_s))
 
     def _busy_worker(self, case: str = "") -> Command | None:
-        """One that is running a case whose name starts so."""
+        """Waits for a worker that is running a case whose name starts with `case`."""
 
-        def look() -> Command | None:
+        def find() -> Command | None:
             running = f"SELECT worker FROM results WHERE status = 'running' AND name LIKE '{case}%'"
             names = [name for (name,) in self._lab.sql(running)]
             return next((it for name in names for it in self._lab.workers if it.descendants(name)), None)
 
         self._wait(0, 0.5)
-        return within(_VICTIM_WITHIN_S, look)
+        return poll(_VICTIM_WITHIN_S, find)
 
     def _kill_api(self) -> bool:
         self._wait(0, 0.15)
@@ -67,12 +67,12 @@ class Faults:
 
     def _kill_one(self, find: Callable[[Command], list[psutil.Process]]) -> bool:
         worker = self._busy_worker("slow")
-        return bool(worker and within(_VICTIM_WITHIN_S, lambda: self._kill_any(find(worker))))
+        return bool(worker and poll(_VICTIM_WITHIN_S, lambda: self._kill_any(find(worker))))
 
     def _kill_compiler(self) -> bool:
         """A compiler lives for a moment, so this one may miss."""
         workers = self._lab.workers
-        return within(
+        return poll(
             5, lambda: self._kill_any([each for it in workers for each in it.descendants("kernel.c")])
         )
 
@@ -137,7 +137,7 @@ class Faults:
         return bool(worker)
 
     def _cut_upload(self) -> bool:
-        """Raw bytes with no shape, of which any part would pass for a tensor."""
+        """Sends part of an upload. It is raw bytes with no shape, so any part would be a valid tensor."""
         head = (
             f"POST /api/v1/tensors?project={CUT_PROJECT}&dtype=uint8&format=raw HTTP/1.1\r\n"
             f"Host: 127.0.0.1:{self._lab.port}\r\nAuthorization: Bearer {self._lab.token}\r\n"
@@ -150,7 +150,7 @@ class Faults:
 
 
 def _pool_children(worker: Command) -> list[psutil.Process]:
-    """The first is Celery's own process, whose forks they are."""
+    """The pool's processes, without Celery's main process, which comes first."""
     return worker.descendants(_POOL)[1:]
 
 

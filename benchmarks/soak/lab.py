@@ -27,10 +27,10 @@ class CannotMountError(Exception):
     pass
 
 
-def within(seconds: float, look: Callable[[], T]) -> T:
-    """The first thing that `look` finds, or else its last answer."""
+def poll(seconds: float, probe: Callable[[], T]) -> T:
+    """Calls `probe` until it returns a true value or the time is up, and returns its last value."""
     deadline = time.monotonic() + seconds
-    while not (found := look()) and time.monotonic() < deadline:
+    while not (found := probe()) and time.monotonic() < deadline:
         time.sleep(0.02)
     return found
 
@@ -59,7 +59,7 @@ class Command:
         return found
 
     def kill(self) -> None:
-        """Only the command itself. What it started must end by itself."""
+        """Kills only the command's own process. Its children must end by themselves."""
         if self.process.poll() is None:
             self.process.kill()
         self.process.wait()
@@ -109,7 +109,7 @@ class Lab:
         return command
 
     def _await_line(self, command: Command, line: str) -> None:
-        within(120, lambda: line in command.log.read_text() or command.process.poll() is not None)
+        poll(120, lambda: line in command.log.read_text() or command.process.poll() is not None)
         assert line in command.log.read_text(), command.log.read_text()
 
 

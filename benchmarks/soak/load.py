@@ -25,7 +25,7 @@ VERDICTS = {
 }
 LEAST_SHARE = 12
 _SLOW_CASES = 4
-_PATIENCE_S = 120
+_RETRY_FOR_S = 120
 _TRY_AGAIN = (429, 503, 507)
 
 
@@ -64,24 +64,28 @@ class Submitter:
         self._post_run(f"uploads {seed}", cases, 2)
 
     def expect_refusal(self, status: int, path: str, **options: Any) -> None:
-        """For a request that the service cannot store just now."""
+        """Posts a request that the service cannot store now, and notes a violation for any other status."""
         answer = self._try(path, **options)
         if answer is not None and answer.status_code != status:
             self.violations.append(f"POST {path} answered {answer.status_code}, not {status}")
 
     def _upload(self, values: np.ndarray) -> Json:
-        return {"tensor": self._insist("/tensors", params={"project": PROJECT}, content=npy(values))["id"]}
+        return {
+            "tensor": self._post_until_accepted("/tensors", params={"project": PROJECT}, content=npy(values))[
+                "id"
+            ]
+        }
 
     def _post_run(self, key: str, cases: list[Json], count: int) -> None:
-        """Twice, as a client does whose first answer was lost."""
+        """Posts the run twice, as a client does whose first answer was lost."""
         request = {"json": {"project": PROJECT, "cases": cases}, "headers": {"Idempotency-Key": key}}
-        first, second = (self._insist("/runs", **request)["id"] for _ in range(2))
+        first, second = (self._post_until_accepted("/runs", **request)["id"] for _ in range(2))
         self.accepted[first] = count
         if first != second:
             self.violations.append(f"a repeated POST made the runs {first} and {second}")
 
-    def _insist(self, path: str, **options: Any) -> Json:
-        deadline = time.monotonic() + _PATIENCE_S
+    def _post_until_accepted(self, path: str, **options: Any) -> Json:
+        deadline = time.monotonic() + _RETRY_FOR_S
         while (answer := self._try(path, **options)) is None or not answer.is_success:
             assert time.monotonic() < deadline, f"POST {path} was never accepted: {answer and answer.text}"
             assert answer is None or answer.status_code >= 429, answer.text

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.speed.pairs import noisy_pair
-from benchmarks.speed.timing import Amount, Ratio, Row, Work, race
+from benchmarks.speed.timing import Amount, Ratio, Row, Work, median_times
 
 ULPWATCH = str(Path(sys.executable).with_name("ulpwatch"))
 LARGE_SHAPE = (2**15, 2**15)
@@ -22,7 +22,7 @@ def rows() -> Iterator[Row]:
         files = [str(Path(folder, name)) for name in ("actual.npy", "expected.npy")]
         for file, tensor in zip(files, noisy_pair((32, 32)), strict=True):
             np.save(file, tensor)
-        numpy, helping, comparing = race(
+        numpy, helping, comparing = median_times(
             _running(sys.executable, "-c", "import numpy"),
             _running(ULPWATCH, "--help"),
             _running(ULPWATCH, "compare", *files),

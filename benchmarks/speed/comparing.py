@@ -11,7 +11,7 @@ from polygraphy.logger import G_LOGGER
 
 import ulpwatch
 from benchmarks.speed.pairs import noisy_pair
-from benchmarks.speed.timing import Amount, Ratio, Row, Work, race
+from benchmarks.speed.timing import Amount, Ratio, Row, Work, median_times
 from ulpwatch.api import Checks
 from ulpwatch.tensors.dtypes import Array
 from ulpwatch.tensors.parallel import THREADS
@@ -24,11 +24,11 @@ TOLERANCES = {"rtol": 1.3e-6, "atol": 1e-5}
 def rows() -> Iterator[Row]:
     actual, expected = noisy_pair(SHAPE)
     yield from _beside_peers(actual, expected)
-    for name, work, most in _variations(actual, expected):
-        seconds, plain = race(work, _comparing(actual, expected))
-        yield Ratio(name, seconds, "float32", plain, most)
+    for name, work, target in _variations(actual, expected):
+        seconds, plain = median_times(work, _comparing(actual, expected))
+        yield Ratio(name, seconds, "float32", plain, target)
     small = [tensor[0, :1000] for tensor in (actual, expected)]
-    seconds, peer = race(_comparing(*small), _pytorch(*small), rounds=21, calls=100)
+    seconds, peer = median_times(_comparing(*small), _pytorch(*small), rounds=21, calls=100)
     yield Ratio("1,000 elements", seconds, "`assert_close`", peer, 8)
     yield from _at_ten_times(actual, expected)
 
@@ -54,7 +54,7 @@ def _polygraphy(actual: Array, expected: Array) -> None:
 
 
 def _read_once(*tensors: Array) -> None:
-    """An integer maximum, on as many threads as the scan has."""
+    """Reads each element once, by taking an integer maximum on as many threads as the scan has."""
     parts = [part for tensor in tensors for part in np.array_split(tensor.view(np.int32), THREADS)]
     with ThreadPoolExecutor(THREADS) as threads:
         list(threads.map(np.max, parts))
@@ -72,9 +72,9 @@ def _beside_peers(actual: Array, expected: Array) -> Iterator[Row]:
         ),
         ("Polygraphy's `simple`", lambda: _polygraphy(actual, expected), None, 3),
     ]
-    for name, peer, most, rounds in peers:
-        seconds, peer_seconds = race(_comparing(actual, expected), peer, rounds=rounds)
-        yield Ratio("2^26 float32 pairs", seconds, name, peer_seconds, most)
+    for name, peer, target, rounds in peers:
+        seconds, peer_seconds = median_times(_comparing(actual, expected), peer, rounds=rounds)
+        yield Ratio("2^26 float32 pairs", seconds, name, peer_seconds, target)
 
 
 def _variations(actual: Array, expected: Array) -> Iterator[tuple[str, Work, float]]:
@@ -104,7 +104,7 @@ def _peak_mebibytes(work: Work) -> float:
 
 def _at_ten_times(actual: Array, expected: Array) -> Iterator[Row]:
     pairs = {"2^26": (actual, expected), "10 x 2^26": (np.tile(actual, (10, 1)), np.tile(expected, (10, 1)))}
-    once, tenfold = race(*(_comparing(*pair) for pair in pairs.values()), rounds=5)
+    once, tenfold = median_times(*(_comparing(*pair) for pair in pairs.values()), rounds=5)
     yield Ratio("10 x 2^26 float32 pairs", tenfold, "2^26", once, 12)
     for size, (found, wanted) in pairs.items():
         works = [

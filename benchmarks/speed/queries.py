@@ -4,9 +4,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.speed.asking import Asker, asking
-from benchmarks.speed.filling import fill
-from benchmarks.speed.timing import Ratio, Row, race
+from benchmarks.speed.large_project import fill
+from benchmarks.speed.timing import Ratio, Row, median_times
+from benchmarks.speed.workload import Workload, open_workload
 from tests.services import Postgres
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
@@ -28,8 +28,8 @@ def _on(database: str, small_url: str | None, large_url: str | None) -> Iterator
         large = Service(Settings(data=Path(folder, "large"), database_url=large_url))
         fill(small, FEW_RUNS)
         fill(large, MANY_RUNS)
-        with asking(small) as few, asking(large) as many:
-            for works in (Asker.reads, Asker.writes):
+        with open_workload(small) as few, open_workload(large) as many:
+            for works in (Workload.reads, Workload.writes):
                 for (name, work), peer in zip(works(many).items(), works(few).values(), strict=True):
-                    seconds, peer_seconds = race(work, peer)
+                    seconds, peer_seconds = median_times(work, peer)
                     yield Ratio(f"{database}: {name}", seconds, "10,000", peer_seconds, 2)

@@ -12,8 +12,8 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from benchmarks.speed.serving import ULPWATCH, Served, serving
-from benchmarks.speed.timing import Amount, Ratio, Row, race
+from benchmarks.speed.server import ULPWATCH, RunningServer, start_server
+from benchmarks.speed.timing import Amount, Ratio, Row, median_times
 from ulpwatch.client.http import Client
 from ulpwatch.jsonable import Json
 
@@ -60,26 +60,26 @@ def _run(count: int, *options: str) -> None:
     assert done.returncode == 0, done.stderr
 
 
-def _through(server: Served, count: int) -> None:
+def _through(server: RunningServer, count: int) -> None:
     _run(count, "--server", server.url, "--data", str(server.data))
 
 
 def _cases() -> Iterator[Row]:
-    with serving() as server, serving(slots=1) as single:
+    with start_server() as server, start_server(slots=1) as single:
         _run(100)
         for each in (server, single):
             _through(each, 100)
         works = partial(_run, 1000), partial(_through, server, 1000), partial(_through, single, 1000)
-        local, served, one_slot = race(*works, rounds=3, warm=False)
+        local, served, one_slot = median_times(*works, rounds=3, warm=False)
         yield Ratio("1,000 small C cases through the service", served, "local run", local, 2)
         yield Ratio("the same with one slot, not two", one_slot, "local run", local)
-        (large,) = race(partial(_through, server, 10_000), rounds=1, warm=False)
+        (large,) = median_times(partial(_through, server, 10_000), rounds=1, warm=False)
         yield Ratio("10,000 through the service", large, "1,000", served)
 
 
 def _ingestion() -> Iterator[Row]:
     """With no worker, so that only accepting is measured."""
-    with serving(slots=0) as server, ThreadPoolExecutor(_CLIENTS) as threads:
+    with start_server(slots=0) as server, ThreadPoolExecutor(_CLIENTS) as threads:
         clients = [Client(server.url, server.data) for _ in range(_CLIENTS)]
         cases = [_case(0, list(range(8, 18)), [16])]
 
@@ -104,7 +104,7 @@ def _stored_bytes(data: Path) -> int:
 
 
 def _storage() -> Iterator[Row]:
-    with serving() as server:
+    with start_server() as server:
         for side, count in ((16, 100), (512, 20)):
             for status, bug in (("passed", ""), ("failed", "out[n + 1] += 100;")):
                 before = _stored_bytes(server.data)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 Work = Callable[[], object]
 
 
-def race(*works: Work, rounds: int = 7, calls: int = 1, warm: bool = True) -> list[float]:
-    """Each one's median seconds for a call. They take turns, so that a busy spell slows them all alike."""
+def median_times(*works: Work, rounds: int = 7, calls: int = 1, warm: bool = True) -> list[float]:
+    """The median seconds of one call of each. They take turns, so that a busy spell slows all equally."""
     times: list[list[float]] = [[] for _ in works]
     for _ in range(rounds + warm):
         for work, taken in zip(works, times, strict=True):
@@ -26,19 +26,23 @@ def duration(seconds: float) -> str:
 
 
 class Ratio(NamedTuple):
-    """`most` is the largest share of the peer's time that meets the target."""
+    """`target` is the largest acceptable ratio of `seconds` to `peer_seconds`."""
 
     work: str
     seconds: float
     peer: str
     peer_seconds: float
-    most: float | None = None
+    target: float | None = None
 
     def cells(self) -> tuple[str, ...]:
         ratio = self.seconds / self.peer_seconds
         peer = f"{self.peer}: {duration(self.peer_seconds)}"
-        target = ("", "") if self.most is None else (_times(self.most), "yes" if ratio <= self.most else "no")
-        return self.work, duration(self.seconds), peer, _times(ratio), *target
+        verdict = (
+            ("", "")
+            if self.target is None
+            else (_times(self.target), "yes" if ratio <= self.target else "no")
+        )
+        return self.work, duration(self.seconds), peer, _times(ratio), *verdict
 
 
 class Amount(NamedTuple):
@@ -47,13 +51,13 @@ class Amount(NamedTuple):
     work: str
     value: float
     unit: str
-    most: float | None = None
+    target: float | None = None
 
     def cells(self) -> tuple[str, ...]:
-        met = "yes" if self.value <= (self.most or 0) else "no"
-        target = ("", "") if self.most is None else (f"{self.most:g} {self.unit}", met)
+        met = "yes" if self.value <= (self.target or 0) else "no"
+        verdict = ("", "") if self.target is None else (f"{self.target:g} {self.unit}", met)
         shown = f"{self.value:,.0f}" if self.value >= 100 else f"{self.value:.3g}"
-        return self.work, f"{shown} {self.unit}", "", "", *target
+        return self.work, f"{shown} {self.unit}", "", "", *verdict
 
 
 Row = Ratio | Amount

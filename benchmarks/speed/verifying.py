@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 import ulpwatch
-from benchmarks.speed.timing import Amount, Ratio, Row, Work, race
+from benchmarks.speed.timing import Amount, Ratio, Row, Work, median_times
 from ulpwatch.tensors.dtypes import DTYPES, Array, widen
 from ulpwatch.tensors.rounding import round_to
 
@@ -14,12 +14,12 @@ SIDE = 2048
 
 
 def rows() -> Iterator[Row]:
-    for dtype, most in (("float32", 3), ("bfloat16", None)):
+    for dtype, target in (("float32", 3), ("bfloat16", None)):
         a, b = _operands(SIDE, dtype)
-        seconds, peer = race(_verifying(a, b), _multiplying(a, b))
-        yield Ratio(f"`verify` of a 2048^3 matmul, {dtype}", seconds, "one float64 product", peer, most)
+        seconds, peer = median_times(_verifying(a, b), _multiplying(a, b))
+        yield Ratio(f"`verify` of a 2048^3 matmul, {dtype}", seconds, "one float64 product", peer, target)
     works = [_verifying(*_operands(count, "float32")) for count in (SIDE, 10 * SIDE)]
-    once, tenfold = race(*works, rounds=3)
+    once, tenfold = median_times(*works, rounds=3)
     yield Ratio("ten times the rows", tenfold, "2048^3", once, 12)
     least, most_bytes = map(_peak_bytes, works)
     yield Amount("memory of `verify` at 2048^3", least / 2**20, "MiB")
@@ -38,7 +38,7 @@ def _multiplying(a: Array, b: Array) -> Work:
 
 
 def _verifying(a: Array, b: Array) -> Work:
-    """The kernel is BLAS, in float32."""
+    """Returns a call of `verify` on the product that BLAS computes in float32."""
     actual = round_to(a.astype(np.float32) @ b.astype(np.float32), a.dtype)
 
     def work() -> None:

@@ -1,4 +1,4 @@
-"""Windows on a failure of 2^26 elements beside the same on one of 2^20, over HTTP."""
+"""Times heatmap tiles and element windows over HTTP, for failures of 2^26 and of 2^20 elements."""
 
 import time
 from collections.abc import Iterator
@@ -6,8 +6,8 @@ from functools import partial
 
 import httpx
 
-from benchmarks.speed.serving import Served, serving
-from benchmarks.speed.timing import Ratio, Row, race
+from benchmarks.speed.server import RunningServer, start_server
+from benchmarks.speed.timing import Ratio, Row, median_times
 from ulpwatch.html.explorer.planes import Plane
 
 _SIDES = (2**13, 2**10)
@@ -18,7 +18,7 @@ void kernel(float *a, float *b, float *out, int n) {
 """
 
 
-def _fail(server: Served, side: int) -> int:
+def _fail(server: RunningServer, side: int) -> int:
     case = {
         "name": "mul",
         "op": "mul",
@@ -47,7 +47,7 @@ def _requests(result_id: int, side: int) -> dict[str, str]:
 
 
 def rows() -> Iterator[Row]:
-    with serving() as server, httpx.Client(base_url=server.url, timeout=120, trust_env=False) as http:
+    with start_server() as server, httpx.Client(base_url=server.url, timeout=120, trust_env=False) as http:
 
         def get(path: str) -> float:
             started = time.perf_counter()
@@ -60,5 +60,5 @@ def rows() -> Iterator[Row]:
         large, small = (_requests(_fail(server, side), side) for side in _SIDES)
         for name in large:
             yield Ratio(f"{name} of 2^26, first request", get(large[name]), "2^20", get(small[name]), 3)
-            later, peer = race(partial(get, large[name]), partial(get, small[name]), warm=False)
+            later, peer = median_times(partial(get, large[name]), partial(get, small[name]), warm=False)
             yield Ratio("the same, later", later, "2^20", peer, 3)

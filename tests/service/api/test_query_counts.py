@@ -7,8 +7,8 @@ import pytest
 import sqlalchemy as sa
 from fastapi.routing import iter_route_contexts
 
-from benchmarks.speed.asking import ADDRESSES, asking
-from benchmarks.speed.filling import fill
+from benchmarks.speed.large_project import fill
+from benchmarks.speed.workload import ADDRESSES, open_workload
 from tests.conftest import need
 from tests.services import Postgres, postgres_programs
 from ulpwatch_server.db.lookups import get_run
@@ -22,7 +22,7 @@ WIDTH = 40
 
 
 @pytest.fixture(scope="module", params=["sqlite", "postgresql"])
-def askers(request, tmp_path_factory):
+def workloads(request, tmp_path_factory):
     with ExitStack() as stack:
         urls = dict.fromkeys(RUNS)
         if request.param == "postgresql":
@@ -36,7 +36,7 @@ def askers(request, tmp_path_factory):
         for size, runs in RUNS.items():
             service = Service(Settings(data=tmp_path_factory.mktemp(size), database_url=urls[size]))
             fill(service, runs, WIDTH)
-            found.append(stack.enter_context(asking(service)))
+            found.append(stack.enter_context(open_workload(service)))
         yield found
 
 
@@ -61,17 +61,17 @@ def recording(engine):
     sa.event.remove(engine, "before_cursor_execute", record)
 
 
-def statements_of(asker):
+def statements_of(workload):
     found = {}
-    for name, work in (asker.reads() | asker.writes()).items():
-        with recording(asker.service.database.engine) as found[name]:
+    for name, work in (workload.reads() | workload.writes()).items():
+        with recording(workload.service.database.engine) as found[name]:
             work()
     return found
 
 
 @pytest.fixture(scope="module")
-def statements(askers):
-    return [statements_of(asker) for asker in askers]
+def statements(workloads):
+    return [statements_of(workload) for workload in workloads]
 
 
 def test_every_route_is_asked(idle_api):
@@ -91,10 +91,10 @@ def test_ten_times_the_rows_take_as_many_queries(statements):
     assert small["`/runs/{run}`"] > 0
 
 
-@pytest.mark.parametrize("askers", ["sqlite"], indirect=True)
-def test_no_query_scans_the_results(askers, statements):
+@pytest.mark.parametrize("workloads", ["sqlite"], indirect=True)
+def test_no_query_scans_the_results(workloads, statements):
     """The index of waiting results holds no others."""
-    with askers[1].service.database.engine.connect() as connection:
+    with workloads[1].service.database.engine.connect() as connection:
         scans = [
             (name, step.detail)
             for name, made in statements[1].items()
@@ -107,9 +107,9 @@ def test_no_query_scans_the_results(askers, statements):
     assert scans == []
 
 
-def test_one_results_changes_are_those_of_its_whole_run(askers):
+def test_one_results_changes_are_those_of_its_whole_run(workloads):
     seen = set()
-    with askers[0].service.database.reading() as session:
+    with workloads[0].service.database.reading() as session:
         for run in (get_run(session, run_id) for run_id in (25, 29)):
             lists = changes_of(session, run).lists
             for series_id in range(1, 21):

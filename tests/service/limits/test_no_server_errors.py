@@ -11,8 +11,8 @@ import httpx
 import pytest
 from fastapi.routing import iter_route_contexts
 
-from benchmarks.speed.asking import ADDRESSES, asking
-from benchmarks.speed.filling import fill
+from benchmarks.speed.large_project import fill
+from benchmarks.speed.workload import ADDRESSES, open_workload
 from tests.conftest import STACKS, settings_on
 from tests.server import Server
 from tests.services import as_environment
@@ -44,8 +44,8 @@ def filled(request, tmp_path_factory, clean_environment):
     stack, folder = settings_on(request.param, request), tmp_path_factory.mktemp("fuzzed")
     service = Service(Settings(data=folder / "data", **stack))
     fill(service, 12, 20)
-    with asking(service) as asker:
-        yield asker, folder, as_environment(stack)
+    with open_workload(service) as workload:
+        yield workload, folder, as_environment(stack)
 
 
 def parameters(dependant, kind):
@@ -67,11 +67,11 @@ def route_of(app, method, path):
 
 
 def test_every_parameter_of_every_route_and_page_takes_odd_values(filled):
-    asker = filled[0]
+    workload = filled[0]
     by_route = {}
     for address in ADDRESSES:
-        path, _, query = address.format(**asker.fields).partition("?")
-        route = route_of(asker.client.app, "GET", path)
+        path, _, query = address.format(**workload.fields).partition("?")
+        route = route_of(workload.client.app, "GET", path)
         by_route[route.path] = route, path, query
     statuses = []
     for route, path, query in by_route.values():
@@ -80,19 +80,21 @@ def test_every_parameter_of_every_route_and_page_takes_odd_values(filled):
         found = route.path_regex.match(path)
         for start, end in map(found.span, found.groupdict()):
             addresses += [f"{path[:start]}{odd}{path[end:]}?{query}" for odd in ("%00", "9" * 18, str(2**63))]
-        statuses += [asker.client.get(address, follow_redirects=False).status_code for address in addresses]
+        statuses += [
+            workload.client.get(address, follow_redirects=False).status_code for address in addresses
+        ]
     assert set(statuses) <= {200, 303, 404, 422}
     assert statuses.count(200) > 100
 
 
 def test_every_field_of_the_forms_takes_odd_values(filled):
-    asker = filled[0]
-    client, statuses = asker.client, set()
+    workload = filled[0]
+    client, statuses = workload.client, set()
     headers = {"Sec-Fetch-Site": "same-origin", "Content-Type": "application/x-www-form-urlencoded"}
     token = client.headers["Authorization"].removeprefix("Bearer ")
     client.post("/signin", data={"token": token}, headers=headers)
     for address, body in FORMS.items():
-        path = address.format(**asker.fields)
+        path = address.format(**workload.fields)
         dependant = route_of(client.app, "POST", path).dependant
         requests = [(path, each) for each in spoilt(body, parameters(dependant, "body_params"))]
         requests += [(f"{path}?{each}", body) for each in spoilt("", parameters(dependant, "query_params"))]
@@ -116,8 +118,8 @@ def test_the_compare_page_takes_odd_values(filled):
 
 
 def test_schemathesis_finds_no_server_error(filled):
-    asker, folder, env = filled
-    fields = asker.fields
+    workload, folder, env = filled
+    fields = workload.fields
     series = httpx.QueryParams(fields["series"])
     real = {
         **{"project": fields["project"], "run_id": fields["run"], "result_id": fields["failed"], **series},
@@ -141,5 +143,5 @@ def test_schemathesis_finds_no_server_error(filled):
         )
     print(done.stdout)
     assert done.returncode == 0, done.stderr + server.log.read_text()
-    operations = sum(map(len, asker.client.app.openapi()["paths"].values()))
+    operations = sum(map(len, workload.client.app.openapi()["paths"].values()))
     assert re.search(rf"Tested: {operations}\b", done.stdout)

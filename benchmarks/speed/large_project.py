@@ -1,5 +1,4 @@
-"""A project with a long history, written by bulk SQL from datetime import timedelta
-from two real results."""
+"""A project with a long history, written by bulk SQL from two real results."""
 
 import hashlib
 import itertools
@@ -60,7 +59,10 @@ def sha_of(name: object) -> str:
 
 
 def fill(service: Service, runs: int, width: int = 1000) -> None:
-    """Runs of `width` results. One case in 50 fails, one in 50 jitters, and one in 200 has just drifted."""
+    """Adds `runs` runs of `width` results each.
+
+    One case in 50 fails, one in 50 has an error that varies, and one in 200 has just drifted.
+    """
     service.prepare()
     # Before the long write, since storing a file that is there already is a write of its own.
     records = _pass_and_failure(service)
@@ -68,7 +70,7 @@ def fill(service: Service, runs: int, width: int = 1000) -> None:
         project = ensure_project(session, PROJECT)
         jobs = _add_runs(session, project.id, runs)
         points, templates = _add_series(session, project.id, runs, width), _templates(session, records)
-        copy = _copying(points, templates)
+        copy = _insert_results(points, templates)
         for job in jobs:
             session.execute(copy, {"run": job.run_id, "age": job.age, "nightly": job.kind == "nightly"})
         for table in (points, templates):
@@ -87,7 +89,7 @@ def fill(service: Service, runs: int, width: int = 1000) -> None:
 def _in_bulk(database: Database) -> Iterator[Session]:
     """Each database's quickest way to take many rows. None of it outlasts the block."""
     if database.engine.dialect.name == "sqlite":
-        # An open database would take the end of its log for a loss.
+        # An open connection would see the write-ahead log vanish, and take the database for replaced.
         database.engine.dispose()
         with database.engine.connect() as connection:
             connection.connection.executescript("PRAGMA journal_mode=OFF; PRAGMA cache_size=-1000000")
@@ -176,15 +178,15 @@ def _templates(session: Session, records: list[Record]) -> sa.Table:
 
 
 def _scratch(session: Session, name: str, rows: list[Json], *more: sa.Column[Any]) -> sa.Table:
-    alike = [sa.Column(each.name, each.type) for each in _RESULTS.columns if each.name in rows[0]]
-    table = sa.Table(name, sa.MetaData(), *alike, *more)
+    columns = [sa.Column(each.name, each.type) for each in _RESULTS.columns if each.name in rows[0]]
+    table = sa.Table(name, sa.MetaData(), *columns, *more)
     table.create(session.connection())
     session.execute(table.insert(), rows)
     return table
 
 
-def _copying(points: sa.Table, templates: sa.Table) -> sa.Insert:
-    """One run's results."""
+def _insert_results(points: sa.Table, templates: sa.Table) -> sa.Insert:
+    """The INSERT that makes one run's results, by copying a template for each series."""
     run, age = sa.bindparam("run", type_=sa.Integer), sa.bindparam("age", type_=sa.Integer)
     series = points.c.series_id
     fails = (series % 100 == NEVER_PASSES) | ((series + age // 4 * 13) % 100 == 14)

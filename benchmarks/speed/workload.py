@@ -1,4 +1,4 @@
-"""Everything that is asked of a filled database: each GET route, the documented SQL, and the writes."""
+"""The requests that are timed on a large database: each GET route, the documented SQL, and the writes."""
 
 import itertools
 import re
@@ -12,7 +12,7 @@ from urllib.parse import urlencode
 import sqlalchemy as sa
 from fastapi.testclient import TestClient
 
-from benchmarks.speed.filling import CASE, NEVER_PASSES, PROJECT, sha_of
+from benchmarks.speed.large_project import CASE, NEVER_PASSES, PROJECT, sha_of
 from benchmarks.speed.timing import Work
 from ulpwatch_server.db.engine import now
 from ulpwatch_server.db.tables import Result, Run, Series
@@ -25,7 +25,7 @@ from ulpwatch_worker.sweeper import end_unserved, sweep
 _SQL_PAGE = Path(__file__).parents[2] / "docs/reference/sql.md"
 _IN_PROJECT = "/projects/{project}"
 _CELL = "?plane=33,64,64&view=absolute&level=0&row=0&col=0"
-# The newest run and its results, but for `first`, `pull` and `earlier`.
+# The placeholders name the newest run and its results, except `first`, `pull` and `earlier`. See `_fields`.
 ADDRESSES = (
     *("/", "/compare", "/docs", "/healthz", "/metrics", "/openapi.json", "/signin", "/workers"),
     *(_IN_PROJECT + rest for rest in ("", "?branch={branch}", "/history", "/history?q=norm")),
@@ -45,7 +45,7 @@ ADDRESSES = (
 )
 
 
-class Asker:
+class Workload:
     def __init__(self, service: Service, client: TestClient) -> None:
         self.service, self.client = service, client
         self.fields = _fields(service)
@@ -56,7 +56,7 @@ class Asker:
         return pages | {f"SQL: {name}": partial(self._select, sql) for name, sql in _documented()}
 
     def writes(self) -> dict[str, Work]:
-        """They add small runs, so they come after the reads."""
+        """These add small runs, so time them after the reads."""
         return {
             "posting a run that extends its branch": self._push,
             "posting a late run, of an older commit": self._late,
@@ -84,12 +84,12 @@ class Asker:
         return int(self.client.post("/api/v1/runs", json=body).raise_for_status().json()["id"])
 
     def _push(self, case: object = None) -> int:
-        """The filled commits are named by their age, and these go on below zero."""
+        """Posts a run two commits ahead. Commits are named by their age, so new ones have negative ages."""
         age = -next(self._pushes)
         return self._post(sha_of(age - 1), [sha_of(f"before {age - 1}"), sha_of(age)], case)
 
     def _late(self) -> None:
-        """Of the untested commits that `_push` left, the oldest."""
+        """Posts a run of the oldest commit that `_push` skipped."""
         age = -next(self._lates)
         self._post(sha_of(f"before {age - 1}"), [sha_of(age)])
 
@@ -109,16 +109,16 @@ class Asker:
 
 
 @contextmanager
-def asking(service: Service) -> Iterator[Asker]:
-    """Through the whole application, in this process."""
+def open_workload(service: Service) -> Iterator[Workload]:
+    """A workload whose requests pass through the whole application, in this process."""
     app = create_app(service)
     with TestClient(app, headers={"Authorization": f"Bearer {app.state.admin_token}"}) as client:
-        yield Asker(service, client)
+        yield Workload(service, client)
     service.database.engine.dispose()
 
 
 def _documented() -> list[tuple[str, str]]:
-    """Each example about one project, by the start of the paragraph before it."""
+    """The manual's SQL examples that query one project, each named by the words that introduce it."""
     examples = re.findall(
         r"\n\n([A-Z][^.,:\n]*)[^\n]*:\n\n```sql\n(.*?)```", _SQL_PAGE.read_text(), re.DOTALL
     )

@@ -1,4 +1,4 @@
-"""One soak: each fault gets an equal share of the cases to strike at."""
+"""Runs the soak test: posts the cases in equal shares, and injects one fault during each share."""
 
 import time
 from collections import Counter
@@ -9,19 +9,19 @@ from typing import NamedTuple
 
 from benchmarks.soak import audit
 from benchmarks.soak.faults import Faults
-from benchmarks.soak.lab import Lab, within
+from benchmarks.soak.lab import Lab, poll
 from benchmarks.soak.load import Submitter
 
 _STUCK_AFTER_S = 90
 
 
-class Soaked(NamedTuple):
+class SoakResult(NamedTuple):
     struck: Counter[str]
     figures: dict[str, int]
     violations: list[str]
 
 
-def soak(lab: Lab, cases: int, faults: int, seed: int) -> Soaked:
+def soak(lab: Lab, cases: int, faults: int, seed: int) -> SoakResult:
     """The seed fixes the cases and the order of the faults. Where each lands depends on the machine."""
     started, struck = time.monotonic(), Counter[str]()
     submitter = Submitter(lab)
@@ -37,7 +37,7 @@ def soak(lab: Lab, cases: int, faults: int, seed: int) -> Soaked:
     _drain(lab, down_to=0)
     violations = submitter.violations + audit.violations(lab, submitter.accepted)
     figures = {**_figures(lab, submitter), "seconds": round(time.monotonic() - started)}
-    return Soaked(+struck, figures, violations)
+    return SoakResult(+struck, figures, violations)
 
 
 def _schedule(kinds: list[str], count: int, random: Random) -> list[str]:
@@ -51,7 +51,7 @@ def _drain(lab: Lab, down_to: int) -> None:
     unfinished = f"status IN {audit.UNFINISHED}"
     while (left := _count(lab, unfinished)) > down_to:
         time.sleep(0.1)
-        if not within(_STUCK_AFTER_S, lambda: _count(lab, unfinished) < left):
+        if not poll(_STUCK_AFTER_S, lambda: _count(lab, unfinished) < left):
             return
 
 

@@ -17,7 +17,7 @@ from ulpwatch.jsonable import Json
 ULPWATCH = str(Path(sys.executable).with_name("ulpwatch"))
 
 
-class Served(NamedTuple):
+class RunningServer(NamedTuple):
     url: str
     data: Path
     client: Client
@@ -31,7 +31,7 @@ class Served(NamedTuple):
 
 
 @contextmanager
-def serving(slots: int = 2) -> Iterator[Served]:
+def start_server(slots: int = 2) -> Iterator[RunningServer]:
     with tempfile.TemporaryDirectory(prefix="ulpwatch-speed-") as data:
         options = ["--port", "0", "--data", data, "--backend", "c", "--workers", str(slots)]
         with subprocess.Popen([ULPWATCH, "serve", *options], stdout=subprocess.PIPE, text=True) as server:
@@ -39,6 +39,6 @@ def serving(slots: int = 2) -> Iterator[Served]:
                 assert server.stdout is not None
                 (url,) = re.findall(r"http://\S+", server.stdout.readline())
                 with closing(Client(url, Path(data))) as client:
-                    yield Served(url, Path(data), client)
+                    yield RunningServer(url, Path(data), client)
             finally:
                 server.send_signal(signal.SIGINT)
