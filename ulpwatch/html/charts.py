@@ -265,6 +265,6 @@ def _allowed_error(check: Json, dtype: str, sizes: Array) -> Array:
     if isinstance(rule, AllClose):
         return (rule.atol or 0.0) + (rule.rtol or 0.0) * sizes
     if isinstance(rule, AlmostEqual):
-        shares = [rule.smallest_rejected_error(make_block(size, size, {})) or 0.0 for size in sizes[:, None]]
+        shares = [rule.first_rejected(make_block(size, size, {})) or 0.0 for size in sizes[:, None]]
         return np.asarray(sizes * shares)
     return np.asarray(rule.model_dump()["max"] * spacing(sizes, format_of(DTYPES[dtype])))

@@ -121,7 +121,7 @@ class Auto(ElementRule):
         finite = np.isfinite(block.wide_actual) & np.isfinite(block.wide_rounded)
         return np.where(finite, error / allowance, np.inf), block.same | (error < allowance)
 
-    def smallest_rejected_error(self, sample: Block) -> float:
+    def first_rejected(self, sample: Block) -> float:
         return smallest_error_beyond(sample, _allowance(sample))
 
     def compiled_form(self) -> CompiledForm:

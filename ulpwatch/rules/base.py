@@ -204,7 +204,7 @@ class ElementRule(Rule):
         It is called from several threads, with NumPy's floating-point warnings off.
         """
 
-    def smallest_rejected_error(self, sample: Block) -> float | None:
+    def first_rejected(self, sample: Block) -> float | None:
         """The smallest uniform relative error at which `judge` rejects an element of the sample.
 
         The sample has real floats, with references that are finite and not zero. Return None if there is no
@@ -222,7 +222,7 @@ class ElementRule(Rule):
 
 
 def smallest_error_beyond(sample: Block, allowance: Array) -> float:
-    """`smallest_rejected_error` for a rule that accepts the rounded reference and this allowance."""
+    """`first_rejected` for a rule that accepts the rounded reference and this allowance."""
     size, form = np.abs(sample.wide_expected), format_of(sample.actual.dtype)
     edge = np.maximum(size + allowance, np.abs(sample.wide_rounded))
     step = spacing(edge, form)

@@ -51,7 +51,7 @@ class Exact(ElementRule):
     def judge(self, block: Block) -> tuple[Array, Array]:
         return block.ulps, block.ulps <= self.limit
 
-    def smallest_rejected_error(self, sample: Block) -> float:
+    def first_rejected(self, sample: Block) -> float:
         form, rounded = format_of(sample.actual.dtype), np.abs(sample.wide_rounded)
         step = spacing(rounded, form)
         last = rounded + self.limit // 1 * step
@@ -122,7 +122,7 @@ class AllClose(ElementRule):
         verdict = super().conclude(evidence)
         return replace(verdict, details={"derived": ["atol"]}) if self._atol_derived else verdict
 
-    def smallest_rejected_error(self, sample: Block) -> float:
+    def first_rejected(self, sample: Block) -> float:
         if self._unrounded and not self.judge(sample.with_actual(sample.rounded))[1].all():
             return 0.0
         return smallest_error_beyond(sample, self._allowance(sample))

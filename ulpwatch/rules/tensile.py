@@ -61,7 +61,7 @@ class AlmostEqual(ElementRule):
         allowance = working(self._threshold_in_force) * ((np.abs(reference) + np.abs(device)) + working(1))
         return widen(error / allowance), (reference == device) | (error < allowance)
 
-    def smallest_rejected_error(self, sample: Block) -> float | None:
+    def first_rejected(self, sample: Block) -> float | None:
         threshold = self._threshold_in_force
         if not 2.0**-20 < threshold < 1:
             return None

@@ -76,7 +76,7 @@ class IntervalRule(TosaRule):
         accepted = np.where(np.isnan(block.wide_expected), np.isnan(block.wide_actual), inside)
         return block.error / allowance, accepted
 
-    def smallest_rejected_error(self, sample: Block) -> float:
+    def first_rejected(self, sample: Block) -> float:
         return smallest_error_beyond(sample, self.allowance(sample, format_of(sample.actual.dtype)))
 
     def summarise(self, block: Block) -> int:

@@ -48,7 +48,7 @@ def sensitivity(checks: Sequence[Check]) -> float | None:
         whole = rule.sensitivity(evidence, verdict)
         smallest = min(smallest, _search_whole(rule, sample) if whole is None else whole)
         if isinstance(rule, ElementRule):
-            known = rule.smallest_rejected_error(sample) if _is_ordinary(sample) else None
+            known = rule.first_rejected(sample) if _is_ordinary(sample) else None
             smallest = min(smallest, _search_elements(rule, sample) if known is None else known)
     return smallest if smallest < math.inf else None
 
