@@ -69,7 +69,7 @@ def test_a_bad_launch_size_is_refused(names):
 def test_validation_imports_no_backends_package():
     kernels = [OPENCL, CUDA, {**PYTHON, "framework": "torch"}, {"backend": "ggml", "quantize": "q4_0"}]
     program = f"""import sys
-from ulpwatch.cases.kernel import Kernel
+from ulpwatch.cases.schema import Kernel
 [Kernel.parse(keys).route for keys in {kernels}]
 print(sys.modules.keys() & {{"cuda", "ggml", "gguf", "pyopencl", "torch"}})"""
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -92,10 +92,11 @@ def test_the_image_gets_all_that_the_package_is_built_from_and_names_real_extras
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     dockerfile = (ROOT / "Dockerfile").read_text()
     wanted = {
-        *project["tool"]["setuptools"]["package-dir"].values(),
+        *re.findall(r'^    "[\w.]+": "(\w+)', (ROOT / "setup.py").read_text(), re.MULTILINE),
         *project["project"]["license-files"],
         project["project"]["readme"],
         "pyproject.toml",
+        "setup.py",
         *re.findall(r"--constraint (\S+)", dockerfile),
     }
     assert set(re.findall("^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)) == wanted

@@ -13,7 +13,7 @@ from ulpwatch_server.retention.lock import BusyError, maintenance_lock
 
 A = values(0)
 KEY = tensor_id(A)
-STEPS = ("_disclaim", "_delete")
+STEPS = ("_mark_dropped", "_delete")
 
 
 @pytest.fixture(scope="module", params=STACKS)
@@ -46,7 +46,7 @@ def test_a_writer_that_finds_the_file_there_keeps_it(lab, case, monkeypatch, ste
     assert lab.service.store.has(KEY)
 
 
-@pytest.mark.parametrize(("step", "head", "post"), [("_disclaim", 200, 202), ("_delete", 404, 422)])
+@pytest.mark.parametrize(("step", "head", "post"), [("_mark_dropped", 200, 202), ("_delete", 404, 422)])
 @pytest.mark.parametrize("asks", [True, False])
 def test_a_client_is_refused_or_else_its_tensor_stays(lab, case, monkeypatch, step, head, post, asks):
     answers = []
@@ -58,7 +58,7 @@ def test_a_client_is_refused_or_else_its_tensor_stays(lab, case, monkeypatch, st
     )
     lab.prune()
     assert answers == [head if asks else post]
-    assert lab.service.store.has(KEY) == (step == "_disclaim")
+    assert lab.service.store.has(KEY) == (step == "_mark_dropped")
 
 
 def test_an_upload_during_the_deletion_waits_and_writes_the_file_again(lab, case, monkeypatch):
