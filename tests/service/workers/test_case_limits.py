@@ -215,7 +215,7 @@ import json, sys
 from pathlib import Path
 from tests.service.workers.test_case_limits import MIB, Neighbour
 from ulpwatch import host_memory
-from ulpwatch.cases.case_process import CaseProcess
+from ulpwatch.execution.case_process import CaseProcess
 
 folder, name = Path(sys.argv[1]), sys.argv[2]
 pids = lambda: [int(path.name.split("-")[1]) for path in folder.glob("*-*")]
