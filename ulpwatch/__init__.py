@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ulpwatch.api import assert_close, assert_op, compare, verify
+    from ulpwatch.api import assert_close, assert_kernel, assert_op, compare, verify, verify_kernel
     from ulpwatch.errors import InputError
     from ulpwatch.hook import CpuCompare
     from ulpwatch.report.model import Report
@@ -19,6 +19,7 @@ __all__ = [
     "InputError",
     "Report",
     "assert_close",
+    "assert_kernel",
     "assert_op",
     "compare",
     "load",
@@ -26,6 +27,7 @@ __all__ = [
     "tensile",
     "tosa",
     "verify",
+    "verify_kernel",
 ]
 
 # Imported on first use, so that `ulpwatch --help` and a kernel's process start without NumPy.
@@ -34,10 +36,12 @@ _MODULE_OF = {
     "InputError": "errors",
     "Report": "report.model",
     "assert_close": "api",
+    "assert_kernel": "api",
     "assert_op": "api",
     "compare": "api",
     "load": "tensors.files",
     "verify": "api",
+    "verify_kernel": "api",
 }
 
 

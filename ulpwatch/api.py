@@ -1,9 +1,9 @@
-"""The public functions: `compare` and `verify`, and the assertions that are built on them."""
+"""The public functions: `compare`, `verify` and `verify_kernel`, and the assertions built on them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError, within
@@ -22,8 +22,12 @@ from ulpwatch.tensors.dtypes import Array, Tensors, dtype_of
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tensors.nested import Member, members
 
+if TYPE_CHECKING:
+    from ulpwatch.execution.local_function import FunctionCheck
+
 Checks = Sequence[Mapping[str, Any]]
 Inputs = Mapping[str, object]
+Function = Callable[..., Any]
 
 
 class SelectionKeywords(TypedDict, total=False):
@@ -48,6 +52,8 @@ class Comparison:
     checks: Sequence[Mapping[str, Any]] | None
     op: Op | None = None
     precision: Precision = field(default_factory=Precision)
+    # Those of a function. An op holds its own.
+    params: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def gathered(cls, members: Iterable[tuple[str, "Comparison"]]) -> "Comparison":
@@ -103,7 +109,7 @@ def compare(
 
 
 def verify(
-    op: str,
+    op: str | Function,
     inputs: Inputs | Sequence[Inputs],
     actual: object,
     params: Mapping[str, Any] | None = None,
@@ -111,13 +117,14 @@ def verify(
     checks: Checks | None = None,
     **selection: Unpack[SelectionKeywords],
 ) -> Report:
-    """Judges `actual` against the built-in `op` of `inputs`, computed in float64.
+    """Judges `actual` against `op` of `inputs`, computed in float64.
 
     Args:
-        op: The op's name, such as "matmul".
+        op: A built-in op's name, such as "matmul", or a NumPy or PyTorch function. A function takes the
+            inputs and the params by name, and returns a tensor, a tuple or a dict.
         inputs: The op's input tensors by name. A list of such dicts is a group of independent problems.
         actual: The kernel's output. For an op with further outputs, a dict that has the main one as `out`.
-            For a group, a list with an entry for each problem.
+            For a function, what it returns. For a group, a list with an entry for each problem.
         params: The op's parameters, such as `{"eps": 1e-6}`.
         precision: The arithmetic that the kernel declares, such as `{"accumulate": "float16"}`.
         checks: The rules that must all pass. By default `auto`, which derives the tolerance.
@@ -130,10 +137,13 @@ def verify(
     Raises:
         InputError: An argument is invalid, or the tensors do not fit the op.
     """
-    parsed, selected = parse_op(op, {} if params is None else params), Selection.parse(selection)
-    declared_precision = parse_precision(precision)
+    parsed = op if callable(op) else parse_op(op, {} if params is None else params)
+    declared_precision, selected = parse_precision(precision), Selection.parse(selection)
 
     def verify_one(inputs: object, actual: object) -> Comparison:
+        if not isinstance(parsed, Op):
+            check = _function_check(parsed, inputs, params, declared_precision, checks, selected)
+            return _function_comparison(check, check.of_outputs(actual))
         tensors = named_tensors(inputs)
         actuals = actual if isinstance(actual, Mapping) else {"out": actual}
         checked = check_op(parsed, tensors, actuals, declared_precision, checks, selected)
@@ -146,6 +156,50 @@ def verify(
         raise InputError(f"a group of {len(inputs)} problems needs a list of {len(inputs)} outputs", "actual")
     problems = enumerate(zip(inputs, actual, strict=True))
     return announce(Comparison.gathered((str(number), verify_one(*pair)) for number, pair in problems))
+
+
+def verify_kernel(
+    kernel: Function,
+    reference: str | Function,
+    inputs: Inputs,
+    params: Mapping[str, Any] | None = None,
+    precision: Mapping[str, Any] | None = None,
+    checks: Checks | None = None,
+    *,
+    backward: bool = False,
+    **selection: Unpack[SelectionKeywords],
+) -> Report:
+    """Calls `kernel` on copies of the inputs, and judges what it returns as `verify` does.
+
+    The report fails if the kernel changes an input that the reference leaves alone. An input that both update
+    in place is judged as an output. Whatever either function raises is passed on.
+
+    Args:
+        kernel: Takes the inputs and the params by name, and returns a tensor, a tuple or a dict.
+        reference: A NumPy or PyTorch function that does the same, or a built-in op's name.
+        backward: Whether to judge autograd's gradients too, each as a part `grad_<input>`. They are those of
+            the inputs that require one or, if none does, of every floating-point input.
+    """
+    if not callable(kernel):
+        raise InputError(f"expected a function, got {kernel!r:.60}", "kernel")
+    # Imported here, so that `assert_close` does not pay for it.
+    from ulpwatch.execution.local_function import Arguments, call_kernel, with_modified_inputs
+    from ulpwatch.ops.torch_forms import torch_form
+
+    declared_precision, selected = parse_precision(precision), Selection.parse(selection)
+    if callable(reference) or backward:
+        function = reference if callable(reference) else torch_form(parse_op(reference, params or {}))
+        check = _function_check(function, inputs, params, declared_precision, checks, selected)
+        return announce(_function_comparison(check, check.of_kernel(kernel, backward)))
+    op, arguments = parse_op(reference, {} if params is None else params), Arguments.of(inputs, params)
+    call = call_kernel(kernel, arguments)
+    actuals = call.outputs or {"out": call.changed.get(op.destination or "")}
+    checked = check_op(op, arguments.arrays, actuals, declared_precision, checks, selected)
+    checked = with_modified_inputs(checked, [name for name in call.changed if name != op.destination])
+    parts = {part: checked[name] for name, part in part_names(checked).items()}
+    return announce(
+        Comparison(combined_report(checked), parts, arguments.arrays, checks, op, declared_precision)
+    )
 
 
 def assert_close(
@@ -192,7 +246,7 @@ def assert_close(
 
 
 def assert_op(
-    op: str,
+    op: str | Function,
     inputs: Inputs | Sequence[Inputs],
     actual: object,
     params: Mapping[str, Any] | None = None,
@@ -203,6 +257,53 @@ def assert_op(
     """Like `verify`, but raises AssertionError with the report's summary unless it passes."""
     __tracebackhide__ = True
     return _raise_unless_passed(verify(op, inputs, actual, params, precision, checks, **selection))
+
+
+def assert_kernel(
+    kernel: Function,
+    reference: str | Function,
+    inputs: Inputs,
+    params: Mapping[str, Any] | None = None,
+    precision: Mapping[str, Any] | None = None,
+    checks: Checks | None = None,
+    *,
+    backward: bool = False,
+    **selection: Unpack[SelectionKeywords],
+) -> Report:
+    """Like `verify_kernel`, but raises AssertionError with the report's summary unless it passes."""
+    __tracebackhide__ = True
+    report = verify_kernel(
+        kernel, reference, inputs, params, precision, checks, backward=backward, **selection
+    )
+    return _raise_unless_passed(report)
+
+
+def _function_check(
+    function: Function,
+    inputs: object,
+    params: object,
+    precision: Precision,
+    checks: Checks | None,
+    selection: Selection,
+) -> "FunctionCheck":
+    from ulpwatch.execution.local_function import Arguments, FunctionCheck
+
+    return FunctionCheck(function, Arguments.of(inputs, params), precision, checks, selection)
+
+
+def _function_comparison(check: "FunctionCheck", checked: CheckedOutputs) -> Comparison:
+    """A single tensor is the main output, and its gradients are parts. A tuple's members are all parts."""
+    if next(iter(checked)) == "out":
+        report, outputs = (
+            combined_report(checked),
+            {x: checked[name] for name, x in part_names(checked).items()},
+        )
+    else:
+        report, outputs = Report.gathered({name: x.report for name, x in checked.items()}), checked
+    arguments = check.arguments
+    return Comparison(
+        report, outputs, arguments.arrays, check.checks, None, check.precision, arguments.params
+    )
 
 
 def check_op(

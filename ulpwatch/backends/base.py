@@ -54,6 +54,19 @@ class Call(NamedTuple):
     sizes: dict[str, list[int]]
     # A case's own reference may return any dtype that the output's buffer can hold.
     is_reference: bool
+    # With `backward`: the inputs whose gradients are outputs ("of"), the outputs whose upstream gradients are
+    # inputs ("outputs"), and how autograd is to lay those out ("layout").
+    backward: Json | None = None
+    # What is asked of a traced reference. See `python_reference`.
+    request: Json | None = None
+
+    def without_gradients(self) -> "Call":
+        """The call of the forward pass alone."""
+        names = {f"grad_{name}" for key in ("of", "outputs") for name in (self.backward or {}).get(key, ())}
+        buffers = {name: buffer for name, buffer in self.buffers.items() if name not in names}
+        return self._replace(
+            buffers=buffers, outputs=[x for x in self.outputs if x in buffers], backward=None
+        )
 
 
 class Loaded(NamedTuple):

@@ -7,14 +7,21 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ulpwatch.backends.arrays import input_names, regions, store, view
 from ulpwatch.backends.base import Buffer, Call
 from ulpwatch.backends.probing import require
 from ulpwatch.errors import ErrorKind, InputError, NoVerdictError, UnsupportedError
+from ulpwatch.jsonable import Json
+from ulpwatch.kernel_calls import differentiable_outputs, gradient_name, gradients, laid_out
 from ulpwatch.tensors.convert import as_array
 from ulpwatch.tensors.dtypes import Array
+
+if TYPE_CHECKING:
+    from ulpwatch.backends.python_reference import TracingServer
+
+_PACKAGE = Path(__file__).parents[1]
 
 
 class PythonKernel:
@@ -24,11 +31,21 @@ class PythonKernel:
         self._function = _import_function(source, entry)
         self._device = device
         self._parameters = inspect.signature(self._function).parameters
+        self._tracing: TracingServer | None = None
 
     def takes_an_output(self, call: Call) -> bool:
         return any(name in self._parameters for name in call.outputs)
 
     def launch(self, call: Call) -> None:
+        if call.request:
+            # Imported here, so that a kernel's process starts without the tracer.
+            from ulpwatch.backends.python_reference import TracingServer
+
+            framework = "torch" if self._device else "numpy"
+            self._tracing = self._tracing or TracingServer(self._outputs, framework, self._function)
+            with _blaming_the_kernel("crash"):
+                self._tracing.answer(call, call.request)
+            return
         if self._device is None:
             results = self._results(call, {name: view(call, name) for name in call.buffers})
         else:
@@ -40,18 +57,40 @@ class PythonKernel:
             store(call, name, result, "the kernel returned")
 
     def _results(self, call: Call, tensors: dict[str, Any]) -> dict[str, Array]:
+        """The outputs that the function returns. It has filled in any others."""
+        with _blaming_the_kernel("crash"):
+            # A function that names an upstream gradient computes the gradients itself.
+            upstream = (gradient_name(name) for name in (call.backward or {}).get("outputs", ()))
+            if call.backward and self._device and not any(name in self._parameters for name in upstream):
+                outputs = self._with_gradients(call, call.backward, tensors)
+            else:
+                outputs = self._outputs(call, tensors)
+        return {name: _copy(value) for name, value in outputs.items() if name not in self._parameters}
+
+    def _with_gradients(self, call: Call, backward: Json, tensors: dict[str, Any]) -> dict[str, Any]:
+        leaves = {name: tensors[name].detach().requires_grad_() for name in backward["of"]}
+        outputs = self._outputs(call.without_gradients(), tensors | leaves)
+        differentiable_outputs(outputs, "kernel")
+        upstream = {name: tensors[gradient_name(name)] for name in backward["outputs"]}
+        if backward["layout"] != "contiguous":
+            upstream = {name: laid_out(values, backward["layout"]) for name, values in upstream.items()}
+        # Copied now, since some backward passes reuse the output's memory.
+        return {name: x.detach().clone() for name, x in outputs.items()} | gradients(
+            outputs, upstream, leaves
+        )
+
+    def _outputs(self, call: Call, tensors: dict[str, Any]) -> dict[str, Any]:
         takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
         scalars = {
             name: value for name, value in call.scalars.items() if takes_kwargs or name in self._parameters
         }
-        passed = [*input_names(call), *(name for name in call.outputs if name in self._parameters)]
-        with _blaming_the_kernel("crash"):
-            returned = self._function(**{name: tensors[name] for name in passed}, **scalars)
+        filled = [name for name in call.outputs if name in self._parameters]
+        passed = [*input_names(call), *filled]
+        returned = self._function(**{name: tensors[name] for name in passed}, **scalars)
         passed_buffers = {call.buffers[name].start for name in passed}
         must_return = [name for name in call.outputs if call.buffers[name].start not in passed_buffers]
-        named = _name_results(returned, call.outputs, must_return)
         # An output that the function was handed is judged as it left it, whatever it returns.
-        return {name: _copy(value) for name, value in named.items() if name not in self._parameters}
+        return _name_results(returned, call.outputs, must_return) | {name: tensors[name] for name in filled}
 
 
 class TorchDevice:
@@ -176,13 +215,20 @@ def _blaming_the_kernel(kind: ErrorKind) -> Iterator[None]:
     """Turns any exception into a NoVerdictError whose traceback shows only the kernel's own frames."""
     try:
         yield
+    except NoVerdictError:
+        raise
+    except InputError as error:
+        raise NoVerdictError(kind, error.message) from None
     except BaseException as error:
         trace = traceback.TracebackException.from_exception(error)
         internal_files = (
-            __file__,
             "contextlib.py",
             "<frozen importlib._bootstrap>",
             "<frozen importlib._bootstrap_external>",
         )
-        trace.stack[:] = [frame for frame in trace.stack if not frame.filename.endswith(internal_files)]
+        trace.stack[:] = [
+            x
+            for x in trace.stack
+            if not x.filename.endswith(internal_files) and _PACKAGE not in Path(x.filename).parents
+        ]
         raise NoVerdictError(kind, "".join(trace.format()).replace(f"{Path.cwd()}/", "")) from None

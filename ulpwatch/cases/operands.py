@@ -55,8 +55,10 @@ def plan_output(
     if bound_op:
         tensor = TensorType(dtype, bound_op.output_shape if shape is None else shape)
         bound_op.check_output(tensor)
+    elif shape is None and not inputs:
+        raise InputError("with no op and no input, the output's shape must be given", "shape")
     elif shape is None:
-        raise InputError("with a `reference` in place of an op, the output's shape must be given", "shape")
+        tensor = TensorType(dtype, inputs.get(given.alias or "", next(iter(inputs.values()))).type.shape)
     else:
         tensor = TensorType(dtype, shape)
     if given.alias is None:

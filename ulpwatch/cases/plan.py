@@ -24,6 +24,7 @@ from ulpwatch.inputs.generators import GENERATORS
 from ulpwatch.inputs.tensile import check_pattern
 from ulpwatch.inputs.tosa import check_tosa_input
 from ulpwatch.jsonable import Json
+from ulpwatch.kernel_calls import gradient_name
 from ulpwatch.ops import bind_op, parse_op
 from ulpwatch.ops.base import BoundOp, Op
 from ulpwatch.plan import Operand, OutputPlan, Plan, bind_outputs
@@ -31,6 +32,7 @@ from ulpwatch.rules import resolve_checks
 from ulpwatch.rules.base import CheckContext
 from ulpwatch.scan.judge import check_comparable
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, DType, is_complex, is_integer
+from ulpwatch.tensors.layout import Layout
 
 _RESERVED = ("out", "actual", "expected", "bound")
 
@@ -49,6 +51,8 @@ class CasePlan(Plan):
     calls: dict[str, Json] = field(default_factory=dict)
     # A graph's nodes, or a group's problems.
     members: dict[str, "CasePlan"] = field(default_factory=dict)
+    # With `backward`, the field of that name in `Call`.
+    backward: Json | None = None
 
     @property
     def case(self) -> Case:
@@ -90,11 +94,10 @@ def _plan_single(point: Point, describe: DescribeTensor) -> CasePlan:
     outputs = {}
     for name, (operand, alias, output_op) in _outputs(plan, bound_op):
         data_set = point.dims.get("data_set") if uses_tosa else None
-        context = CheckContext(
-            operand.type.dtype, output_op, "bound" in plan.given, data_set, case.calibrates
-        )
+        context = CheckContext(operand.type.dtype, output_op, "bound" in plan.given, data_set, case.traces)
         outputs[name] = OutputPlan(operand, output_op, resolve_checks(_checks(case), context), alias)
     plan = replace(plan, outputs=outputs)
+    plan = _with_gradients(plan) if case.backward else plan
     if not case.kernel and plan.dtype not in [operand.type.dtype for operand in plan.operands.values()]:
         raise InputError(
             f"no tensor of this case is {plan.dtype.name}; an uploaded one keeps its own dtype", "dtype"
@@ -105,6 +108,36 @@ def _plan_single(point: Point, describe: DescribeTensor) -> CasePlan:
                 raise InputError("TOSA data needs an op, and the dim `data_set`, from 0 to 5")
             check_tosa_input(bound_op, name, plan.main.operand.type.dtype, point.dims["data_set"])
     return plan
+
+
+def _with_gradients(plan: CasePlan) -> CasePlan:
+    """Adds each output's upstream gradient as an input, and each input's gradient as an output."""
+
+    def like(operand: Operand) -> Operand:
+        return Operand(operand.type, Layout.row_major(operand.type.shape))
+
+    floats = {name: x.operand for name, x in plan.outputs.items() if not is_integer(x.operand.type.dtype)}
+    upstream = {gradient_name(name): like(operand) for name, operand in floats.items()}
+    leaves = [
+        name for name, x in plan.inputs.items() if not is_integer(x.type.dtype) and name not in upstream
+    ]
+    if not floats or not leaves:
+        raise InputError("a backward pass needs a floating-point input and output", "backward")
+    for name in upstream.keys() & plan.inputs.keys():
+        if plan.inputs[name].type != upstream[name].type:
+            raise InputError(
+                f"an upstream gradient is like its output, {upstream[name].type}", f"inputs.{name}"
+            )
+    gradients = {}
+    for name in leaves:
+        if gradient_name(name) in plan.operands:
+            raise InputError(f"the gradient of {name} needs the name {gradient_name(name)}", "backward")
+        context = CheckContext(plan.inputs[name].type.dtype, traced=True)
+        rules = resolve_checks(_checks(plan.case), context)
+        gradients[gradient_name(name)] = OutputPlan(like(plan.inputs[name]), None, rules)
+    backward = {"of": leaves, "outputs": list(floats), "layout": "contiguous"}
+    inputs = plan.inputs | {name: x for name, x in upstream.items() if name not in plan.inputs}
+    return replace(plan, inputs=inputs, outputs=plan.outputs | gradients, backward=backward)
 
 
 def _plan_inputs(point: Point, op: Op | None, describe: DescribeTensor) -> CasePlan:
@@ -148,10 +181,10 @@ def _plan_inputs(point: Point, op: Op | None, describe: DescribeTensor) -> CaseP
 
 
 def _checks(case: Case) -> list[Json] | None:
-    """The case's checks. With its own reference, the default lets NaN match NaN, which may be the answer."""
-    if case.checks is not None or case.reference is None:
+    """The case's checks. With an untraced reference, NaN may be the answer, so by default it matches NaN."""
+    if case.checks is not None or case.reference is None or case.traces:
         return case.checks
-    return [{"rule": "auto"} if case.calibrates else {"rule": "allclose", "equal_nan": True}]
+    return [{"rule": "allclose", "equal_nan": True}]
 
 
 def _default_dtype(case: Case, op: Op | None, describe: DescribeTensor) -> DType:
@@ -283,6 +316,7 @@ def _call(
         "op": plan.case.op,
         "sizes": sizes,
         "is_reference": role == "reference",
+        "backward": plan.backward,
     }
 
 

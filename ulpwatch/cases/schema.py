@@ -221,6 +221,7 @@ class Case(Selection):
     op: Annotated[str, AnyCase] | None = None
     reference: Kernel | None = None
     reference_dtype: DTypeName | None = None
+    backward: bool = False
     dtype: SweptDType | None = None
     params: Json = Field(default_factory=dict)
     dims: dict[Identifier, Dim] = Field(default_factory=dict)
@@ -270,6 +271,13 @@ class Case(Selection):
                 raise InputError(
                     "give an `op` or a `reference`; a case with no kernel may give `expected` instead"
                 )
+        if self.backward and not (
+            self.kernel and self.traces and self.references[0].route.startswith("torch")
+        ):
+            raise InputError(
+                "a backward pass needs a `kernel`, and a Python `reference` whose `framework` is 'torch'",
+                "backward",
+            )
         if self.group and not self.op:
             raise InputError("a group is several problems of one `op`", "group")
         for key in self._keys_without_effect():
@@ -301,8 +309,8 @@ class Case(Selection):
         return max(self.timeout_s, LEAST_JUDGING_TIME_S) if given else DEFAULT_JUDGING_TIME_S
 
     @property
-    def calibrates(self) -> bool:
-        """Whether `auto` can measure its own reference's noise, by running it in two precisions."""
+    def traces(self) -> bool:
+        """Whether its own reference is a function that can be traced, so that `auto` has a tolerance."""
         is_python = self.reference is not None and self.reference.backend == "python"
         return is_python and self.reference_dtype in (None, "float64")
 

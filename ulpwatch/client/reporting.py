@@ -64,6 +64,8 @@ class Reporter:
                 "op": comparison.op.name,
                 "params": jsonable(comparison.op.model_dump(exclude_unset=True)),
             }
+        elif params := {name: x for name, x in comparison.params.items() if isinstance(x, int | float | str)}:
+            case["params"] = jsonable(params)
         case["digests"] = _digests(comparison)
         try:
             ReportedCase.parse({"name": "unnamed", **case})

@@ -27,6 +27,8 @@ from ulpwatch.report.model import Finding
 from ulpwatch.tensors.dtypes import is_complex
 
 Pattern = Callable[[ErrorMask], Finding | None]
+# Searches a function for the change that reproduces these elements of its output.
+Explain = Callable[[Elements], Hypothesis | None]
 
 _ELEMENTS_FITTED = 2**14
 _PATTERNS: tuple[Pattern, ...] = (
@@ -38,19 +40,21 @@ _PATTERNS: tuple[Pattern, ...] = (
 )
 
 
-def diagnose(failure: Failure, op_call: OpCall | None) -> list[Finding]:
+def diagnose(failure: Failure, op_call: OpCall | None, explain: Explain | None = None) -> list[Finding]:
     """The findings for a failure, of which there is at least one. `op_call` is None if there was no op."""
     if not failure.actual.size:
         return [Finding("unknown", "The tensors are empty, so there is no error to explain.")]
     with np.errstate(all="ignore"):
-        found = _ranked_findings(failure, _analyse_op(failure, op_call))
+        found = _ranked_findings(failure, _analyse_op(failure, op_call), explain)
         if not any(found) and failure.rules and "noise" not in failure.reference.aux_tensors:
             # A rule that is too tight also rejects correct elements, which hide the fault's own.
-            found = _ranked_findings(replace(failure, only_gross=True), None)
+            found = _ranked_findings(replace(failure, only_gross=True), None, None)
     return [entry for entry in found if entry] or [_unknown(failure)]
 
 
-def _ranked_findings(failure: Failure, analysis: PrecisionAnalysis | None) -> list[Finding | None]:
+def _ranked_findings(
+    failure: Failure, analysis: PrecisionAnalysis | None, explain: Explain | None
+) -> list[Finding | None]:
     """Tries overflow, then hypotheses that reproduce the output, then patterns, then narrow arithmetic."""
     elements = failure.elements
     overflow = analysis and find_overflow(analysis.op_slice, analysis.intermediates)
@@ -58,7 +62,9 @@ def _ranked_findings(failure: Failure, analysis: PrecisionAnalysis | None) -> li
     if overflow and overflow.alone:
         zeros = values.find_zeros(failure, overflow.reason) if overflow.everywhere else None
         return [nonfinite or zeros or overflow.finding]
-    if computed := _best_hypothesis(failure, analysis) or (analysis and _other_axis(analysis.op_slice)):
+    if computed := _best_hypothesis(failure, analysis, explain) or (
+        analysis and _other_axis(analysis.op_slice)
+    ):
         # A hypothesis explains the values, so any pattern in the errors' positions only reflects the data.
         only_nonfinite = not np.isfinite(elements.actual[elements.wrong]).any()
         return [nonfinite, computed] if only_nonfinite else [computed, nonfinite]
@@ -106,12 +112,16 @@ def _analyse_op(failure: Failure, op_call: OpCall | None) -> PrecisionAnalysis |
     return PrecisionAnalysis(op_slice, family_of(op_slice), op_call)
 
 
-def _best_hypothesis(failure: Failure, analysis: PrecisionAnalysis | None) -> Finding | None:
+def _best_hypothesis(
+    failure: Failure, analysis: PrecisionAnalysis | None, explain: Explain | None
+) -> Finding | None:
     """The likeliest hypothesis that reproduces the output, wrong and right elements alike."""
     if not _is_real(failure):
         return None
     elements = failure.elements.take(failure.elements.balanced_subset(_ELEMENTS_FITTED))
     best = likeliest(elements, value_hypotheses(elements))
+    if explain and not _is_uninformative(elements) and (mutated := explain(elements)):
+        best = mutated if _beats(elements, mutated, best) else best
     if analysis and not _is_uninformative(analysis.op_slice.elements):
         op_slice = analysis.op_slice
         narrow = chain(analysis.operands, narrowed_intermediates(op_slice, analysis.intermediates))

@@ -4,8 +4,11 @@ Read in this order:
 
 - `precision`: the arithmetic that a kernel declares, and what one operation in it can lose.
 - `budget`: an error estimate, split by source, and the vocabulary of this package.
+- `primitives`: the error of one element-wise function.
 - `sums` and `products`: the budgets of sums and of matrix products, whose order of addition is unknown.
+- `spread`: tests of many errors together, with limits that come from samples.
 
-Each op in `ulpwatch.ops` builds its own budget from these pieces. A new property of the hardware goes in
-`precision`, and a new source of error in `budget.SYSTEMATIC_SHARES`.
+Each op in `ulpwatch.ops` combines these pieces in closed form, and `ulpwatch.tracing` carries them through
+any function. A new property of the hardware goes in `precision`, and a new source of error in
+`budget.SYSTEMATIC_SHARES`.
 """

@@ -26,6 +26,7 @@ SYSTEMATIC_SHARES = {
     "intermediate": 0.0,  # a value stored in 16 bits between two steps
     "operands": 2.0,  # operands narrowed to tf32 or bfloat16
     "flush": 2.0,  # subnormal values flushed to zero
+    "ties": 2.0,  # choices, such as top-k, that rounding may decide either way
 }
 # Values are grouped by their leading 12 fraction bits, to estimate how many round the same way.
 SIGNIFICAND_BINS = 2**12

@@ -30,6 +30,8 @@ class Precision(Model):
     )
     # The format to which a matrix unit narrows the operands of a product.
     inputs: Annotated[Literal["tf32", "bfloat16"], AnyCase] | None = None
+    # The dtype in which values between steps may be stored.
+    intermediates: Annotated[Literal["float32", "float16", "bfloat16"], AnyCase] | None = None
     flush_to_zero: bool = False
     fast_math: bool = False
 
@@ -50,6 +52,8 @@ class Arithmetic:
     rounds_once: bool
     flush_to_zero: bool
     fast_math: bool
+    # The declared format in which any value between two steps may be stored.
+    stored: FloatFormat | None = None
 
     @classmethod
     def derive(cls, precision: Precision, inputs: Sequence[DType], output: DType) -> Self:
@@ -71,6 +75,7 @@ class Arithmetic:
             rounds_once=fits and output_format == accumulator,
             flush_to_zero=precision.flush_to_zero,
             fast_math=precision.fast_math,
+            stored=precision.intermediates and FORMATS[DTYPES[precision.intermediates]],
         )
 
     @property

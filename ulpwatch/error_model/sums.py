@@ -13,7 +13,13 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from ulpwatch.error_model.budget import Budget, ErrorSize
+from ulpwatch.error_model.budget import (
+    Budget,
+    ErrorSize,
+    correlated_share,
+    repetition_probability,
+    significand_counts,
+)
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.tensors.dtypes import Array, is_complex
 from ulpwatch.tensors.parallel import map_pieces
@@ -42,6 +48,29 @@ def sum_budget(terms: Array, axis: int, arithmetic: Arithmetic, unscaled: bool =
     else:
         budget = _real_sum_budget(terms, arithmetic, unscaled)
     return budget.mapped(lambda size: np.moveaxis(size, -1, axis))
+
+
+def accumulation_budget(
+    count: Array,
+    norm: Array,
+    total: Array,
+    operands: Sequence[Array],
+    multiplies: bool,
+    arithmetic: Arithmetic,
+) -> Budget:
+    """For sums of which only the `count` of terms, their root sum of squares and `total` are known.
+
+    The terms are the elements of `operands` or, if it `multiplies`, their products.
+    """
+    additions, partial = np.maximum(count - (0 if multiplies else 1), 0), np.maximum(total, 3 * norm)
+    repetitions = [repetition_probability(significand_counts(np.abs(x))) for x in operands]
+    repetition = math.prod(repetitions) if multiplies else max(repetitions)
+    # Equal terms round alike. Beyond sqrt(count) of them, that outweighs the random error.
+    drift = arithmetic.u * additions * total * correlated_share(repetition) / 4
+    if multiplies:
+        drift = np.maximum(drift, arithmetic.truncation_error(1) * additions * partial)
+    operand_error = arithmetic.operand_error * partial if multiplies else 0.0
+    return Budget(rounding=arithmetic.u * np.sqrt(additions) * partial, drift=drift, operands=operand_error)
 
 
 def partial_sum_size(sum_of: Callable[[slice], Array], norm: Array, length: int) -> Array:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,9 @@ from ulpwatch.scan.vacuous_pass import withhold_vacuous_pass
 from ulpwatch.tensors.compared import ComparedTensors, lazy_take
 from ulpwatch.tensors.dtypes import Array, Index, Tensors, dtype_of
 from ulpwatch.tensors.rounding import keep_subnormals
+
+if TYPE_CHECKING:
+    from ulpwatch.diagnose.findings import Explain
 
 
 class CheckedOutput(NamedTuple):
@@ -45,11 +48,21 @@ _on_failure: ContextVar[Callable[[CheckedOutput], None] | None] = ContextVar("on
 
 
 def check_output(
-    plan: Plan, output: OutputPlan, actual: Array, inputs: Tensors, reference: Reference | None = None
+    plan: Plan,
+    output: OutputPlan,
+    actual: Array,
+    inputs: Tensors,
+    reference: Reference | None = None,
+    explain: "Explain | None" = None,
 ) -> CheckedOutput:
-    """Judges `actual` against `reference` if one is given, and otherwise against the output's op."""
+    """Judges `actual` against `reference` if one is given, and otherwise against the output's op.
+
+    `explain` searches for a cause in the function that gave the reference.
+    """
     if reference is not None:
-        return _check(actual, output, reference, plan.selection)._replace(expected=reference.expected)
+        return _check(actual, output, reference, plan.selection, explain)._replace(
+            expected=reference.expected
+        )
     assert output.bound_op is not None
     strides = {name: x.layout.strides for name, x in {**plan.operands, "out": output.operand}.items()}
     sample_size = plan.selection.elements_to_validate
@@ -68,6 +81,10 @@ def part_names(outputs: Iterable[str], member: str = "") -> dict[str, str]:
     """Each output's name in the report. `member` is the outputs' problem, if they belong to a group."""
     main, *further = outputs
     return {main: member} | {name: f"{member}.{name}" if member else name for name in further}
+
+
+def is_diagnosing() -> bool:
+    return _diagnosing.get()
 
 
 @contextmanager
@@ -98,7 +115,11 @@ def announce_failures(outputs: Iterable[CheckedOutput]) -> None:
 
 @keep_subnormals()
 def _check(
-    actual: Array, output: OutputPlan, source: Reference | OpCall, selection: Selection
+    actual: Array,
+    output: OutputPlan,
+    source: Reference | OpCall,
+    selection: Selection,
+    explain: "Explain | None" = None,
 ) -> CheckedOutput:
     sample = Sample.of(output.operand.layout, selection.elements_to_validate)
     if sample.step == 0:
@@ -125,7 +146,7 @@ def _check(
     if report.failed and _diagnosing.get():
         announce_failures([checked()])
         progress.begin("diagnosing its failure")
-        report = _with_findings(report, actual, reference, index, call)
+        report = _with_findings(report, actual, reference, index, call, explain)
     if selection.wants_listing:
         report = replace(report, listing=pointwise_listing(judged, reference, sample, selection))
     return checked()
@@ -147,10 +168,15 @@ def _empty_report(actual: Array) -> Report:
 
 
 def _with_findings(
-    report: Report, actual: Array, reference: Reference, index: Index | None, call: OpCall | None
+    report: Report,
+    actual: Array,
+    reference: Reference,
+    index: Index | None,
+    call: OpCall | None,
+    explain: "Explain | None",
 ) -> Report:
     # Imported here, so that a passing check does not pay for it.
     from ulpwatch.diagnose.failure import Failure
     from ulpwatch.diagnose.findings import diagnose
 
-    return replace(report, findings=diagnose(Failure(report, actual, reference, index), call))
+    return replace(report, findings=diagnose(Failure(report, actual, reference, index), call, explain))

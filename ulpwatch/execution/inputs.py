@@ -8,6 +8,7 @@ from ulpwatch.cases.plan import CasePlan
 from ulpwatch.inputs.generators import GENERATORS, apply_hard_kind, generate, generate_indices, seeded_stream
 from ulpwatch.inputs.tensile import fill_pattern
 from ulpwatch.inputs.tosa import tosa_input
+from ulpwatch.kernel_calls import gradient_name, upstream_gradient
 from ulpwatch.ops.base import BoundOp
 from ulpwatch.tensors.dtypes import FORMATS, Array, is_integer, widen
 from ulpwatch.tensors.rounding import round_to
@@ -21,8 +22,11 @@ def make_tensors(plan: CasePlan, fetch: FetchTensor) -> dict[str, Array]:
 
 
 def make_tensor(plan: CasePlan, name: str, fetch: FetchTensor) -> Array:
-    """An input, or one of `actual`, `expected` and `bound`."""
+    """An input, an upstream gradient, or one of `actual`, `expected` and `bound`."""
     case = plan.case
+    if name not in case.inputs and name in plan.inputs:
+        like = plan.inputs[name].type
+        return upstream_gradient(name.removeprefix(gradient_name("")), like.shape, like.dtype.name)
     given, operand = {**case.inputs, **case.given_tensors}[name], {**plan.inputs, **plan.given}[name]
     dtype, bound_op = operand.type.dtype, plan.main.bound_op if plan.outputs else None
     if given.tensor:

@@ -26,9 +26,11 @@ from ulpwatch.execution.buffers import (
     with_guard_report,
 )
 from ulpwatch.execution.check import CheckedOutput, CheckedOutputs, announce_failures, check_output
+from ulpwatch.execution.function_check import check_function, check_upstream_layouts, derives_tolerance
 from ulpwatch.execution.kernels.runner import KernelHost, KernelRunner, Trace
-from ulpwatch.execution.own_reference import run_own_reference
+from ulpwatch.execution.own_reference import OwnReference
 from ulpwatch.guards import FlushSide, UnwrittenCounts, count_unwritten
+from ulpwatch.kernel_calls import gradient_name
 from ulpwatch.progress import progress
 from ulpwatch.reference import Reference
 from ulpwatch.report.model import Report
@@ -55,14 +57,14 @@ def check_outputs(
     inputs = {name: tensors[name] for name in plan.inputs}
     if case.kernel and (operands := BACKENDS[case.kernel.backend].operands):
         inputs = operands(case.kernel.given(), case.op, inputs)
-    references = {}
+    given = {"bound": tensors["bound"]} if "bound" in plan.given else {}
+    expected: Tensors = {"out": tensors["expected"]} if case.expected else {}
     if case.reference:
-        references = run_own_reference(plan, case.reference, inputs, runner, trace)
-    elif case.expected:
-        references = {"out": Reference(tensors["expected"], plan.main.rules, {})}
-    if "bound" in plan.given:
-        for reference in references.values():
-            reference.aux_tensors["bound"] = tensors["bound"]
+        own = OwnReference(plan, case.reference, inputs, runner, trace.log)
+        if case.traces and (case.backward or derives_tolerance(plan)):
+            return check_function(plan, own, actuals, case.precision, given)
+        expected = own.outputs()
+    references = {name: Reference(x, plan.outputs[name].rules, given) for name, x in expected.items()}
     return {
         name: check_output(plan, output, actuals[name], inputs, references.get(name))
         for name, output in plan.outputs.items()
@@ -107,6 +109,12 @@ def run_problems(
             if any(report.has_stray_write for report in _reports(checked)):
                 host.replace_process()
                 break
+        if (
+            plan.backward
+            and plan.case.kernel.route.startswith("torch")
+            and not any(x.failed for x in _reports(checked))
+        ):
+            checked = [_check_upstream_layouts(plan, problems[0][1], checked[0], host, runner, trace)]
     except NoVerdictError as error:
         if error.kind == "infrastructure" or not any(report.failed for report in _reports(checked)):
             raise
@@ -115,6 +123,36 @@ def run_problems(
         output = checked[number][name]
         checked[number][name] = output._replace(report=variation.add_to(output.report))
     return checked
+
+
+def _check_upstream_layouts(
+    plan: CasePlan,
+    tensors: Tensors,
+    checked: CheckedOutputs,
+    host: KernelHost,
+    runner: KernelRunner,
+    trace: Trace,
+) -> CheckedOutputs:
+    """Runs the backward pass again with strided and expanded upstream gradients."""
+    assert plan.backward is not None
+    upstream = [gradient_name(name) for name in plan.backward["outputs"]]
+
+    def outputs(given: Tensors, layout: str) -> Tensors:
+        call = {**plan.calls["kernel"], "backward": {**(plan.backward or {}), "layout": layout}}
+        try:
+            launched = _launch(
+                replace(plan, calls={"kernel": call}), [(plan, given)], host, Trace(trace.log), None
+            )
+        except NoVerdictError as error:
+            raise NoVerdictError(
+                error.kind, f"{error.message}\nThe upstream gradient was {layout}."
+            ) from None
+        return {name: launched[0].buffers[name].tensor for name in plan.outputs}
+
+    def judge_with(given: Tensors, actuals: Tensors) -> CheckedOutputs:
+        return check_outputs(plan, given, actuals, runner, trace)
+
+    return check_upstream_layouts(checked, {**tensors}, upstream, outputs, judge_with)
 
 
 def _distinct_launches(

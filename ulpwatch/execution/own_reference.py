@@ -1,212 +1,188 @@
 """Runs a reference that the user wrote, like a kernel, in a process of its own.
 
-There is no error model for such code, so `auto` measures its noise by running it again: in a narrower
-precision, and on slightly perturbed inputs. docs/explanation/tolerance.md gives the method.
+A Python function is traced there, by `backends.python_reference`, so that `auto` has a tolerance for it.
 """
 
-import contextlib
-import math
-from collections.abc import Callable, Mapping
+import uuid
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
+from pydantic import BaseModel, ValidationError
 
 from ulpwatch.cases.plan import CasePlan
 from ulpwatch.cases.schema import Kernel
-from ulpwatch.error_model.precision import Arithmetic
+from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import NoVerdictError, UnsupportedError
-from ulpwatch.execution.buffers import Buffers, make_buffers
-from ulpwatch.execution.kernels.replies import Log
+from ulpwatch.execution.buffers import make_buffers
+from ulpwatch.execution.kernels.replies import Log, garbled_reply, storable
 from ulpwatch.execution.kernels.runner import KernelRunner, Trace
-from ulpwatch.guards import fence
-from ulpwatch.inputs.generators import seeded_stream
+from ulpwatch.function_reference import ANSWER, Estimates, blank_estimate_arrays, estimate_of
+from ulpwatch.guards import GuardedBuffer, bit_patterns, fence
+from ulpwatch.jsonable import Json
 from ulpwatch.plan import Operand
-from ulpwatch.reference import Reference
-from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, DType, Tensors, is_complex, is_integer, widen
+from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Tensors, dtype_of, is_complex, is_integer
 from ulpwatch.tensors.layout import Layout, TensorType
-from ulpwatch.tensors.rounding import round_to
+from ulpwatch.tracing.steps import UnmodelledError
+from ulpwatch.validation import Finite
 
-# Runs the reference with its floats in the named dtype.
-Run = Callable[[Tensors, str], Tensors]
-# The relative perturbation. It is far below float32's rounding, so it rarely crosses a discontinuity, and far
-# above float64's.
-_PERTURBATION = 2.0**-36
-_PERTURBED_RUNS = 8
-# A response this many times the output's size is a discontinuity, as in floor(), and is ignored.
-_DISCONTINUITY = 2.0**20
-# A sequential sum's error is about 0.3 * sqrt(terms) * u * response. The margin above that covers the
-# sampling noise of so few runs.
-_MARGIN = 3
-_NEIGHBOURS = 32
+if TYPE_CHECKING:
+    from ulpwatch.diagnose.failure import Elements
+    from ulpwatch.diagnose.hypothesis import Hypothesis
+
+_ANSWER_BYTES = 2**16
 
 
-def run_own_reference(
-    plan: CasePlan, reference: Kernel, inputs: Tensors, runner: KernelRunner, trace: Trace
-) -> dict[str, Reference]:
-    """Each output's expected values and, for `auto`, its measured noise."""
-    wide = plan.case.reference_dtype or ("float64" if reference.backend == "python" else None)
-    expected = _run(plan, reference, runner, trace.log, inputs, wide)
-    aux_tensors = {
-        name: dict.fromkeys(("noise", "response"), np.zeros(values.shape))
-        for name, values in expected.items()
-    }
-    dtypes = [tensor.dtype for tensor in inputs.values()]
-    arithmetic = {
-        name: Arithmetic.derive(plan.case.precision, dtypes, target.operand.type.dtype)
-        for name, target in plan.outputs.items()
-        if any(rule.name == "auto" for rule in target.rules) and not is_integer(target.operand.type.dtype)
-    }
-    if arithmetic:
-        aux_tensors |= _calibrate(partial(_run, plan, reference, runner, Log()), inputs, expected, arithmetic)
-    return {name: Reference(expected[name], x.rules, aux_tensors[name]) for name, x in plan.outputs.items()}
+class _Answer(BaseModel):
+    """What the reference's process says. It runs the user's code, so this is validated."""
+
+    unmodelled: str = ""
+    has_choices: bool = False
+    caveat: str = ""
+    with_spread: list[int] = []
+    cause: str = ""
+    clause: str = ""
+    cost: Finite = 0.0
 
 
-def _run(
-    plan: CasePlan, reference: Kernel, runner: KernelRunner, log: Log, inputs: Tensors, wide: str | None
-) -> Tensors:
-    """Runs the reference once. Whatever goes wrong is reported as the reference's fault, not the kernel's."""
-    with np.errstate(all="ignore"):
-        buffers = make_buffers(_widened_plan(plan, reference, wide), inputs)
-    watched = [name for name in plan.outputs if _can_detect_unwritten(plan, name, buffers)]
-    for name in watched:
-        buffers[name].tensor[...] = fence(buffers[name].flat.dtype)[0, ...]
-    host = runner.host(reference.given(), plan.dtype.name, is_reference=True)
-    try:
-        host.launch(buffers, plan.calls["reference"], plan.case.timeout_s, Trace(log))
-    except UnsupportedError as error:
-        raise NoVerdictError("reference", f"the reference is unsupported: {error}") from None
-    except NoVerdictError as error:
-        if error.kind == "infrastructure":
-            raise
-        raise NoVerdictError("reference", f"in the reference ({error.kind}): {error.message}") from None
-    for name, buffer in buffers.items():
-        if any(zone.errors for zone in buffer.examine().values()):
-            host.replace_process()
-            raise NoVerdictError("reference", f"the reference wrote outside {name}")
-    for name in watched:
-        if unwritten := np.count_nonzero(buffers[name].holds(fence(buffers[name].flat.dtype))):
-            raise NoVerdictError(
-                "reference", f"the reference left {unwritten:,} elements of {name} unwritten"
+class OwnReference:
+    """A case's `reference`, on these inputs. If the case traces it, this is a `FunctionReference`."""
+
+    def __init__(
+        self, plan: CasePlan, kernel: Kernel, inputs: Tensors, runner: KernelRunner, log: Log
+    ) -> None:
+        self._plan, self._kernel, self._inputs, self._log = plan, kernel, inputs, log
+        self._host = runner.host(kernel.given(), plan.dtype.name, is_reference=True)
+        self._check, self._has_run = uuid.uuid4().hex, False
+
+    def outputs(self) -> Tensors:
+        """Runs it once, untraced."""
+        case = self._plan.case
+        wide = case.reference_dtype or ("float64" if self._kernel.backend == "python" else None)
+        return self._launch(self._widened_plan(wide, wide), {}, None, list(self._plan.outputs))
+
+    def estimate(self, actuals: Tensors, precision: Precision, samples: int) -> Estimates:
+        if samples and not self._has_run:
+            # One evaluation has the case's time limit, so that a function that hangs is soon found out.
+            self.estimate(actuals, precision, 0)
+        extra = {f"actual:{name}": actual for name, actual in actuals.items()}
+        blanks = {name: blank_estimate_arrays(actual.shape) for name, actual in actuals.items()}
+        extra |= {f"{key}:{name}": blank for name in actuals for key, blank in blanks[name].items()}
+        request = {"outputs": list(actuals), "precision": precision.model_dump(), "samples": samples}
+        answer, arrays = self._ask(request, extra, list(actuals))
+        outputs = {
+            name: estimate_of(
+                arrays[name], {x: arrays[f"{x}:{name}"] for x in blanks[name]}, n in answer.with_spread
             )
-    return {name: buffers[name].tensor for name in plan.outputs}
+            for n, name in enumerate(actuals)
+        }
+        return Estimates(outputs, answer.has_choices, storable(answer.caveat))
 
+    def explain(self, name: str, elements: "Elements") -> "Hypothesis | None":
+        from ulpwatch.diagnose.hypothesis import Hypothesis
 
-def _can_detect_unwritten(plan: CasePlan, name: str, buffers: Buffers) -> bool:
-    """Whether the fence value can mark unwritten elements. In a narrow dtype it could be a real result."""
-    dtype = buffers[name].flat.dtype
-    in_place = any(buffers[name] is buffers[source] for source in plan.inputs)
-    return not in_place and dtype.itemsize >= (4 if is_integer(dtype) else 2)
+        extra = {
+            "numbers:": elements.numbers,
+            "actual:": elements.raw_actual,
+            "expected:": elements.expected,
+            "noise:": elements.aux_tensors.get("noise", np.zeros(len(elements))),
+            "prediction:": np.zeros(len(elements)),
+        }
+        gross_error = float(np.nan_to_num(elements.gross_error))
+        request = {"explain": name, "has_rejected": bool(elements.rules), "gross_error": gross_error}
+        try:
+            answer, arrays = self._ask(request, extra, [])
+        except (NoVerdictError, UnmodelledError) as error:
+            self._log.add(f"The search for a cause in the reference ended in an error: {error}\n".encode())
+            return None
+        if (
+            answer.cause not in ("formula", "missing_term", "scaled", "low_precision", "rounding")
+            or not answer.clause
+        ):
+            return None
+        return Hypothesis(answer.cause, storable(answer.clause[:1000]), arrays["prediction:"], answer.cost)
 
+    def _ask(self, request: Json, extra: Tensors, outputs: list[str]) -> tuple[_Answer, Tensors]:
+        # The inputs keep their dtypes, which say where the function rounds.
+        plan = self._widened_plan(self._plan.case.reference_dtype, "float64")
+        extra = {**extra, ANSWER: np.zeros(_ANSWER_BYTES, np.uint8)}
+        arrays = self._launch(plan, extra, {"check": self._check, **request}, [])
+        try:
+            answer = _Answer.model_validate_json(arrays[ANSWER].tobytes().rstrip(b"\0"))
+        except ValidationError:
+            raise NoVerdictError("reference", garbled_reply().message) from None
+        if answer.unmodelled:
+            raise UnmodelledError(storable(answer.unmodelled).replace(" of kernel.py", " of the reference"))
+        _require_written(arrays, outputs)
+        return answer, arrays
 
-def _widened_plan(plan: CasePlan, reference: Kernel, wide: str | None) -> CasePlan:
-    """The plan with its tensors widened to `wide`. A Python reference also gets row-major tensors."""
-    is_python = reference.backend == "python"
+    def _launch(self, plan: CasePlan, extra: Tensors, request: Json | None, outputs: list[str]) -> Tensors:
+        """Whatever goes wrong is reported as the reference's fault, not the kernel's."""
+        with np.errstate(all="ignore"):
+            buffers = make_buffers(plan, self._inputs)
+        own = [name for name, output in plan.outputs.items() if not output.alias]
+        for name in own:
+            buffers[name].tensor[...] = fence(buffers[name].flat.dtype)[0, ...]
+        buffers |= {name: _buffer_of(values) for name, values in extra.items()}
+        case, call = plan.case, {**plan.calls["reference"], "request": request}
+        # It is called many times, so only what it prints the first time is kept.
+        timeout_s, log = (case.judging_time_s, Log()) if self._has_run else (case.timeout_s, self._log)
+        self._has_run = True
+        try:
+            self._host.launch(buffers, call, timeout_s, Trace(log))
+        except UnsupportedError as error:
+            raise NoVerdictError("reference", f"the reference is unsupported: {error}") from None
+        except NoVerdictError as error:
+            if error.kind == "infrastructure":
+                raise
+            raise NoVerdictError("reference", f"in the reference ({error.kind}): {error.message}") from None
+        for name, buffer in buffers.items():
+            if any(zone.errors for zone in buffer.examine().values()):
+                self._host.replace_process()
+                raise NoVerdictError("reference", f"the reference wrote outside {name}")
+        arrays = {name: buffer.tensor for name, buffer in buffers.items() if name not in plan.inputs}
+        _require_written(arrays, [name for name in outputs if name in own])
+        return arrays
 
-    def retyped(operand: Operand, is_output: bool) -> Operand:
-        dtype: DType = operand.type.dtype
-        if wide and is_complex(dtype):
-            dtype = DTYPES["complex128" if wide == "float64" else "complex64"]
-        elif wide and (not is_integer(dtype) or (is_python and is_output and dtype.itemsize < 8)):
-            dtype = DTYPES[wide]
-        layout = Layout.row_major(operand.type.shape) if is_python else operand.layout
-        return Operand(TensorType(dtype, operand.type.shape), layout)
+    def _widened_plan(self, inputs: str | None, outputs: str | None) -> CasePlan:
+        """The plan with its floats in these dtypes. A Python reference also gets row-major tensors."""
+        plan, is_python = self._plan, self._kernel.backend == "python"
 
-    outputs = {
-        name: replace(
-            target, operand=retyped(target.operand, True), alias=None if is_python else target.alias
+        def retyped(operand: Operand, wide: str | None, is_output: bool) -> Operand:
+            dtype: DType = operand.type.dtype
+            if wide and is_complex(dtype):
+                dtype = DTYPES["complex128" if wide == "float64" else "complex64"]
+            elif wide and (not is_integer(dtype) or (is_python and is_output and dtype.itemsize < 8)):
+                dtype = DTYPES[wide]
+            layout = Layout.row_major(operand.type.shape) if is_python else operand.layout
+            return Operand(TensorType(dtype, operand.type.shape), layout)
+
+        return replace(
+            plan,
+            inputs={name: retyped(x, inputs, False) for name, x in plan.inputs.items()},
+            outputs={
+                name: replace(
+                    x, operand=retyped(x.operand, outputs, True), alias=None if is_python else x.alias
+                )
+                for name, x in plan.outputs.items()
+            },
         )
-        for name, target in plan.outputs.items()
-    }
-    return replace(plan, inputs={name: retyped(x, False) for name, x in plan.inputs.items()}, outputs=outputs)
 
 
-def _calibrate(
-    run: Run, inputs: Tensors, expected: Tensors, arithmetic: Mapping[str, Arithmetic]
-) -> dict[str, dict[str, Array]]:
-    """Measures `noise` and `response` for each floating-point output, which `arithmetic` names."""
-    wide = {name: x if is_integer(x.dtype) else widen(x) for name, x in inputs.items()}
-    working = next(
-        dtype for dtype, form in FORMATS.items() if form == next(iter(arithmetic.values())).accumulator
-    )
-    narrow: Tensors = expected
-    # A reference may accept only float64. Its response to the perturbations is then the only measure.
-    with contextlib.suppress(NoVerdictError):
-        narrow = run(inputs, working.name)
-    with np.errstate(all="ignore"):
-        responses, terms = _responses(run, wide, expected), _terms(run, wide, expected)
-        return {
-            name: {
-                "noise": _noise(
-                    expected[name], widen(narrow[name]), responses[name], terms[name], rules, working
-                ),
-                "response": responses[name],
-            }
-            for name, rules in arithmetic.items()
-        }
+def _buffer_of(values: Array) -> GuardedBuffer:
+    buffer = GuardedBuffer.surrounded(fence(dtype_of(values)), Layout.row_major(values.shape), None)
+    buffer.tensor[...] = values
+    return buffer
 
 
-def _responses(run: Run, wide: Tensors, expected: Tensors) -> dict[str, Array]:
-    """The condition of each output: how far it moves per unit of random relative change in the inputs."""
-    stream = seeded_stream("calibration", "")
-    squares = {name: np.zeros(reference.shape) for name, reference in expected.items()}
-    scales = {name: _largest(reference) or 1.0 for name, reference in expected.items()}
-    for _ in range(_PERTURBED_RUNS):
-        perturbed = {
-            name: x
-            if is_integer(x.dtype)
-            else np.asarray(x * (1 + _PERTURBATION * stream.standard_normal(x.shape)))
-            for name, x in wide.items()
-        }
-        for name, moved in run(perturbed, "float64").items():
-            response = np.abs(moved - expected[name]) / scales[name] / _PERTURBATION
-            squares[name] += np.where(response < _DISCONTINUITY, response, 0.0) ** 2
-    return {name: np.sqrt(total / _PERTURBED_RUNS) * scales[name] for name, total in squares.items()}
-
-
-def _terms(run: Run, wide: Tensors, expected: Tensors) -> dict[str, float]:
-    """Estimates the length of each output's sums, from how many outputs one input element affects."""
-    terms = dict.fromkeys(expected, 1.0)
-    for name, x in wide.items():
-        if is_integer(x.dtype) or not x.size:
-            continue
-        changed = x.copy()
-        changed.flat[x.size // 2] = changed.flat[x.size // 2] * 1.001 + 0.001
-        for output, moved in run({**wide, name: changed}, "float64").items():
-            reached = int(np.count_nonzero(np.abs(moved - expected[output]) > 0))
-            terms[output] = max(terms[output], max(reached, 1) * x.size / max(moved.size, 1))
-    return terms
-
-
-def _noise(
-    expected: Array, narrow: Array, response: Array, terms: float, arithmetic: Arithmetic, working: DType
-) -> Array:
-    if np.array_equal(narrow, expected, equal_nan=True) and np.array_equal(
-        narrow, round_to(narrow, working), equal_nan=True
-    ):
-        # The reference rounded nothing, as in data movement, so the kernel may not either.
-        return np.zeros(expected.shape)
-    size = np.abs(expected)
-    propagated = _MARGIN * math.sqrt(terms) * arithmetic.u * (response + size)
-    observed = np.abs(narrow - expected)
-    plausible = np.where(observed < 2**10 * arithmetic.u * _largest(expected), observed, 0.0)
-    noise = (
-        propagated
-        + _worst_among_similar(plausible, expected)
-        + arithmetic.intermediate_error(size)
-        + arithmetic.underflow
-    )
-    return np.where(np.isfinite(noise), noise, 0.0)
-
-
-def _worst_among_similar(errors: Array, expected: Array) -> Array:
-    """The worst error among elements of nearly the same value: one element's own may be small by luck."""
-    order = np.argsort(expected.real, axis=None)
-    worst = np.maximum.reduceat(errors.ravel()[order], np.arange(0, order.size, _NEIGHBOURS))
-    pooled = np.empty(order.size)
-    pooled[order] = np.repeat(worst, _NEIGHBOURS)[: order.size]
-    return pooled.reshape(expected.shape)
-
-
-def _largest(values: Array) -> float:
-    return float(np.max(np.abs(values), where=np.isfinite(values), initial=0.0))
+def _require_written(arrays: Mapping[str, Array], outputs: list[str]) -> None:
+    for name in outputs:
+        dtype = arrays[name].dtype
+        # In a narrow dtype the fence value could be a real result.
+        if dtype.itemsize >= (4 if is_integer(dtype) else 2):
+            unwritten = np.count_nonzero(bit_patterns(arrays[name]) == bit_patterns(fence(dtype))[0])
+            if unwritten:
+                raise NoVerdictError(
+                    "reference", f"the reference left {unwritten:,} elements of {name} unwritten"
+                )

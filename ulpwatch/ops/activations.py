@@ -11,9 +11,10 @@ import numpy as np
 
 from ulpwatch.error_model.budget import Budget, Emulation
 from ulpwatch.error_model.precision import Arithmetic
+from ulpwatch.error_model.primitives import sigmoid_noise
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import BudgetedOp, Op, Types
-from ulpwatch.ops.elementwise import Relu, Unary, exp_error, map_scalar
+from ulpwatch.ops.elementwise import Relu, Unary, map_scalar
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors
 from ulpwatch.tensors.parallel import Slicer
 from ulpwatch.validation import AnyCase, Finite, NonNegative
@@ -28,17 +29,11 @@ def sigmoid(x: Array) -> Array:
     return np.asarray(np.where(x < 0, small, 1) / (1 + small))
 
 
-def sigmoid_error(x: Array, arithmetic: Arithmetic, argument_error: Array | float = 0.0) -> Array:
-    result = sigmoid(x)
-    relative = (exp_error(x, arithmetic) + argument_error) * (1 - result) + arithmetic.function_error
-    # exp(-x) overflows where the result is subnormal, and the kernel then gives 0.
-    return np.asarray(relative * result + np.minimum(result, arithmetic.accumulator.smallest_normal))
-
-
 def swish_error(x: Array, slope: float, arithmetic: Arithmetic) -> Array:
     """The error of x sigmoid(slope x)."""
     argument_error = 0.0 if slope == 1 else 2 * arithmetic.u * np.abs(slope * x)
-    return np.asarray(np.abs(x) * sigmoid_error(slope * x, arithmetic, argument_error) + arithmetic.underflow)
+    gate = sigmoid_noise(slope * x, sigmoid(slope * x), arithmetic, argument_error)
+    return np.asarray(np.abs(x) * gate + arithmetic.underflow)
 
 
 class Sigmoid(Unary):
@@ -46,9 +41,6 @@ class Sigmoid(Unary):
 
     def function(self, x: Array) -> Array:
         return sigmoid(x)
-
-    def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array:
-        return sigmoid_error(x, arithmetic)
 
 
 class Silu(Unary):

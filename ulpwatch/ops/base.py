@@ -23,10 +23,11 @@ from ulpwatch.tensors.dtypes import (
 )
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tensors.parallel import Slicer
-from ulpwatch.tensors.rounding import flush_to_zero
+from ulpwatch.tensors.rounding import flush_to_zero, round_to
 from ulpwatch.validation import Model
 
 Types = Mapping[str, TensorType]
+_STORED_SAMPLES = 48
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,10 @@ class Op(Model):
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         """The noise split by source. By default it is one part, all of which may be systematic."""
         return Budget(arithmetic=self.noise(x, reference, arithmetic))
+
+    def usual_steps(self, x: Tensors) -> Array:
+        """The result by the steps that kernels take, if those cancel where `reference` avoids it."""
+        return self.reference(x)
 
     def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
         """The results of correct kernels that store an intermediate value in 16 bits.
@@ -200,6 +205,8 @@ class BoundOp:
             budget = self.op.budget(wide, reference, self.arithmetic(output))
             if self.precision.flush_to_zero:
                 budget += Budget(flush=self._flush_error(wide, reference, output) / 2)
+            if self.precision.intermediates and not self.op.moves and not is_integer(output):
+                budget += self._stored_budget(wide, reference, output)
         return budget
 
     def arithmetic(self, output: DType) -> Arithmetic:
@@ -212,6 +219,17 @@ class BoundOp:
             is_integer(dtype) for dtype in [output, *(tensor.dtype for tensor in self.types.values())]
         )
         return integers and self.op.polynomial and self.precision.accumulate in (None, "int32")
+
+    def _stored_budget(self, wide: Tensors, reference: Array, output: DType) -> Budget:
+        """The error of storing every value between two steps in the declared dtype, from tracing the op."""
+        # Imported here, so that other checks do not pay for it.
+        from ulpwatch.tracing.function import TracedFunction
+
+        traced = TracedFunction(lambda x: {"out": self.op.usual_steps(x)}, wide, "numpy")
+        rounded = {"out": round_to(reference, output)}
+        estimate = traced.estimate(rounded, self.arithmetic(output), _STORED_SAMPLES)["out"]
+        # Elements may share a stored value, such as a row's scale, so its error need not average out.
+        return Budget(intermediate=estimate.noise, correlated_error=estimate.noise / 2)
 
     def _flush_error(self, wide: Tensors, reference: Array, output: DType) -> Array:
         """How far the result moves if subnormal inputs and outputs are flushed to zero."""

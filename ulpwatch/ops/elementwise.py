@@ -10,6 +10,7 @@ from pydantic import model_validator
 
 from ulpwatch.error_model.budget import Budget, Emulation
 from ulpwatch.error_model.precision import Arithmetic
+from ulpwatch.error_model.primitives import function_noise
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import Op, Types, broadcast
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors, is_complex
@@ -62,7 +63,7 @@ class Unary(Op):
     def function(self, x: Array) -> Array: ...
 
     def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array | float:
-        return arithmetic.function_error * np.abs(result) + arithmetic.underflow
+        return function_noise(self.name, x, result, arithmetic)
 
     def output_shape(self, types: Types) -> Shape:
         return types["x"].shape
@@ -72,29 +73,6 @@ class Unary(Op):
 
     def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array | float:
         return self.error(x["x"], reference, arithmetic)
-
-
-class Cancelling(Unary):
-    """A function whose fast forms subtract numbers near 1, so that their error is absolute."""
-
-    def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array | float:
-        absolute = arithmetic.function_error if arithmetic.fast_math else 0.0
-        return super().error(x, result, arithmetic) + absolute
-
-
-class Periodic(Unary):
-    """A function whose fast forms lose accuracy in proportion to the argument."""
-
-    def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array | float:
-        # Fast forms reduce the argument in working precision.
-        reduction = arithmetic.function_error + 2 * arithmetic.u * np.abs(x) if arithmetic.fast_math else 0.0
-        return super().error(x, result, arithmetic) + reduction
-
-
-def exp_error(x: Array, arithmetic: Arithmetic) -> Array | float:
-    """The relative error of exp(x)."""
-    # A fast exp is exp2(x log2(e)), and the rounding of that product grows with x.
-    return arithmetic.function_error + (2 * arithmetic.u * np.abs(x) if arithmetic.fast_math else 0.0)
 
 
 def map_scalar(function: Callable[[float], float], values: Array) -> Array:
@@ -109,9 +87,6 @@ class Exp(Unary):
     def function(self, x: Array) -> Array:
         return np.exp(x)
 
-    def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array:
-        return exp_error(x, arithmetic) * result + arithmetic.underflow
-
 
 class Expm1(Unary):
     name = "expm1"
@@ -119,20 +94,15 @@ class Expm1(Unary):
     def function(self, x: Array) -> Array:
         return np.expm1(x)
 
-    def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array | float:
-        # The fast form is exp(x) - 1.
-        cancelled = exp_error(x, arithmetic) * (result + 1) if arithmetic.fast_math else 0.0
-        return super().error(x, result, arithmetic) + cancelled
 
-
-class Log(Cancelling):
+class Log(Unary):
     name = "log"
 
     def function(self, x: Array) -> Array:
         return np.log(x)
 
 
-class Tanh(Cancelling):
+class Tanh(Unary):
     name = "tanh"
 
     def function(self, x: Array) -> Array:
@@ -145,20 +115,15 @@ class Erf(Unary):
     def function(self, x: Array) -> Array:
         return map_scalar(math.erf, x)
 
-    def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array | float:
-        # Fast kernels, and PyTorch's 16-bit ones, compute 1 - p(t) exp(-x^2), whose error is absolute.
-        cancels = arithmetic.fast_math or arithmetic.intermediate is not None
-        return super().error(x, result, arithmetic) + (arithmetic.function_error if cancels else 0.0)
 
-
-class Sin(Periodic):
+class Sin(Unary):
     name = "sin"
 
     def function(self, x: Array) -> Array:
         return np.sin(x)
 
 
-class Cos(Periodic):
+class Cos(Unary):
     name = "cos"
 
     def function(self, x: Array) -> Array:

@@ -10,10 +10,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ulpwatch.error_model.budget import Budget
 from ulpwatch.error_model.precision import Arithmetic, Precision
+from ulpwatch.error_model.primitives import exp_error, sigmoid_noise
 from ulpwatch.errors import InputError, unknown
-from ulpwatch.ops.activations import Gelu, sigmoid, sigmoid_error, swish_error
+from ulpwatch.ops.activations import Gelu, sigmoid, swish_error
 from ulpwatch.ops.base import Op, Types, broadcast
-from ulpwatch.ops.elementwise import exp_error
 from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Shape, Tensors, is_complex, is_integer, part_dtype
 from ulpwatch.validation import AnyCase, Finite
 
@@ -75,7 +75,7 @@ GEMM_ACTIVATIONS = {
     "clipped_relu": Activation(lambda x, p, q: np.where(x > p, np.minimum(x, q), min(0.0, q)), 2),
     "clamp": Activation(_clamp, 2),
     "sigmoid": Activation(
-        lambda x, p, q: sigmoid(x), 0, lambda x, y, p, arithmetic: sigmoid_error(x, arithmetic)
+        lambda x, p, q: sigmoid(x), 0, lambda x, y, p, arithmetic: sigmoid_noise(x, y, arithmetic)
     ),
     "silu": Activation(
         lambda x, p, q: x * sigmoid(x), 0, lambda x, y, p, arithmetic: swish_error(x, 1, arithmetic)

@@ -41,9 +41,9 @@ RULES = Registry("ulpwatch.rules", {rule.name: rule for rule in _BUILT_IN})
 
 
 def resolve_checks(checks: object, context: CheckContext) -> list[Rule]:
-    """Reads `[{"rule": name, ...parameters}]`. None stands for `auto` given an op, and else `allclose`."""
+    """Reads `[{"rule": name, ...parameters}]`. None stands for `auto` where it can be derived."""
     if checks is None:
-        checks = [{"rule": "auto" if context.bound_op else "allclose"}]
+        checks = [{"rule": "auto" if context.bound_op or context.traced else "allclose"}]
     if isinstance(checks, str) or not isinstance(checks, Sequence):
         raise InputError('expected a list such as [{"rule": "allclose"}]', "checks")
     if not checks:

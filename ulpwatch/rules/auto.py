@@ -2,7 +2,7 @@
 
 It has two tests. The element test bounds each error. The bias test catches errors that are each allowed but
 lean one way: it fails if their mean is over six standard errors beyond the systematic error of a correct
-kernel.
+kernel. For a function, the tests in `error_model.spread` take the bias test's place.
 """
 
 import math
@@ -14,6 +14,7 @@ import numpy as np
 from pydantic import PrivateAttr
 
 from ulpwatch.error_model.budget import SYSTEMATIC_SHARES, Emulation, repetition_probability, significand_bins
+from ulpwatch.error_model.spread import Spread, error_statistics
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
 from ulpwatch.ops.base import sanitise_noise
@@ -79,9 +80,10 @@ class Auto(ElementRule):
     # Each emulation costs as much as the reference, so they are computed only to explain a bias.
     _emulations: Callable[[Slicer], Iterator[Emulation]] | None = PrivateAttr(None)
     _output_shape: Shape = PrivateAttr(())
+    _spread: Spread | None = PrivateAttr(None)
 
     def resolve(self, context: CheckContext) -> Self:
-        if context.bound_op is None and not context.calibrated:
+        if context.bound_op is None and not context.traced:
             raise InputError(
                 "auto derives its tolerance from an op and its inputs; give those, or another rule"
             )
@@ -115,6 +117,12 @@ class Auto(ElementRule):
             bound_rule._output_shape = evaluated.reference.shape
         return bound_rule, aux_tensors
 
+    def with_spread(self, spread: Spread | None) -> Self:
+        """A copy whose tests of many errors together have these sampled limits."""
+        rule = self.model_copy()
+        rule._spread = spread
+        return rule
+
     def judge(self, block: Block) -> tuple[Array, Array]:
         error, half_step = _error_and_half_step(block)
         allowance = half_step + 2 * block.aux_tensors["noise"]
@@ -131,18 +139,28 @@ class Auto(ElementRule):
         failures, worst = evidence.elements
         if failures and self._only_out_of_range(evidence.compared):
             return self.verdict(None, None, None, 0, unchecked=_OUT_OF_RANGE)
-        # A few wrong elements would dominate the mean, so the bias test runs only if there are none.
-        bias = None if failures else self._least_bias(evidence.compared)
         tests = [Outcome("element", worst, self.limit, not failures), Outcome("bias", None, None, None)]
-        if bias:
+        # A few wrong elements would dominate any mean, so the other tests run only if there are none.
+        if not failures and (spread := self._spread_of(evidence.compared)):
+            tests[1:] = _spread_tests(evidence.compared, spread)
+        elif not failures and (bias := self._least_bias(evidence.compared)):
             tests[1] = Outcome("bias", bias.value, bias.limit, bias.value <= bias.limit)
         at_worst, certain = self._worst_element(evidence)
         certainty = ("certain" if failures and certain else "likely") if first_failure(tests) else None
         return self.verdict_of_tests(tests, failures, certainty=certainty, **at_worst)
 
     def sensitivity(self, evidence: Evidence, verdict: Verdict) -> float:
+        if spread := self._spread_of(evidence.compared):
+            return spread.smallest_caught_factor(widen(evidence.compared.expected))
         bias = _bias_of(evidence.compared.spread_sample(_BIAS_SAMPLE))
         return bias.sensitivity if bias else math.inf
+
+    def _spread_of(self, compared: ComparedTensors) -> Spread | None:
+        """None if only some elements are judged, since the limits hold for all of them together."""
+        is_whole = (
+            compared.index is None and self._spread and self._spread.deviation.shape == compared.actual.shape
+        )
+        return self._spread if is_whole else None
 
     def _least_bias(self, compared: ComparedTensors) -> _Bias | None:
         """The bias against the reference. If that fails, against the first emulation that explains it."""
@@ -183,11 +201,22 @@ class Auto(ElementRule):
         number = numbers[int(np.where(accepted, passing, np.fmin(np.maximum(values, 1), np.inf)).argmax())]
         element = evidence.compared.at(np.array([number]))
         terms = _allowance_terms(element)
-        # A noise that was measured, and not derived, gives no worst case.
+        # A noise that was sampled gives no worst case.
         reserve = element.aux_tensors["reserve"].item() if "reserve" in element.aux_tensors else math.inf
         beyond = _error_and_half_step(element)[0].item() >= sum(terms.values()) + 2 * reserve
         certain = beyond or not (element.finite.item() or element.same.item())
         return {"terms": terms, "worst_index": evidence.compared.position(number)}, certain
+
+
+def _spread_tests(compared: ComparedTensors, spread: Spread) -> Iterator[Outcome]:
+    """Each test's figures are those of the row, column or direction that comes nearest to its limit."""
+    expected = widen(compared.expected)
+    for name, values in error_statistics(
+        widen(compared.actual) - expected, expected, spread.deviation
+    ).items():
+        limits = spread.limits[name]
+        worst = int(np.argmax(np.where(limits > 0, values / limits, 0.0)))
+        yield Outcome(name, float(values[worst]), float(limits[worst]), bool(values[worst] <= limits[worst]))
 
 
 def _allowance(block: Block) -> Array:

@@ -41,8 +41,8 @@ class CheckContext:
     has_bound: bool = False
     # The TOSA data set that the inputs were generated from.
     data_set: int | None = None
-    # Whether the case measures `noise` itself, by running its own reference in the working precision.
-    calibrated: bool = False
+    # Whether the reference is a function that is traced, which gives `noise` as an op does.
+    traced: bool = False
 
 
 @dataclass(frozen=True)

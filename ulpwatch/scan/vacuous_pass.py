@@ -74,7 +74,7 @@ def _nearly_zero(dtype: DType) -> float:
 def _usual_size(reference: Reference, op_call: OpCall | None, index: Index | None) -> float:
     """The output's size for inputs like these. Scaling each at random keeps them from cancelling exactly."""
     if op_call is None:
-        return _largest(reference.aux_tensors["response"])
+        return _largest(reference.aux_tensors.get("usual_size", np.zeros(1)))
     stream = np.random.default_rng(0)
     inputs = {
         name: x if is_integer(x.dtype) else round_to(widen(x) * stream.random(x.shape), dtype_of(x))

@@ -1,0 +1,468 @@
+"""Causes for a function: each of its steps is changed in turn, to see which change gives the kernel's output.
+
+Add a mistake to `_changes`.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ulpwatch.diagnose.failure import Elements
+from ulpwatch.diagnose.hypothesis import (
+    FITTED_COST,
+    Hypothesis,
+    description_length,
+    explains,
+    least_squares_slope,
+)
+from ulpwatch.diagnose.wording import counted, format_number
+from ulpwatch.error_model.precision import rounding_error
+from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, FloatFormat, Tensors, is_complex, is_integer
+from ulpwatch.tensors.rounding import spacing
+from ulpwatch.tracing.function import TracedFunction
+from ulpwatch.tracing.steps import Kind, Run, Site, Step
+
+# The search for one output stops after this many element-wise operations, which take some seconds.
+_MOST_WORK = 4 * 10**9
+_FEWEST_RUNS = 12
+# Mutated outputs are kept for the search in the function's other outputs, up to this many bytes.
+_MOST_KEPT_BYTES = 2**28
+_TILES = (8, 16, 32, 64, 128, 256, 512, 1024)
+_FITTING_STEPS = 6
+_NOUNS = {
+    "add": "addition",
+    "sub": "subtraction",
+    "mul": "product",
+    "div": "division",
+    "matmul": "matrix product",
+}
+_LOOKALIKES: dict[str, tuple[str, Callable[[Array], Array]]] = {
+    "exp": ("exp2", np.exp2),
+    "exp2": ("exp", np.exp),
+    "log": ("log2", np.log2),
+    "log2": ("log", np.log),
+    "sin": ("cos", np.cos),
+    "cos": ("sin", np.sin),
+    "rsqrt": ("a reciprocal", np.reciprocal),
+}
+_NARROW = {name: FORMATS[DTYPES[name]] for name in ("bfloat16", "float16")}
+_TF32 = FloatFormat(19, 10, -126, FORMATS[DTYPES["float32"]].largest)
+
+Compute = Callable[[Step], list[Array]]
+
+
+class _Change(NamedTuple):
+    """A mistake in one step. `words` completes "the output matches the reference with"."""
+
+    cause: str
+    words: str
+    compute: Compute
+    cost: float = 2.0
+
+
+class _Mutation(NamedTuple):
+    """A change, and the sites that get it."""
+
+    cause: str
+    clause: str
+    cost: float
+    make_run: Callable[[], Run] = Run
+    inputs: Tensors | None = None
+
+
+class _Constant(NamedTuple):
+    """A number in the function, whose value in the kernel can be fitted."""
+
+    value: float
+    place: str
+    # The number of the operand, at each site that uses it.
+    uses: dict[Site, int]
+
+
+class _MutatedRun(Run):
+    def __init__(self, changes: dict[Site, Compute]) -> None:
+        super().__init__()
+        self._changes = changes
+
+    def results(self, step: Step) -> list[Array]:
+        change = self._changes.get(step.site)
+        return super().results(step) if change is None else [np.array(x) for x in change(step)]
+
+
+class _OtherGeluRun(Run):
+    def gelu_form(self, form: str) -> str:
+        return "tanh" if form == "none" else "none"
+
+
+class _Survey(Run):
+    """Lists the mutations that apply to a function."""
+
+    def __init__(self, formats: Collection[str]) -> None:
+        super().__init__()
+        self._formats, self._seen = formats, set[Site]()
+        # By place and words. A place is one step, or a whole expression together with its gradient.
+        self.changes: dict[tuple[object, str], tuple[_Change, str, dict[Site, Compute]]] = {}
+        self.constants: dict[object, _Constant] = {}
+        self.gelus: dict[str, str] = {}
+        self._gelu = ""
+
+    def gelu_form(self, form: str) -> str:
+        self._gelu = form
+        return form
+
+    def results(self, step: Step) -> list[Array]:
+        results, site = super().results(step), step.site
+        if self._gelu:
+            self.gelus.setdefault(self._gelu, _place(step))
+        if site in self._seen or not results or not results[0].size or is_complex(results[0].dtype):
+            return results
+        self._seen.add(site)
+        places = {site: _place(step), (site.line, site.columns): _place(step)}
+        for change in _changes(step, results[0], self._formats):
+            for key, place in places.items():
+                self.changes.setdefault((key, change.words), (change, place, {}))[2][site] = change.compute
+        for number, operand in enumerate(step.operands):
+            if _is_fittable(step, number) and not is_integer(results[0].dtype):
+                for key, place in {**places, None: _place(step)}.items():
+                    constant = self.constants.setdefault(
+                        (key, operand.data), _Constant(operand.data, place, {})
+                    )
+                    constant.uses[site] = number
+        return results
+
+
+class MutationSearch:
+    """`upstream` names the inputs that are upstream gradients."""
+
+    def __init__(self, function: TracedFunction, upstream: Collection[str]) -> None:
+        self._function, self._kept, self._kept_bytes = function, dict[object, Tensors](), 0
+        narrow = [name for name in _NARROW if any(x.dtype.name == name for x in function.inputs.values())]
+        survey = _Survey(narrow or _NARROW)
+        function.evaluate(survey)
+        # A change to a whole expression is listed again only if that has more steps than one.
+        distinct = {
+            (x.words, *sites): (x, place, sites) for x, place, sites in reversed(survey.changes.values())
+        }
+        mutations = [
+            _Mutation(x.cause, f"{x.words}, {place}", x.cost, partial(_MutatedRun, sites))
+            for x, place, sites in reversed(distinct.values())
+        ]
+        for form, place in survey.gelus.items():
+            other = "the tanh form of GELU" if form == "none" else "the exact GELU"
+            mutations.append(_Mutation("formula", f"{other}, {place}", 0, _OtherGeluRun))
+        mutations += _input_mutations(function.inputs, upstream)
+        self._mutations = sorted(mutations, key=lambda mutation: mutation.cost)
+        self._constants = list({tuple(x.uses): x for x in survey.constants.values()}.values())
+
+    def likeliest(self, name: str, elements: Elements) -> Hypothesis | None:
+        """The mutation that best reproduces these elements of the output `name`, if any does."""
+        self._runs_left = max(_FEWEST_RUNS, _MOST_WORK // max(self._function.work, 1))
+        found = [x for x in self._hypotheses(name, elements) if _reproduces(elements, x)]
+        return min(found, key=lambda x: description_length(elements, x), default=None)
+
+    def _hypotheses(self, name: str, elements: Elements) -> Iterator[Hypothesis]:
+        def mutated(mutations: list[_Mutation]) -> Iterator[Hypothesis]:
+            for x in mutations:
+                prediction = self._predict(id(x), x.make_run(), x.inputs, name, elements)
+                if prediction is not None:
+                    yield _hypothesis(x.cause, x.clause, prediction, x.cost, elements)
+
+        # The likeliest mistakes come first, since a large function has time for only some.
+        yield from mutated([x for x in self._mutations if x.cost <= 2])
+        for constant in self._constants:
+            yield from self._fitted(constant, name, elements)
+        yield from mutated([x for x in self._mutations if x.cost > 2])
+
+    def _predict(
+        self, key: object, run: Run, inputs: Tensors | None, name: str, elements: Elements
+    ) -> Array | None:
+        outputs = self._kept.get(key)
+        if outputs is None:
+            if self._runs_left <= 0:
+                return None
+            self._runs_left -= 1
+            outputs = {
+                name: value.data for name, value in self._function.try_to_evaluate(run, inputs).items()
+            }
+            self._kept_bytes += sum(x.nbytes for x in outputs.values())
+            if self._kept_bytes <= _MOST_KEPT_BYTES:
+                self._kept[key] = outputs
+        if name not in outputs or outputs[name].shape != self._function.outputs[name].shape:
+            return None
+        return np.asarray(outputs[name].flat[elements.numbers], np.float64)
+
+    def _fitted(self, constant: _Constant, name: str, elements: Elements) -> Iterator[Hypothesis]:
+        """Finds the constant's value in the kernel by the secant method, and then rounds it."""
+
+        def predict(value: float) -> Array | None:
+            changes: dict[Site, Compute] = {x: partial(_replaced, n, value) for x, n in constant.uses.items()}
+            return self._predict((id(constant), value), _MutatedRun(changes), None, name, elements)
+
+        value, current = constant.value, elements.reference
+        other = value * (1 + 2.0**-10)
+        for _ in range(_FITTING_STEPS):
+            nearby = predict(other)
+            # A constant that only scales the output says no more than the cause `scaled` does.
+            if nearby is None or _factor(elements, nearby) is not None:
+                return
+            slope = (nearby - current) / (other - value)
+            if _misfit(elements, nearby) < _misfit(elements, current):
+                value, current = other, nearby
+            step = least_squares_slope(elements, slope, current)
+            if not np.isfinite(step) or not _misfit(elements, current + step * slope) < 0.9 * _misfit(
+                elements, current
+            ):
+                break
+            # Few constants change their sign, and many, such as a base, act through their logarithm.
+            other = value + step if step / value > -1 else value / 16
+        if abs(value / constant.value - 1) <= 2.0**-9 and value in (constant.value, other):
+            return
+        for digits in (1, 2, 3, 6):
+            rounded = float(f"{value:.{digits}g}")
+            if rounded != constant.value and (prediction := predict(rounded)) is not None:
+                clause = f"{_in_place_of(rounded, constant.value)}, {constant.place}"
+                yield _hypothesis("formula", clause, prediction, FITTED_COST + 2 * (digits - 1), elements)
+
+
+def _hypothesis(cause: str, words: str, prediction: Array, cost: float, elements: Elements) -> Hypothesis:
+    factor = _factor(elements, prediction)
+    if factor is not None and cost > 0:
+        clause = f"the output is the reference times {format_number(factor, 5)}, as it is with {words}"
+        return Hypothesis("scaled", clause, prediction, cost)
+    return Hypothesis(cause, f"the output matches the reference with {words}", prediction, cost)
+
+
+def _factor(elements: Elements, prediction: Array) -> float | None:
+    """The factor by which the prediction differs from the reference, if that is all."""
+    usable = np.isfinite(elements.reference) & (elements.reference != 0)
+    ratios = prediction[usable] / elements.reference[usable]
+    if ratios.size < 2:
+        return None
+    factor = float(np.median(ratios))
+    return factor if np.mean(np.abs(ratios - factor) <= 1e-6 * abs(factor - 1)) > 0.99 else None
+
+
+def _misfit(elements: Elements, prediction: Array) -> float:
+    """The mean square of what the prediction leaves, in allowances."""
+    residual = np.where(elements.block.finite, (elements.actual - prediction) / elements.allowance, 0.0)
+    return float(np.mean(np.fmin(residual * residual, 1e60)))
+
+
+def _reproduces(elements: Elements, hypothesis: Hypothesis) -> bool:
+    """Beside `explains`, accepts a prediction of a fault that is only a few times the noise."""
+    if not hypothesis.prediction.any():
+        return False
+    if explains(elements, hypothesis):
+        return True
+    change = hypothesis.prediction - elements.reference
+    return bool(
+        len(elements) >= 32
+        and _misfit(elements, hypothesis.prediction)
+        < min(0.4 * _misfit(elements, elements.reference), 1 / 32)
+        and abs(least_squares_slope(elements, change, elements.reference) - 1) < 0.15
+    )
+
+
+def _place(step: Step) -> str:
+    line, within = step.site.line, step.part_of.removeprefix("native_").replace("_backward", "")
+    within = "scaled_dot_product_attention" if "attention" in within else within.removesuffix("_data")
+    words = [f"in {within}"] if within else []
+    if step.site.gradient:
+        words = [f"in the gradient of {within}" if within else "in the gradient"]
+    if line:
+        words.append(f"{'of' if step.site.gradient and not within else 'on'} {line}")
+    return " ".join(words) or f"in {step.name}"
+
+
+def _input_mutations(inputs: Tensors, upstream: Collection[str]) -> Iterator[_Mutation]:
+    for name, x in inputs.items():
+        if name in upstream and x.size:
+            wrong = {f"ones for {name}: the upstream gradient is ignored": np.ones_like(x)}
+            if x.size > 1:
+                wrong[f"the first value of the upstream gradient {name} used for all"] = x.flat[:1]
+            if x.ndim > 1:
+                wrong[f"the first row of the upstream gradient {name} used for all"] = x[(0,) * (x.ndim - 1)]
+            for words, values in wrong.items():
+                yield _Mutation(
+                    "formula", words, 0, inputs={**inputs, name: np.broadcast_to(values, x.shape)}
+                )
+        elif x.dtype.kind == "f" and x.itemsize > 2:
+            for dtype in _NARROW:
+                rounded = x.astype(DTYPES[dtype]).astype(x.dtype)
+                yield _Mutation(
+                    "low_precision", f"{name} rounded to {dtype}", 3, inputs={**inputs, name: rounded}
+                )
+
+
+def _changes(step: Step, result: Array, formats: Collection[str]) -> Iterator[_Change]:
+    """The mistakes that a kernel could make in this step."""
+    for number, operand in enumerate(step.operands):
+        if operand.is_constant:
+            yield from _constant_changes(step, number)
+        elif operand.data.dtype == bool and step.name in ("where", "masked_fill", "mul"):
+            yield from _mask_changes(number, operand.data)
+        elif step.kind is Kind.ARITHMETIC and not is_integer(result.dtype):
+            yield from _operand_changes(step, number)
+    if step.name in ("lt", "le", "gt", "ge"):
+        other = {"lt": np.less_equal, "le": np.less, "gt": np.greater_equal, "ge": np.greater}[step.name]
+        yield _Change("formula", "the comparison off by one", lambda x: [other(*x.arguments)])
+    if is_integer(result.dtype):
+        return
+    tensors = [x.data for x in step.operands if not x.is_constant]
+    is_unary = len(tensors) == 1 and tensors[0].shape == result.shape and not step.operands[0].is_constant
+    if is_unary and (step.kind in (Kind.FUNCTION, Kind.KINK) or step.name in ("neg", "tril", "triu")):
+        yield _Change("formula", f"{step.name} left out", lambda x: x.arguments[:1], 3)
+    if step.name in _LOOKALIKES:
+        name, function = _LOOKALIKES[step.name]
+        yield _Change("formula", f"{name} in place of {step.name}", lambda x: [function(x.arguments[0])], 3)
+    if step.kind in (Kind.SUM, Kind.MATMUL):
+        yield from _sum_changes(step)
+    if step.kind not in (Kind.MOVE, Kind.THRESHOLD, Kind.KINK, Kind.ORDER):
+        yield from _precision_changes(step, formats)
+
+
+def _constant_changes(step: Step, number: int) -> Iterator[_Change]:
+    value = step.arguments[number]
+    if isinstance(value, bool | complex) or not np.isfinite(value):
+        return
+    if step.kind is Kind.ARITHMETIC:
+        neutral = 0 if step.name in ("add", "sub") else 1
+        if value != neutral:
+            words = f"the constant {format_number(value, 6)} left out"
+            yield _Change("formula", words, partial(_replaced, number, neutral))
+    if step.name == "div" and number == 1 and value > 2 and value % 1 == 0:
+        yield _Change("formula", "n - 1 in place of n", partial(_replaced, number, value - 1), 0)
+        yield _Change("formula", "n in place of n - 1", partial(_replaced, number, value + 1), 0)
+    elif isinstance(value, int) and not any(x.is_float for x in step.operands):
+        for other in (value - 1, value + 1):
+            yield _Change("formula", _in_place_of(other, value), partial(_replaced, number, other))
+
+
+def _operand_changes(step: Step, number: int) -> Iterator[_Change]:
+    noun, which = _NOUNS[step.name], ("first", "second")[number]
+    if step.name in ("mul", "div"):
+        part = f"{which} factor" if step.name == "mul" else ("numerator", "denominator")[number]
+        yield _Change("formula", f"the {part} of a {noun} left out", partial(_filled, number, 1), 4)
+    elif np.min(step.arguments[number], initial=0) < -1e4:
+        yield _Change("formula", "the mask left out", partial(_filled, number, 0))
+    else:
+        yield _Change("missing_term", f"the {which} term of the {noun} left out", partial(_filled, number, 0))
+        yield _Change(
+            "formula", f"the wrong sign for the {which} term of the {noun}", partial(_negated, number), 4
+        )
+
+
+def _mask_changes(number: int, mask: Array) -> Iterator[_Change]:
+    for value in (False, True):
+        yield _Change(
+            "formula", f"the mask taken as all {str(value).lower()}", partial(_filled, number, value)
+        )
+    for shift, way in ((1, "earlier"), (-1, "later")) if mask.ndim and mask.shape[-1] > 1 else ():
+        yield _Change("formula", f"the mask off by one, to {way} positions", partial(_shifted, number, shift))
+
+
+def _sum_changes(step: Step) -> Iterator[_Change]:
+    length, noun = _terms(step).size, _NOUNS["matmul"] if step.kind is Kind.MATMUL else step.name
+    if length < 2:
+        return
+    if step.name == "mean":
+        yield _Change("formula", "n - 1 in place of n", partial(_scaled, length / (length - 1)), 0)
+        yield _Change("formula", "a sum in place of the mean", partial(_scaled, length), 4)
+    for lost in sorted({1, *(length % tile or tile for tile in _TILES if tile < length)}):
+        words = f"the last {counted(lost, 'term')} of {length:,} left out of the {noun}"
+        yield _Change("missing_term", words, partial(_only_terms, 0, length - lost), 5)
+    yield _Change(
+        "missing_term", f"the first term left out of the {noun}", partial(_only_terms, 1, length), 5
+    )
+    for tile in (tile for tile in _TILES if tile < length):
+        start = length - (length % tile or tile)
+        for which, span in (("first", (0, tile)), ("last", (start, length))):
+            words = f"only the {which} {counted(span[1] - span[0], 'term')} of {length:,} in the {noun}"
+            yield _Change("missing_term", words, partial(_only_terms, *span), 7)
+
+
+def _precision_changes(step: Step, formats: Collection[str]) -> Iterator[_Change]:
+    noun = _NOUNS.get("matmul" if step.kind is Kind.MATMUL else step.name, step.name)
+    if step.nominal.itemsize == 2:
+        if step.kind is Kind.CAST:
+            truncate = partial(_with_results, partial(_truncated, FORMATS[step.nominal]))
+            yield _Change("rounding", f"the cast truncating to {step.nominal.name}", truncate, 6)
+        return
+    for name in formats if step.kind is not Kind.CAST else ():
+        narrow = partial(_with_results, partial(_rounded, _NARROW[name]))
+        yield _Change("low_precision", f"the {noun} rounded to {name}", narrow, 6)
+    if step.kind is Kind.MATMUL:
+        ways = {f"rounded to {name}": partial(_rounded, _NARROW[name]) for name in formats}
+        ways |= {"rounded to tf32": partial(_rounded, _TF32), "truncated to tf32": partial(_truncated, _TF32)}
+        for words, change in ways.items():
+            yield _Change(
+                "low_precision", f"the operands of the {noun} {words}", partial(_with_operands, change), 3
+            )
+
+
+def _is_fittable(step: Step, number: int) -> bool:
+    value = step.arguments[number]
+    is_number = type(value) in (int, float) and value != 0 and np.isfinite(value)
+    return bool(is_number and step.kind in (Kind.ARITHMETIC, Kind.FUNCTION, Kind.KINK))
+
+
+def _in_place_of(value: float, original: float) -> str:
+    return f"{format_number(value, 6)} in place of {format_number(original, 6)}"
+
+
+def _changed(number: int, change: Callable[[Any], Any], step: Step) -> list[Array]:
+    arguments = step.arguments
+    arguments[number] = change(arguments[number])
+    return step.compute(arguments)
+
+
+def _replaced(number: int, value: float, step: Step) -> list[Array]:
+    return _changed(number, lambda _: value, step)
+
+
+def _filled(number: int, value: float, step: Step) -> list[Array]:
+    return _changed(number, lambda x: np.full_like(x, value), step)
+
+
+def _negated(number: int, step: Step) -> list[Array]:
+    return _changed(number, lambda x: np.asarray(-x), step)
+
+
+def _shifted(number: int, shift: int, step: Step) -> list[Array]:
+    return _changed(number, lambda x: x.take(np.arange(x.shape[-1]) + shift, -1, mode="clip"), step)
+
+
+def _scaled(factor: float, step: Step) -> list[Array]:
+    return _with_results(lambda x: x * factor, step)
+
+
+def _with_results(change: Callable[[Array], Array], step: Step) -> list[Array]:
+    return [x if is_integer(x.dtype) else change(x) for x in step.compute(step.arguments)]
+
+
+def _with_operands(change: Callable[[Array], Array], step: Step) -> list[Array]:
+    return step.compute([change(x) for x in step.arguments])
+
+
+def _terms(step: Step) -> Array:
+    """The number of each term in its sum, in a shape that broadcasts to the step's first operand."""
+    shape = step.arguments[0].shape
+    axes = {axis % len(shape) for axis in ((-1,) if step.kind is Kind.MATMUL else step.axes)}
+    sizes = [size if axis in axes else 1 for axis, size in enumerate(shape)]
+    return np.arange(np.prod(sizes, dtype=int)).reshape(sizes)
+
+
+def _only_terms(start: int, stop: int, step: Step) -> list[Array]:
+    terms = _terms(step)
+    return _changed(0, lambda x: np.where((terms >= start) & (terms < stop), x, 0), step)
+
+
+def _rounded(form: FloatFormat, values: Array) -> Array:
+    return np.where(np.isfinite(values), values + rounding_error(values, form), values)
+
+
+def _truncated(form: FloatFormat, values: Array) -> Array:
+    step = spacing(values, form)
+    return np.where(np.isfinite(values), np.trunc(values / step) * step, values)

@@ -1,0 +1,194 @@
+"""Checks all the outputs of a plan against a function, which gives their references in one go."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ulpwatch.error_model.precision import Precision
+from ulpwatch.errors import NoVerdictError
+from ulpwatch.execution.check import (
+    CheckedOutput,
+    CheckedOutputs,
+    check_output,
+    is_diagnosing,
+    without_diagnosis,
+)
+from ulpwatch.function_reference import Estimates, FunctionReference
+from ulpwatch.guards import bit_patterns
+from ulpwatch.kernel_calls import UpstreamLayout
+from ulpwatch.plan import Plan
+from ulpwatch.reference import Reference
+from ulpwatch.report.model import Finding, Report, Verdict
+from ulpwatch.rules.auto import Auto
+from ulpwatch.rules.closeness import NoCheck
+from ulpwatch.tensors.dtypes import Array, Tensors
+from ulpwatch.tensors.layout import TensorType
+from ulpwatch.tracing.steps import UnmodelledError
+
+# A pass needs only a rough tolerance. A failure that a rough one could have caused is judged again.
+_FEW_SAMPLES = 16
+_MANY_SAMPLES = 64
+_CLEAR_FAILURE = 4
+# Errors that use less than this share of a declaration's limit are too small to come from that arithmetic.
+_LEAST_TYPICAL_SHARE = 0.08
+_LAYOUTS = {
+    "strided": "a strided one, which a transposed or sliced output gets",
+    "expanded": "an expanded one, with strides of 0, which sum().backward() gives",
+}
+
+
+def check_function(
+    plan: Plan,
+    function: FunctionReference,
+    actuals: Tensors,
+    precision: Precision,
+    given: Tensors | None = None,
+) -> CheckedOutputs:
+    """`given` holds auxiliary tensors that the user supplied, such as `bound`."""
+    derives = derives_tolerance(plan)
+
+    def judged(name: str, estimates: Estimates) -> CheckedOutput:
+        output, estimate = plan.outputs[name], estimates.outputs[name]
+        rules = [x.with_spread(estimate.spread) if isinstance(x, Auto) else x for x in output.rules]
+        sizes = {"noise": estimate.noise} if derives else {}
+        if estimate.tie_noise.any():
+            sizes |= {
+                "noise.ties": estimate.tie_noise,
+                "noise.arithmetic": estimate.noise - estimate.tie_noise,
+            }
+        if estimate.usual_size:
+            sizes["usual_size"] = np.asarray(estimate.usual_size)
+        aux_tensors = {key: np.broadcast_to(x, estimate.expected.shape) for key, x in sizes.items()}
+        reference = Reference(estimate.expected, rules, {**aux_tensors, **(given or {})})
+        checked = check_output(plan, output, actuals[name], {}, reference, partial(function.explain, name))
+        report = (
+            checked.report.with_warning("opaque", estimates.caveat) if estimates.caveat else checked.report
+        )
+        return checked._replace(report=report)
+
+    try:
+        with without_diagnosis():
+            estimates = function.estimate(actuals, precision, _FEW_SAMPLES if derives else 0)
+            checked = {name: judged(name, estimates) for name in plan.outputs}
+            if any(_is_doubtful(output.report, estimates) for output in checked.values()):
+                estimates = function.estimate(actuals, precision, _MANY_SAMPLES)
+                checked = {name: judged(name, estimates) for name in plan.outputs}
+    except UnmodelledError as error:
+        return without_verdict(plan, actuals, str(error))
+    failed = [name for name, output in checked.items() if output.report.failed and is_diagnosing()]
+    checked |= {name: judged(name, estimates) for name in failed}
+    unexplained = [name for name in failed if checked[name].report.findings[0].cause == "unknown"]
+    for words, declared in _declarations(precision, actuals) if derives else ():
+        if not unexplained:
+            break
+        try:
+            estimates = function.estimate({x: actuals[x] for x in unexplained}, declared, _FEW_SAMPLES)
+        except (NoVerdictError, UnmodelledError):
+            # The function may refuse values that are this noisy. The failure stands.
+            break
+        with without_diagnosis():
+            explained = [name for name in unexplained if _is_typical(judged(name, estimates).report)]
+        message = f"It passes with the precision {words}, and its errors are of the size that this gives."
+        for name in explained:
+            unexplained.remove(name)
+            report = replace(checked[name].report, findings=[Finding("low_precision", message)])
+            checked[name] = checked[name]._replace(report=report)
+    return checked
+
+
+def derives_tolerance(plan: Plan) -> bool:
+    return any(isinstance(rule, Auto) for output in plan.outputs.values() for rule in output.rules)
+
+
+def check_upstream_layouts(
+    checked: CheckedOutputs,
+    tensors: Tensors,
+    upstream: Collection[str],
+    run_kernel: Callable[[Tensors, UpstreamLayout], Tensors],
+    check: Callable[[Tensors, Tensors], CheckedOutputs],
+) -> CheckedOutputs:
+    """Adds to a check that has not failed the gradients that only a strided or expanded upstream one spoils.
+
+    `upstream` names the upstream gradients among `tensors`. `check` takes those and a kernel's outputs.
+    """
+    if all(tensors[name].size < 2 for name in upstream):
+        return checked
+    repeated = {
+        **tensors,
+        **{name: np.resize(tensors[name].flat[:1], tensors[name].shape) for name in upstream},
+    }
+    trials: dict[UpstreamLayout, tuple[Tensors, Tensors]] = {
+        "strided": (tensors, {name: output.actual for name, output in checked.items()}),
+        "expanded": (repeated, run_kernel(repeated, "contiguous")),
+    }
+    for layout, (given, contiguous) in trials.items():
+        actuals = run_kernel(given, layout)
+        # The very bits that a contiguous copy gives need no reference of their own.
+        if all(same_bits(actual, contiguous[name]) for name, actual in actuals.items()):
+            continue
+        with without_diagnosis():
+            failed = {name: x for name, x in check(given, actuals).items() if x.report.failed}
+        message = (
+            f"It is right for a contiguous upstream gradient, but wrong for {_LAYOUTS[layout]}. The backward "
+            "pass must follow the strides, or call contiguous()."
+        )
+        if failed:
+            findings = [Finding("strides", message)]
+            return checked | {
+                n: x._replace(report=replace(x.report, findings=findings)) for n, x in failed.items()
+            }
+    return checked
+
+
+def same_bits(first: Array, second: Array) -> bool:
+    return TensorType.of(first) == TensorType.of(second) and np.array_equal(
+        bit_patterns(first), bit_patterns(second)
+    )
+
+
+def without_verdict(plan: Plan, actuals: Tensors, reason: str) -> CheckedOutputs:
+    """Reports that neither pass nor fail, since there is no reference to compare with."""
+    checked = {}
+    for name, output in plan.outputs.items():
+        nothing = replace(plan, selection=plan.selection.model_copy(update={"elements_to_validate": 0}))
+        report = check_output(
+            nothing, output, actuals[name], {}, Reference(actuals[name], [NoCheck()], {})
+        ).report
+        checks = [rule.verdict(None, None, None, 0, unchecked=reason) for rule in output.rules]
+        checked[name] = CheckedOutput(
+            replace(report, checks=checks, warnings=[], sampling=None), actuals[name], None
+        )
+    return checked
+
+
+def _auto(report: Report) -> Verdict | None:
+    return next((check for check in report.checks if check.rule == "auto"), None)
+
+
+def _is_doubtful(report: Report, estimates: Estimates) -> bool:
+    verdict = _auto(report)
+    if verdict is None or verdict.passed or verdict.value is None or verdict.limit is None:
+        return False
+    return estimates.has_choices or verdict.value < _CLEAR_FAILURE * verdict.limit
+
+
+def _declarations(precision: Precision, actuals: Tensors) -> Iterator[tuple[str, Precision]]:
+    """Less precise arithmetic that the kernel may have, the most precise first."""
+    own = {x.dtype.name for x in actuals.values()} & {"float16", "bfloat16"}
+    dtypes = sorted(own or {"float16", "bfloat16"}, reverse=True)
+    changes = [] if own else [("fast_math", True), ("inputs", "tf32")]
+    changes += [(key, dtype) for key in ("intermediates", "accumulate") for dtype in dtypes]
+    for key, value in changes:
+        if not getattr(precision, key):
+            yield f"{key} = {'true' if value is True else value}", precision.model_copy(update={key: value})
+
+
+def _is_typical(report: Report) -> bool:
+    """Whether the output passed, with errors that the tolerance was needed for."""
+    verdict = _auto(report)
+    if verdict is None or not verdict.passed:
+        return False
+    tests = {test["test"]: test for test in verdict.details["tests"] if test["limit"]}
+    return "rms" in tests and bool(tests["rms"]["value"] > _LEAST_TYPICAL_SHARE * tests["rms"]["limit"])

@@ -1,0 +1,307 @@
+"""Checks tensors, or a kernel that can be called, against a function in this process."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ulpwatch.diagnose.causes.buffers import prepend_findings
+from ulpwatch.error_model.precision import Precision
+from ulpwatch.errors import InputError, MismatchError, within
+from ulpwatch.execution.check import CheckedOutputs
+from ulpwatch.execution.function_check import (
+    check_function,
+    check_upstream_layouts,
+    same_bits,
+    without_verdict,
+)
+from ulpwatch.function_reference import LocalReference
+from ulpwatch.kernel_calls import (
+    UpstreamLayout,
+    as_torch,
+    call_by_name,
+    differentiable_outputs,
+    gradient_name,
+    gradients,
+    is_torch,
+    laid_out,
+    named_outputs,
+    upstream_gradient,
+    with_backward,
+)
+from ulpwatch.plan import Operand, OutputPlan, Plan
+from ulpwatch.report.model import Finding
+from ulpwatch.rules import resolve_checks
+from ulpwatch.rules.base import CheckContext
+from ulpwatch.scan.judge import check_comparable
+from ulpwatch.scan.sampling import Selection
+from ulpwatch.tensors.convert import as_array
+from ulpwatch.tensors.dtypes import Array, Tensors, widen
+from ulpwatch.tensors.layout import TensorType
+from ulpwatch.tracing.function import TracedFunction
+from ulpwatch.tracing.steps import UnmodelledError
+
+# Marks, among a traced function's results, an input as the function left it.
+_AFTER = "after the call: "
+
+
+class KernelCall(NamedTuple):
+    """What one call of a kernel gave."""
+
+    # The outputs, and then the gradients.
+    outputs: dict[str, Array]
+    # The inputs that it changed, as it left them.
+    changed: dict[str, Array]
+    # The upstream gradients, by the name of their output.
+    upstream: dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """The arguments of a kernel and its reference."""
+
+    # As the user gave them, and as arrays.
+    given: dict[str, Any]
+    arrays: dict[str, Array]
+    params: dict[str, Any]
+
+    @classmethod
+    def of(cls, inputs: object, params: object) -> "Arguments":
+        """An input that is a plain number, a text or None is passed on as a param."""
+        if not isinstance(inputs, Mapping):
+            raise InputError('expected tensors by name, as in {"a": a, "b": b}', "inputs")
+        if not isinstance(params, Mapping | None):
+            raise InputError('expected values by name, as in {"eps": 1e-6}', "params")
+        if both := inputs.keys() & (params or {}).keys():
+            raise InputError("an input has this name too", f"params.{min(both)}")
+        every = {**inputs, **(params or {})}
+        given = {
+            name: x
+            for name, x in every.items()
+            if hasattr(x, "__dlpack__") or (name in inputs and not isinstance(x, int | float | str | None))
+        }
+        arrays = {name: _array(f"inputs.{name}", x) for name, x in given.items()}
+        return cls(given, arrays, {name: x for name, x in every.items() if name not in given})
+
+    @property
+    def requiring_grad(self) -> list[str]:
+        return [name for name, x in self.given.items() if is_torch(x) and x.requires_grad]
+
+    @property
+    def leaves(self) -> list[str]:
+        """The inputs whose gradients are checked."""
+        floats = [name for name, x in self.arrays.items() if x.dtype.kind not in "iub"]
+        if not floats:
+            raise InputError("there is no floating-point input to differentiate by", "backward")
+        return self.requiring_grad or floats
+
+
+@dataclass(frozen=True)
+class FunctionCheck:
+    reference: Callable[..., Any]
+    arguments: Arguments
+    precision: Precision
+    checks: Sequence[Mapping[str, Any]] | None
+    selection: Selection
+
+    def of_outputs(self, actual: object) -> CheckedOutputs:
+        outputs = {name: _array("actual", x) for name, x in named_outputs(actual).items()}
+        return self._checked(KernelCall(outputs, {}, {}), may_update=False)
+
+    def of_kernel(self, kernel: Callable[..., Any], backward: bool) -> CheckedOutputs:
+        call = call_kernel(kernel, self.arguments, "contiguous" if backward else None)
+        checked = self._checked(call, may_update=True)
+        if any(output.report.failed for output in checked.values()):
+            return checked
+
+        def run_kernel(upstream: Tensors, layout: UpstreamLayout) -> Tensors:
+            try:
+                return call_kernel(kernel, self.arguments, layout, upstream).outputs
+            except Exception as error:
+                error.add_note(f"The upstream gradient was {layout}, as autograd's may be.")
+                raise
+
+        def check(upstream: Tensors, actuals: Tensors) -> CheckedOutputs:
+            return self._checked(KernelCall({**actuals}, {}, {**upstream}), may_update=False)
+
+        return check_upstream_layouts(checked, call.upstream, call.upstream, run_kernel, check)
+
+    def _checked(self, call: KernelCall, may_update: bool) -> CheckedOutputs:
+        upstream = {gradient_name(name): x for name, x in call.upstream.items()}
+        try:
+            function = self._traced(call.upstream)
+        except UnmodelledError as error:
+            actuals = call.outputs or call.changed
+            return without_verdict(self._plan(actuals), actuals, str(error))
+        returned = [name for name in function.outputs if not name.startswith(_AFTER)]
+        _require_same_names(call.outputs, returned)
+        inputs = self.arguments.arrays
+        updated = [x for x in inputs if not _same_values(function.outputs[_AFTER + x], inputs[x])]
+        # A reference may also change an input only to save memory, which a kernel need not copy.
+        judged = updated if may_update and (call.changed or not returned) else []
+        actuals = call.outputs | {_AFTER + name: call.changed.get(name, inputs[name]) for name in judged}
+        if not actuals:
+            raise InputError("the reference returns nothing, so there is nothing to check")
+        for name, actual in actuals.items():
+            with within(name.removeprefix(_AFTER) if len(actuals) > 1 else "actual"):
+                check_comparable(
+                    TensorType.of(actual), TensorType.of(function.outputs[name]), "the reference"
+                )
+        checked = check_function(
+            self._plan(actuals), LocalReference(function, upstream), actuals, self.precision
+        )
+        checked = {_part_name(name, returned): output for name, output in checked.items()}
+        if may_update and updated and not judged:
+            first, message = next(iter(checked)), f"The reference changes {', '.join(updated)} in place."
+            report = checked[first].report.with_warning("in_place", f"{message} The kernel does not.")
+            checked[first] = checked[first]._replace(report=report)
+        return with_modified_inputs(checked, [name for name in call.changed if name not in updated])
+
+    def _plan(self, actuals: Tensors) -> Plan:
+        outputs = {}
+        for name, actual in actuals.items():
+            operand = Operand.of(actual)
+            rules = resolve_checks(self.checks, CheckContext(operand.type.dtype, traced=True))
+            outputs[name] = OutputPlan(operand, None, rules)
+        return Plan(inputs={}, outputs=outputs, selection=self.selection)
+
+    def _traced(self, upstream: Tensors) -> TracedFunction:
+        """Tries the inputs' own framework first. A NumPy reference may also check a PyTorch kernel."""
+        arguments = self.arguments
+
+        def forward(tensors: dict[str, Any]) -> Mapping[str, Any]:
+            results = named_outputs(call_by_name(self.reference, tensors, arguments.params))
+            return results | {_AFTER + name: x.detach() if is_torch(x) else x for name, x in tensors.items()}
+
+        def traced(framework: str) -> TracedFunction:
+            if not upstream:
+                return TracedFunction(
+                    forward, arguments.arrays, framework, arguments.requiring_grad, self.reference
+                )
+            inputs = arguments.arrays | {gradient_name(name): x for name, x in upstream.items()}
+            both = with_backward(forward, arguments.leaves, upstream)
+            return TracedFunction(both, inputs, framework, arguments.leaves, self.reference)
+
+        names = _global_modules(self.reference)
+        if any(map(is_torch, arguments.given.values())):
+            return traced("numpy" if names == {"numpy"} and not upstream else "torch")
+        return traced("torch" if names == {"torch"} or upstream else "numpy")
+
+
+def call_kernel(
+    kernel: Callable[..., Any],
+    arguments: Arguments,
+    layout: UpstreamLayout | None = None,
+    upstream: Tensors | None = None,
+) -> KernelCall:
+    """Calls the kernel on copies of the inputs. With a `layout`, its backward pass runs too."""
+    tensors = {name: _copy(x, arguments.arrays[name]) for name, x in arguments.given.items()}
+    if layout is None:
+        tensors |= {name: tensors[name].requires_grad_() for name in arguments.requiring_grad}
+        outputs = named_outputs(call_by_name(kernel, tensors, arguments.params))
+        return KernelCall(_arrays(outputs), _changed(tensors, arguments.arrays), {})
+    if not all(map(is_torch, tensors.values())):
+        raise InputError(
+            "the inputs must be PyTorch tensors, since autograd runs the backward pass", "backward"
+        )
+    import torch
+
+    with torch.inference_mode(False), torch.enable_grad():
+        leaves = {name: _copy(tensors[name]).requires_grad_() for name in arguments.leaves}
+        # Copies, since autograd refuses to change a leaf in place.
+        tensors = {name: _copy(leaves.get(name, x), detach=False) for name, x in tensors.items()}
+        outputs = named_outputs(call_by_name(kernel, tensors, arguments.params))
+        # Read now, since some backward passes reuse the output's memory.
+        arrays = _arrays(outputs)
+        handed, before = {}, {}
+        for name in differentiable_outputs(outputs, "kernel"):
+            values = (upstream or {}).get(name)
+            if values is None:
+                values = upstream_gradient(name, arrays[name].shape, arrays[name].dtype.name)
+            handed[name] = laid_out(as_torch(values).to(outputs[name].device), layout)
+            before[name] = as_array(handed[name]).copy()
+        found = _arrays(gradients(outputs, handed, leaves))
+    if taken := (found.keys() | map(gradient_name, handed)) & (arrays.keys() | tensors.keys()):
+        raise InputError(f"a gradient needs the name {min(taken)}; rename that input or output", "backward")
+    overwritten = {gradient_name(name): x for name, x in _changed(handed, before).items()}
+    return KernelCall(arrays | found, _changed(tensors, arguments.arrays) | overwritten, before)
+
+
+def with_modified_inputs(checked: CheckedOutputs, names: list[str]) -> CheckedOutputs:
+    """Fails the first output if the kernel changed these inputs, which its reference does not."""
+    if not names:
+        return checked
+    first, output = next(iter(checked.items()))
+    findings = [
+        Finding("input_modified", f"The kernel changed {x}, which the reference does not.") for x in names
+    ]
+    report = prepend_findings(replace(output.report, modified_inputs=names), findings)
+    return checked | {first: output._replace(report=report)}
+
+
+def _global_modules(function: Any) -> set[str]:
+    """Which of NumPy and PyTorch a function's own code names."""
+    code, found = getattr(function, "__code__", None), set()
+    if hasattr(function, "forward") or getattr(function, "__module__", "").startswith("torch"):
+        return {"torch"}
+    cells = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+    for value in [*cells, *(function.__globals__.get(name) for name in (code.co_names if code else ()))]:
+        module = value.__name__ if isinstance(value, type(np)) else type(value).__module__
+        found.add(module.partition(".")[0])
+    return found & {"numpy", "torch"}
+
+
+def _part_name(name: str, returned: Collection[str]) -> str:
+    """An input that is updated in place gives its name to its part, unless an output has it."""
+    plain = name.removeprefix(_AFTER)
+    return f"{plain} (in place)" if plain != name and plain in returned else plain
+
+
+def _require_same_names(actual: Collection[str], returned: Collection[str]) -> None:
+    if set(actual) != set(returned):
+        kernel, reference = (", ".join(names) or "nothing" for names in (actual, returned))
+        raise MismatchError(f"the kernel gives {kernel}, but the reference gives {reference}", "actual")
+
+
+def _copy(tensor: Any, array: Array | None = None, detach: bool = True) -> Any:
+    """A copy with the same strides, since a kernel may be wrong only for those."""
+    if is_torch(tensor):
+        source = tensor.detach() if detach else tensor
+        if 0 in source.stride() and source.numel():
+            distinct = source[tuple(slice(1 if stride == 0 else None) for stride in source.stride())]
+            return _copy(distinct, detach=detach).expand(source.shape)
+        try:
+            return source.new_empty_strided(source.shape, source.stride()).copy_(source)
+        except RuntimeError:
+            return source.clone()
+    if isinstance(tensor, np.ndarray):
+        return _copy_with_strides(tensor)
+    # Other libraries' tensors are immutable, or have no common way to be copied.
+    return tensor if hasattr(tensor, "__dlpack__") else np.array(array)
+
+
+def _copy_with_strides(array: Array) -> Array:
+    low, high = np.lib.array_utils.byte_bounds(array)
+    memory = np.zeros(high - low, np.uint8)
+    copy: Array = np.ndarray(array.shape, array.dtype, memory, array.ctypes.data - low, array.strides)
+    copy[...] = array
+    return copy
+
+
+def _array(field: str, value: object) -> Array:
+    with within(field):
+        return as_array(value)
+
+
+def _arrays(outputs: Mapping[str, Any]) -> dict[str, Array]:
+    return {name: np.array(_array(f"the kernel's {name}", x), order="K") for name, x in outputs.items()}
+
+
+def _changed(tensors: Mapping[str, Any], originals: Tensors) -> dict[str, Array]:
+    arrays = {name: as_array(x) for name, x in tensors.items()}
+    return {name: x for name, x in arrays.items() if not same_bits(x, originals[name])}
+
+
+def _same_values(first: Array, second: Array) -> bool:
+    return np.array_equal(widen(first), widen(second), equal_nan=True)

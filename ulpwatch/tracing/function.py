@@ -1,0 +1,324 @@
+"""A function with its inputs: its float64 outputs, and how far a correct kernel may be from them."""
+
+import inspect
+import re
+import zlib
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ulpwatch.error_model.precision import Arithmetic
+from ulpwatch.error_model.spread import DEVIATIONS, Spread, SpreadSampler
+from ulpwatch.tensors.dtypes import FORMATS, Array, Tensors, dtype_of, is_integer, part_dtype, widen
+from ulpwatch.tensors.rounding import round_to
+from ulpwatch.tracing import numpy_tensors
+from ulpwatch.tracing.noise import CHOICES, Baseline, NoisyRun
+from ulpwatch.tracing.steps import Kind, Line, Run, Site, Step, UnmodelledError, Value
+
+# Takes a framework's tensors by name, and returns others by name.
+Function = Callable[[dict[str, Any]], Mapping[str, Any]]
+# A sample that lies this many deviations out got there by a tie.
+_JUMP = 6
+_RANDOM_CALL = re.compile(r"[\w.]*\b(?:random|rng)\b[\w.]*(?:\(\)\.\w+)?")
+# What one step costs beside its elements, in elements.
+_STEP_OVERHEAD = 10_000
+
+
+class Estimate(NamedTuple):
+    """One output's reference, and its tolerance."""
+
+    # At a tie, this is the outcome that is nearest to the kernel's.
+    expected: Array
+    noise: Array
+    # The part of the noise that covers several ties at once.
+    tie_noise: Array
+    # None where errors are too coarse for statistics: in integers, and in float8.
+    spread: Spread | None
+    # The output's size for inputs like these, if it is so small that it may have cancelled. Otherwise 0.
+    usual_size: float
+
+
+class _ExactRun(Run):
+    """Notes what later runs need to know of the function."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.choices: dict[tuple[Site, int], list[Any]] = {}
+        self.opaque_steps: dict[str, None] = {}
+        self.untraced: list[int] = []
+        self.random: list[tuple[str, bytes]] = []
+        self.escaped = False
+        self.work = 0
+        self._visits: Counter[Site] = Counter()
+
+    def results(self, step: Step) -> list[Array]:
+        if step.kind in CHOICES:
+            copies = [x.data if x.is_constant else x.data.copy() for x in step.operands]
+            self.choices[step.site, self._visits[step.site]] = copies
+        self._visits[step.site] += 1
+        results = super().results(step)
+        if step.kind is Kind.OPAQUE and not all(is_integer(x.dtype) for x in results):
+            self.opaque_steps[step.name.strip("_")] = None
+        size = max(np.size(x) for x in (0, *step.arguments, *results))
+        length = step.arguments[0].shape[-1] if step.kind is Kind.MATMUL and results[0].size else 0
+        self.work += _STEP_OVERHEAD + size + (results[0].size * length // 32 if length else 0)
+        return results
+
+    def note_untraced(self, tensor: Array | None) -> None:
+        self.escaped |= tensor is None
+        if tensor is not None:
+            self.untraced.append(zlib.crc32(tensor.tobytes()))
+
+    def note_random(self, name: str, state: bytes) -> None:
+        self.random.append((name, state))
+
+
+class TracedFunction:
+    """Calls the function once, exactly. Whatever it raises is passed on.
+
+    `framework` is "numpy" or "torch". The inputs named in `requires_grad` start as leaves of autograd.
+    `source` is the user's own callable, for messages.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        inputs: Tensors,
+        framework: str,
+        requires_grad: Collection[str] = (),
+        source: object = None,
+    ) -> None:
+        self.inputs = inputs
+        self._function, self._framework, self._requires_grad = function, framework, requires_grad
+        self._source = source
+        self._exact, self._is_reproducible, self._refusal = _ExactRun(), False, ""
+        self.outputs = {name: value.data for name, value in self.evaluate(self._exact).items()}
+
+    def evaluate(self, run: Run, inputs: Tensors | None = None) -> dict[str, Value]:
+        values = {name: run.enter(Value.of_input(x)) for name, x in (inputs or self.inputs).items()}
+        with np.errstate(all="ignore"):
+            if self._framework == "numpy":
+                return numpy_tensors.evaluate(self._function, values, run)
+            from ulpwatch.tracing import torch_tensors
+
+            return torch_tensors.evaluate(self._function, values, run, self._requires_grad)
+
+    @property
+    def work(self) -> int:
+        """The cost of one run, as a number of element-wise operations."""
+        return self._exact.work
+
+    @property
+    def has_choices(self) -> bool:
+        return any(np.result_type(x).kind == "f" for xs in self._exact.choices.values() for x in xs)
+
+    @cached_property
+    def is_followed(self) -> bool:
+        """False if some values were computed from the inputs out of the tracer's sight."""
+        if self._exact.escaped or not self._exact.untraced:
+            return not self._exact.escaped
+        probe = _ExactRun()
+        self.try_to_evaluate(probe, self._rescaled_inputs(0.99))
+        return probe.untraced == self._exact.untraced
+
+    @property
+    def caveat(self) -> str:
+        """Says where the tolerance is only a rough one, if anywhere."""
+        if not self.is_followed:
+            return (
+                "Some of the reference computes outside its tensors, as a loop over elements or another "
+                "library does. It is treated as one opaque step, so its tolerance is looser."
+            )
+        names = ", ".join(self._exact.opaque_steps)
+        return names and f"The tolerance is looser for {names}: there is no model of its inner steps."
+
+    def require_reproducible(self) -> None:
+        """Raises UnmodelledError unless a second call gives the same outputs."""
+        if self._is_reproducible:
+            return
+        again = _ExactRun()
+        outputs = self.evaluate(again)
+        for (name, state), (_, other) in zip(self._exact.random, again.random, strict=False):
+            if state != other:
+                raise _not_reproducible(name)
+        for name, first in self.outputs.items():
+            if name not in outputs or not _nearly_equal(first, outputs[name].data):
+                raise _not_reproducible(_random_call(self._source))
+        self._is_reproducible = True
+
+    def estimate(self, actuals: Tensors, arithmetic: Arithmetic, samples: int) -> dict[str, Estimate]:
+        """The estimate for each of these outputs. A kernel's values only choose between a tie's outcomes."""
+        if not samples:
+            return {
+                name: Estimate(self.outputs[name], np.zeros(()), np.zeros(()), None, 0.0) for name in actuals
+            }
+        longest = max((size for x in self.inputs.values() for size in x.shape), default=1)
+        baseline = Baseline(self._exact.choices, {}, not self.is_followed, longest)
+        samplers = {name: _Sampler(self.outputs[name], x, samples) for name, x in actuals.items()}
+        dtypes = {name: part_dtype(dtype_of(actual)) for name, actual in actuals.items()}
+
+        def sampled(follows_ties: bool) -> Iterator[tuple[NoisyRun, dict[str, Array]]]:
+            for sample in range(samples):
+                run = NoisyRun(baseline, arithmetic, sample, follows_ties)
+                # A tie may lead the function where it cannot go. That outcome is then not a correct one.
+                values = self.try_to_evaluate(run)
+                if not values and not follows_ties:
+                    raise UnmodelledError(
+                        f"The reference refuses values with rounding error: {self._refusal}"
+                    )
+                yield run, {name: run.leave(values[name], x) for name, x in dtypes.items() if name in values}
+
+        with np.errstate(all="ignore"):
+            met_a_tie = False
+            for run, outputs in sampled(follows_ties=False):
+                met_a_tie |= run.met_a_tie
+                for name, sampler in samplers.items():
+                    sampler.add(outputs[name])
+            for _, outputs in sampled(follows_ties=True) if met_a_tie else ():
+                for name, sampler in samplers.items():
+                    sampler.add_with_ties(outputs.get(name))
+            return {name: self._finished(name, sampler.estimate()) for name, sampler in samplers.items()}
+
+    def _finished(self, name: str, estimate: Estimate) -> Estimate:
+        size = np.abs(widen(estimate.expected))
+        if np.mean(size > 2 * estimate.noise) > 0.5 if size.size else True:
+            return estimate
+        usual = np.abs(widen(self._rescaled_outputs[name].data)) if name in self._rescaled_outputs else size
+        return estimate._replace(usual_size=float(usual.max(where=np.isfinite(usual), initial=0.0)))
+
+    @cached_property
+    def _rescaled_outputs(self) -> dict[str, Value]:
+        return self.try_to_evaluate(Run(), self._rescaled_inputs(0.0))
+
+    def _rescaled_inputs(self, least: float) -> Tensors:
+        """Each float times a random factor from `least` to 1."""
+        stream = np.random.default_rng(0)
+        return {
+            name: x if is_integer(x.dtype) else np.asarray(widen(x) * stream.uniform(least, 1, x.shape))
+            for name, x in self.inputs.items()
+        }
+
+    def try_to_evaluate(self, run: Run, inputs: Tensors | None = None) -> dict[str, Value]:
+        """No outputs if the function refuses what this run makes of it."""
+        try:
+            return self.evaluate(run, inputs)
+        except MemoryError:
+            raise
+        except Exception as error:
+            self._refusal = f"{type(error).__name__}: {error}"
+            return {}
+
+
+class _Sampler:
+    """Gathers the noisy samples of one output: first those that keep every choice, then those with ties."""
+
+    def __init__(self, reference: Array, actual: Array, count: int) -> None:
+        self._reference, self._count, self._dtype = reference, count, dtype_of(actual)
+        self._wide, self._actual = widen(reference), widen(actual)
+        self._root_sum = np.zeros(reference.shape)
+        self._spread = SpreadSampler(self._wide, count)
+        self._ties: _Ties | None = None
+
+    def add(self, sample: Array) -> None:
+        error = self._error(sample)
+        self._root_sum = np.hypot(self._root_sum, np.abs(error))
+        self._spread.add(error)
+
+    def add_with_ties(self, sample: Array | None) -> None:
+        if self._ties is None:
+            self._ties = _Ties(self._reference, self._actual, self._root_sum / np.sqrt(self._count))
+            self._spread = SpreadSampler(self._wide, self._count)
+        sample = sample if sample is not None and sample.shape == self._wide.shape else self._reference
+        error = self._error(sample)
+        self._ties.add(sample, error)
+        self._spread.add(error)
+
+    def _error(self, sample: Array) -> Array:
+        if sample.shape != self._wide.shape:
+            raise UnmodelledError("The shape of the reference's output changes with rounding error.")
+        error = widen(sample) - self._wide
+        return np.where(np.isfinite(error), error, 0.0)
+
+    def estimate(self) -> Estimate:
+        expected, deviation, tie_noise = self._reference, self._root_sum / np.sqrt(self._count), np.zeros(())
+        if self._ties:
+            expected, deviation, tie_noise = self._ties.resolve(self._count)
+        form = FORMATS.get(part_dtype(self._dtype))
+        spread = None
+        if form and form.bits > 8 and expected.size and not is_integer(expected.dtype):
+            spread = self._spread.spread(widen(round_to(self._wide, self._dtype)))
+        return Estimate(
+            expected, np.asarray(deviation * (DEVIATIONS / 2) + tie_noise), tie_noise, spread, 0.0
+        )
+
+
+class _Ties:
+    """The outcomes that ties give each element of one output."""
+
+    def __init__(self, reference: Array, actual: Array, deviation: Array) -> None:
+        self._reference, self._actual, self._deviation = reference, actual, deviation
+        self._nearest = reference
+        self._root_sum = np.zeros(reference.shape)
+        # Each element's first jump, its largest, and how far apart they all lie.
+        self._first = np.zeros_like(actual, np.result_type(actual, widen(reference)))
+        self._largest, self._apart = np.zeros(reference.shape), np.zeros(reference.shape)
+
+    def add(self, sample: Array, error: Array) -> None:
+        size = np.abs(error)
+        jumped = size > _JUMP * self._deviation
+        self._root_sum = np.hypot(self._root_sum, np.where(jumped, 0.0, size))
+        self._first = np.where(jumped & (self._largest == 0), error, self._first)
+        self._apart = np.maximum(self._apart, np.where(jumped, np.abs(error - self._first), 0.0))
+        self._largest = np.maximum(self._largest, np.where(jumped, size, 0.0))
+        # A tie may also decide whether a value is finite, as a mask of -inf does.
+        masked = np.isinf(sample) != np.isinf(self._reference)
+        nearer = _distance(sample, self._actual) < _distance(self._nearest, self._actual)
+        self._nearest = np.where((jumped | masked) & nearer, sample, self._nearest)
+
+    def resolve(self, count: int) -> tuple[Array, Array, Array]:
+        """The expected values, their deviation, and the noise that covers outcomes which no sample had."""
+        deviation = np.maximum(self._deviation, self._root_sum / np.sqrt(count))
+        if is_integer(self._reference.dtype):
+            return self._nearest, deviation, np.zeros(())
+        # The noise around another outcome was not sampled, so it is taken to be as large as any.
+        largest = deviation.max(initial=0.0)
+        several = self._apart > 2 * DEVIATIONS * largest
+        expected = np.where(several, self._reference, self._nearest)
+        deviation = np.where(self._largest > 0, largest, deviation)
+        return expected, deviation, np.where(several, self._largest, 0.0)
+
+
+def _distance(values: Array, actual: Array) -> Array:
+    distance = np.abs(widen(values) - actual)
+    return np.where(widen(values) == actual, 0.0, np.where(np.isnan(distance), np.inf, distance))
+
+
+def _nearly_equal(first: Array, second: Array) -> bool:
+    """Threads may add in another order each time."""
+    if first.shape != second.shape or is_integer(first.dtype):
+        return bool(np.array_equal(first, second))
+    size = float(np.abs(first).max(where=np.isfinite(first), initial=0.0))
+    return bool(np.allclose(first, second, rtol=0, atol=2.0**-40 * size, equal_nan=True))
+
+
+def _not_reproducible(op: str) -> UnmodelledError:
+    cause = f"{op} is not seeded" if op else "it keeps some state, or draws random numbers"
+    return UnmodelledError(
+        f"The reference gives other values at each call: {cause}. Pass random values, such as a dropout "
+        "mask, as inputs."
+    )
+
+
+def _random_call(function: Any) -> str:
+    """Looks in the source, since calls to NumPy's generators cannot be intercepted."""
+    try:
+        lines, first = inspect.getsourcelines(function)
+    except (OSError, TypeError):
+        return ".".join(x for x in getattr(getattr(function, "__code__", 0), "co_names", ()) if "rand" in x)
+    for number, text in enumerate(lines, first):
+        if found := _RANDOM_CALL.search(text):
+            return f"{found[0]}, on {Line(inspect.getfile(function), number)},"
+    return ""

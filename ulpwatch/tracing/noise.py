@@ -1,0 +1,394 @@
+"""A run in which every step errs as a correct kernel's may. docs/explanation/functions.md gives the method.
+
+All noise is a pseudo-random function of the value that it is added to. Equal values therefore err equally,
+as they do on hardware, and constant or repeated inputs are not mistaken for independent evidence.
+"""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ulpwatch.error_model.budget import Budget, ErrorSize
+from ulpwatch.error_model.precision import Arithmetic
+from ulpwatch.error_model.primitives import function_noise
+from ulpwatch.error_model.products import product_budget
+from ulpwatch.error_model.spread import DEVIATIONS
+from ulpwatch.error_model.sums import accumulation_budget, sum_budget
+from ulpwatch.tensors.dtypes import FORMATS, Array, DType, FloatFormat, is_complex, is_integer
+from ulpwatch.tracing.steps import Kind, Run, Site, Step, Value
+
+CHOICES = (Kind.THRESHOLD, Kind.KINK, Kind.ORDER)
+SUMS = (Kind.SUM, Kind.MATMUL, Kind.LINEAR, Kind.SCAN, Kind.SCATTER)
+# The allowance is twice the noise, and also DEVIATIONS standard deviations.
+_DEVIATION_PER_NOISE = 2 / DEVIATIONS
+# The standard deviation of one rounding, in units of its bound, averaged over a binade.
+_ROUNDING_DEVIATION = 0.43
+# A choice sees its operands' noise magnified so, in order that few samples find even the unlikely ties.
+_TIE_MAGNIFICATION = 5
+# One sample in this many rounds exactly as the reference itself would.
+_LITERAL_EVERY = 4
+# Noise that is finer than this would be lost in the float64 run's own rounding, which it must also cover.
+_MOST_FRACTION_BITS = 50
+
+# A site, and how often the run has passed it before.
+Visit = tuple[Site, int]
+
+
+@dataclass
+class Baseline:
+    """What the noisy runs of one function share."""
+
+    # The arguments that each choice had in the exact run.
+    choices: dict[Visit, list[Any]] = field(default_factory=dict)
+    # Each sum's independent and shared standard deviations, which are too costly to derive for every sample.
+    sums: dict[Visit, tuple[Array, Array]] = field(default_factory=dict)
+    # Whether some of the function could not be followed, which makes the whole of it one opaque step.
+    opaque: bool = False
+    # The length of the sums that such a function is assumed to have.
+    longest_axis: int = 1
+
+
+class NoisyRun(Run):
+    """One sample of a correct kernel.
+
+    Each choice goes as in the exact run, and `met_a_tie` says whether noise could have changed one. With
+    `follows_ties`, the choices do change.
+    """
+
+    def __init__(self, baseline: Baseline, arithmetic: Arithmetic, sample: int, follows_ties: bool) -> None:
+        super().__init__()
+        self._baseline, self._arithmetic, self._follows_ties = baseline, arithmetic, follows_ties
+        self._random = random.Random(sample)
+        self._is_literal = sample % _LITERAL_EVERY == 0
+        self._flushes = arithmetic.flush_to_zero and sample % 2 == 0
+        self._visits: Counter[Site] = Counter()
+        self._sum_deviation: Array | None = None
+        self.met_a_tie = False
+
+    def enter(self, value: Value) -> Value:
+        if value.nominal is None:
+            return value
+        if self._flushes:
+            value.data[np.abs(value.data) < FORMATS[value.nominal].smallest_normal] = 0
+        if self._baseline.opaque:
+            value.data[...] = self._opaque_operand(value, self._baseline.longest_axis)
+        return value
+
+    def leave(self, value: Value, dtype: DType) -> Array:
+        """An output as a kernel would store it in `dtype`, which must be real."""
+        data: Array = value.data
+        if is_integer(data.dtype):
+            return data
+        if self._baseline.opaque:
+            data = self._opaque_result(data, self._baseline.longest_axis)
+        elif not value.raw and not _fits(data, self._arithmetic.accumulator):
+            # A kernel may fold constants together, and the result is rounded once for all elements.
+            data = data * (1 + self._shared() * self._u / 4)
+        form = FORMATS.get(dtype)
+        is_rounded = value.nominal is not None and not self._baseline.opaque and _covers(form, value.nominal)
+        return data if form is None or form.bits == 8 or is_rounded else self._rounded(data, form)
+
+    def evaluate(self, step: Step) -> list[Value]:
+        self._sum_deviation = None
+        values = super().evaluate(step)
+        if self._sum_deviation is not None:
+            values[0].sum_deviation = self._sum_deviation
+        return values
+
+    def results(self, step: Step) -> list[Array]:
+        visit = step.site, self._visits[step.site]
+        self._visits[step.site] += 1
+        form, arguments = self._format_of(step), self._arguments(step)
+        if step.kind in CHOICES:
+            return self._chosen(step, arguments, self._baseline.choices.get(visit))
+        results = step.compute(arguments)
+        if step.kind is Kind.MOVE or not any(x.size and not is_integer(x.dtype) for x in results):
+            self._carry_sum_deviation(step, results)
+            return results
+        if step.kind is Kind.OPAQUE:
+            length = _longest_axis(step)
+            results = [x if is_integer(x.dtype) else self._opaque_result(x, length) for x in results]
+        elif step.kind in SUMS:
+            results = [
+                self._summed(step, arguments, x, (visit[0], visit[1] * 8 + n)) for n, x in enumerate(results)
+            ]
+        elif step.kind is Kind.FUNCTION:
+            results = [self._function(step, arguments, x) for x in results]
+        elif step.kind is Kind.CAST:
+            self._carry_sum_deviation(step, results)
+            source = step.operands[0].nominal if step.operands else None
+            return results if source and _covers(form, source) else [self._rounded(results[0], form)]
+        elif step.name == "div" or not _fits(results[0], form):
+            results = [self._arithmetic_result(step, arguments, results[0])]
+        return [x if is_integer(x.dtype) else self._rounded(x, form) for x in results]
+
+    @property
+    def _u(self) -> float:
+        return max(self._arithmetic.u, 2.0 ** -(_MOST_FRACTION_BITS + 1))
+
+    def _format_of(self, step: Step) -> FloatFormat:
+        """The narrowest format in which a kernel may hold the step's result."""
+        forms = [FORMATS[step.nominal], self._arithmetic.accumulator, self._arithmetic.stored]
+        # Arithmetic is never done in float8. A cast to it is a THRESHOLD.
+        return min((x for x in forms if x and x.bits > 8), key=lambda form: form.fraction_bits)
+
+    def _arguments(self, step: Step) -> list[Any]:
+        """The operands as the kernel's step may get them."""
+        arguments, narrow = step.arguments, self._arithmetic.intermediate
+        for number, operand in enumerate(step.operands):
+            if isinstance(operand.data, float) and self._is_literal:
+                form = min(FORMATS[step.nominal], self._arithmetic.accumulator, key=lambda x: x.fraction_bits)
+                arguments[number] = float(_round(np.array(operand.data), form))
+            elif operand.nominal is None or not operand.is_float:
+                continue
+            elif step.kind is Kind.OPAQUE:
+                arguments[number] = self._opaque_operand(operand, _longest_axis(step))
+            elif _multiplies(step) and narrow and not (operand.raw or _covers(narrow, operand.nominal)):
+                # Matrix units take narrow operands, so a kernel with narrow inputs rounds what it computed.
+                arguments[number] = self._rounded(operand.data, narrow)
+        return arguments
+
+    def _arithmetic_result(self, step: Step, arguments: list[Any], result: Array) -> Array:
+        if step.name not in ("add", "sub"):
+            self._carry_sum_deviation(step, [result], arguments)
+            # The parts of a complex product are sums, which may cancel.
+            return self._scattered(result, self._u * np.abs(result)) if is_complex(result.dtype) else result
+        # A kernel may add in another order, so even a result that cancels errs as much as its terms.
+        deviation = _ROUNDING_DEVIATION * self._u * (np.abs(arguments[0]) + np.abs(arguments[1]))
+        for operand in step.operands if not any(x.is_constant for x in step.operands) else ():
+            if operand.sum_deviation is not None:
+                # It may also compute a sum again for each use, so that the sum's error does not cancel.
+                deviation = deviation + operand.sum_deviation.reshape(operand.data.shape)
+        return self._scattered(result, deviation)
+
+    def _function(self, step: Step, arguments: list[Any], result: Array) -> Array:
+        if is_integer(result.dtype):
+            return result
+        x = np.asarray(arguments[0]) if arguments else result
+        # Inside a fused kernel these two nearly always have their fast forms.
+        arithmetic = (
+            replace(self._arithmetic, fast_math=True) if step.name in ("erf", "tanh") else self._arithmetic
+        )
+        noise = function_noise(step.name, x, result, arithmetic) + self._u * np.abs(result)
+        if step.name in ("exp", "sigmoid"):
+            # Fused kernels fold a factor into the argument, and vectorised ones flush a subnormal result.
+            slope = np.abs(result if step.name == "exp" else result * (1 - result))
+            lost = np.minimum(np.abs(result), self._arithmetic.accumulator.smallest_normal)
+            noise = noise + self._u * np.abs(x) * slope + 2 * lost
+        return self._with_budget(result, *_deviations(Budget(arithmetic=noise)))
+
+    def _summed(self, step: Step, arguments: list[Any], result: Array, visit: Visit) -> Array:
+        known = self._baseline.sums.get(visit)
+        if known is None or known[0].shape != result.shape:
+            budget = _budget_of_sum(step, arguments, result, visit[1] % 8, self._arithmetic)
+            independent, shared = (np.broadcast_to(x, result.shape) for x in _deviations(budget))
+            known = independent, shared
+            self._baseline.sums.setdefault(visit, known)
+        if result.flags.c_contiguous and self._sum_deviation is None:
+            self._sum_deviation = known[0].ravel()
+        # Drift is measured by its size only. Towards zero is its usual direction.
+        return self._with_budget(result, *known)
+
+    def _carry_sum_deviation(
+        self, step: Step, results: list[Array], factors: list[Any] | None = None
+    ) -> None:
+        """Passes a sum's deviation on through a step that only reshapes, converts or scales the sum."""
+        tensors = [operand for operand in step.operands if not operand.is_constant]
+        if len(tensors) != 1 or len(results) != 1 or tensors[0].sum_deviation is None:
+            return
+        source, result = tensors[0], results[0]
+        if result.size != source.data.size or not result.flags.c_contiguous:
+            return
+        if factors is None:
+            self._sum_deviation = source.sum_deviation
+        elif source is step.operands[0] or step.name == "mul":
+            scaled = step.compute([source.sum_deviation if x is source else x.data for x in step.operands])
+            self._sum_deviation = np.abs(scaled[0])
+
+    def _chosen(self, step: Step, arguments: list[Any], exact: list[Any] | None) -> list[Array]:
+        """The results of a step that jumps or bends."""
+        natural = step.compute(arguments)
+        # After a tie has changed the shapes, there is no exact run to compare with.
+        if exact is None or list(map(np.shape, exact)) != list(map(np.shape, arguments)):
+            return natural
+        # Magnifying would pull a maximum apart from the element that it equals.
+        factor = 1 if step.name in ("eq", "ne") else _TIE_MAGNIFICATION
+        magnified = [_extrapolated(*pair, factor) for pair in zip(exact, arguments, strict=True)]
+        if step.kind is Kind.ORDER and step.name != "stable_sort":
+            magnified[0] = self._with_ties_broken(magnified[0])
+        usual, tied = step.compute(exact), step.compute(magnified)
+        if list(map(np.shape, usual)) != list(map(np.shape, tied)):
+            self.met_a_tie = True
+            return tied if self._follows_ties else usual
+        for number, result in enumerate(natural):
+            if step.kind is Kind.KINK:
+                # The result moves in proportion to the noise, unless the magnified noise passes the kink.
+                linear = _extrapolated(usual[number], result, factor)
+                bent = np.abs(tied[number] - linear) > 2.0**-40 * np.abs(linear)
+                usual[number], tied[number] = result, np.where(bent, tied[number], result)
+            elif step.kind is Kind.ORDER and not is_integer(result.dtype):
+                usual[number] = tied[number] = result
+            self.met_a_tie |= not np.array_equal(usual[number], tied[number], equal_nan=True)
+        return tied if self._follows_ties else usual
+
+    def _with_ties_broken(self, values: Array) -> Array:
+        """Equal values in a random order. Long integers stay as they are, since float64 would merge some."""
+        if is_integer(values.dtype) and np.abs(values.astype(np.float64)).max(initial=0) > 2**40:
+            return values
+        jitter = np.random.default_rng(self._random.getrandbits(32)).uniform(-1, 1, values.shape)
+        return np.asarray(values * (1 + 2.0**-46 * jitter) + 1e-300 * jitter)
+
+    def _opaque_operand(self, operand: Value, length: int) -> Array:
+        """A stable algorithm gives the exact result for operands that are off by about this much."""
+        assert operand.nominal is not None
+        unit = max(self._u * math.sqrt(length), FORMATS[operand.nominal].unit_roundoff * _ROUNDING_DEVIATION)
+        return self._scattered(operand.data, unit * np.abs(operand.data))
+
+    def _opaque_result(self, result: Array, length: int) -> Array:
+        size = _finite(np.abs(result))
+        noise = (self._arithmetic.function_error + self._u * math.sqrt(length)) * (size + _rms(size))
+        return self._with_budget(result, *_deviations(Budget(arithmetic=noise)))
+
+    def _with_budget(self, values: Array, independent: ErrorSize, shared: ErrorSize) -> Array:
+        # What elements share may be an offset, or a factor.
+        direction = self._shared() + self._shared() * np.sign(values)
+        return np.asarray(self._scattered(values, independent) + _finite(direction * shared))
+
+    def _shared(self) -> float:
+        """One draw for a whole tensor, with a standard deviation of 1."""
+        return self._random.choice((-1.0, 1.0))
+
+    def _scattered(self, values: Array, deviation: ErrorSize) -> Array:
+        """The values plus uniform noise of this standard deviation."""
+        uniform = _by_parts(lambda x: _hash(x, self._random.getrandbits(64)), values)
+        return np.asarray(values + uniform * _finite(math.sqrt(3) * deviation))
+
+    def _rounded(self, values: Array, form: FloatFormat) -> Array:
+        """Rounds to a randomly scaled grid, since a kernel may round some multiple of the same values."""
+        if _fits(values, form):
+            return values
+        scale = 1.0 if self._is_literal else 2 ** self._random.uniform(-0.5, 0.5)
+        rounded = _by_parts(lambda x: _round(x * scale, form) / scale, values)
+        return np.where(np.abs(rounded) < form.smallest_normal, 0.0, rounded) if self._flushes else rounded
+
+
+def _budget_of_sum(
+    step: Step, arguments: list[Any], result: Array, which: int, arithmetic: Arithmetic
+) -> Budget:
+    """`which` is the number of `result` among the step's results."""
+    kept_in = step.nominal if step.kind is Kind.SCATTER else step.accumulates_in
+    narrow = replace(arithmetic, accumulator=FORMATS[kept_in]) if kept_in and kept_in.itemsize == 2 else None
+    if narrow and not step.parts:
+        arithmetic = narrow
+    if step.kind is Kind.MATMUL:
+        a, b = (np.asarray(x, np.result_type(x, np.float64)) for x in arguments)
+        return product_budget(a, b, arithmetic, unscaled=False)
+    if step.kind is Kind.SUM:
+        terms = np.asarray(arguments[0], result.dtype)
+        terms = np.moveaxis(terms, step.axes, range(-len(step.axes), 0)).reshape(result.size, -1)
+        if terms.shape[-1] < 2:
+            return Budget(rounding=0.0)
+        budget = sum_budget(terms, -1, arithmetic).reshaped(result.shape)
+        return budget.times(1 / terms.shape[-1]) if step.name == "mean" else budget
+
+    def applied(change: Callable[[Array], Array]) -> Array:
+        pairs = zip(step.operands, arguments, strict=True)
+        changed = [np.asarray(change(x), x.dtype) if operand.is_float else x for operand, x in pairs]
+        return np.asarray(np.abs(step.compute(changed)[which]))
+
+    count = applied(lambda x: np.asarray(x != 0))
+    if step.name == "pool":
+        count = np.maximum(count, arguments[0].size / result.size)
+    floats = [x for operand, x in zip(step.operands, arguments, strict=True) if operand.is_float]
+    norm = np.sqrt(applied(lambda x: np.square(np.abs(x))))
+    budget = accumulation_budget(count, norm, np.abs(result), floats, _multiplies(step), arithmetic)
+    if narrow and step.parts:
+        parts = np.minimum(count, step.parts)
+        budget += accumulation_budget(parts, norm / 2, np.abs(result), floats, False, narrow)
+    # Each partial sum inherits the error of those before it.
+    return budget + Budget(correlated_error=budget.parts["rounding"]) if step.kind is Kind.SCAN else budget
+
+
+def _deviations(budget: Budget) -> tuple[Array, Array]:
+    """The standard deviations of the error that differs between elements, and of what they share."""
+    # Samples show by themselves how far a sum's random error is shared.
+    shared = Budget(**{**budget.parts, "rounding": 0.0}).systematic_error
+    return _finite(budget.noise * _DEVIATION_PER_NOISE), _finite(shared / DEVIATIONS)
+
+
+def _multiplies(step: Step) -> bool:
+    return step.kind is Kind.MATMUL or (step.kind is Kind.LINEAR and step.name == "product")
+
+
+def _longest_axis(step: Step) -> int:
+    return max((size for x in step.operands for size in np.shape(x.data)), default=1)
+
+
+def _covers(form: FloatFormat | None, dtype: DType) -> bool:
+    """Whether `form` represents every value of `dtype`."""
+    own = FORMATS[dtype]
+    return (
+        form is not None and form.fraction_bits >= own.fraction_bits and form.min_exponent <= own.min_exponent
+    )
+
+
+def _fits(values: Array, form: FloatFormat) -> bool:
+    """Whether the format represents all the values. Their step was then exact, as with small integers."""
+    return all(
+        np.array_equal(_by_parts(lambda x: _round(x, form), part), part, equal_nan=True)
+        for part in (values.flat[:16], values)
+    )
+
+
+def _round(values: Array, form: FloatFormat) -> Array:
+    """Rounds float64 values to nearest even, as if the format's range had no top."""
+    dropped = 52 - min(form.fraction_bits, _MOST_FRACTION_BITS)
+    bits = values.view(np.int64)
+    rounded = np.asarray((bits + ((bits >> dropped & 1) + (2 ** (dropped - 1) - 1))) & -(2**dropped))
+    # The comparison is false for NaN too, whose bits must not carry over into the sign.
+    usual = np.abs(values) >= form.smallest_normal
+    if usual.all():
+        return rounded.view(np.float64)
+    step = form.smallest_subnormal
+    return np.where(usual, rounded.view(np.float64), np.rint(values / step) * step)
+
+
+def _hash(values: Array, seed: int) -> Array:
+    """A number between -1 and 1 for each float64 value. The constants are those of SplitMix64."""
+    bits = np.atleast_1d(values).view(np.uint64) ^ np.uint64(seed)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits ^= bits >> np.uint64(shift)
+        bits *= np.uint64(factor)
+    return np.asarray((bits.view(np.int64) * 2.0**-63).reshape(values.shape))
+
+
+def _by_parts(change: Callable[[Array], Array], values: Array) -> Array:
+    """Applies a function of real values, to each part if they are complex."""
+    if not is_complex(values.dtype):
+        return np.asarray(change(values))
+    changed = np.empty_like(values)
+    changed.real, changed.imag = change(values.real), change(values.imag)
+    return changed
+
+
+def _extrapolated(exact: Any, noisy: Any, factor: float) -> Any:
+    if isinstance(exact, np.ndarray):
+        if is_integer(exact.dtype):
+            return noisy
+        return np.asarray(np.where(np.isfinite(noisy - exact), exact + factor * (noisy - exact), noisy))
+    return noisy if noisy == exact else exact + factor * (noisy - exact)
+
+
+def _finite(sizes: ErrorSize) -> Array:
+    usable = np.isfinite(sizes)
+    return np.asarray(sizes if usable.all() else np.where(usable, sizes, 0.0))
+
+
+def _rms(sizes: Array) -> float:
+    largest = float(sizes.max(initial=0.0))
+    return largest * float(np.sqrt(np.square(sizes / largest).mean())) if largest else 0.0

@@ -1,0 +1,226 @@
+"""Which kind of step each ATen op is.
+
+An op that is not listed here is broken up by PyTorch's own decomposition, or else is one opaque step.
+`REWRITES` has decompositions of our own, for ops whose real kernels round where PyTorch's formula does not.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ulpwatch.tracing.steps import Kind
+
+aten = torch.ops.aten
+
+KINDS = {
+    name: kind
+    for kind, names in {
+        Kind.ARITHMETIC: "add sub mul div",
+        Kind.FUNCTION: """
+            exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal pow sin cos tan sinh cosh tanh asin acos
+            atan atan2 asinh acosh atanh erf erfc sigmoid hypot fmod remainder angle
+        """,
+        Kind.SUM: "sum mean",
+        Kind.MATMUL: "mm bmm",
+        Kind.LINEAR: """
+            convolution convolution_backward _trilinear col2im unfold_backward avg_pool2d avg_pool3d
+            avg_pool2d_backward avg_pool3d_backward _adaptive_avg_pool2d _adaptive_avg_pool3d
+            _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward
+        """,
+        Kind.SCAN: "cumsum",
+        Kind.SCATTER: """
+            scatter_add index_add embedding_dense_backward max_pool2d_with_indices_backward
+            max_pool3d_with_indices_backward adaptive_max_pool2d_backward adaptive_max_pool3d_backward
+            reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
+            replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
+            upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
+        """,
+        Kind.THRESHOLD: """
+            eq ne lt le gt ge floor ceil trunc round sign signbit floor_divide bucketize searchsorted histc
+        """,
+        Kind.KINK: "relu maximum minimum fmax fmin clamp clamp_min clamp_max hardtanh",
+        Kind.ORDER: """
+            argmax argmin max min topk sort kthvalue median nanmedian mode cummax cummin
+            max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
+        """,
+        Kind.CAST: "_to_copy full full_like new_full scalar_tensor fill arange",
+        Kind.MOVE: """
+            clone cat stack index _unsafe_index index_select gather scatter index_put _index_put_impl
+            _unsafe_index_put index_copy index_fill masked_fill masked_select masked_scatter take put where
+            tril triu flip roll repeat repeat_interleave constant_pad_nd reflection_pad1d reflection_pad2d
+            reflection_pad3d replication_pad1d replication_pad2d replication_pad3d embedding im2col
+            slice_scatter select_scatter diagonal_scatter as_strided_scatter slice_backward select_backward
+            diag_embed pixel_shuffle pixel_unshuffle upsample_nearest1d upsample_nearest2d upsample_nearest3d
+            _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d max_unpool2d
+            max_unpool3d neg abs copysign amax amin aminmax complex _conj_physical nonzero nonzero_static any
+            all isnan isinf isposinf isneginf isin logical_and logical_or logical_not logical_xor equal
+            _local_scalar_dense _unique2 unique_dim unique_consecutive zeros ones eye zero zeros_like
+            ones_like new_zeros new_ones empty empty_like empty_strided empty_permuted new_empty
+            new_empty_strided _assert_async _assert_tensor_metadata _linalg_check_errors is_same_size
+        """,
+    }.items()
+    for name in names.split()
+}
+
+# PyTorch's CPU kernels for these add up a weight's gradient over the batch in the weight's own dtype.
+NARROW_BATCH_SUMS = ("native_layer_norm_backward",)
+
+# Ops for which there is no one right answer to compare with.
+NOT_UNIQUE = {
+    **dict.fromkeys(
+        ("_linalg_svd", "_linalg_eigh", "linalg_eig", "_linalg_eigvals"),
+        "the signs or the order of its vectors are arbitrary",
+    ),
+    "nextafter": "its result depends on the dtype",
+}
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    """In the dtype in which PyTorch's kernels compute."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _times(tensor: Any, factor: Any) -> Any:
+    return tensor if factor == 1 else (_wide(tensor) if isinstance(tensor, Tensor) else tensor) * factor
+
+
+def _with_alpha(op: Callable[..., Tensor]) -> Callable[..., Any]:
+    def scaled(a: Tensor, b: Any, alpha: Any = 1) -> Any:
+        dtype = torch.result_type(a, b)
+        is_plain = alpha == 1 or not (dtype.is_floating_point or dtype.is_complex)
+        return NotImplemented if is_plain else op(a, _times(b, alpha)).to(dtype)
+
+    return scaled
+
+
+def _div(a: Tensor, b: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode is None or not torch.result_type(a, b).is_floating_point:
+        return NotImplemented
+    return (a / b).floor() if rounding_mode == "floor" else (a / b).trunc()
+
+
+def _pow(x: Any, exponent: Any) -> Any:
+    if isinstance(exponent, Tensor) or exponent not in (1, 2) or not x.is_floating_point():
+        return NotImplemented
+    return x * x if exponent == 2 else x.clone()
+
+
+def _product_plus(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    """The product may be rounded to the output's dtype before the other term is added, as `x @ w + b` is."""
+
+    def fused(term: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+        result = _times(product(a, b), alpha)
+        return (result + _times(term, beta) if beta else result).to(a.dtype)
+
+    return fused
+
+
+def _matrix_vector(matrix: Tensor, vector: Tensor) -> Tensor:
+    return torch.mm(matrix, vector[:, None])[:, 0]
+
+
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
+    if bias is None:
+        return NotImplemented
+    result = aten.convolution(x, weight, None, *options)
+    return result + bias.reshape(-1, *[1] * (weight.ndim - 2))
+
+
+def _var_mean(
+    x: Tensor, dim: Sequence[int] | None = None, correction: float | None = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    axes = list(dim or range(x.ndim))
+    mean = _wide(x).mean(axes, keepdim=True)
+    centred = _wide(x) - mean
+    squares = (centred * centred.conj()).real if x.is_complex() else centred * centred
+    count = math.prod(x.shape[axis] for axis in axes) if x.ndim else 1
+    variance = squares.sum(axes, keepdim) / max(count - (1 if correction is None else correction), 0)
+    return variance.to(x.real.dtype if x.is_complex() else x.dtype), mean.reshape(variance.shape).to(x.dtype)
+
+
+def _softmax_backward(upstream: Tensor, weights: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    upstream, weights = _wide(upstream), _wide(weights)
+    return (weights * (upstream - (upstream * weights).sum(dim, keepdim=True))).to(dtype)
+
+
+def _scores(q: Tensor, k: Tensor, is_causal: bool, mask: Tensor | None, scale: float) -> Tensor:
+    scores = _wide(q) @ _per_query_head(k, q).mT * scale
+    if is_causal:
+        scores = scores.masked_fill(~torch.ones(scores.shape[-2:], dtype=torch.bool).tril(0), -math.inf)
+    return scores if mask is None else scores + mask
+
+
+def _per_query_head(tensor: Tensor, q: Tensor) -> Tensor:
+    group = q.shape[1] // tensor.shape[1]
+    return _wide(tensor if group == 1 else tensor.repeat_interleave(group, 1))
+
+
+def _flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The weights meet v before their division. A query that sees no key gives zeros."""
+    scores = _scores(q, k, is_causal, attn_mask, q.shape[-1] ** -0.5 if scale is None else scale)
+    largest = scores.amax(-1, keepdim=True)
+    blind = largest.isneginf()
+    largest = largest.masked_fill(blind, 0)
+    weights = (scores - largest).exp()
+    total = weights.sum(-1, keepdim=True).masked_fill(blind, 1)
+    return (weights @ _per_query_head(v, q) / total).to(q.dtype), (largest + total.log())[..., 0]
+
+
+def _flash_attention_backward(
+    upstream: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, ...]:
+    """The weights are computed again, and each row's term comes from the stored, rounded output."""
+    scale, upstream = q.shape[-1] ** -0.5 if scale is None else scale, _wide(upstream)
+    weights = (_scores(q, k, is_causal, attn_mask, scale) - logsumexp[..., None]).exp()
+    row_term = (upstream * _wide(out)).sum(-1, keepdim=True)
+    of_scores = weights * (upstream @ _per_query_head(v, q).mT - row_term)
+    of_q = of_scores @ _per_query_head(k, q) * scale
+    of_k, of_v = of_scores.mT @ _wide(q) * scale, weights.mT @ upstream
+    if q.shape[1] != k.shape[1]:
+        # Kernels store one gradient for each query head, and add those of a group afterwards.
+        of_k, of_v = (x.to(k.dtype).unflatten(1, (k.shape[1], -1)).sum(2) for x in (of_k, of_v))
+    return of_q.to(q.dtype), of_k.to(k.dtype), of_v.to(v.dtype)
+
+
+# Each returns NotImplemented for a call that is to stay one step.
+REWRITES: dict[str, Callable[..., Any]] = {
+    "add": _with_alpha(torch.add),
+    "sub": _with_alpha(torch.sub),
+    "rsub": lambda a, b, alpha=1: aten.sub.Tensor(b, a, alpha=alpha),
+    "div": _div,
+    "pow": _pow,
+    "mv": _matrix_vector,
+    "dot": lambda a, b: _matrix_vector(a[None], b)[0],
+    "addmm": _product_plus(torch.mm),
+    "addmv": _product_plus(_matrix_vector),
+    "baddbmm": _product_plus(torch.bmm),
+    "addbmm": _product_plus(lambda a, b: torch.bmm(a, b).sum(0)),
+    "convolution": _convolution,
+    "var_mean": _var_mean,
+    "var": lambda *args, **options: _var_mean(*args, **options)[0],
+    "_conj": aten._conj_physical,
+    "_neg_view": torch.neg,
+    "_softmax_backward_data": _softmax_backward,
+    "_scaled_dot_product_flash_attention_for_cpu": _flash_attention,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _flash_attention_backward,
+}
