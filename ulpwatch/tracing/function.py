@@ -187,6 +187,8 @@ class TracedFunction:
         if np.mean(size > 2 * estimate.noise) > 0.5 if size.size else True:
             return estimate
         usual = np.abs(widen(self._rescaled_outputs[name].data)) if name in self._rescaled_outputs else size
+        # An output that is zero for all inputs holds only float64's own error, far below a kernel's.
+        usual = np.maximum(usual.max(where=np.isfinite(usual), initial=0.0), 2.0**-10 * estimate.noise)
         return estimate._replace(usual_size=float(usual.max(where=np.isfinite(usual), initial=0.0)))
 
     @cached_property
