@@ -1,6 +1,7 @@
 """A user's function as a reference: what a check asks of one, and the answers from this process."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -39,10 +40,10 @@ class FunctionReference(Protocol):
 
 
 class LocalReference:
-    """`upstream` names the function's inputs that are upstream gradients."""
+    """`upstream` names the inputs that are upstream gradients. `on_cpu` says where the kernel ran."""
 
-    def __init__(self, function: TracedFunction, upstream: Collection[str] = ()) -> None:
-        self._function, self._upstream = function, upstream
+    def __init__(self, function: TracedFunction, upstream: Collection[str], on_cpu: bool) -> None:
+        self._function, self._upstream, self._on_cpu = function, upstream, on_cpu
 
     def shape_of(self, name: str) -> Shape:
         return tuple(self._function.outputs[name].shape)
@@ -53,7 +54,7 @@ class LocalReference:
         floats = [dtype_of(x) for x in actuals.values() if not is_integer(x.dtype)]
         narrowest = min(floats, key=lambda dtype: format_of(dtype).bits, default=DTYPES["int64"])
         arithmetic = Arithmetic.derive(precision, [dtype_of(x) for x in function.inputs.values()], narrowest)
-        outputs = function.estimate(actuals, arithmetic, samples)
+        outputs = function.estimate(actuals, replace(arithmetic, on_cpu=self._on_cpu), samples)
         return Estimates(outputs, function.has_choices, function.caveat if samples else "")
 
     def explain(self, name: str, elements: "Elements") -> "Hypothesis | None":

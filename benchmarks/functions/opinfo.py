@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import ulpwatch
 from benchmarks.markdown import table
+from ulpwatch.execution.check import without_diagnosis
 
 DTYPES = ("float32", "bfloat16")
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
@@ -110,7 +111,8 @@ def judge(index: int, dtype: str, count: int) -> list[Outcome]:
     for function, tensors, outputs in _samples(op, dtype, count):
         status, reason = _verify(function, tensors, outputs)
         wrong = _enlarged(outputs) if status == "passed" else None
-        enlarged, reason = _verify(function, tensors, wrong) if wrong else ("", reason)
+        with without_diagnosis():
+            enlarged, reason = _verify(function, tensors, wrong) if wrong else ("", reason)
         outcomes.append(Outcome(op.full_name, dtype, status, reason, enlarged))
     return outcomes
 

@@ -142,7 +142,9 @@ def fused_rms_norm(torch, bug=""):
 def test_a_bug_in_a_backward_pass_is_named(torch, normal, dtype, bug, cause, words):
     inputs = {"x": normal(24, 100, dtype=dtype), "weight": normal(100, dtype=dtype)}
     assert ulpwatch.verify_kernel(fused_rms_norm(torch, bug), rms_norm, inputs)
-    finding = first_finding(ulpwatch.verify_kernel(fused_rms_norm(torch, bug), rms_norm, inputs, backward=True))
+    finding = first_finding(
+        ulpwatch.verify_kernel(fused_rms_norm(torch, bug), rms_norm, inputs, backward=True)
+    )
     assert finding["cause"] == cause
     assert words in finding["message"]
 
@@ -158,7 +160,9 @@ def test_a_fused_kernel_passes_against_a_function_an_op_and_an_autograd_function
 def test_only_the_inputs_that_require_a_gradient_get_one(torch, normal):
     inputs = {"x": normal(4, 50), "weight": normal(50).requires_grad_()}
     with torch.inference_mode():
-        assert verdicts(ulpwatch.verify_kernel(rms_norm, rms_norm, inputs, backward=True)) == {"grad_weight": "passed"}
+        assert verdicts(ulpwatch.verify_kernel(rms_norm, rms_norm, inputs, backward=True)) == {
+            "grad_weight": "passed"
+        }
     assert inputs["weight"].grad is None
 
 
@@ -179,7 +183,9 @@ def test_a_reference_may_call_autograd_itself(torch, normal):
 
     x, upstream = normal(20, 50), normal(20, 50)
     weights, inputs = x.softmax(-1), {"x": x, "upstream": upstream}
-    assert ulpwatch.verify(gradient, inputs, weights * (upstream - (weights * upstream).sum(-1, keepdim=True)))
+    assert ulpwatch.verify(
+        gradient, inputs, weights * (upstream - (weights * upstream).sum(-1, keepdim=True))
+    )
     assert first_finding(ulpwatch.verify(gradient, inputs, weights * upstream))["cause"] == "missing_term"
 
 
@@ -222,7 +228,9 @@ def test_relus_gradient_and_top_k_may_go_either_way_at_a_tie(torch, normal):
         assert ulpwatch.verify_kernel(kernel, shifted, inputs, backward=True).status == status
     scores = torch.tensor([[5.0, 2, 2, 1]]).bfloat16()
     for indices, status in [([0, 1], "passed"), ([0, 2], "passed"), ([0, 3], "failed")]:
-        assert ulpwatch.verify(lambda x: x.topk(2)[1], {"x": scores}, torch.tensor([indices])).status == status
+        assert (
+            ulpwatch.verify(lambda x: x.topk(2)[1], {"x": scores}, torch.tensor([indices])).status == status
+        )
 
 
 def test_random_ops_need_a_seed(torch, normal):

@@ -54,6 +54,8 @@ class Arithmetic:
     fast_math: bool
     # The declared format in which any value between two steps may be stored.
     stored: FloatFormat | None = None
+    # Whether the kernel ran on a CPU, and so may be one of PyTorch's own for that.
+    on_cpu: bool = False
 
     @classmethod
     def derive(cls, precision: Precision, inputs: Sequence[DType], output: DType) -> Self:

@@ -89,6 +89,10 @@ class Arguments:
         return [name for name, x in self.given.items() if is_torch(x) and x.requires_grad]
 
     @property
+    def on_cpu(self) -> bool:
+        return all(x.is_cpu for x in self.given.values() if is_torch(x))
+
+    @property
     def leaves(self) -> list[str]:
         """The inputs whose gradients are checked."""
         floats = [name for name, x in self.arrays.items() if x.dtype.kind not in "iub"]
@@ -149,7 +153,10 @@ class FunctionCheck:
                     TensorType.of(actual), TensorType.of(function.outputs[name]), "the reference"
                 )
         checked = check_function(
-            self._plan(actuals), LocalReference(function, upstream), actuals, self.precision
+            self._plan(actuals),
+            LocalReference(function, upstream, self.arguments.on_cpu),
+            actuals,
+            self.precision,
         )
         checked = {_part_name(name, returned): output for name, output in checked.items()}
         if may_update and updated and not judged:

@@ -107,7 +107,8 @@ class OwnReference:
         # The inputs keep their dtypes, which say where the function rounds.
         plan = self._widened_plan(self._plan.case.reference_dtype, "float64")
         extra = {**extra, ANSWER: np.zeros(_ANSWER_BYTES, np.uint8)}
-        arrays = self._launch(plan, extra, {"check": self._check, **request}, [])
+        on_cpu = plan.case.kernel is not None and plan.case.kernel.route == "torch"
+        arrays = self._launch(plan, extra, {"check": self._check, "on_cpu": on_cpu, **request}, [])
         try:
             answer = _Answer.model_validate_json(arrays[ANSWER].tobytes().rstrip(b"\0"))
         except ValidationError:

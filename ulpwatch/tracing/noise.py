@@ -134,6 +134,8 @@ class NoisyRun(Run):
     def _format_of(self, step: Step) -> FloatFormat:
         """The narrowest format in which a kernel may hold the step's result."""
         forms = [FORMATS[step.nominal], self._arithmetic.accumulator, self._arithmetic.stored]
+        if step.on_cpu and self._arithmetic.on_cpu:
+            forms.append(FORMATS[step.on_cpu.dtype])
         # Arithmetic is never done in float8. A cast to it is a THRESHOLD.
         return min((x for x in forms if x and x.bits > 8), key=lambda form: form.fraction_bits)
 
@@ -281,10 +283,11 @@ def _budget_of_sum(
     step: Step, arguments: list[Any], result: Array, which: int, arithmetic: Arithmetic
 ) -> Budget:
     """`which` is the number of `result` among the step's results."""
-    kept_in = step.nominal if step.kind is Kind.SCATTER else step.accumulates_in
-    narrow = replace(arithmetic, accumulator=FORMATS[kept_in]) if kept_in and kept_in.itemsize == 2 else None
-    if narrow and not step.parts:
-        arithmetic = narrow
+    on_cpu = step.on_cpu if arithmetic.on_cpu else None
+    if step.kind is Kind.SCATTER and step.nominal.itemsize == 2:
+        arithmetic = replace(arithmetic, accumulator=FORMATS[step.nominal])
+    elif on_cpu and on_cpu.parts == math.inf:
+        arithmetic = replace(arithmetic, accumulator=FORMATS[on_cpu.dtype])
     if step.kind is Kind.MATMUL:
         a, b = (np.asarray(x, np.result_type(x, np.float64)) for x in arguments)
         return product_budget(a, b, arithmetic, unscaled=False)
@@ -307,8 +310,11 @@ def _budget_of_sum(
     floats = [x for operand, x in zip(step.operands, arguments, strict=True) if operand.is_float]
     norm = np.sqrt(applied(lambda x: np.square(np.abs(x))))
     budget = accumulation_budget(count, norm, np.abs(result), floats, _multiplies(step), arithmetic)
-    if narrow and step.parts:
-        parts = np.minimum(count, step.parts)
+    if on_cpu and 1 < on_cpu.parts < math.inf:
+        parts, narrow = (
+            np.minimum(count, on_cpu.parts),
+            replace(arithmetic, accumulator=FORMATS[on_cpu.dtype]),
+        )
         budget += accumulation_budget(parts, norm / 2, np.abs(result), floats, False, narrow)
     # Each partial sum inherits the error of those before it.
     return budget + Budget(correlated_error=budget.parts["rounding"]) if step.kind is Kind.SCAN else budget

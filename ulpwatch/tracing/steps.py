@@ -107,6 +107,14 @@ class Value:
         return cls(wide, part_dtype(tensor.dtype.newbyteorder("=")), raw=True)
 
 
+class CpuRounding(NamedTuple):
+    """Rounding that PyTorch's CPU kernel adds to a step. A kernel on another device is not allowed it."""
+
+    dtype: DType
+    # How many parts of a sum are added up in that dtype. With 1, only the result is rounded.
+    parts: float
+
+
 @dataclass
 class Step:
     name: str
@@ -118,9 +126,7 @@ class Step:
     nominal: DType
     # The axes of a SUM.
     axes: tuple[int, ...] = ()
-    # The dtype in which PyTorch's own kernel keeps a sum, and how many parts it adds so. 0 is every term.
-    accumulates_in: DType | None = None
-    parts: int = 0
+    on_cpu: CpuRounding | None = None
     # What the author wrote, if this is only one step of it, as in "layer_norm".
     part_of: str = ""
     site: Site = field(default=Site(None, (), "", 0))

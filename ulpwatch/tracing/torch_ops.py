@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ulpwatch.tracing.steps import Kind
+from ulpwatch.tensors.dtypes import DTYPES
+from ulpwatch.tracing.steps import CpuRounding, Kind, Step
 
 aten = torch.ops.aten
 
@@ -65,17 +66,46 @@ KINDS = {
     for name in names.split()
 }
 
-# PyTorch's CPU kernels for these add up a weight's gradient over the batch in the weight's own dtype.
-NARROW_BATCH_SUMS = ("native_layer_norm_backward",)
-
 # Ops for which there is no one right answer to compare with.
 NOT_UNIQUE = {
-    **dict.fromkeys(
-        ("_linalg_svd", "_linalg_eigh", "linalg_eig", "_linalg_eigvals"),
-        "the signs or the order of its vectors are arbitrary",
-    ),
+    "linalg_eig": "the order of its eigenvalues is arbitrary",
+    "_linalg_eigvals": "the order of its eigenvalues is arbitrary",
     "nextafter": "its result depends on the dtype",
 }
+# PyTorch's CPU kernels for these round some of their inner steps to the input's dtype.
+_NARROW_ON_CPU = """
+    native_batch_norm _native_batch_norm_legit _batch_norm_with_update native_batch_norm_backward
+    native_group_norm_backward linalg_cross logit grid_sampler_2d grid_sampler_3d
+"""
+
+
+def cpu_rounding(name: str, args: Sequence[Any], step: Step) -> CpuRounding | None:
+    """How PyTorch's CPU kernel for the op `name` rounds this one of its steps, if more than the step says."""
+    if not args or not isinstance(args[0], Tensor) or args[0].dtype not in (torch.float16, torch.bfloat16):
+        return None
+    dtype = DTYPES[str(args[0].dtype).removeprefix("torch.")]
+    if name in _NARROW_ON_CPU.split():
+        return CpuRounding(dtype, parts=1)
+    if (name == "native_layer_norm_backward" and 0 in step.axes) or name == "_adaptive_avg_pool3d":
+        return CpuRounding(dtype, parts=math.inf)
+    # These add one part for each tap of the filter, or for each image.
+    if name == "convolution_backward":
+        return CpuRounding(dtype, max(math.prod(args[2].shape[2:]), args[0].shape[0]))
+    if name == "convolution" and args[6] and step.kind is Kind.LINEAR:
+        return CpuRounding(dtype, math.prod(args[1].shape[2:]))
+    return None
+
+
+def with_arbitrary_signs(name: str, results: Any) -> Any:
+    """Gives a factorisation's vectors signs that change with any noise, since either sign is right."""
+    if name not in ("_linalg_svd", "_linalg_eigh") or not results[0 if name == "_linalg_svd" else 1].numel():
+        return results
+    values, vectors = (results[1], results[0]) if name == "_linalg_svd" else results
+    signs = 1 - 2 * (values.view(torch.int64) >> 8 & 1)
+    vectors[..., : signs.shape[-1]] *= signs[..., None, :]
+    if name == "_linalg_svd":
+        results[2][..., : signs.shape[-1], :] *= signs[..., None]
+    return results
 
 
 def _wide(tensor: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ The function sees CPU tensors of its own dtypes, so that its casts and autograd'
 wraps float64 values. Tensors from outside, such as a module's weights, are copied, and so are never changed.
 """
 
-import math
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,13 +19,14 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from ulpwatch.tensors.convert import as_array
 from ulpwatch.tensors.dtypes import DTYPES, Array, DType, is_complex, part_dtype
 from ulpwatch.tracing.steps import FLOAT64, Kind, Run, Step, UnmodelledError, Value, call_traced, widest
-from ulpwatch.tracing.torch_ops import KINDS, NARROW_BATCH_SUMS, NOT_UNIQUE, REWRITES
+from ulpwatch.tracing.torch_ops import KINDS, NOT_UNIQUE, REWRITES, cpu_rounding, with_arbitrary_signs
 
 aten = torch.ops.aten
 _OURS = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
 _THEIRS = {dtype: theirs for theirs, dtype in _OURS.items()}
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
 _OPERAND = object()
+_READS_MEMORY = "The reference reads a tensor's memory, as a Triton kernel does. It must be plain PyTorch."
 
 
 class TracedTensor(torch.Tensor):
@@ -58,6 +58,9 @@ class TracedTensor(torch.Tensor):
         self.run.note_untraced(None) if self.value.nominal else None
         return self.value.data
 
+    def data_ptr(self) -> int:
+        raise UnmodelledError(_READS_MEMORY)
+
     def tolist(self) -> Any:
         return self.numpy().tolist() if self.ndim else self.item()
 
@@ -76,7 +79,12 @@ def evaluate(
     with _plain_ops():
         tensors = {name: tracer.traced(x).requires_grad_(name in requires_grad) for name, x in inputs.items()}
         with tracer.keeping_gradients(), tracer:
-            outputs = call_traced(function, tensors)
+            try:
+                outputs = call_traced(function, tensors)
+            except RuntimeError as error:
+                if "its data is not allocated" not in str(error):
+                    raise
+                raise UnmodelledError(_READS_MEMORY) from None
     values = {}
     for name, output in outputs.items():
         is_own = isinstance(output, TracedTensor) and output.run is run
@@ -113,9 +121,8 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         self._run = run
         # Each tensor from outside, with its gradient at the start and its copy.
         self._outside: dict[int, tuple[torch.Tensor, Any, TracedTensor]] = {}
-        # The ops that are being broken up, outermost first.
-        self._open: list[Any] = []
-        self._narrow_sums: DType | None = None
+        # The ops that are being broken up, outermost first, with their arguments.
+        self._open: dict[Any, Sequence[Any]] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -144,8 +151,6 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         name, schema = op._opname, op._schema
         if op in (aten.gelu.default, aten.gelu_backward.default):
             options = {"approximate": self._run.gelu_form(options.get("approximate", "none"))}
-        if not self._open:
-            self._narrow_sums = _nominal(args[0].dtype) if name in NARROW_BATCH_SUMS else None
         if name.startswith("_foreach_"):
             return self._within(op, _for_each(name), args, options)
         if torch.Tag.inplace_view in op.tags:
@@ -167,7 +172,7 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
             return result
         if op.is_view or op in _RESHAPES:
             return self._view(op, args, options)
-        if name in NOT_UNIQUE and _is_arbitrary(op, args, options):
+        if name in NOT_UNIQUE:
             raise UnmodelledError(f"The reference calls {name.strip('_')}, and {NOT_UNIQUE[name]}.")
         kind = _kind(op, args, options)
         if kind is None and op in decomposition_table and op not in self._open:
@@ -180,12 +185,12 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
 
     def _within(self, op: Any, parts: Callable[..., Any], args: Sequence[Any], options: Any) -> Any:
         """Traces `parts` in place of `op`."""
-        self._open.append(op)
+        outer, self._open = self._open, {**self._open, op: args}
         try:
             with self:
                 return parts(*args, **options)
         finally:
-            self._open.pop()
+            self._open = outer
 
     def _own(self, tensor: torch.Tensor) -> TracedTensor:
         if isinstance(tensor, TracedTensor) and tensor.run is self._run:
@@ -295,7 +300,8 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         returned: list[Any] = []
 
         def compute(arguments: Sequence[Any]) -> list[Array]:
-            returned[:] = [_call_in_float64(op, template, keywords, arguments)]
+            results = _call_in_float64(op, template, keywords, arguments)
+            returned[:] = [with_arbitrary_signs(op._opname, results)]
             return [x.numpy() for x in _members(returned[0]) if isinstance(x, torch.Tensor)]
 
         floats = [x for x in operands if x.nominal]
@@ -306,10 +312,8 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
             kind = Kind.FUNCTION
         step = Step(_step_name(op, kind, options), kind, operands, compute, nominal)
         step.axes = _summed_axes(args) if kind is Kind.SUM else ()
-        step.accumulates_in = self._narrow_sums if 0 in step.axes else None
-        if op is aten.convolution_backward.default:
-            # PyTorch's CPU kernel adds one part for each tap of the filter, or for each image.
-            step.accumulates_in, step.parts = nominal, max(math.prod(args[2].shape[2:]), args[0].shape[0])
+        for each, given in (*self._open.items(), (op, args)):
+            step.on_cpu = step.on_cpu or cpu_rounding(each._opname, given, step)
         step.part_of = next((x._opname.strip("_") for x in self._open if x._opname not in KINDS), "")
         values = iter(self._run.evaluate(step))
         wrapped = [
@@ -331,7 +335,8 @@ def _call_in_float64(op: Any, template: list[Any], keywords: dict[str, Any], arg
                 else x
             )
 
-        return op(*map(filled, template), **{name: filled(x) for name, x in keywords.items()} | more)
+        positional = filled(template)
+        return op(*positional, **{name: filled(x) for name, x in keywords.items()} | more)
 
     operands = [_as_torch(x) if isinstance(x, np.ndarray) else x for x in arguments]
     try:
@@ -432,12 +437,6 @@ def _kind(op: Any, args: Sequence[Any], options: dict[str, Any]) -> Kind | None:
     if op in (aten.max.default, aten.min.default, aten.median.default, aten.nanmedian.default):
         return Kind.MOVE
     return KINDS.get(name)
-
-
-def _is_arbitrary(op: Any, args: Sequence[Any], options: dict[str, Any]) -> bool:
-    """False for a factorisation that gives only its singular values or eigenvalues."""
-    given = dict(zip(_argument_names(op)[0], args, strict=False)) | options
-    return bool(given.get("compute_uv", given.get("compute_v", True)))
 
 
 def _step_name(op: Any, kind: Kind, options: dict[str, Any]) -> str:

@@ -42,7 +42,9 @@ def filled_row_by_row(x):
 def rope(x):
     angles = np.arange(len(x), dtype=x.dtype)[:, None] * 10000 ** -np.linspace(0, 1, 32, dtype=x.dtype)
     a, b = np.split(x, 2, -1)
-    return np.concatenate([a * np.cos(angles) - b * np.sin(angles), a * np.sin(angles) + b * np.cos(angles)], -1)
+    return np.concatenate(
+        [a * np.cos(angles) - b * np.sin(angles), a * np.sin(angles) + b * np.cos(angles)], -1
+    )
 
 
 def scattered(x):
@@ -96,7 +98,9 @@ def test_a_wrong_eps_is_caught_and_named_with_its_line():
     (finding,) = ulpwatch.verify(rms_norm, {"x": x}, rms_norm(x, 1e-5)).to_dict()["findings"]
     line = rms_norm.__code__.co_firstlineno + 1
     assert finding["cause"] == "formula"
-    assert f"1e-5 in place of 1e-6, on line {line} of test_numpy.py, `return x / np.sqrt(" in finding["message"]
+    assert (
+        f"1e-5 in place of 1e-6, on line {line} of test_numpy.py, `return x / np.sqrt(" in finding["message"]
+    )
     assert ulpwatch.verify(rms_norm, {"x": x}, rms_norm(x, 1e-5), params={"eps": 1e-5})
 
 
@@ -128,7 +132,9 @@ def faulty_layer_norm(x, weight, bias, bug):
 )
 def test_a_mutation_of_the_reference_names_the_bug(bug, cause, words, line):
     inputs = {"x": normal(30, 100), "weight": normal(100, seed=1), "bias": normal(100, seed=2)}
-    (finding,) = ulpwatch.verify(layer_norm, inputs, faulty_layer_norm(**inputs, bug=bug)).to_dict()["findings"]
+    (finding,) = ulpwatch.verify(layer_norm, inputs, faulty_layer_norm(**inputs, bug=bug)).to_dict()[
+        "findings"
+    ]
     assert finding["cause"] == cause
     assert f"{words}, on line {layer_norm.__code__.co_firstlineno + line} of" in finding["message"]
 
@@ -184,7 +190,10 @@ def test_a_copy_must_be_exact():
 
 def test_either_side_of_a_tie_passes_and_a_third_outcome_does_not():
     x = np.array([[1, 3, 3, 0], [1, 2, 4, 3]], F32)
-    statuses = [ulpwatch.verify(lambda x: x.argmax(-1), {"x": x}, out).status for out in ([1, 2], [2, 2], [0, 2], [1, 3])]
+    statuses = [
+        ulpwatch.verify(lambda x: x.argmax(-1), {"x": x}, out).status
+        for out in ([1, 2], [2, 2], [0, 2], [1, 3])
+    ]
     assert statuses == ["passed", "passed", "failed", "failed"]
 
 
@@ -225,7 +234,9 @@ def test_an_unseeded_random_op_gets_no_verdict_and_is_named():
 
 def test_a_result_that_noise_swamps_gets_no_verdict():
     x = normal(64, 4096, dtype=bfloat16)
-    report = ulpwatch.verify(lambda x: x.sum(-1), {"x": x}, np.zeros(64, bfloat16), precision={"accumulate": "bfloat16"})
+    report = ulpwatch.verify(
+        lambda x: x.sum(-1), {"x": x}, np.zeros(64, bfloat16), precision={"accumulate": "bfloat16"}
+    )
     assert report.status != "passed"
 
 
@@ -258,8 +269,14 @@ def test_the_members_of_a_tuple_or_a_dict_are_parts():
     x = normal(10, 20)
     wrong = both(x) | {"stats": (x.min(-1), None, x.argmax(-1))}
     parts = ulpwatch.verify(both, {"x": x}, wrong).to_dict()["parts"]
-    assert {name: part["passed"] for name, part in parts.items()} == {"y": True, "stats.0": False, "stats.2": True}
-    with pytest.raises(AssertionError, match="the kernel gives out, but the reference gives y, stats.0, stats.2"):
+    assert {name: part["passed"] for name, part in parts.items()} == {
+        "y": True,
+        "stats.0": False,
+        "stats.2": True,
+    }
+    with pytest.raises(
+        AssertionError, match="the kernel gives out, but the reference gives y, stats.0, stats.2"
+    ):
         ulpwatch.verify(both, {"x": x}, x)
     with pytest.raises(InputError, match=r"actual is \[20\], the reference is \[10, 20\]"):
         ulpwatch.verify(rms_norm, {"x": x}, x[0])
