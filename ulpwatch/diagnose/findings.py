@@ -70,6 +70,9 @@ def _ranked_findings(
         return [nonfinite, computed] if only_nonfinite else [computed, nonfinite]
     observed = _observed_causes(failure, nonfinite, analysis.op_slice.op if analysis else None)
     causes = {found.cause for found in observed if found}
+    if explain and causes == {"tile"} and _resembles_widely(elements):
+        # A function's masks and loops shape its errors, so a wrong formula too may spare whole blocks.
+        return [_unknown(failure), *observed]
     # A narrow accumulator may spoil only the few sums that grow large.
     if analysis and causes <= {"nonfinite", "tile", "sparse"} and (narrow := analysis.emulated()):
         return [nonfinite, narrow]
@@ -79,6 +82,14 @@ def _ranked_findings(
         # Rounding errors do not have a low rank, so narrow arithmetic is ruled out.
         return [unknown_terms(analysis.op_slice, blocks)]
     return [analysis.by_size() or other_function(analysis.op_slice)]
+
+
+def _resembles_widely(elements: Elements) -> bool:
+    """Whether many elements are wrong, and yet follow the reference as no misplaced or stale value would."""
+    wrong = elements.wrong & elements.block.finite
+    return bool(
+        wrong.mean() > 1 / 4 and np.corrcoef(elements.actual[wrong], elements.reference[wrong])[0, 1] > 0.3
+    )
 
 
 def _other_axis(op_slice: OpSlice) -> Finding | None:

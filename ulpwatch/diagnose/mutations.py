@@ -31,6 +31,8 @@ _FEWEST_RUNS = 12
 _MOST_KEPT_BYTES = 2**28
 _TILES = (8, 16, 32, 64, 128, 256, 512, 1024)
 _FITTING_STEPS = 6
+# The `_misfit` of a correct kernel is about half of this.
+_NOISE_MISFIT = 1 / 32
 _NOUNS = {
     "add": "addition",
     "sub": "subtraction",
@@ -102,7 +104,7 @@ class _Survey(Run):
     def __init__(self, formats: Collection[str]) -> None:
         super().__init__()
         self._formats, self._seen = formats, set[Site]()
-        # By place and words. A place is one step, or a whole expression together with its gradient.
+        # By place and words. A place is one step, an expression, its gradient, or both of those.
         self.changes: dict[tuple[object, str], tuple[_Change, str, dict[Site, Compute]]] = {}
         self.constants: dict[object, _Constant] = {}
         self.gelus: dict[str, str] = {}
@@ -119,7 +121,7 @@ class _Survey(Run):
         if site in self._seen or not results or not results[0].size or is_complex(results[0].dtype):
             return results
         self._seen.add(site)
-        places = {site: _place(step), (site.line, site.columns): _place(step)}
+        places = dict.fromkeys([site, (*site[:2], bool(site.gradient)), site[:2]], _place(step))
         for change in _changes(step, results[0], self._formats):
             for key, place in places.items():
                 self.changes.setdefault((key, change.words), (change, place, {}))[2][site] = change.compute
@@ -159,7 +161,12 @@ class MutationSearch:
     def likeliest(self, name: str, elements: Elements) -> Hypothesis | None:
         """The mutation that best reproduces these elements of the output `name`, if any does."""
         self._runs_left = max(_FEWEST_RUNS, _MOST_WORK // max(self._function.work, 1))
-        found = [x for x in self._hypotheses(name, elements) if _reproduces(elements, x)]
+        found, is_gross = [], _misfit(elements, elements.reference) > 4
+        for hypothesis in filter(partial(_reproduces, elements), self._hypotheses(name, elements)):
+            found.append(hypothesis)
+            # No later one could fit better, and none is likelier.
+            if is_gross and hypothesis.cost <= 2 and _misfit(elements, hypothesis.prediction) < _NOISE_MISFIT:
+                break
         return min(found, key=lambda x: description_length(elements, x), default=None)
 
     def _hypotheses(self, name: str, elements: Elements) -> Iterator[Hypothesis]:
@@ -260,7 +267,7 @@ def _reproduces(elements: Elements, hypothesis: Hypothesis) -> bool:
     return bool(
         len(elements) >= 32
         and _misfit(elements, hypothesis.prediction)
-        < min(0.4 * _misfit(elements, elements.reference), 1 / 32)
+        < min(0.4 * _misfit(elements, elements.reference), _NOISE_MISFIT)
         and abs(least_squares_slope(elements, change, elements.reference) - 1) < 0.15
     )
 
@@ -302,12 +309,14 @@ def _changes(step: Step, result: Array, formats: Collection[str]) -> Iterator[_C
         if operand.is_constant:
             yield from _constant_changes(step, number)
         elif operand.data.dtype == bool and step.name in ("where", "masked_fill", "mul"):
-            yield from _mask_changes(number, operand.data)
+            yield from _mask_changes(step, number)
         elif step.kind is Kind.ARITHMETIC and not is_integer(result.dtype):
             yield from _operand_changes(step, number)
     if step.name in ("lt", "le", "gt", "ge"):
         other = {"lt": np.less_equal, "le": np.less, "gt": np.greater_equal, "ge": np.greater}[step.name]
         yield _Change("formula", "the comparison off by one", lambda x: [other(*x.arguments)])
+    if step.name in ("eq", "ne"):
+        yield _Change("formula", "the mask left out", partial(_with_mask, step.name == "ne"), 1)
     if is_integer(result.dtype):
         return
     tensors = [x.data for x in step.operands if not x.is_constant]
@@ -319,6 +328,9 @@ def _changes(step: Step, result: Array, formats: Collection[str]) -> Iterator[_C
         yield _Change("formula", f"{name} in place of {step.name}", lambda x: [function(x.arguments[0])], 3)
     if step.kind in (Kind.SUM, Kind.MATMUL):
         yield from _sum_changes(step)
+    if step.name == "scatter" and len(tensors) == 2:
+        # As in cross entropy's gradient, where this is the term of the target.
+        yield _Change("missing_term", "the scattered term left out", lambda x: x.arguments[:1])
     if step.kind not in (Kind.MOVE, Kind.THRESHOLD, Kind.KINK, Kind.ORDER):
         yield from _precision_changes(step, formats)
 
@@ -335,7 +347,11 @@ def _constant_changes(step: Step, number: int) -> Iterator[_Change]:
     if step.name == "div" and number == 1 and value > 2 and value % 1 == 0:
         yield _Change("formula", "n - 1 in place of n", partial(_replaced, number, value - 1), 0)
         yield _Change("formula", "n in place of n - 1", partial(_replaced, number, value + 1), 0)
-    elif isinstance(value, int) and not any(x.is_float for x in step.operands):
+    elif (
+        isinstance(value, int)
+        and step.name not in ("eq", "ne")
+        and not any(x.is_float for x in step.operands)
+    ):
         for other in (value - 1, value + 1):
             yield _Change("formula", _in_place_of(other, value), partial(_replaced, number, other))
 
@@ -354,11 +370,13 @@ def _operand_changes(step: Step, number: int) -> Iterator[_Change]:
         )
 
 
-def _mask_changes(number: int, mask: Array) -> Iterator[_Change]:
-    for value in (False, True):
-        yield _Change(
-            "formula", f"the mask taken as all {str(value).lower()}", partial(_filled, number, value)
-        )
+def _mask_changes(step: Step, number: int) -> Iterator[_Change]:
+    mask, sizes = step.arguments[number], [np.size(x) for x in step.arguments]
+    # A mask that is left out selects the values, and not the one number that fills in for them.
+    keeps = step.name == "mul" or (step.name == "where" and sizes[-1] <= sizes[-2])
+    yield _Change("formula", "the mask left out", partial(_filled, number, keeps), 1)
+    if step.name == "where" and sizes[-1] == sizes[-2]:
+        yield _Change("formula", "the first branch never taken", partial(_filled, number, False))
     for shift, way in ((1, "earlier"), (-1, "later")) if mask.ndim and mask.shape[-1] > 1 else ():
         yield _Change("formula", f"the mask off by one, to {way} positions", partial(_shifted, number, shift))
 
@@ -432,6 +450,10 @@ def _negated(number: int, step: Step) -> list[Array]:
 
 def _shifted(number: int, shift: int, step: Step) -> list[Array]:
     return _changed(number, lambda x: x.take(np.arange(x.shape[-1]) + shift, -1, mode="clip"), step)
+
+
+def _with_mask(value: bool, step: Step) -> list[Array]:
+    return [np.full_like(step.compute(step.arguments)[0], value)]
 
 
 def _scaled(factor: float, step: Step) -> list[Array]:

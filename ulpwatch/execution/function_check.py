@@ -79,7 +79,7 @@ def check_function(
         return without_verdict(plan, actuals, str(error))
     failed = [name for name, output in checked.items() if output.report.failed and is_diagnosing()]
     checked |= {name: judged(name, estimates) for name in failed}
-    unexplained = [name for name in failed if checked[name].report.findings[0].cause == "unknown"]
+    unexplained = [name for name in failed if [x.cause for x in checked[name].report.findings] == ["unknown"]]
     for words, declared in _declarations(precision, actuals) if derives else ():
         if not unexplained:
             break
@@ -186,9 +186,16 @@ def _declarations(precision: Precision, actuals: Tensors) -> Iterator[tuple[str,
 
 
 def _is_typical(report: Report) -> bool:
-    """Whether the output passed, with errors that the tolerance was needed for."""
+    """Whether the output passed, with errors that are as large, as even and as unbiased as rounding's."""
     verdict = _auto(report)
-    if verdict is None or not verdict.passed:
+    tests = (
+        {x["test"]: x for x in verdict.details["tests"] if x["limit"]} if verdict and verdict.passed else {}
+    )
+    if "rms" not in tests:
         return False
-    tests = {test["test"]: test for test in verdict.details["tests"] if test["limit"]}
-    return "rms" in tests and bool(tests["rms"]["value"] > _LEAST_TYPICAL_SHARE * tests["rms"]["limit"])
+    rms, bias, row, column = (
+        tests[name]["value"] if name in tests else 0 for name in ("rms", "bias", "row", "column")
+    )
+    return bool(
+        rms > _LEAST_TYPICAL_SHARE * tests["rms"]["limit"] and bias < rms / 3 and max(row, column) < 4 * rms
+    )

@@ -24,7 +24,7 @@ Function = Callable[[dict[str, Any]], Mapping[str, Any]]
 _JUMP = 6
 _RANDOM_CALL = re.compile(r"[\w.]*\b(?:random|rng)\b[\w.]*(?:\(\)\.\w+)?")
 # What one step costs beside its elements, in elements.
-_STEP_OVERHEAD = 10_000
+_STEP_OVERHEAD = 100_000
 
 
 class Estimate(NamedTuple):

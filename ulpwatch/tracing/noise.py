@@ -20,7 +20,7 @@ from ulpwatch.error_model.products import product_budget
 from ulpwatch.error_model.spread import DEVIATIONS
 from ulpwatch.error_model.sums import accumulation_budget, sum_budget
 from ulpwatch.tensors.dtypes import FORMATS, Array, DType, FloatFormat, is_complex, is_integer
-from ulpwatch.tracing.steps import Kind, Run, Site, Step, Value
+from ulpwatch.tracing.steps import Kind, Run, Site, Step, SumOrigin, Value
 
 CHOICES = (Kind.THRESHOLD, Kind.KINK, Kind.ORDER)
 SUMS = (Kind.SUM, Kind.MATMUL, Kind.LINEAR, Kind.SCAN, Kind.SCATTER)
@@ -67,7 +67,7 @@ class NoisyRun(Run):
         self._is_literal = sample % _LITERAL_EVERY == 0
         self._flushes = arithmetic.flush_to_zero and sample % 2 == 0
         self._visits: Counter[Site] = Counter()
-        self._sum_deviation: Array | None = None
+        self._from_sum: SumOrigin | None = None
         self.met_a_tie = False
 
     def enter(self, value: Value) -> Value:
@@ -94,10 +94,10 @@ class NoisyRun(Run):
         return data if form is None or form.bits == 8 or is_rounded else self._rounded(data, form)
 
     def evaluate(self, step: Step) -> list[Value]:
-        self._sum_deviation = None
+        self._from_sum = None
         values = super().evaluate(step)
-        if self._sum_deviation is not None:
-            values[0].sum_deviation = self._sum_deviation
+        if self._from_sum is not None:
+            values[0].from_sum = self._from_sum
         return values
 
     def results(self, step: Step) -> list[Array]:
@@ -108,7 +108,7 @@ class NoisyRun(Run):
             return self._chosen(step, arguments, self._baseline.choices.get(visit))
         results = step.compute(arguments)
         if step.kind is Kind.MOVE or not any(x.size and not is_integer(x.dtype) for x in results):
-            self._carry_sum_deviation(step, results)
+            self._carry_from_sum(step, results)
             return results
         if step.kind is Kind.OPAQUE:
             length = _longest_axis(step)
@@ -120,10 +120,13 @@ class NoisyRun(Run):
         elif step.kind is Kind.FUNCTION:
             results = [self._function(step, arguments, x) for x in results]
         elif step.kind is Kind.CAST:
-            self._carry_sum_deviation(step, results)
+            self._carry_from_sum(step, results)
             source = step.operands[0].nominal if step.operands else None
             return results if source and _covers(form, source) else [self._rounded(results[0], form)]
-        elif step.name == "div" or not _fits(results[0], form):
+        else:
+            self._carry_through_product(step, results[0])
+            if step.name != "div" and _fits(results[0], form):
+                return results
             results = [self._arithmetic_result(step, arguments, results[0])]
         return [x if is_integer(x.dtype) else self._rounded(x, form) for x in results]
 
@@ -157,15 +160,14 @@ class NoisyRun(Run):
 
     def _arithmetic_result(self, step: Step, arguments: list[Any], result: Array) -> Array:
         if step.name not in ("add", "sub"):
-            self._carry_sum_deviation(step, [result], arguments)
             # The parts of a complex product are sums, which may cancel.
             return self._scattered(result, self._u * np.abs(result)) if is_complex(result.dtype) else result
         # A kernel may add in another order, so even a result that cancels errs as much as its terms.
         deviation = _ROUNDING_DEVIATION * self._u * (np.abs(arguments[0]) + np.abs(arguments[1]))
         for operand in step.operands if not any(x.is_constant for x in step.operands) else ():
-            if operand.sum_deviation is not None:
+            if operand.from_sum and operand.from_sum.deviation is not None:
                 # It may also compute a sum again for each use, so that the sum's error does not cancel.
-                deviation = deviation + operand.sum_deviation.reshape(operand.data.shape)
+                deviation = deviation + operand.from_sum.deviation.reshape(operand.data.shape)
         return self._scattered(result, deviation)
 
     def _function(self, step: Step, arguments: list[Any], result: Array) -> Array:
@@ -191,26 +193,29 @@ class NoisyRun(Run):
             independent, shared = (np.broadcast_to(x, result.shape) for x in _deviations(budget))
             known = independent, shared
             self._baseline.sums.setdefault(visit, known)
-        if result.flags.c_contiguous and self._sum_deviation is None:
-            self._sum_deviation = known[0].ravel()
-        # Drift is measured by its size only. Towards zero is its usual direction.
+        if result.flags.c_contiguous and self._from_sum is None:
+            factors = (arguments[0], arguments[1]) if step.kind is Kind.MATMUL else None
+            self._from_sum = SumOrigin(known[0].ravel(), factors)
         return self._with_budget(result, *known)
 
-    def _carry_sum_deviation(
-        self, step: Step, results: list[Array], factors: list[Any] | None = None
-    ) -> None:
-        """Passes a sum's deviation on through a step that only reshapes, converts or scales the sum."""
-        tensors = [operand for operand in step.operands if not operand.is_constant]
-        if len(tensors) != 1 or len(results) != 1 or tensors[0].sum_deviation is None:
+    def _carry_from_sum(self, step: Step, results: list[Array]) -> None:
+        """Passes a sum's origin on through a step that only reshapes, converts or negates it."""
+        if len(step.operands) == len(results) == 1 and step.name in ("cast", "clone", "copy", "neg"):
+            self._from_sum = step.operands[0].from_sum if results[0].flags.c_contiguous else None
+
+    def _carry_through_product(self, step: Step, result: Array) -> None:
+        if step.name not in ("mul", "div") or not result.flags.c_contiguous:
             return
-        source, result = tensors[0], results[0]
-        if result.size != source.data.size or not result.flags.c_contiguous:
-            return
-        if factors is None:
-            self._sum_deviation = source.sum_deviation
-        elif source is step.operands[0] or step.name == "mul":
-            scaled = step.compute([source.sum_deviation if x is source else x.data for x in step.operands])
-            self._sum_deviation = np.abs(scaled[0])
+        for source, other in (step.operands, step.operands[::-1])[: 1 if step.name == "div" else 2]:
+            if (origin := source.from_sum) and source.data.shape == result.shape:
+                factor = other.data if step.name == "mul" else np.divide(1.0, other.data)
+                if other.is_constant:
+                    deviation = None if origin.deviation is None else origin.deviation * abs(factor)
+                    self._from_sum = SumOrigin(deviation, origin.factors, origin.weights * factor)
+                elif origin.factors and self._arithmetic.intermediate:
+                    weights = origin.weights * np.broadcast_to(factor, result.shape).ravel()
+                    self._from_sum = SumOrigin(None, origin.factors, weights)
+                return
 
     def _chosen(self, step: Step, arguments: list[Any], exact: list[Any] | None) -> list[Array]:
         """The results of a step that jumps or bends."""
@@ -296,7 +301,9 @@ def _budget_of_sum(
         terms = np.moveaxis(terms, step.axes, range(-len(step.axes), 0)).reshape(result.size, -1)
         if terms.shape[-1] < 2:
             return Budget(rounding=0.0)
-        budget = sum_budget(terms, -1, arithmetic).reshaped(result.shape)
+        budget = (sum_budget(terms, -1, arithmetic) + _reordered_budget(step, arithmetic)).reshaped(
+            result.shape
+        )
         return budget.times(1 / terms.shape[-1]) if step.name == "mean" else budget
 
     def applied(change: Callable[[Array], Array]) -> Array:
@@ -318,6 +325,23 @@ def _budget_of_sum(
         budget += accumulation_budget(parts, norm / 2, np.abs(result), floats, False, narrow)
     # Each partial sum inherits the error of those before it.
     return budget + Budget(correlated_error=budget.parts["rounding"]) if step.kind is Kind.SCAN else budget
+
+
+def _reordered_budget(step: Step, arithmetic: Arithmetic) -> Budget:
+    """The error of computing sum(p * (a @ b)) as sum(a * (p @ b.T)), with that product stored in 16 bits.
+
+    The backward pass of fused attention gets each row's term so, from the stored output.
+    """
+    origin, shape = step.operands[0].from_sum, step.operands[0].data.shape
+    if not (origin and origin.factors and np.ndim(origin.weights) and arithmetic.intermediate):
+        return Budget()
+    a, b = origin.factors
+    if [axis % len(shape) for axis in step.axes] != [len(shape) - 1] or shape[-1] != b.shape[-1]:
+        return Budget()
+    weights = np.reshape(origin.weights, (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], -1))
+    size = np.linalg.norm(a * (weights @ b.mT), axis=-1).reshape(-1, 1)
+    deviation = _ROUNDING_DEVIATION * arithmetic.intermediate.unit_roundoff * size
+    return Budget(intermediate=deviation / _DEVIATION_PER_NOISE)
 
 
 def _deviations(budget: Budget) -> tuple[Array, Array]:
@@ -345,15 +369,21 @@ def _covers(form: FloatFormat | None, dtype: DType) -> bool:
 
 def _fits(values: Array, form: FloatFormat) -> bool:
     """Whether the format represents all the values. Their step was then exact, as with small integers."""
-    return all(
-        np.array_equal(_by_parts(lambda x: _round(x, form), part), part, equal_nan=True)
-        for part in (values.flat[:16], values)
-    )
+    if is_complex(values.dtype):
+        return _fits(values.real, form) and _fits(values.imag, form)
+    # Nearly always the first few decide.
+    if (values.flat[:16].view(np.int64) & (2 ** _dropped_bits(form) - 1)).any():
+        return False
+    return np.array_equal(_round(values, form), values, equal_nan=True)
+
+
+def _dropped_bits(form: FloatFormat) -> int:
+    return 52 - min(form.fraction_bits, _MOST_FRACTION_BITS)
 
 
 def _round(values: Array, form: FloatFormat) -> Array:
     """Rounds float64 values to nearest even, as if the format's range had no top."""
-    dropped = 52 - min(form.fraction_bits, _MOST_FRACTION_BITS)
+    dropped = _dropped_bits(form)
     bits = values.view(np.int64)
     rounded = np.asarray((bits + ((bits >> dropped & 1) + (2 ** (dropped - 1) - 1))) & -(2**dropped))
     # The comparison is false for NaN too, whose bits must not carry over into the sign.

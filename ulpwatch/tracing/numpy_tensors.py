@@ -17,7 +17,7 @@ import numpy as np
 from ulpwatch.tensors.convert import as_array
 from ulpwatch.tensors.dtypes import FORMATS, Array, DType, is_complex, is_integer, part_dtype, widen
 from ulpwatch.tensors.rounding import round_to
-from ulpwatch.tracing.steps import FLOAT64, Kind, Run, Step, Value, call_traced, widest
+from ulpwatch.tracing.steps import FLOAT64, Kind, Run, Step, SumOrigin, Value, call_traced, widest
 
 # None outside a traced function, and inside one of its steps.
 _RUN: ContextVar[Run | None] = ContextVar("run", default=None)
@@ -71,13 +71,13 @@ class TracedArray(np.ndarray[Any, Any]):
 
     nominal: DType | None = None
     raw = False
-    sum_deviation: Array | None = None
+    from_sum: SumOrigin | None = None
 
     def __array_finalize__(self, source: Any) -> None:
         if isinstance(source, TracedArray):
             self.nominal, self.raw = source.nominal, source.raw
             if self.size == source.size and self.flags.c_contiguous and source.flags.c_contiguous:
-                self.sum_deviation = source.sum_deviation
+                self.from_sum = source.from_sum
 
     @property
     def dtype(self) -> DType:  # type: ignore[override]
@@ -145,7 +145,7 @@ class TracedArray(np.ndarray[Any, Any]):
     def __setitem__(self, key: Any, value: Any) -> None:
         is_tensor = isinstance(value, np.ndarray | list | tuple)
         _plain(self)[key] = _plain(_cast(value, self.dtype)) if is_tensor or type(value) is float else value
-        self.raw, self.sum_deviation = False, None
+        self.raw, self.from_sum = False, None
 
     def astype(self, dtype: Any, *_: Any, **__: Any) -> Any:
         return _cast(self, dtype)
@@ -278,7 +278,7 @@ def _value(x: Any, run: Run) -> Value:
     if is_integer(plain.dtype):
         return Value(plain)
     if isinstance(x, TracedArray) and x.nominal and part_dtype(plain.dtype) == FLOAT64:
-        return Value(plain, x.nominal, x.raw, x.sum_deviation)
+        return Value(plain, x.nominal, x.raw, x.from_sum)
     if not isinstance(x, TracedArray):
         run.note_untraced(plain)
     return Value(widen(plain), _nominal(plain.dtype), raw=True)
@@ -286,7 +286,7 @@ def _value(x: Any, run: Run) -> Value:
 
 def _traced(value: Value) -> TracedArray:
     array: TracedArray = np.ndarray.view(value.data, TracedArray)
-    array.nominal, array.raw, array.sum_deviation = value.nominal, value.raw, value.sum_deviation
+    array.nominal, array.raw, array.from_sum = value.nominal, value.raw, value.from_sum
     return array
 
 

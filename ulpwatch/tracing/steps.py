@@ -76,6 +76,16 @@ class Site(NamedTuple):
     ordinal: int
 
 
+class SumOrigin(NamedTuple):
+    """What a noisy run remembers of a value that is a sum's result, times some weights. The arrays are flat."""
+
+    # The value's standard deviation. None once it has been multiplied by a tensor.
+    deviation: Array | None
+    # The operands, if the sum was a matrix product.
+    factors: tuple[Array, Array] | None
+    weights: Array | float = 1.0
+
+
 @dataclass
 class Value:
     """An operand or a result. `data` is float64, complex128 or integer, or a Python number for a constant."""
@@ -85,8 +95,7 @@ class Value:
     nominal: DType | None = None
     # Whether it holds nothing but input values, moved or converted.
     raw: bool = False
-    # If it is the result of a sum: that sum's standard deviation, flattened.
-    sum_deviation: Array | None = None
+    from_sum: SumOrigin | None = None
 
     @property
     def is_constant(self) -> bool:

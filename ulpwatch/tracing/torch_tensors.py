@@ -153,15 +153,13 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
             options = {"approximate": self._run.gelu_form(options.get("approximate", "none"))}
         if name.startswith("_foreach_"):
             return self._within(op, _for_each(name), args, options)
-        if torch.Tag.inplace_view in op.tags:
+        if "inplace_view" in _tags(op):
             return self._reshaped_in_place(op, args, options)
         if op.namespace == "prims":
             return self._within(op, op.impl_aten, args, options)
-        if op.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(
-            op.name(), "CompositeImplicitAutograd"
-        ):
+        if _is_composite(op):
             return self._within(op, op.decompose, args, options)
-        if torch.Tag.nondeterministic_seeded in op.tags and name not in REWRITES:
+        if "nondeterministic_seeded" in _tags(op) and name not in REWRITES:
             return self._random(op, args, options)
         if schema.is_mutable and (op is aten.copy_.default or _functional(op)):
             return self._in_place(op, args, options)
@@ -215,8 +213,8 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
 
         def wrapped(view: torch.Tensor) -> TracedTensor:
             is_whole = view.numel() == source.numel() and view.is_contiguous() and source.is_contiguous()
-            deviation = source.value.sum_deviation if is_whole else None
-            value = Value(view.numpy(), source.value.nominal, source.value.raw, deviation)
+            origin = source.value.from_sum if is_whole else None
+            value = Value(view.numpy(), source.value.nominal, source.value.raw, origin)
             return TracedTensor.of(view, value, self._run)
 
         return tree_map(wrapped, views)
@@ -250,9 +248,9 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
             cast = self._step(aten._to_copy.default, Kind.CAST, [result], {"dtype": own.dtype})
             own.wide.copy_(cast.wide)
             is_whole = own.shape == cast.shape and own.is_contiguous()
-            own.value.raw, own.value.sum_deviation = (
+            own.value.raw, own.value.from_sum = (
                 cast.value.raw,
-                cast.value.sum_deviation if is_whole else None,
+                cast.value.from_sum if is_whole else None,
             )
         return targets[0] if len(targets) == 1 else tuple(targets)
 
@@ -383,6 +381,18 @@ def _nominal(dtype: torch.dtype | None) -> DType | None:
 
 def _widened(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
+@cache
+def _is_composite(op: Any) -> bool:
+    """Whether PyTorch itself writes the op with others. Autograd has usually broken such an op up already."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return bool(op.namespace == "aten" and has_kernel(op.name(), "CompositeImplicitAutograd"))
+
+
+@cache
+def _tags(op: Any) -> frozenset[str]:
+    return frozenset(tag.name for tag in op.tags)
 
 
 @cache
