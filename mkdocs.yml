@@ -22,6 +22,7 @@ nav:
       - start/install.md
       - start/first-assertion.md
       - start/find-a-bug.md
+      - start/triton-backward.md
       - start/concepts.md
   - Guides:
       - guides/read-a-failure.md
@@ -54,6 +55,7 @@ nav:
       - reference/tosa.md
   - Explanation:
       - explanation/tolerance.md
+      - explanation/functions.md
       - explanation/diagnosis.md
       - explanation/history.md
       - explanation/security.md

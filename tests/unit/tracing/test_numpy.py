@@ -75,7 +75,7 @@ FUNCTIONS = {
     "cumsum": lambda x: x.cumsum(-1),
     "relu": lambda x: np.maximum(x @ x.T - 3, 0),
     "top": lambda x: np.take_along_axis(np.tanh(x), np.argsort(-x)[:, :4], -1),
-    "stacked": lambda x: np.array([row.sum() for row in x]),
+    "stacked": lambda x: np.array([row.sum() for row in x[:3]]),
     "scalar": lambda x: np.log(np.exp(x).sum()),
     "item": lambda x: x / float(np.square(x).sum()),
     "complex": lambda x: np.abs((x + 1j * x[::-1]) ** 2),
@@ -275,7 +275,7 @@ def test_the_members_of_a_tuple_or_a_dict_are_parts():
         "stats.2": True,
     }
     with pytest.raises(
-        AssertionError, match="the kernel gives out, but the reference gives y, stats.0, stats.2"
+        AssertionError, match=r"the kernel gives out, but the reference gives y, stats.0, stats.2"
     ):
         ulpwatch.verify(both, {"x": x}, x)
     with pytest.raises(InputError, match=r"actual is \[20\], the reference is \[10, 20\]"):
@@ -326,7 +326,9 @@ def test_the_references_own_error_is_passed_on_and_numpy_is_left_as_it_was():
 
 
 def test_a_numpy_reference_does_not_import_pytorch():
-    code = "import sys, ulpwatch; ulpwatch.assert_kernel(abs, lambda x: x * x / x, {'x': [1.0]}); print(*sys.modules)"
+    code = (
+        "import sys, ulpwatch; ulpwatch.assert_op(lambda x: x / 3, {'x': [3.0]}, [1.0]); print(*sys.modules)"
+    )
     assert "torch" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
 
 
