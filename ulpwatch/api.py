@@ -193,7 +193,8 @@ def verify_kernel(
         return announce(_function_comparison(check, check.of_kernel(kernel, backward)))
     op, arguments = parse_op(reference, {} if params is None else params), Arguments.of(inputs, params)
     call = call_kernel(kernel, arguments)
-    actuals = call.outputs or {"out": call.changed.get(op.destination or "")}
+    left = arguments.arrays | call.changed
+    actuals = call.outputs or ({"out": left[op.destination]} if op.destination in left else {})
     checked = check_op(op, arguments.arrays, actuals, declared_precision, checks, selected)
     checked = with_modified_inputs(checked, [name for name in call.changed if name != op.destination])
     parts = {part: checked[name] for name, part in part_names(checked).items()}

@@ -129,7 +129,7 @@ def laid_out(values: Any, layout: UpstreamLayout) -> Any:
     if layout == "contiguous" or values.numel() < 2:
         return values.clone(memory_format=torch.contiguous_format)
     if layout == "expanded":
-        return values.flatten().clone()[0].expand(values.shape)
+        return torch.cat([values.flatten()[:1], -values.flatten()])[0].expand(values.shape)
     if sum(size > 1 for size in values.shape) == 1:
         return torch.stack([values, -values], -1)[..., 0]
     reverse = list(range(values.ndim))[::-1]

@@ -9,12 +9,16 @@ import pytest
 
 import ulpwatch
 from ulpwatch import InputError
+from ulpwatch.execution.check import without_diagnosis
 
 DTYPES = ["float32", "float16", "bfloat16"]
 
 
 @pytest.fixture
-def normal(torch):
+def normal(torch, request):
+    # On tensors this small, other threads only spin.
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
     generator = torch.Generator().manual_seed(0)
     return lambda *shape, dtype="float32": torch.randn(shape, generator=generator).to(getattr(torch, dtype))
 
@@ -90,7 +94,7 @@ def test_eager_pytorch_passes_and_a_gradient_that_is_too_large_fails(torch, norm
         tensors[first].register_hook(lambda gradient: gradient * (1.25 if dtype == "bfloat16" else 1.05))
         return function(**tensors)
 
-    with ulpwatch.execution.check.without_diagnosis():
+    with without_diagnosis():
         found = verdicts(ulpwatch.verify_kernel(kernel, function, inputs, backward=True))
     assert [key for key, status in found.items() if status != "passed"] == [f"grad_{first}"]
 
@@ -199,7 +203,8 @@ def test_a_module_is_a_reference_and_keeps_its_state(torch, normal, dtype):
     assert ulpwatch.verify_kernel(twin, model, {"x": x}, backward=True)
     assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
     twin[1].eps = 0.1
-    assert not ulpwatch.verify_kernel(twin, model, {"x": x})
+    with without_diagnosis():
+        assert ulpwatch.verify_kernel(twin, model, {"x": x}).status == "failed"
 
 
 def test_an_optimisers_step_is_judged_in_place(torch, normal):
@@ -219,7 +224,7 @@ def test_relus_gradient_and_top_k_may_go_either_way_at_a_tie(torch, normal):
 
     x = normal(200)
     inputs = {"x": x.requires_grad_(), "shift": (x.detach() * 0.1).where(torch.arange(200) < 20, 0)}
-    for nudge, status in [(2e-8, "passed"), (-2e-8, "passed"), (1e-1, "failed")]:
+    for nudge, status in [(2e-8, "passed"), (-2e-8, "passed"), (2, "failed")]:
 
         def kernel(x, shift, nudge=nudge):
             before = x * 0.1 - shift

@@ -121,13 +121,15 @@ class _Survey(Run):
         if site in self._seen or not results or not results[0].size or is_complex(results[0].dtype):
             return results
         self._seen.add(site)
-        places = dict.fromkeys([site, (*site[:2], bool(site.gradient)), site[:2]], _place(step))
+        keys: list[object] = [site, (*site[:2], bool(site.gradient)), site[:2]]
+        place = _place(step)
         for change in _changes(step, results[0], self._formats):
-            for key, place in places.items():
+            for key in keys:
                 self.changes.setdefault((key, change.words), (change, place, {}))[2][site] = change.compute
         for number, operand in enumerate(step.operands):
             if _is_fittable(step, number) and not is_integer(results[0].dtype):
-                for key, place in {**places, None: _place(step)}.items():
+                # The last key stands for every use of the number.
+                for key in [*keys, None]:
                     constant = self.constants.setdefault(
                         (key, operand.data), _Constant(operand.data, place, {})
                     )

@@ -9,7 +9,7 @@ from ulpwatch.tensors.dtypes import Array
 
 def function_noise(name: str, x: Array, result: Array, arithmetic: Arithmetic) -> ErrorSize:
     """The noise of the function `name` at `x`. Most functions get a few ULPs of their result."""
-    usual = arithmetic.function_error * np.abs(result) + arithmetic.underflow
+    usual: Array = arithmetic.function_error * np.abs(result) + arithmetic.underflow
     if name == "exp":
         return exp_error(x, arithmetic) * np.abs(result) + arithmetic.underflow
     if name == "sigmoid":
@@ -21,7 +21,7 @@ def function_noise(name: str, x: Array, result: Array, arithmetic: Arithmetic) -
         return usual
     if name == "expm1":
         # The fast form is exp(x) - 1.
-        return usual + exp_error(x, arithmetic) * np.abs(result + 1)
+        return np.asarray(usual + exp_error(x, arithmetic) * np.abs(result + 1))
     if name in ("log", "tanh"):
         # The fast forms subtract numbers near 1, so their error is absolute.
         return usual + arithmetic.function_error

@@ -20,6 +20,7 @@ from ulpwatch.error_model.products import product_budget
 from ulpwatch.error_model.spread import DEVIATIONS
 from ulpwatch.error_model.sums import accumulation_budget, sum_budget
 from ulpwatch.tensors.dtypes import FORMATS, Array, DType, FloatFormat, is_complex, is_integer
+from ulpwatch.tensors.parallel import map_pieces
 from ulpwatch.tracing.steps import Kind, Run, Site, Step, SumOrigin, Value
 
 CHOICES = (Kind.THRESHOLD, Kind.KINK, Kind.ORDER)
@@ -272,7 +273,8 @@ class NoisyRun(Run):
 
     def _scattered(self, values: Array, deviation: ErrorSize) -> Array:
         """The values plus uniform noise of this standard deviation."""
-        uniform = _by_parts(lambda x: _hash(x, self._random.getrandbits(64)), values)
+        seed = self._random.getrandbits(64)
+        uniform = _by_parts(lambda x: _hash(x, seed), values)
         return np.asarray(values + uniform * _finite(math.sqrt(3) * deviation))
 
     def _rounded(self, values: Array, form: FloatFormat) -> Array:
@@ -406,7 +408,7 @@ def _hash(values: Array, seed: int) -> Array:
 def _by_parts(change: Callable[[Array], Array], values: Array) -> Array:
     """Applies a function of real values, to each part if they are complex."""
     if not is_complex(values.dtype):
-        return np.asarray(change(values))
+        return map_pieces(values.shape, lambda cut: {"": change(cut(values))})[""]
     changed = np.empty_like(values)
     changed.real, changed.imag = change(values.real), change(values.imag)
     return changed

@@ -80,8 +80,8 @@ class TracedArray(np.ndarray[Any, Any]):
                 self.from_sum = source.from_sum
 
     @property
-    def dtype(self) -> DType:  # type: ignore[override]
-        own = _plain(self).dtype
+    def dtype(self) -> DType:
+        own: DType = _plain(self).dtype
         return own if self.nominal is None else np.dtype(own.type, metadata={"nominal": self.nominal})
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -90,7 +90,8 @@ class TracedArray(np.ndarray[Any, Any]):
             inputs[0][...] = _step(name, Kind.SCATTER if name == "add" else Kind.MOVE, _at(ufunc), inputs, {})
             return None
         mask = options.pop("where", True) if method == "__call__" else True
-        kind, axes = _KINDS.get(name, Kind.FUNCTION), ()
+        kind = _KINDS.get(name, Kind.FUNCTION)
+        axes: tuple[int, ...] = ()
         if name == "matmul" and min(map(np.ndim, inputs)) > 1:
             kind = Kind.MATMUL
         elif method == "reduce" and name == "add" and options.get("where", True) is True:
@@ -224,7 +225,7 @@ def _step(
             operands.append(_value(x, run))
             return _OPERAND
 
-        template, returned = _mapped(collect, [args, options]), []
+        template, returned = _mapped(collect, [args, options]), list[Any]()
 
         def compute(arguments: Sequence[Any]) -> list[Array]:
             remaining = iter(arguments)

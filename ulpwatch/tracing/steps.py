@@ -187,10 +187,7 @@ class Run:
 
     def _next_site(self) -> Site:
         frame, node = _user_frame(), self.gradient_of()
-        if frame:
-            line, columns = _place(frame)
-        else:
-            line, columns = self._places.get(node[1] if node else -1, (None, ()))
+        line, columns = _place(frame) if frame else self._places.get(node[1] if node else -1, (None, ()))
         here = line, columns, node
         self._ordinal, self._last = self._ordinal + 1 if here == self._last else 0, here
         return Site(line, columns, node[0] if node and not frame else "", self._ordinal)

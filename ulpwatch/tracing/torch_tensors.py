@@ -29,7 +29,7 @@ _OPERAND = object()
 _READS_MEMORY = "The reference reads a tensor's memory, as a Triton kernel does. It must be plain PyTorch."
 
 
-class TracedTensor(torch.Tensor):
+class TracedTensor(torch.Tensor):  # type: ignore[misc]
     """`wide` holds the values, and `value` shares its memory."""
 
     wide: torch.Tensor
