@@ -13,9 +13,9 @@ from ulpwatch.tensors.dtypes import DTYPES, Array, Shape, is_complex
 from ulpwatch.tensors.nested import members
 from ulpwatch.tensors.rounding import round_to
 
-# How autograd hands an upstream gradient over. `sum().backward()` gives an expanded one, and a transposed or
-# sliced output gives a strided one.
-UpstreamLayout = Literal["contiguous", "strided", "expanded"]
+# How autograd hands an upstream gradient over. `sum().backward()` gives an expanded one, `sum(-1)` one
+# that repeats a value along each row, and a transposed or sliced output a strided one.
+UpstreamLayout = Literal["contiguous", "strided", "expanded", "expanded along rows"]
 # Among so few values, one may by chance be near 0 or 1, and either would hide a bug.
 _FEW_VALUES = 8
 
@@ -109,6 +109,13 @@ def with_backward(
     return both
 
 
+def repeated(values: Array, layout: UpstreamLayout) -> Array:
+    """The values that `laid_out` gives."""
+    if not layout.startswith("expanded") or values.size < 2:
+        return values
+    return np.broadcast_to(values.flat[:1] if layout == "expanded" else values[..., :1], values.shape).copy()
+
+
 def as_torch(values: Array) -> Any:
     """A PyTorch copy, on the CPU."""
     import torch
@@ -119,7 +126,7 @@ def as_torch(values: Array) -> Any:
 
 
 def laid_out(values: Any, layout: UpstreamLayout) -> Any:
-    """A copy of a PyTorch tensor. An expanded one repeats the first value.
+    """A copy of a PyTorch tensor. An expanded one repeats the first value, of all or of each row.
 
     Its memory is never less than a contiguous tensor's, so that a kernel which ignores strides reads wrong
     values and does not crash.
@@ -130,6 +137,13 @@ def laid_out(values: Any, layout: UpstreamLayout) -> Any:
         return values.clone(memory_format=torch.contiguous_format)
     if layout == "expanded":
         return torch.cat([values.flatten()[:1], -values.flatten()])[0].expand(values.shape)
+    if layout == "expanded along rows":
+        firsts = values[..., :1]
+        return (
+            torch.cat([firsts.flatten(), -values.flatten()])[: firsts.numel()]
+            .view(firsts.shape)
+            .expand_as(values)
+        )
     if sum(size > 1 for size in values.shape) == 1:
         return torch.stack([values, -values], -1)[..., 0]
     reverse = list(range(values.ndim))[::-1]

@@ -14,11 +14,17 @@ from ulpwatch.execution.check import without_diagnosis
 DTYPES = ["float32", "float16", "bfloat16"]
 
 
-@pytest.fixture
-def normal(torch, request):
-    # On tensors this small, other threads only spin.
-    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+@pytest.fixture(autouse=True)
+def one_thread(torch):
+    """On tensors this small, other threads only spin."""
+    before = torch.get_num_threads()
     torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def normal(torch):
     generator = torch.Generator().manual_seed(0)
     return lambda *shape, dtype="float32": torch.randn(shape, generator=generator).to(getattr(torch, dtype))
 
@@ -119,6 +125,8 @@ def fused_rms_norm(torch, bug=""):
                 upstream = upstream.as_strided(x.shape, x.stride())
             if bug == "expanded" and 0 in upstream.stride():
                 upstream = upstream.as_strided(x.shape, x.stride())
+            if bug == "rows" and upstream.stride(1) == 0:
+                upstream = upstream[0, 0].expand(x.shape)
             if bug == "first":
                 upstream = upstream[0, 0].expand(x.shape)
             unit, weighted = x * scale, upstream.float() * weight
@@ -139,6 +147,7 @@ def fused_rms_norm(torch, bug=""):
         ("first", "formula", "the first value of the upstream gradient grad_out used for all"),
         ("strides", "strides", "wrong for a strided one"),
         ("expanded", "strides", "wrong for an expanded one"),
+        ("rows", "strides", "whose last stride is 0"),
         ("none", "zeros", "In grad_weight"),
         ("overwrites", "input_modified", "The kernel changed grad_out"),
     ],
@@ -168,6 +177,87 @@ def test_only_the_inputs_that_require_a_gradient_get_one(torch, normal):
             "grad_weight": "passed"
         }
     assert inputs["weight"].grad is None
+
+
+def test_an_output_that_only_the_kernel_detaches_fails(torch, normal):
+    kernel, reference = (lambda x: (x.exp(), x.sin().detach())), (lambda x: (x.exp(), x.sin()))
+    report = ulpwatch.verify_kernel(kernel, reference, {"x": normal(9)}, backward=True).to_dict()
+    assert (report["status"], report["warnings"][0]["code"]) == ("failed", "detached")
+    assert ulpwatch.verify_kernel(kernel, kernel, {"x": normal(9)}, backward=True)
+
+
+def test_state_that_the_kernel_does_not_update_fails(torch, normal):
+    def reference(x, mean):
+        mean.lerp_(x.mean(0), 0.1)
+        return x.sub_(x.mean(0))
+
+    report = ulpwatch.verify_kernel(
+        lambda x, mean: x - x.mean(0), reference, {"x": normal(9, 9), "mean": normal(9)}
+    )
+    assert verdicts(report) == {"mean": "failed"}
+
+
+def test_writes_through_aliases_are_followed(torch, normal):
+    whole = torch.zeros(2, 50)
+    row = whole[0]
+
+    def assigned(x):
+        y = x.clone()
+        y.data = y.data + 1
+        return y
+
+    def through_bits(x):
+        y = x.clone()
+        y.view(torch.int32)[10:].bitwise_and_(-8192)
+        return y
+
+    def through_a_closure(x):
+        row.copy_(x + 1)
+        return whole.sum(0)
+
+    x = normal(50)
+    for function in (assigned, through_bits, through_a_closure):
+        assert not ulpwatch.verify(function, {"x": x}, x)
+        assert not whole.any()
+        assert ulpwatch.verify(function, {"x": x}, function(x))
+        whole.zero_()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_chain_of_choices_keeps_to_real_outcomes(torch, normal, dtype):
+    def quantised(x):
+        return (x / (x.abs().amax(-1, keepdim=True) / 127)).round().to(torch.int8)
+
+    def rounded(x):
+        return (x * 10.3).round().to(torch.int8)
+
+    x = normal(64, 128, dtype="bfloat16").to(getattr(torch, dtype))
+    for function in (quantised, lambda x: x.softmax(-1).argsort(-1)):
+        assert ulpwatch.verify_kernel(function, function, {"x": x})
+    tie = {"x": torch.tensor([2.5]) / 10.3}
+    assert [n for n in range(9) if ulpwatch.verify(rounded, tie, torch.tensor([n], dtype=torch.int8))] == [
+        2,
+        3,
+    ]
+
+
+def test_tied_maxima_share_one_gradient(torch):
+    def gradient(x):
+        return torch.zeros_like(x).scatter(-1, x.argmax(-1, keepdim=True), 3.0)
+
+    outputs = [[0.0, 3, 0], [0.0, 0, 3], [0.0, 3, 3], [0.0, 0, 0]]
+    found = [
+        ulpwatch.verify(gradient, {"x": torch.tensor([1.0, 5, 5])}, torch.tensor(x)).passed for x in outputs
+    ]
+    assert found == [True, True, False, False]
+
+
+def test_a_compiled_reference_runs_eagerly(torch, normal):
+    def refuses(graph, inputs):
+        raise AssertionError("compiled")
+
+    x = normal(9)
+    assert ulpwatch.verify(torch.compile(lambda x: x.exp(), backend=refuses), {"x": x}, x.exp())
 
 
 def test_a_skipped_or_shifted_mask_is_named(torch, normal):
@@ -232,7 +322,7 @@ def test_relus_gradient_and_top_k_may_go_either_way_at_a_tie(torch, normal):
 
         assert ulpwatch.verify_kernel(kernel, shifted, inputs, backward=True).status == status
     scores = torch.tensor([[5.0, 2, 2, 1]]).bfloat16()
-    for indices, status in [([0, 1], "passed"), ([0, 2], "passed"), ([0, 3], "failed")]:
+    for indices, status in [([0, 1], "passed"), ([0, 2], "passed"), ([0, 3], "failed"), ([0, 0], "failed")]:
         assert (
             ulpwatch.verify(lambda x: x.topk(2)[1], {"x": scores}, torch.tensor([indices])).status == status
         )
@@ -254,6 +344,7 @@ def test_a_reference_may_use_the_other_framework(torch, normal):
     x = normal(10, 30)
     assert ulpwatch.verify_kernel(lambda x: x.exp(), lambda x: np.exp(x.astype(np.float64)), {"x": x})
     assert ulpwatch.verify(lambda x: torch.softmax(x, -1), {"x": x.numpy()}, x.softmax(-1))
+    assert ulpwatch.verify(lambda x: (x / np.sqrt(4)).softmax(-1), {"x": x}, (x / 2).softmax(-1))
     assert ulpwatch.verify(torch.softmax, {"x": x}, x.softmax(0), params={"dim": 0})
 
 

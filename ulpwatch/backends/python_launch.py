@@ -41,7 +41,7 @@ class PythonKernel:
             # Imported here, so that a kernel's process starts without the tracer.
             from ulpwatch.backends.python_reference import TracingServer
 
-            framework = "torch" if self._device else "numpy"
+            framework = "torch" if self._device else "numpy64"
             self._tracing = self._tracing or TracingServer(self._outputs, framework, self._function)
             with _blaming_the_kernel("crash"):
                 self._tracing.answer(call, call.request)
@@ -74,10 +74,7 @@ class PythonKernel:
         upstream = {name: tensors[gradient_name(name)] for name in backward["outputs"]}
         if backward["layout"] != "contiguous":
             upstream = {name: laid_out(values, backward["layout"]) for name, values in upstream.items()}
-        # Copied now, since some backward passes reuse the output's memory.
-        return {name: x.detach().clone() for name, x in outputs.items()} | gradients(
-            outputs, upstream, leaves
-        )
+        return outputs | gradients(outputs, upstream, leaves)
 
     def _outputs(self, call: Call, tensors: dict[str, Any]) -> dict[str, Any]:
         takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())

@@ -109,6 +109,8 @@ class _Survey(Run):
         self.constants: dict[object, _Constant] = {}
         self.gelus: dict[str, str] = {}
         self._gelu = ""
+        # The constant that the last step added, if any.
+        self._added = 0.0
 
     def gelu_form(self, form: str) -> str:
         self._gelu = form
@@ -116,6 +118,10 @@ class _Survey(Run):
 
     def results(self, step: Step) -> list[Array]:
         results, site = super().results(step), step.site
+        eps, self._added = (
+            self._added,
+            next((x for x in step.arguments if type(x) is float), 0.0) * (step.name == "add"),
+        )
         if self._gelu:
             self.gelus.setdefault(self._gelu, _place(step))
         if site in self._seen or not results or not results[0].size or is_complex(results[0].dtype):
@@ -123,7 +129,7 @@ class _Survey(Run):
         self._seen.add(site)
         keys: list[object] = [site, (*site[:2], bool(site.gradient)), site[:2]]
         place = _place(step)
-        for change in _changes(step, results[0], self._formats):
+        for change in (*_changes(step, results[0], self._formats), *_eps_changes(step, eps)):
             for key in keys:
                 self.changes.setdefault((key, change.words), (change, place, {}))[2][site] = change.compute
         for number, operand in enumerate(step.operands):
@@ -250,7 +256,8 @@ def _factor(elements: Elements, prediction: Array) -> float | None:
     if ratios.size < 2:
         return None
     factor = float(np.median(ratios))
-    return factor if np.mean(np.abs(ratios - factor) <= 1e-6 * abs(factor - 1)) > 0.99 else None
+    is_uniform = np.mean(np.abs(ratios - factor) <= 1e-6 * abs(factor - 1)) > 0.99
+    return factor if is_uniform and (factor != 1 or np.array_equal(prediction, elements.reference)) else None
 
 
 def _misfit(elements: Elements, prediction: Array) -> float:
@@ -335,6 +342,19 @@ def _changes(step: Step, result: Array, formats: Collection[str]) -> Iterator[_C
         yield _Change("missing_term", "the scattered term left out", lambda x: x.arguments[:1])
     if step.kind not in (Kind.MOVE, Kind.THRESHOLD, Kind.KINK, Kind.ORDER):
         yield from _precision_changes(step, formats)
+
+
+def _eps_changes(step: Step, eps: float) -> Iterator[_Change]:
+    """`eps` is what the step before added."""
+    if eps and step.name in ("sqrt", "rsqrt"):
+        power = 1 if step.name == "sqrt" else -1
+        words = f"{format_number(eps)} added after the root, not before it"
+        yield _Change("formula", words, lambda x: [(np.sqrt(x.arguments[0] - eps) + eps) ** power], 4)
+    elif step.name == "log" or (step.name == "div" and step.operands[1].is_float):
+        number, place = (0, "the argument of log") if step.name == "log" else (1, "a denominator")
+        for extra in (1e-5, 1e-6, 1e-8, 1e-12):
+            add = partial(_changed, number, partial(_plus, extra))
+            yield _Change("formula", f"{format_number(extra)} added to {place}", add, 7)
 
 
 def _constant_changes(step: Step, number: int) -> Iterator[_Change]:
@@ -444,6 +464,10 @@ def _replaced(number: int, value: float, step: Step) -> list[Array]:
 
 def _filled(number: int, value: float, step: Step) -> list[Array]:
     return _changed(number, lambda x: np.full_like(x, value), step)
+
+
+def _plus(term: float, values: Array) -> Array:
+    return np.asarray(values + term)
 
 
 def _negated(number: int, step: Step) -> list[Array]:

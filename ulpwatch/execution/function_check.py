@@ -17,7 +17,7 @@ from ulpwatch.execution.check import (
 )
 from ulpwatch.function_reference import Estimates, FunctionReference
 from ulpwatch.guards import bit_patterns
-from ulpwatch.kernel_calls import UpstreamLayout
+from ulpwatch.kernel_calls import UpstreamLayout, repeated
 from ulpwatch.plan import Plan
 from ulpwatch.reference import Reference
 from ulpwatch.report.model import Finding, Report, Verdict
@@ -33,9 +33,10 @@ _MANY_SAMPLES = 64
 _CLEAR_FAILURE = 4
 # Errors that use less than this share of a declaration's limit are too small to come from that arithmetic.
 _LEAST_TYPICAL_SHARE = 0.08
-_LAYOUTS = {
+_LAYOUTS: dict[UpstreamLayout, str] = {
     "strided": "a strided one, which a transposed or sliced output gets",
     "expanded": "an expanded one, with strides of 0, which sum().backward() gives",
+    "expanded along rows": "one whose last stride is 0, which sum(-1) gives",
 }
 
 
@@ -115,15 +116,11 @@ def check_upstream_layouts(
     """
     if all(tensors[name].size < 2 for name in upstream):
         return checked
-    repeated = {
-        **tensors,
-        **{name: np.resize(tensors[name].flat[:1], tensors[name].shape) for name in upstream},
-    }
-    trials: dict[UpstreamLayout, tuple[Tensors, Tensors]] = {
-        "strided": (tensors, {name: output.actual for name, output in checked.items()}),
-        "expanded": (repeated, run_kernel(repeated, "contiguous")),
-    }
-    for layout, (given, contiguous) in trials.items():
+    for layout, words in _LAYOUTS.items():
+        given = {**tensors, **{name: repeated(tensors[name], layout) for name in upstream}}
+        contiguous: Tensors = {name: output.actual for name, output in checked.items()}
+        if layout != "strided":
+            contiguous = run_kernel(given, "contiguous")
         actuals = run_kernel(given, layout)
         # The very bits that a contiguous copy gives need no reference of their own.
         if all(same_bits(actual, contiguous[name]) for name, actual in actuals.items()):
@@ -131,7 +128,7 @@ def check_upstream_layouts(
         with without_diagnosis():
             failed = {name: x for name, x in check(given, actuals).items() if x.report.failed}
         message = (
-            f"It is right for a contiguous upstream gradient, but wrong for {_LAYOUTS[layout]}. The backward "
+            f"It is right for a contiguous upstream gradient, but wrong for {words}. The backward "
             "pass must follow the strides, or call contiguous()."
         )
         if failed:

@@ -1,6 +1,8 @@
 """Checks tensors, or a kernel that can be called, against a function in this process."""
 
+import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -37,7 +39,7 @@ from ulpwatch.rules.base import CheckContext
 from ulpwatch.scan.judge import check_comparable
 from ulpwatch.scan.sampling import Selection
 from ulpwatch.tensors.convert import as_array
-from ulpwatch.tensors.dtypes import Array, Tensors, widen
+from ulpwatch.tensors.dtypes import Array, Tensors, is_integer, widen
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tracing.function import TracedFunction
 from ulpwatch.tracing.steps import UnmodelledError
@@ -55,6 +57,8 @@ class KernelCall(NamedTuple):
     changed: dict[str, Array]
     # The upstream gradients, by the name of their output.
     upstream: dict[str, Array]
+    # The floating-point outputs that autograd does not follow.
+    detached: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -143,7 +147,9 @@ class FunctionCheck:
         inputs = self.arguments.arrays
         updated = [x for x in inputs if not _same_values(function.outputs[_AFTER + x], inputs[x])]
         # A reference may also change an input only to save memory, which a kernel need not copy.
-        judged = updated if may_update and (call.changed or not returned) else []
+        # One that no output depends on is state, such as a running mean.
+        is_in_place = bool(call.changed or not returned)
+        judged = [x for x in updated if may_update and (is_in_place or function.ignores(x, returned))]
         actuals = call.outputs | {_AFTER + name: call.changed.get(name, inputs[name]) for name in judged}
         if not actuals:
             raise InputError("the reference returns nothing, so there is nothing to check")
@@ -159,10 +165,15 @@ class FunctionCheck:
             self.precision,
         )
         checked = {_part_name(name, returned): output for name, output in checked.items()}
-        if may_update and updated and not judged:
-            first, message = next(iter(checked)), f"The reference changes {', '.join(updated)} in place."
-            report = checked[first].report.with_warning("in_place", f"{message} The kernel does not.")
-            checked[first] = checked[first]._replace(report=report)
+        if may_update and (unjudged := [name for name in updated if name not in judged]):
+            message = f"The reference changes {', '.join(unjudged)} in place. The kernel does not."
+            checked = _with_warning(checked, "in_place", message)
+        if call.detached and any(output.report.failed for output in checked.values()):
+            message = (
+                f"The kernel passes no gradient through its output {', '.join(call.detached)}. If that is "
+                "intended, detach it in the reference too."
+            )
+            checked = _with_warning(checked, "detached", message)
         return with_modified_inputs(checked, [name for name in call.changed if name not in updated])
 
     def _plan(self, actuals: Tensors) -> Plan:
@@ -174,7 +185,7 @@ class FunctionCheck:
         return Plan(inputs={}, outputs=outputs, selection=self.selection)
 
     def _traced(self, upstream: Tensors) -> TracedFunction:
-        """Tries the inputs' own framework first. A NumPy reference may also check a PyTorch kernel."""
+        """In the inputs' own framework, unless the reference is written in the other one."""
         arguments = self.arguments
 
         def forward(tensors: dict[str, Any]) -> Mapping[str, Any]:
@@ -190,10 +201,14 @@ class FunctionCheck:
             both = with_backward(forward, arguments.leaves, upstream)
             return TracedFunction(both, inputs, framework, arguments.leaves, self.reference)
 
-        names = _global_modules(self.reference)
-        if any(map(is_torch, arguments.given.values())):
-            return traced("numpy" if names == {"numpy"} and not upstream else "torch")
-        return traced("torch" if names == {"torch"} or upstream else "numpy")
+        own, other = (
+            ("torch", "numpy") if any(map(is_torch, arguments.given.values())) else ("numpy", "torch")
+        )
+        if not upstream and _named_frameworks(self.reference) == {other}:
+            # It may name that one only for a constant, as in np.sqrt(64), and then fails on its tensors.
+            with suppress(AttributeError, TypeError):
+                return traced(other)
+        return traced(own)
 
 
 def call_kernel(
@@ -219,10 +234,13 @@ def call_kernel(
         # Copies, since autograd refuses to change a leaf in place.
         tensors = {name: _copy(leaves.get(name, x), detach=False) for name, x in tensors.items()}
         outputs = named_outputs(call_by_name(kernel, tensors, arguments.params))
-        # Read now, since some backward passes reuse the output's memory.
         arrays = _arrays(outputs)
         handed, before = {}, {}
-        for name in differentiable_outputs(outputs, "kernel"):
+        differentiable_outputs(outputs, "kernel")
+        # One that the kernel leaves out of autograd gets one too, since the reference's may count.
+        for name in (
+            name for name, x in outputs.items() if is_torch(x) and not is_integer(arrays[name].dtype)
+        ):
             values = (upstream or {}).get(name)
             if values is None:
                 values = upstream_gradient(name, arrays[name].shape, arrays[name].dtype.name)
@@ -231,8 +249,11 @@ def call_kernel(
         found = _arrays(gradients(outputs, handed, leaves))
     if taken := (found.keys() | map(gradient_name, handed)) & (arrays.keys() | tensors.keys()):
         raise InputError(f"a gradient needs the name {min(taken)}; rename that input or output", "backward")
-    overwritten = {gradient_name(name): x for name, x in _changed(handed, before).items()}
-    return KernelCall(arrays | found, _changed(tensors, arguments.arrays) | overwritten, before)
+    changed = _changed(tensors, arguments.arrays)
+    changed |= {gradient_name(name): x for name, x in _changed(handed, before).items()}
+    changed |= {f"its output {name}": x for name, x in _changed(outputs, arrays).items()}
+    detached = [name for name in handed if not outputs[name].requires_grad]
+    return KernelCall(arrays | found, changed, before, detached)
 
 
 def with_modified_inputs(checked: CheckedOutputs, names: list[str]) -> CheckedOutputs:
@@ -247,16 +268,22 @@ def with_modified_inputs(checked: CheckedOutputs, names: list[str]) -> CheckedOu
     return checked | {first: output._replace(report=report)}
 
 
-def _global_modules(function: Any) -> set[str]:
-    """Which of NumPy and PyTorch a function's own code names."""
-    code, found = getattr(function, "__code__", None), set()
-    if hasattr(function, "forward") or getattr(function, "__module__", "").startswith("torch"):
+def _with_warning(checked: CheckedOutputs, code: str, message: str) -> CheckedOutputs:
+    first, output = next(iter(checked.items()))
+    return checked | {first: output._replace(report=output.report.with_warning(code, message))}
+
+
+def _named_frameworks(function: Any) -> set[str]:
+    """Which of NumPy and PyTorch a function belongs to, or names in its own code."""
+    if hasattr(function, "forward"):
         return {"torch"}
-    cells = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-    for value in [*cells, *(function.__globals__.get(name) for name in (code.co_names if code else ()))]:
-        module = value.__name__ if isinstance(value, type(np)) else type(value).__module__
-        found.add(module.partition(".")[0])
-    return found & {"numpy", "torch"}
+    function = getattr(function, "func", function)
+    modules = [str(getattr(function, "__module__", ""))]
+    if inspect.isfunction(function):
+        used = inspect.getclosurevars(function)
+        for value in (*used.nonlocals.values(), *used.globals.values()):
+            modules.append(value.__name__ if inspect.ismodule(value) else type(value).__module__)
+    return {name.partition(".")[0] for name in modules} & {"numpy", "torch"}
 
 
 def _part_name(name: str, returned: Collection[str]) -> str:

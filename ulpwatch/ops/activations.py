@@ -73,6 +73,12 @@ class Gelu(Unary):
             return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
         return 0.5 * x * map_scalar(math.erfc, -x / math.sqrt(2))
 
+    def usual_steps(self, x: Tensors) -> Array:
+        # The exact form has the same cancellation, and NumPy has no erf.
+        return np.asarray(
+            0.5 * x["x"] * (1 + np.tanh(math.sqrt(2 / math.pi) * (x["x"] + 0.044715 * x["x"] ** 3)))
+        )
+
     def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array:
         # Kernels add 1 to erf, so their error follows x even where the result is tiny.
         return np.asarray(arithmetic.function_error * (np.abs(x) + np.abs(result)) + arithmetic.underflow)
@@ -83,6 +89,9 @@ class Elu(Unary):
 
     def function(self, x: Array) -> Array:
         return np.where(x > 0, x, np.expm1(x))
+
+    def usual_steps(self, x: Tensors) -> Array:
+        return np.where(x["x"] > 0, x["x"], np.exp(x["x"]) - 1)
 
     def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array:
         # Kernels subtract 1 from exp(x), so their error is absolute.
@@ -176,6 +185,10 @@ class Glu(BudgetedOp):
 
     def reference(self, x: Tensors) -> Array:
         return np.asarray(self._gate(x["a"]) * self._value(x["b"]))
+
+    def usual_steps(self, x: Tensors) -> Array:
+        gate = _GATES.get(self.variant)
+        return self.reference(x) if gate is None else gate.usual_steps({"x": x["a"]}) * x["b"]
 
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         gate, value = self._gate(x["a"]), np.abs(self._value(x["b"]))

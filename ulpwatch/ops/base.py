@@ -93,7 +93,7 @@ class Op(Model):
         return Budget(arithmetic=self.noise(x, reference, arithmetic))
 
     def usual_steps(self, x: Tensors) -> Array:
-        """The result by the steps that kernels take, if those cancel where `reference` avoids it."""
+        """Steps that lose what a kernel's do, to be traced. `reference` may avoid their cancellation."""
         return self.reference(x)
 
     def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:

@@ -17,11 +17,11 @@ from ulpwatch.tensors.rounding import round_to
 from ulpwatch.tracing import numpy_tensors
 from ulpwatch.tracing.noise import CHOICES, Baseline, NoisyRun
 from ulpwatch.tracing.steps import Kind, Line, Run, Site, Step, UnmodelledError, Value
+from ulpwatch.tracing.ties import Outcomes, Ranking
 
 # Takes a framework's tensors by name, and returns others by name.
 Function = Callable[[dict[str, Any]], Mapping[str, Any]]
-# A sample that lies this many deviations out got there by a tie.
-_JUMP = 6
+_RANKINGS = ("argmax", "argmin", "max", "min", "topk", "sort", "argsort", "kthvalue", "median")
 _RANDOM_CALL = re.compile(r"[\w.]*\b(?:random|rng)\b[\w.]*(?:\(\)\.\w+)?")
 # What one step costs beside its elements, in elements.
 _STEP_OVERHEAD = 100_000
@@ -47,6 +47,8 @@ class _ExactRun(Run):
     def __init__(self) -> None:
         super().__init__()
         self.choices: dict[tuple[Site, int], list[Any]] = {}
+        # The axis and the indices of each choice that ranks values.
+        self.rankings: dict[tuple[Site, int], tuple[int | None, Array]] = {}
         self.opaque_steps: dict[str, None] = {}
         self.untraced: list[int] = []
         self.random: list[tuple[str, bytes]] = []
@@ -58,8 +60,11 @@ class _ExactRun(Run):
         if step.kind in CHOICES:
             copies = [x.data if x.is_constant else x.data.copy() for x in step.operands]
             self.choices[step.site, self._visits[step.site]] = copies
-        self._visits[step.site] += 1
         results = super().results(step)
+        if step.kind is Kind.ORDER and step.name in _RANKINGS:
+            visit = step.site, self._visits[step.site]
+            self.rankings[visit] = next(iter(step.axes), None), results[-1].copy()
+        self._visits[step.site] += 1
         if step.kind is Kind.OPAQUE and not all(is_integer(x.dtype) for x in results):
             self.opaque_steps[step.name.strip("_")] = None
         size = max(np.size(x) for x in (0, *step.arguments, *results))
@@ -79,8 +84,8 @@ class _ExactRun(Run):
 class TracedFunction:
     """Calls the function once, exactly. Whatever it raises is passed on.
 
-    `framework` is "numpy" or "torch". The inputs named in `requires_grad` start as leaves of autograd.
-    `source` is the user's own callable, for messages.
+    `framework` is "torch", "numpy", or "numpy64" for arrays whose `dtype` is float64. The inputs named in
+    `requires_grad` start as leaves of autograd. `source` is the user's own callable, for messages.
     """
 
     def __init__(
@@ -100,8 +105,8 @@ class TracedFunction:
     def evaluate(self, run: Run, inputs: Tensors | None = None) -> dict[str, Value]:
         values = {name: run.enter(Value.of_input(x)) for name, x in (inputs or self.inputs).items()}
         with np.errstate(all="ignore"):
-            if self._framework == "numpy":
-                return numpy_tensors.evaluate(self._function, values, run)
+            if self._framework != "torch":
+                return numpy_tensors.evaluate(self._function, values, run, self._framework == "numpy")
             from ulpwatch.tracing import torch_tensors
 
             return torch_tensors.evaluate(self._function, values, run, self._requires_grad)
@@ -156,7 +161,7 @@ class TracedFunction:
                 name: Estimate(self.outputs[name], np.zeros(()), np.zeros(()), None, 0.0) for name in actuals
             }
         longest = max((size for x in self.inputs.values() for size in x.shape), default=1)
-        baseline = Baseline(self._exact.choices, {}, not self.is_followed, longest)
+        baseline = Baseline(self._exact.choices, not self.is_followed, longest)
         samplers = {name: _Sampler(self.outputs[name], x, samples) for name, x in actuals.items()}
         dtypes = {name: part_dtype(dtype_of(actual)) for name, actual in actuals.items()}
 
@@ -167,7 +172,7 @@ class TracedFunction:
                 values = self.try_to_evaluate(run)
                 if not values and not follows_ties:
                     raise UnmodelledError(
-                        f"The reference refuses values with rounding error: {self._refusal}"
+                        f"The reference could not be run with rounding error: {self._refusal}"
                     )
                 yield run, {name: run.leave(values[name], x) for name, x in dtypes.items() if name in values}
 
@@ -180,7 +185,17 @@ class TracedFunction:
             for _, outputs in sampled(follows_ties=True) if met_a_tie else ():
                 for name, sampler in samplers.items():
                     sampler.add_with_ties(outputs.get(name))
-            return {name: self._finished(name, sampler.estimate()) for name, sampler in samplers.items()}
+            rankings = [
+                Ranking(self._exact.choices[visit][0], baseline.reach.get((visit, 0), 0.0), *ranked)
+                for visit, ranked in self._exact.rankings.items()
+            ]
+            return {name: self._finished(name, x.estimate(rankings)) for name, x in samplers.items()}
+
+    def ignores(self, name: str, outputs: Collection[str]) -> bool:
+        """Whether these outputs stay the same when the input `name` changes."""
+        x = self.inputs[name]
+        changed = self.try_to_evaluate(Run(), {**self.inputs, name: np.asarray(2 * np.abs(x) + 1, x.dtype)})
+        return all(key in changed and _nearly_equal(self.outputs[key], changed[key].data) for key in outputs)
 
     def _finished(self, name: str, estimate: Estimate) -> Estimate:
         size = np.abs(widen(estimate.expected))
@@ -222,7 +237,7 @@ class _Sampler:
         self._wide, self._actual = widen(reference), widen(actual)
         self._root_sum = np.zeros(reference.shape)
         self._spread = SpreadSampler(self._wide, count)
-        self._ties: _Ties | None = None
+        self._ties: Outcomes | None = None
 
     def add(self, sample: Array) -> None:
         error = self._error(sample)
@@ -231,7 +246,7 @@ class _Sampler:
 
     def add_with_ties(self, sample: Array | None) -> None:
         if self._ties is None:
-            self._ties = _Ties(self._reference, self._actual, self._root_sum / np.sqrt(self._count))
+            self._ties = Outcomes(self._reference, self._actual, self._root_sum / np.sqrt(self._count))
             self._spread = SpreadSampler(self._wide, self._count)
         sample = sample if sample is not None and sample.shape == self._wide.shape else self._reference
         error = self._error(sample)
@@ -244,10 +259,12 @@ class _Sampler:
         error = widen(sample) - self._wide
         return np.where(np.isfinite(error), error, 0.0)
 
-    def estimate(self) -> Estimate:
+    def estimate(self, rankings: list[Ranking]) -> Estimate:
         expected, deviation, tie_noise = self._reference, self._root_sum / np.sqrt(self._count), np.zeros(())
         if self._ties:
             expected, deviation, tie_noise = self._ties.resolve(self._count)
+        for ranking in rankings if is_integer(expected.dtype) and is_integer(self._dtype) else ():
+            expected = ranking.resolve(self._reference, self._actual, expected)
         form = FORMATS.get(part_dtype(self._dtype))
         spread = None
         if form and form.bits > 8 and expected.size and not is_integer(expected.dtype):
@@ -255,47 +272,6 @@ class _Sampler:
         return Estimate(
             expected, np.asarray(deviation * (DEVIATIONS / 2) + tie_noise), tie_noise, spread, 0.0
         )
-
-
-class _Ties:
-    """The outcomes that ties give each element of one output."""
-
-    def __init__(self, reference: Array, actual: Array, deviation: Array) -> None:
-        self._reference, self._actual, self._deviation = reference, actual, deviation
-        self._nearest = reference
-        self._root_sum = np.zeros(reference.shape)
-        # Each element's first jump, its largest, and how far apart they all lie.
-        self._first = np.zeros_like(actual, np.result_type(actual, widen(reference)))
-        self._largest, self._apart = np.zeros(reference.shape), np.zeros(reference.shape)
-
-    def add(self, sample: Array, error: Array) -> None:
-        size = np.abs(error)
-        jumped = size > _JUMP * self._deviation
-        self._root_sum = np.hypot(self._root_sum, np.where(jumped, 0.0, size))
-        self._first = np.where(jumped & (self._largest == 0), error, self._first)
-        self._apart = np.maximum(self._apart, np.where(jumped, np.abs(error - self._first), 0.0))
-        self._largest = np.maximum(self._largest, np.where(jumped, size, 0.0))
-        # A tie may also decide whether a value is finite, as a mask of -inf does.
-        masked = np.isinf(sample) != np.isinf(self._reference)
-        nearer = _distance(sample, self._actual) < _distance(self._nearest, self._actual)
-        self._nearest = np.where((jumped | masked) & nearer, sample, self._nearest)
-
-    def resolve(self, count: int) -> tuple[Array, Array, Array]:
-        """The expected values, their deviation, and the noise that covers outcomes which no sample had."""
-        deviation = np.maximum(self._deviation, self._root_sum / np.sqrt(count))
-        if is_integer(self._reference.dtype):
-            return self._nearest, deviation, np.zeros(())
-        # The noise around another outcome was not sampled, so it is taken to be as large as any.
-        largest = deviation.max(initial=0.0)
-        several = self._apart > 2 * DEVIATIONS * largest
-        expected = np.where(several, self._reference, self._nearest)
-        deviation = np.where(self._largest > 0, largest, deviation)
-        return expected, deviation, np.where(several, self._largest, 0.0)
-
-
-def _distance(values: Array, actual: Array) -> Array:
-    distance = np.abs(widen(values) - actual)
-    return np.where(widen(values) == actual, 0.0, np.where(np.isnan(distance), np.inf, distance))
 
 
 def _nearly_equal(first: Array, second: Array) -> bool:

@@ -45,13 +45,15 @@ class Baseline:
     """What the noisy runs of one function share."""
 
     # The arguments that each choice had in the exact run.
-    choices: dict[Visit, list[Any]] = field(default_factory=dict)
+    choices: dict[Visit, list[Any]]
+    # Whether some of the function could not be followed, which makes the whole of it one opaque step.
+    opaque: bool
+    # The length of the sums that such a function is assumed to have.
+    longest_axis: int
     # Each sum's independent and shared standard deviations, which are too costly to derive for every sample.
     sums: dict[Visit, tuple[Array, Array]] = field(default_factory=dict)
-    # Whether some of the function could not be followed, which makes the whole of it one opaque step.
-    opaque: bool = False
-    # The length of the sums that such a function is assumed to have.
-    longest_axis: int = 1
+    # How far noise alone has moved each argument of each choice.
+    reach: dict[tuple[Visit, int], Array] = field(default_factory=dict)
 
 
 class NoisyRun(Run):
@@ -106,7 +108,7 @@ class NoisyRun(Run):
         self._visits[step.site] += 1
         form, arguments = self._format_of(step), self._arguments(step)
         if step.kind in CHOICES:
-            return self._chosen(step, arguments, self._baseline.choices.get(visit))
+            return self._chosen(step, arguments, visit)
         results = step.compute(arguments)
         if step.kind is Kind.MOVE or not any(x.size and not is_integer(x.dtype) for x in results):
             self._carry_from_sum(step, results)
@@ -218,16 +220,16 @@ class NoisyRun(Run):
                     self._from_sum = SumOrigin(None, origin.factors, weights)
                 return
 
-    def _chosen(self, step: Step, arguments: list[Any], exact: list[Any] | None) -> list[Array]:
+    def _chosen(self, step: Step, arguments: list[Any], visit: Visit) -> list[Array]:
         """The results of a step that jumps or bends."""
-        natural = step.compute(arguments)
+        natural, exact = step.compute(arguments), self._baseline.choices.get(visit)
         # After a tie has changed the shapes, there is no exact run to compare with.
         if exact is None or list(map(np.shape, exact)) != list(map(np.shape, arguments)):
             return natural
         # Magnifying would pull a maximum apart from the element that it equals.
-        factor = 1 if step.name in ("eq", "ne") else _TIE_MAGNIFICATION
-        magnified = [_extrapolated(*pair, factor) for pair in zip(exact, arguments, strict=True)]
-        if step.kind is Kind.ORDER and step.name != "stable_sort":
+        factor = 1 if self._is_literal or step.name in ("eq", "ne") else _TIE_MAGNIFICATION
+        magnified = [self._magnified((visit, n), exact[n], x, factor) for n, x in enumerate(arguments)]
+        if step.kind is Kind.ORDER and step.name != "stable_sort" and not self._is_literal:
             magnified[0] = self._with_ties_broken(magnified[0])
         usual, tied = step.compute(exact), step.compute(magnified)
         if list(map(np.shape, usual)) != list(map(np.shape, tied)):
@@ -236,13 +238,24 @@ class NoisyRun(Run):
         for number, result in enumerate(natural):
             if step.kind is Kind.KINK:
                 # The result moves in proportion to the noise, unless the magnified noise passes the kink.
-                linear = _extrapolated(usual[number], result, factor)
+                linear = result + (factor - 1) * (result - usual[number])
                 bent = np.abs(tied[number] - linear) > 2.0**-40 * np.abs(linear)
                 usual[number], tied[number] = result, np.where(bent, tied[number], result)
             elif step.kind is Kind.ORDER and not is_integer(result.dtype):
                 usual[number] = tied[number] = result
             self.met_a_tie |= not np.array_equal(usual[number], tied[number], equal_nan=True)
         return tied if self._follows_ties else usual
+
+    def _magnified(self, key: tuple[Visit, int], exact: Any, noisy: Any, factor: float) -> Any:
+        """An argument of a choice with more of its noise, but no more of what an earlier tie did to it."""
+        if not isinstance(noisy, np.ndarray) or noisy.dtype.kind != "f":
+            return noisy
+        noise, reach = _finite(noisy - exact), self._baseline.reach.get(key, 0.0)
+        if self._follows_ties:
+            noise = np.clip(noise, -reach, reach)
+        else:
+            self._baseline.reach[key] = np.maximum(reach, np.abs(noise))
+        return np.asarray(noisy + (factor - 1) * noise)
 
     def _with_ties_broken(self, values: Array) -> Array:
         """Equal values in a random order. Long integers stay as they are, since float64 would merge some."""
@@ -412,14 +425,6 @@ def _by_parts(change: Callable[[Array], Array], values: Array) -> Array:
     changed = np.empty_like(values)
     changed.real, changed.imag = change(values.real), change(values.imag)
     return changed
-
-
-def _extrapolated(exact: Any, noisy: Any, factor: float) -> Any:
-    if isinstance(exact, np.ndarray):
-        if is_integer(exact.dtype):
-            return noisy
-        return np.asarray(np.where(np.isfinite(noisy - exact), exact + factor * (noisy - exact), noisy))
-    return noisy if noisy == exact else exact + factor * (noisy - exact)
 
 
 def _finite(sizes: ErrorSize) -> Array:

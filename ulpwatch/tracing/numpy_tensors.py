@@ -4,6 +4,7 @@ Code that gets round the subclass still computes in float64, and still passes on
 Only its own rounding goes unseen, and `Run.note_untraced` is told.
 """
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,10 +18,21 @@ import numpy as np
 from ulpwatch.tensors.convert import as_array
 from ulpwatch.tensors.dtypes import FORMATS, Array, DType, is_complex, is_integer, part_dtype, widen
 from ulpwatch.tensors.rounding import round_to
-from ulpwatch.tracing.steps import FLOAT64, Kind, Run, Step, SumOrigin, Value, call_traced, widest
+from ulpwatch.tracing.steps import (
+    FLOAT64,
+    Kind,
+    Run,
+    Step,
+    SumOrigin,
+    UnmodelledError,
+    Value,
+    call_traced,
+    widest,
+)
 
 # None outside a traced function, and inside one of its steps.
 _RUN: ContextVar[Run | None] = ContextVar("run", default=None)
+_SHOWS_NOMINAL = ContextVar("shows_nominal", default=False)
 
 _NAMES = {
     "subtract": "sub",
@@ -67,31 +79,44 @@ _CREATORS = ("zeros", "ones", "empty", "full", "arange", "linspace", "eye", "tri
 
 
 class TracedArray(np.ndarray[Any, Any]):
-    """Its `dtype` equals float64, but carries the nominal dtype, so that `y.astype(x.dtype)` is a cast."""
+    """It holds float64 values, but its `dtype` is the nominal one.
+
+    To NumPy's and SciPy's own code that is float64, with the nominal dtype in its metadata.
+    """
 
     nominal: DType | None = None
     raw = False
     from_sum: SumOrigin | None = None
+    # For a view of another array's bits: passes a change on to that array.
+    write_back: Callable[[], None] | None = None
 
     def __array_finalize__(self, source: Any) -> None:
         if isinstance(source, TracedArray):
-            self.nominal, self.raw = source.nominal, source.raw
+            self.nominal, self.raw, self.write_back = source.nominal, source.raw, source.write_back
             if self.size == source.size and self.flags.c_contiguous and source.flags.c_contiguous:
                 self.from_sum = source.from_sum
 
     @property
     def dtype(self) -> DType:
         own: DType = _plain(self).dtype
-        return own if self.nominal is None else np.dtype(own.type, metadata={"nominal": self.nominal})
+        if self.nominal is None:
+            return own
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if _SHOWS_NOMINAL.get() and not caller.startswith(("numpy.", "scipy.", "torch.")):
+            return np.result_type(self.nominal, np.complex64) if is_complex(own) else self.nominal
+        return np.dtype(own.type, metadata={"nominal": self.nominal})
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         name, out = _NAMES.get(ufunc.__name__, ufunc.__name__), options.pop("out", None)
         if method == "at":
             inputs[0][...] = _step(name, Kind.SCATTER if name == "add" else Kind.MOVE, _at(ufunc), inputs, {})
             return None
+        inputs = tuple(np.asarray(x) if isinstance(x, list | tuple | range) else x for x in inputs)
         mask = options.pop("where", True) if method == "__call__" else True
         kind = _KINDS.get(name, Kind.FUNCTION)
         axes: tuple[int, ...] = ()
+        if name in ("spacing", "nextafter") and _RUN.get():
+            raise UnmodelledError(f"The reference calls {name}, and its result depends on the dtype.")
         if name == "matmul" and min(map(np.ndim, inputs)) > 1:
             kind = Kind.MATMUL
         elif method == "reduce" and name == "add" and options.get("where", True) is True:
@@ -131,7 +156,14 @@ class TracedArray(np.ndarray[Any, Any]):
         out, kind = options.pop("out", None), _KINDS.get(name, Kind.OPAQUE)
         if name == "argsort" and (options.get("stable") or options.get("kind") == "stable"):
             name = "stable_sort"
-        results = _step(name, kind, function, args, options)
+        if name == "nan_to_num" and len(args) < 4 and (nominal := (args or [options["x"]])[0].nominal):
+            largest = FORMATS[nominal].largest
+            options = {"posinf": largest, "neginf": -largest} | options
+        axes: tuple[int, ...] = ()
+        if kind is Kind.ORDER and name != "argpartition":
+            axis = args[1] if len(args) > 1 else options.get("axis", -1 if name == "argsort" else None)
+            axes = () if axis is None else (axis,)
+        results = _step(name, kind, function, args, options, axes)
         if out is not None:
             out[...] = results
         return results if out is None else out
@@ -147,21 +179,29 @@ class TracedArray(np.ndarray[Any, Any]):
         is_tensor = isinstance(value, np.ndarray | list | tuple)
         _plain(self)[key] = _plain(_cast(value, self.dtype)) if is_tensor or type(value) is float else value
         self.raw, self.from_sum = False, None
+        if self.write_back:
+            self.write_back()
 
-    def astype(self, dtype: Any, *_: Any, **__: Any) -> Any:
-        return _cast(self, dtype)
+    def astype(self, dtype: Any, *_: Any, copy: Any = True, **__: Any) -> Any:
+        return self if not copy and _has_dtype(self, dtype) else _cast(self, dtype)
 
-    def view(self, *args: Any, **options: Any) -> Any:
-        if not args or (isinstance(args[0], type) and issubclass(args[0], np.ndarray)):
-            return super().view(*args, **options)
+    def view(self, dtype: Any = None, type: Any = None) -> Any:
+        if dtype is None or (inspect.isclass(dtype) and issubclass(dtype, np.ndarray)):
+            return super().view(type=type or dtype or TracedArray)
+        if _has_dtype(self, dtype):
+            return super().view()
+        if is_complex(self.dtype) or is_complex(np.dtype(dtype)):
+            return super().view(np.complex128 if is_complex(np.dtype(dtype)) else FLOAT64)
         # The bits that the author means are those of the nominal dtype.
-        narrow = self.nominal if self.nominal and not is_complex(self.dtype) else _plain(self).dtype
-        target = _nominal(args[0]) or np.dtype(args[0])
-        if is_complex(self.dtype) or is_complex(np.dtype(args[0])):
-            return super().view(np.complex128 if is_complex(np.dtype(args[0])) else FLOAT64)
-        return _step(
-            "view", Kind.THRESHOLD, lambda x: x.astype(narrow).view(target), [self], {"dtype": target}
-        )
+        own, other = self.nominal or self.dtype, _nominal(dtype) or np.dtype(dtype)
+        bits = _step("view", Kind.THRESHOLD, lambda x: x.astype(own).view(other), [self], {"dtype": other})
+        changed = _plain(bits)
+        bits.write_back = lambda: self.__setitem__(..., changed.astype(other).view(own))
+        return bits
+
+    def tobytes(self, order: Any = "C") -> bytes:
+        shown = self.dtype if _SHOWS_NOMINAL.get() else _plain(self).dtype
+        return bytes(_escaped(self).astype(shown).tobytes(order))
 
     def tolist(self) -> Any:
         return _escaped(_plain(self).tolist()) if self.ndim else _plain(self).tolist()
@@ -182,10 +222,17 @@ for _name in ("dot", "argmax", "argmin", "argsort", "argpartition", "searchsorte
 
 
 def evaluate(
-    function: Callable[[dict[str, Any]], Mapping[str, Any]], inputs: Mapping[str, Value], run: Run
+    function: Callable[[dict[str, Any]], Mapping[str, Any]],
+    inputs: Mapping[str, Value],
+    run: Run,
+    shows_nominal: bool,
 ) -> dict[str, Value]:
-    with _PATCHES.applied(), _running(run):
-        outputs = call_traced(function, {name: _traced(value) for name, value in inputs.items()})
+    token = _SHOWS_NOMINAL.set(shows_nominal)
+    try:
+        with _PATCHES.applied(), _running(run):
+            outputs = call_traced(function, {name: _traced(value) for name, value in inputs.items()})
+    finally:
+        _SHOWS_NOMINAL.reset(token)
     return {name: _value(x if isinstance(x, np.ndarray) else as_array(x), run) for name, x in outputs.items()}
 
 
@@ -219,13 +266,18 @@ def _step(
 
         def collect(x: Any) -> Any:
             if not isinstance(x, np.ndarray | float) and not (
-                takes_constants and isinstance(x, int | np.number)
+                takes_constants and isinstance(x, int | complex | np.generic)
             ):
                 return x
             operands.append(_value(x, run))
             return _OPERAND
 
-        template, returned = _mapped(collect, [args, options]), list[Any]()
+        # Of the keywords, only arrays take part. The others are settings, such as `axis`.
+        template = [
+            _mapped(collect, args),
+            _mapped(lambda x: collect(x) if isinstance(x, np.ndarray) else x, options),
+        ]
+        returned: list[Any] = []
 
         def compute(arguments: Sequence[Any]) -> list[Array]:
             remaining = iter(arguments)
@@ -307,6 +359,13 @@ def _nominal(dtype: Any) -> DType | None:
     return nominal if nominal in FORMATS else None if is_integer(dtype) else FLOAT64
 
 
+def _has_dtype(tensor: TracedArray, dtype: Any) -> bool:
+    kinds = {_plain(tensor).dtype.kind, np.dtype(dtype).kind}
+    if tensor.nominal is None:
+        return bool(tensor.dtype == dtype)
+    return _nominal(dtype) == tensor.nominal and ("c" not in kinds or len(kinds) == 1)
+
+
 def _cast(tensor: Any, dtype: Any) -> Any:
     dtype, nominal = np.dtype(dtype), _nominal(dtype)
     if isinstance(tensor, list | tuple):
@@ -356,7 +415,7 @@ def _converted(function: Callable[..., Any], args: Sequence[Any], options: Mappi
     elif not isinstance(source, TracedArray):
         return function(*args, **options)
     converted = _step("copy", Kind.MOVE, function, [source], {**options, "dtype": None})
-    return converted if dtype is None else _cast(converted, dtype)
+    return converted if dtype is None else converted.astype(dtype, copy=False)
 
 
 class _Patches:

@@ -77,7 +77,7 @@ class Site(NamedTuple):
 
 
 class SumOrigin(NamedTuple):
-    """What a noisy run remembers of a value that is a sum's result, times some weights. The arrays are flat."""
+    """What a noisy run remembers of a value that is a sum's result, times weights. The arrays are flat."""
 
     # The value's standard deviation. None once it has been multiplied by a tensor.
     deviation: Array | None
@@ -133,7 +133,7 @@ class Step:
     compute: Callable[[Sequence[Any]], list[Array]]
     # The real dtype of its floating-point results.
     nominal: DType
-    # The axes of a SUM.
+    # The axes of a SUM, or the one along which an ORDER ranks.
     axes: tuple[int, ...] = ()
     on_cpu: CpuRounding | None = None
     # What the author wrote, if this is only one step of it, as in "layer_norm".

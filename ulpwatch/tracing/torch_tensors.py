@@ -4,11 +4,12 @@ The function sees CPU tensors of its own dtypes, so that its casts and autograd'
 wraps float64 values. Tensors from outside, such as a module's weights, are copied, and so are never changed.
 """
 
+import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -58,6 +59,18 @@ class TracedTensor(torch.Tensor):  # type: ignore[misc]
         self.run.note_untraced(None) if self.value.nominal else None
         return self.value.data
 
+    @property
+    def data(self) -> "TracedTensor":
+        return cast(TracedTensor, self.detach())
+
+    @data.setter
+    def data(self, other: Any) -> None:
+        # Through a view, so that a tensor from outside is traced too.
+        other = other.detach()
+        with torch._C._DisableTorchDispatch():
+            torch.Tensor.data.__set__(self, other)
+        self.wide, self.value = other.wide, other.value
+
     def data_ptr(self) -> int:
         raise UnmodelledError(_READS_MEMORY)
 
@@ -98,6 +111,8 @@ def _plain_ops() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
         torch._C._set_mkldnn_enabled(False)
@@ -121,6 +136,10 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         self._run = run
         # Each tensor from outside, with its gradient at the start and its copy.
         self._outside: dict[int, tuple[torch.Tensor, Any, TracedTensor]] = {}
+        # Their memory, in float64, so that those which share some still do.
+        self._storages: dict[tuple[int, torch.dtype], Value] = {}
+        # For the memory of each view of a tensor's bits: passes a change on to that tensor.
+        self._bit_views: dict[int, Callable[[], object]] = {}
         # The ops that are being broken up, outermost first, with their arguments.
         self._open: dict[Any, Sequence[Any]] = {}
 
@@ -196,15 +215,29 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         if id(tensor) not in self._outside:
             if tensor.dtype not in _OURS or tensor.layout != torch.strided or tensor.is_nested:
                 raise UnmodelledError(f"The reference uses a {tensor.layout} tensor of {tensor.dtype}.")
-            value = self._run.enter(Value.of_input(as_array(_narrowed(tensor))))
-            self._outside[id(tensor)] = tensor, tensor.grad if tensor.is_leaf else None, self.traced(value)
+            self._outside[id(tensor)] = tensor, tensor.grad if tensor.is_leaf else None, self._copied(tensor)
         return self._outside[id(tensor)][2]
+
+    def _copied(self, tensor: torch.Tensor) -> TracedTensor:
+        if isinstance(tensor, TracedTensor) or not tensor.numel() or tensor.is_conj() or tensor.is_neg():
+            return self.traced(self._run.enter(Value.of_input(as_array(_narrowed(tensor)))))
+        storage = tensor.untyped_storage()
+        if (key := (storage.data_ptr(), tensor.dtype)) not in self._storages:
+            whole = tensor.detach().as_strided([storage.nbytes() // tensor.itemsize], [1], 0)
+            self._storages[key] = self._run.enter(Value.of_input(as_array(whole)))
+        memory = self._storages[key]
+        wide = _as_torch(memory.data).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return TracedTensor.of(wide, Value(wide.numpy(), memory.nominal, raw=True), self._run)
 
     def _view(self, op: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
         source = self._own(args[0])
         if op is aten.view.dtype and args[1] != source.dtype:
             # The bits that the author means are those of the nominal dtype.
-            return self._converted(source, lambda x: x.to(source.dtype).view(args[1]), args[1])
+            bits = self._converted(source, lambda x: x.to(source.dtype).view(args[1]), args[1])
+            self._bit_views[bits.wide.untyped_storage().data_ptr()] = lambda: source.wide.copy_(
+                bits.wide.to(args[1]).view(source.dtype)
+            )
+            return bits
         if op in _RESHAPES:
             # A decomposition may give other strides than the op itself, which the caller counted on.
             views = source.wide.reshape(args[1])
@@ -230,10 +263,8 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
 
     def _rebind(self, tensor: TracedTensor, wide: torch.Tensor) -> None:
         """Gives a tensor other values, with their shape."""
-        reshaped = TracedTensor.of(wide, Value(wide.numpy(), tensor.value.nominal), self._run)
-        with torch._C._DisableTorchDispatch():
-            tensor.data = reshaped
-        tensor.wide, tensor.value = wide, reshaped.value
+        with self:
+            tensor.data = TracedTensor.of(wide, Value(wide.numpy(), tensor.value.nominal), self._run)
 
     def _in_place(self, op: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
         """Computes out of place, and then copies."""
@@ -245,13 +276,15 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
             own = self._own(target)
             if outs and own.shape != result.shape:
                 self._rebind(own, own.wide.new_zeros(result.shape))
-            cast = self._step(aten._to_copy.default, Kind.CAST, [result], {"dtype": own.dtype})
-            own.wide.copy_(cast.wide)
-            is_whole = own.shape == cast.shape and own.is_contiguous()
+            stored = self._step(aten._to_copy.default, Kind.CAST, [result], {"dtype": own.dtype})
+            own.wide.copy_(stored.wide)
+            is_whole = own.shape == stored.shape and own.is_contiguous()
             own.value.raw, own.value.from_sum = (
-                cast.value.raw,
-                cast.value.from_sum if is_whole else None,
+                stored.value.raw,
+                stored.value.from_sum if is_whole else None,
             )
+            if write_back := self._bit_views.get(own.wide.untyped_storage().data_ptr()):
+                write_back()
         return targets[0] if len(targets) == 1 else tuple(targets)
 
     def _random(self, op: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -309,7 +342,8 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         if op._opname == "abs" and is_complex(operands[0].data.dtype):
             kind = Kind.FUNCTION
         step = Step(_step_name(op, kind, options), kind, operands, compute, nominal)
-        step.axes = _summed_axes(args) if kind is Kind.SUM else ()
+        if kind in (Kind.SUM, Kind.ORDER):
+            step.axes = _summed_axes(args) if kind is Kind.SUM else _ranked_axis(op, args, options)
         for each, given in (*self._open.items(), (op, args)):
             step.on_cpu = step.on_cpu or cpu_rounding(each._opname, given, step)
         step.part_of = next((x._opname.strip("_") for x in self._open if x._opname not in KINDS), "")
@@ -454,6 +488,12 @@ def _step_name(op: Any, kind: Kind, options: dict[str, Any]) -> str:
     if kind is Kind.LINEAR and name not in ("col2im", "unfold_backward"):
         return "pool" if "pool" in name else "product"
     return "stable_sort" if options.get("stable") else "cast" if name == "_to_copy" else name
+
+
+def _ranked_axis(op: Any, args: Sequence[Any], options: dict[str, Any]) -> tuple[int, ...]:
+    defaults = {x.name: x.default_value for x in op._schema.arguments}
+    axis = (defaults | dict(zip(defaults, args, strict=False)) | options).get("dim")
+    return () if axis is None else (axis,)
 
 
 def _summed_axes(args: Sequence[Any]) -> tuple[int, ...]:

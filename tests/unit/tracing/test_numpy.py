@@ -76,6 +76,7 @@ FUNCTIONS = {
     "relu": lambda x: np.maximum(x @ x.T - 3, 0),
     "top": lambda x: np.take_along_axis(np.tanh(x), np.argsort(-x)[:, :4], -1),
     "stacked": lambda x: np.array([row.sum() for row in x[:3]]),
+    "list": lambda x: x[:, :2].sum(0) * [True, True],
     "scalar": lambda x: np.log(np.exp(x).sum()),
     "item": lambda x: x / float(np.square(x).sum()),
     "complex": lambda x: np.abs((x + 1j * x[::-1]) ** 2),
@@ -195,6 +196,40 @@ def test_either_side_of_a_tie_passes_and_a_third_outcome_does_not():
         for out in ([1, 2], [2, 2], [0, 2], [1, 3])
     ]
     assert statuses == ["passed", "passed", "failed", "failed"]
+
+
+def test_any_winner_of_a_wide_tie_passes_but_none_twice():
+    x = np.zeros((2, 256), F32)
+    assert ulpwatch.verify(lambda x: x.argmax(-1), {"x": x}, [255, 77])
+    found = [
+        ulpwatch.verify(lambda x: np.argsort(x)[:, :2], {"x": x}, [[9, n], [5, 3]]).passed
+        for n in (8, 9, 256)
+    ]
+    assert found == [True, False, False]
+
+
+def test_the_reference_sees_its_own_dtype():
+    def norm(x):
+        assert x.dtype == F32
+        return rms_norm(x, np.finfo(x.dtype).eps)
+
+    x = normal(8, 32) / 1000
+    assert ulpwatch.verify_kernel(norm, norm, {"x": x})
+    assert not ulpwatch.verify(norm, {"x": x}, rms_norm(x, 0))
+    assert ulpwatch.verify_kernel(np.nan_to_num, np.nan_to_num, {"x": np.float16([1, np.inf])})
+
+
+def test_writes_through_aliases_are_followed():
+    def reference(x):
+        y = x.copy()
+        z = y.astype(F32, copy=False)
+        z *= 2
+        y.view(dtype=np.int32)[3:] &= -8192
+        return y
+
+    x = normal(50)
+    assert ulpwatch.verify_kernel(reference, reference, {"x": x})
+    assert not ulpwatch.verify(reference, {"x": x}, 2 * x)
 
 
 def test_a_threshold_within_noise_may_go_either_way():
@@ -345,3 +380,15 @@ def test_declared_intermediates_apply_to_built_in_ops(dtype):
     assert not ulpwatch.verify("layer_norm", inputs, out)
     assert ulpwatch.verify("layer_norm", inputs, out, precision=declared)
     assert not ulpwatch.verify("layer_norm", inputs, out * F32(1.1), precision=declared)
+
+
+@pytest.mark.parametrize("op", ["gelu", "elu"])
+def test_declared_intermediates_cover_the_steps_that_cancel(op):
+    def rounded(values):
+        return np.asarray(values).astype(bfloat16).astype(F32)
+
+    x = normal(2000)
+    erf = rounded([math.erf(value) for value in rounded(x * 0.7071068)])
+    out = 0.5 * x * rounded(1 + erf) if op == "gelu" else np.where(x > 0, x, rounded(np.exp(x)) - 1)
+    assert not ulpwatch.verify(op, {"x": x}, out)
+    assert ulpwatch.verify(op, {"x": x}, out, precision={"intermediates": "bfloat16"})
