@@ -184,14 +184,20 @@ def verify_kernel(
         raise InputError(f"expected a function, got {kernel!r:.60}", "kernel")
     # Imported here, so that `assert_close` does not pay for it.
     from ulpwatch.execution.local_function import Arguments, call_kernel, with_modified_inputs
+    from ulpwatch.kernel_calls import accepted_params
     from ulpwatch.ops.torch_forms import torch_form
 
     declared_precision, selected = parse_precision(precision), Selection.parse(selection)
-    if callable(reference) or backward:
-        function = reference if callable(reference) else torch_form(parse_op(reference, params or {}))
-        check = _function_check(function, inputs, params, declared_precision, checks, selected)
+    if callable(reference):
+        check = _function_check(reference, inputs, params, declared_precision, checks, selected)
         return announce(_function_comparison(check, check.of_kernel(kernel, backward)))
-    op, arguments = parse_op(reference, {} if params is None else params), Arguments.of(inputs, params)
+    op = parse_op(reference, {} if params is None else params)
+    # A kernel may have some of its op's params built in.
+    params = accepted_params(kernel, params or {})
+    if backward:
+        check = _function_check(torch_form(op), inputs, params, declared_precision, checks, selected)
+        return announce(_function_comparison(check, check.of_kernel(kernel, backward)))
+    arguments = Arguments.of(inputs, params)
     call = call_kernel(kernel, arguments)
     left = arguments.arrays | call.changed
     actuals = call.outputs or ({"out": left[op.destination]} if op.destination in left else {})

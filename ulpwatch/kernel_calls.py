@@ -41,12 +41,24 @@ def call_by_name(function: Callable[..., Any], inputs: Mapping[str, Any], params
     if getattr(function, "__name__", "") == "apply":
         # An autograd.Function, which takes no keywords.
         return function(*inputs.values(), *params.values())
+    by_name = any(x.kind is x.VAR_KEYWORD or x.name in inputs for x in _keyword_parameters(function) or ())
+    return function(**inputs, **params) if by_name else function(*inputs.values(), **params)
+
+
+def accepted_params(function: Callable[..., Any], params: Mapping[str, Any]) -> Mapping[str, Any]:
+    parameters = _keyword_parameters(function)
+    if parameters is None or any(x.kind is x.VAR_KEYWORD for x in parameters):
+        return params
+    return {x.name: params[x.name] for x in parameters if x.name in params}
+
+
+def _keyword_parameters(function: Callable[..., Any]) -> list[inspect.Parameter] | None:
+    """None for a built-in that has no signature."""
     try:
         parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
     except ValueError:
-        parameters = inspect.Signature().parameters.values()
-    by_name = any(x.kind is x.VAR_KEYWORD or (x.name in inputs and x.kind) for x in parameters)
-    return function(**inputs, **params) if by_name else function(*inputs.values(), **params)
+        return None
+    return [x for x in parameters if x.kind not in (x.POSITIONAL_ONLY, x.VAR_POSITIONAL)]
 
 
 def named_outputs(returned: object) -> dict[str, Any]:

@@ -266,6 +266,9 @@ class _Sampler:
         for ranking in rankings if is_integer(expected.dtype) and is_integer(self._dtype) else ():
             expected = ranking.resolve(self._reference, self._actual, expected)
         form = FORMATS.get(part_dtype(self._dtype))
+        if form:
+            # The function clamped such a value, so that it would not overflow.
+            deviation = np.where(np.abs(expected) == form.largest, 0.0, deviation)
         spread = None
         if form and form.bits > 8 and expected.size and not is_integer(expected.dtype):
             spread = self._spread.spread(widen(round_to(self._wide, self._dtype)))

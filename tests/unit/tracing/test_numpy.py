@@ -183,6 +183,21 @@ def test_equal_values_may_err_alike(x):
     assert not ulpwatch.verify(lambda x: x.sum(-1), {"x": x}, x.cumsum(-1)[:, -2])
 
 
+def test_a_kernel_must_saturate_where_the_reference_does():
+    def saturated(x):
+        return np.clip(x.astype(F32) * 30000, -65504, 65504).astype(x.dtype)
+
+    x = np.float16([0.3, 1.7, 3])
+    assert ulpwatch.verify_kernel(saturated, saturated, {"x": x})
+    assert not ulpwatch.verify(saturated, {"x": x}, np.float16([*saturated(x)[:2], np.inf]))
+
+
+def test_a_kernel_gets_the_params_of_an_op_that_it_names():
+    x = normal(9, 20)
+    assert ulpwatch.verify_kernel(rms_norm, "rms_norm", {"x": x}, {"eps": 0.1})
+    assert ulpwatch.verify_kernel(lambda x: rms_norm(x, 0.1), "rms_norm", {"x": x}, {"eps": 0.1})
+
+
 def test_a_copy_must_be_exact():
     x = normal(100)
     assert ulpwatch.verify(lambda x: np.roll(x, 3), {"x": x}, np.roll(x, 3))
