@@ -27,6 +27,7 @@ class Estimates(NamedTuple):
     outputs: dict[str, Estimate]
     # Whether the function compares floats, so that more samples may find more ties.
     has_choices: bool
+    has_sums: bool
     # Where the tolerance is only a rough one, if anywhere.
     caveat: str
 
@@ -55,7 +56,7 @@ class LocalReference:
         narrowest = min(floats, key=lambda dtype: format_of(dtype).bits, default=DTYPES["int64"])
         arithmetic = Arithmetic.derive(precision, [dtype_of(x) for x in function.inputs.values()], narrowest)
         outputs = function.estimate(actuals, replace(arithmetic, on_cpu=self._on_cpu), samples)
-        return Estimates(outputs, function.has_choices, function.caveat if samples else "")
+        return Estimates(outputs, function.has_choices, function.has_sums, function.caveat if samples else "")
 
     def explain(self, name: str, elements: "Elements") -> "Hypothesis | None":
         return self._search.likeliest(name, elements)

@@ -85,7 +85,9 @@ def gradients(
         pairs = [outputs[name] for name in used], [upstream[name].to(outputs[name].dtype) for name in used]
         found = torch.autograd.grad(pairs[0], list(inputs.values()), pairs[1], allow_unused=True)
     return {
-        gradient_name(name): torch.zeros_like(x) if gradient is None else gradient.to_dense()
+        gradient_name(name): torch.zeros_like(x)
+        if gradient is None or gradient._is_zerotensor()
+        else gradient.to_dense()
         for (name, x), gradient in zip(inputs.items(), found, strict=True)
     }
 

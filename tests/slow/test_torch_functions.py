@@ -73,6 +73,11 @@ def problems(torch):
         "mlp": (lambda x, a, b: (x @ a).relu() @ b, {"x": (40, 64), "a": (64, 100), "b": (100, 30)}),
         "experts": (experts, {"x": (60, 16), "gate": (16, 4), "weights": (4, 16, 16)}),
         "pooling": (lambda x, w: f.max_pool2d(f.conv2d(x, w), 2), {"x": (2, 3, 12, 12), "w": (4, 3, 3, 3)}),
+        "windows": (lambda x: f.unfold(f.avg_pool2d(x, 3, 1), 3), {"x": (2, 3, 10, 10)}),
+        "grouped_attention": (
+            lambda q, k, v: f.scaled_dot_product_attention(3 * q, k, v, enable_gqa=True),
+            {"q": (1, 4, 100, 32), "k": (1, 1, 60, 32), "v": (1, 1, 60, 32)},
+        ),
         "scans": (lambda x: (x.cumsum(-1), x.logcumsumexp(0)), {"x": (5, 300)}),
         "gather": (lambda x: x.gather(0, torch.arange(600).reshape(60, 10) % 7), {"x": (7, 10)}),
         "rope": (rope, {"x": (50, 32)}),
@@ -83,7 +88,7 @@ def problems(torch):
 
 PROBLEMS = """
     add_norm layer_norm geglu loss fused_attention attention mlp experts pooling scans gather rope in_place
-    control_flow
+    control_flow windows grouped_attention
 """
 
 

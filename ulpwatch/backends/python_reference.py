@@ -75,6 +75,7 @@ def _estimate(reference: LocalReference, call: Call, request: Json) -> Json:
             view(call, f"{key}:{name}")[...] = values
     return {
         "has_choices": estimates.has_choices,
+        "has_sums": estimates.has_sums,
         "caveat": estimates.caveat[:2000],
         "with_spread": [number for number, x in enumerate(estimates.outputs.values()) if x.spread],
     }

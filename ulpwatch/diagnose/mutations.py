@@ -216,7 +216,7 @@ class MutationSearch:
             return self._predict((id(constant), value), _MutatedRun(changes), None, name, elements)
 
         value, current = constant.value, elements.reference
-        other = value * (1 + 2.0**-10)
+        other = probe = value * (1 + 2.0**-20)
         for _ in range(_FITTING_STEPS):
             nearby = predict(other)
             # A constant that only scales the output says no more than the cause `scaled` does.
@@ -232,9 +232,9 @@ class MutationSearch:
                 break
             # Few constants change their sign, and many, such as a base, act through their logarithm.
             other = value + step if step / value > -1 else value / 16
-        if abs(value / constant.value - 1) <= 2.0**-9 and value in (constant.value, other):
+        if value in (constant.value, probe):
             return
-        for digits in (1, 2, 3, 6):
+        for digits in (1, 2, 3, 4, 6):
             rounded = float(f"{value:.{digits}g}")
             if rounded != constant.value and (prediction := predict(rounded)) is not None:
                 clause = f"{_in_place_of(rounded, constant.value)}, {constant.place}"
@@ -337,6 +337,11 @@ def _changes(step: Step, result: Array, formats: Collection[str]) -> Iterator[_C
         yield _Change("formula", f"{name} in place of {step.name}", lambda x: [function(x.arguments[0])], 3)
     if step.kind in (Kind.SUM, Kind.MATMUL):
         yield from _sum_changes(step)
+    if step.name == "exp" and result.ndim:
+        # A softmax that skips its last tile loses those terms from its numerator and its denominator.
+        for lost in _tails(result.shape[-1]):
+            words = f"the last {counted(lost, 'exponential')} of {result.shape[-1]:,} left out"
+            yield _Change("missing_term", words, partial(_with_results, partial(_without_last, lost)), 6)
     if step.name == "scatter" and len(tensors) == 2:
         # As in cross entropy's gradient, where this is the term of the target.
         yield _Change("missing_term", "the scattered term left out", lambda x: x.arguments[:1])
@@ -410,7 +415,7 @@ def _sum_changes(step: Step) -> Iterator[_Change]:
     if step.name == "mean":
         yield _Change("formula", "n - 1 in place of n", partial(_scaled, length / (length - 1)), 0)
         yield _Change("formula", "a sum in place of the mean", partial(_scaled, length), 4)
-    for lost in sorted({1, *(length % tile or tile for tile in _TILES if tile < length)}):
+    for lost in _tails(length):
         words = f"the last {counted(lost, 'term')} of {length:,} left out of the {noun}"
         yield _Change("missing_term", words, partial(_only_terms, 0, length - lost), 5)
     yield _Change(
@@ -421,6 +426,11 @@ def _sum_changes(step: Step) -> Iterator[_Change]:
         for which, span in (("first", (0, tile)), ("last", (start, length))):
             words = f"only the {which} {counted(span[1] - span[0], 'term')} of {length:,} in the {noun}"
             yield _Change("missing_term", words, partial(_only_terms, *span), 7)
+
+
+def _tails(length: int) -> list[int]:
+    """The usual sizes of a last tile."""
+    return sorted({1, *(length % tile or tile for tile in _TILES if tile < length)}) if length > 1 else []
 
 
 def _precision_changes(step: Step, formats: Collection[str]) -> Iterator[_Change]:
@@ -505,6 +515,10 @@ def _terms(step: Step) -> Array:
 def _only_terms(start: int, stop: int, step: Step) -> list[Array]:
     terms = _terms(step)
     return _changed(0, lambda x: np.where((terms >= start) & (terms < stop), x, 0), step)
+
+
+def _without_last(count: int, values: Array) -> Array:
+    return np.where(np.arange(values.shape[-1]) < values.shape[-1] - count, values, 0.0)
 
 
 def _rounded(form: FloatFormat, values: Array) -> Array:

@@ -23,8 +23,9 @@ from ulpwatch.reference import Reference
 from ulpwatch.report.model import Finding, Report, Verdict
 from ulpwatch.rules.auto import Auto
 from ulpwatch.rules.closeness import NoCheck
-from ulpwatch.tensors.dtypes import Array, Tensors
+from ulpwatch.tensors.dtypes import DTYPES, Array, Tensors, widen
 from ulpwatch.tensors.layout import TensorType
+from ulpwatch.tensors.rounding import round_to
 from ulpwatch.tracing.steps import UnmodelledError
 
 # A pass needs only a rough tolerance. A failure that a rough one could have caused is judged again.
@@ -81,7 +82,9 @@ def check_function(
     failed = [name for name, output in checked.items() if output.report.failed and is_diagnosing()]
     checked |= {name: judged(name, estimates) for name in failed}
     unexplained = [name for name in failed if [x.cause for x in checked[name].report.findings] == ["unknown"]]
-    for words, declared in _declarations(precision, actuals) if derives else ():
+    for words, declared in (
+        _declarations(precision, [actuals[x] for x in unexplained], estimates.has_sums) if derives else ()
+    ):
         if not unexplained:
             break
         try:
@@ -171,15 +174,27 @@ def _is_doubtful(report: Report, estimates: Estimates) -> bool:
     return estimates.has_choices or verdict.value < _CLEAR_FAILURE * verdict.limit
 
 
-def _declarations(precision: Precision, actuals: Tensors) -> Iterator[tuple[str, Precision]]:
-    """Less precise arithmetic that the kernel may have, the most precise first."""
-    own = {x.dtype.name for x in actuals.values()} & {"float16", "bfloat16"}
-    dtypes = sorted(own or {"float16", "bfloat16"}, reverse=True)
-    changes = [] if own else [("fast_math", True), ("inputs", "tf32")]
-    changes += [(key, dtype) for key in ("intermediates", "accumulate") for dtype in dtypes]
+def _declarations(
+    precision: Precision, outputs: list[Array], has_sums: bool
+) -> Iterator[tuple[str, Precision]]:
+    """Less precise arithmetic that may have given these outputs, the most precise first."""
+    narrow = ("float16", "bfloat16")
+    # A kernel that stores all its values in 16 bits gives results that fit those.
+    stored = [x for x in narrow if all(_fits(y, x) for y in outputs)]
+    changes: list[tuple[str, object]] = [] if stored else [("fast_math", True), ("inputs", "tf32")]
+    changes += [("intermediates", dtype) for dtype in stored]
+    changes += [
+        ("accumulate", dtype)
+        for dtype in narrow
+        if has_sums and (dtype == "bfloat16" or stored != ["bfloat16"])
+    ]
     for key, value in changes:
         if not getattr(precision, key):
             yield f"{key} = {'true' if value is True else value}", precision.model_copy(update={key: value})
+
+
+def _fits(values: Array, dtype: str) -> bool:
+    return np.array_equal(widen(values), widen(round_to(values.real, DTYPES[dtype])), equal_nan=True)
 
 
 def _is_typical(report: Report) -> bool:

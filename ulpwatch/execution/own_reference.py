@@ -39,6 +39,7 @@ class _Answer(BaseModel):
 
     unmodelled: str = ""
     has_choices: bool = False
+    has_sums: bool = False
     caveat: str = ""
     with_spread: list[int] = []
     cause: str = ""
@@ -77,7 +78,7 @@ class OwnReference:
             )
             for n, name in enumerate(actuals)
         }
-        return Estimates(outputs, answer.has_choices, storable(answer.caveat))
+        return Estimates(outputs, answer.has_choices, answer.has_sums, storable(answer.caveat))
 
     def explain(self, name: str, elements: "Elements") -> "Hypothesis | None":
         from ulpwatch.diagnose.hypothesis import Hypothesis

@@ -15,7 +15,7 @@ from ulpwatch.error_model.spread import DEVIATIONS, Spread, SpreadSampler
 from ulpwatch.tensors.dtypes import FORMATS, Array, Tensors, dtype_of, is_integer, part_dtype, widen
 from ulpwatch.tensors.rounding import round_to
 from ulpwatch.tracing import numpy_tensors
-from ulpwatch.tracing.noise import CHOICES, Baseline, NoisyRun
+from ulpwatch.tracing.noise import CHOICES, SUMS, Baseline, NoisyRun
 from ulpwatch.tracing.steps import Kind, Line, Run, Site, Step, UnmodelledError, Value
 from ulpwatch.tracing.ties import Outcomes, Ranking
 
@@ -52,7 +52,7 @@ class _ExactRun(Run):
         self.opaque_steps: dict[str, None] = {}
         self.untraced: list[int] = []
         self.random: list[tuple[str, bytes]] = []
-        self.escaped = False
+        self.escaped = self.has_sums = False
         self.work = 0
         self._visits: Counter[Site] = Counter()
 
@@ -67,6 +67,7 @@ class _ExactRun(Run):
         self._visits[step.site] += 1
         if step.kind is Kind.OPAQUE and not all(is_integer(x.dtype) for x in results):
             self.opaque_steps[step.name.strip("_")] = None
+        self.has_sums |= step.kind in SUMS
         size = max(np.size(x) for x in (0, *step.arguments, *results))
         length = step.arguments[0].shape[-1] if step.kind is Kind.MATMUL and results[0].size else 0
         self.work += _STEP_OVERHEAD + size + (results[0].size * length // 32 if length else 0)
@@ -115,6 +116,10 @@ class TracedFunction:
     def work(self) -> int:
         """The cost of one run, as a number of element-wise operations."""
         return self._exact.work
+
+    @property
+    def has_sums(self) -> bool:
+        return self._exact.has_sums
 
     @property
     def has_choices(self) -> bool:

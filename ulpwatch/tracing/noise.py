@@ -308,7 +308,7 @@ def _budget_of_sum(
         arithmetic = replace(arithmetic, accumulator=FORMATS[step.nominal])
     elif on_cpu and on_cpu.parts == math.inf:
         arithmetic = replace(arithmetic, accumulator=FORMATS[on_cpu.dtype])
-    if step.kind is Kind.MATMUL:
+    if step.kind is Kind.MATMUL and not (on_cpu and on_cpu.parts > 1):
         a, b = (np.asarray(x, np.result_type(x, np.float64)) for x in arguments)
         return product_budget(a, b, arithmetic, unscaled=False)
     if step.kind is Kind.SUM:
@@ -326,9 +326,7 @@ def _budget_of_sum(
         changed = [np.asarray(change(x), x.dtype) if operand.is_float else x for operand, x in pairs]
         return np.asarray(np.abs(step.compute(changed)[which]))
 
-    count = applied(lambda x: np.asarray(x != 0))
-    if step.name == "pool":
-        count = np.maximum(count, arguments[0].size / result.size)
+    count = np.maximum(applied(lambda x: np.asarray(x != 0)), step.terms)
     floats = [x for operand, x in zip(step.operands, arguments, strict=True) if operand.is_float]
     norm = np.sqrt(applied(lambda x: np.square(np.abs(x))))
     budget = accumulation_budget(count, norm, np.abs(result), floats, _multiplies(step), arithmetic)
@@ -433,5 +431,7 @@ def _finite(sizes: ErrorSize) -> Array:
 
 
 def _rms(sizes: Array) -> float:
-    largest = float(sizes.max(initial=0.0))
-    return largest * float(np.sqrt(np.square(sizes / largest).mean())) if largest else 0.0
+    """Without the few huge values that stand in for infinity, as in a mask."""
+    typical = float(np.median(sizes[sizes > 0])) if sizes.any() else 0.0
+    usual = sizes[sizes <= 2.0**30 * typical]
+    return typical * float(np.sqrt(np.square(usual / typical).mean())) if typical else 0.0

@@ -135,6 +135,8 @@ class Step:
     nominal: DType
     # The axes of a SUM, or the one along which an ORDER ranks.
     axes: tuple[int, ...] = ()
+    # The terms in each result of an average, which its value on ones does not show.
+    terms: int = 0
     on_cpu: CpuRounding | None = None
     # What the author wrote, if this is only one step of it, as in "layer_norm".
     part_of: str = ""

@@ -5,7 +5,7 @@ An op that is not listed here is broken up by PyTorch's own decomposition, or el
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -77,23 +77,45 @@ _NARROW_ON_CPU = """
     native_batch_norm _native_batch_norm_legit _batch_norm_with_update native_batch_norm_backward
     native_group_norm_backward linalg_cross logit grid_sampler_2d grid_sampler_3d
 """
+# And those for these keep their sums in it.
+_NARROW_SUMS_ON_CPU = """
+    col2im unfold_backward _adaptive_avg_pool3d avg_pool2d_backward avg_pool3d_backward
+    _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward
+"""
 
 
-def cpu_rounding(name: str, args: Sequence[Any], step: Step) -> CpuRounding | None:
-    """How PyTorch's CPU kernel for the op `name` rounds this one of its steps, if more than the step says."""
+def cpu_rounding(name: str, args: Sequence[Any], step: Step, within: Collection[str]) -> CpuRounding | None:
+    """How PyTorch's CPU kernel for the op `name` rounds this one of its steps, if more than the step says.
+
+    `within` names all the ops that the step is a part of.
+    """
     if not args or not isinstance(args[0], Tensor) or args[0].dtype not in (torch.float16, torch.bfloat16):
         return None
     dtype = DTYPES[str(args[0].dtype).removeprefix("torch.")]
     if name in _NARROW_ON_CPU.split():
         return CpuRounding(dtype, parts=1)
-    if (name == "native_layer_norm_backward" and 0 in step.axes) or name == "_adaptive_avg_pool3d":
+    if (name == "native_layer_norm_backward" and 0 in step.axes) or name in _NARROW_SUMS_ON_CPU.split():
         return CpuRounding(dtype, parts=math.inf)
+    if name.endswith("flash_attention_for_cpu_backward") and "einsum" in within and step.kind is Kind.MATMUL:
+        # It adds one part of each gradient for each tile of queries, which has 32 rows or more.
+        queries = args[1].shape[-2]
+        return CpuRounding(dtype, math.ceil(queries / (32 if queries < 192 else 64)) + 1)
     # These add one part for each tap of the filter, or for each image.
     if name == "convolution_backward":
         return CpuRounding(dtype, max(math.prod(args[2].shape[2:]), args[0].shape[0]))
     if name == "convolution" and args[6] and step.kind is Kind.LINEAR:
         return CpuRounding(dtype, math.prod(args[1].shape[2:]))
     return None
+
+
+def window_size(name: str, args: Sequence[Any]) -> int:
+    """The most terms in one result of an average pooling, or of its gradient."""
+    rank = int(name.removesuffix("_backward")[-2])
+    if "adaptive" in name:
+        sizes = args[0].shape[-rank:], args[1].shape[-rank:] if name.endswith("backward") else args[1]
+        return math.prod(max(pair) // max(min(pair), 1) + 1 for pair in zip(*sizes, strict=True))
+    window = args[2 if name.endswith("backward") else 1]
+    return int(math.prod(window) ** (rank // len(window)))
 
 
 def with_arbitrary_signs(name: str, results: Any) -> Any:
@@ -224,8 +246,9 @@ def _flash_attention_backward(
     weights = (_scores(q, k, is_causal, attn_mask, scale) - logsumexp[..., None]).exp()
     row_term = (upstream * _wide(out)).sum(-1, keepdim=True)
     of_scores = weights * (upstream @ _per_query_head(v, q).mT - row_term)
-    of_q = of_scores @ _per_query_head(k, q) * scale
-    of_k, of_v = of_scores.mT @ _wide(q) * scale, weights.mT @ upstream
+    of_q = torch.einsum("bhqk,bhkd->bhqd", of_scores, _per_query_head(k, q)) * scale
+    of_k = torch.einsum("bhqk,bhqd->bhkd", of_scores, _wide(q)) * scale
+    of_v = torch.einsum("bhqk,bhqd->bhkd", weights, upstream)
     if q.shape[1] != k.shape[1]:
         # Kernels store one gradient for each query head, and add those of a group afterwards.
         of_k, of_v = (x.to(k.dtype).unflatten(1, (k.shape[1], -1)).sum(2) for x in (of_k, of_v))
@@ -249,6 +272,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "var_mean": _var_mean,
     "var": lambda *args, **options: _var_mean(*args, **options)[0],
     "_conj": aten._conj_physical,
+    "_efficientzerotensor": torch.zeros,
     "_neg_view": torch.neg,
     "_softmax_backward_data": _softmax_backward,
     "_scaled_dot_product_flash_attention_for_cpu": _flash_attention,

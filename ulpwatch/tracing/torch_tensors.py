@@ -20,7 +20,14 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from ulpwatch.tensors.convert import as_array
 from ulpwatch.tensors.dtypes import DTYPES, Array, DType, is_complex, part_dtype
 from ulpwatch.tracing.steps import FLOAT64, Kind, Run, Step, UnmodelledError, Value, call_traced, widest
-from ulpwatch.tracing.torch_ops import KINDS, NOT_UNIQUE, REWRITES, cpu_rounding, with_arbitrary_signs
+from ulpwatch.tracing.torch_ops import (
+    KINDS,
+    NOT_UNIQUE,
+    REWRITES,
+    cpu_rounding,
+    window_size,
+    with_arbitrary_signs,
+)
 
 aten = torch.ops.aten
 _OURS = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
@@ -296,10 +303,16 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         results = op(*real[0], **real[1])
         if not generator.get_state().equal(state):
             self._run.note_random(op._opname.strip("_"), state.numpy().tobytes())
-        results = tree_map_only(torch.Tensor, self._own, results)
-        if not op._opname.endswith("_") and "out" not in options:
-            return results
-        return self._in_place(aten.copy_.default, [options.get("out", args[0]), results], {})
+        given, changed = (
+            dict(zip(_argument_names(op)[0], x, strict=False)) | y for x, y in ((args, options), real)
+        )
+        written = {id(changed[x.name]): given[x.name] for x in op._schema.arguments if x.alias_info}
+        for name, target in given.items():
+            if id(changed[name]) in written:
+                self._in_place(aten.copy_.default, [target, changed[name]], {})
+        return tree_map_only(
+            torch.Tensor, lambda x: written[id(x)] if id(x) in written else self._own(x), results
+        )
 
     def _converted(
         self, source: TracedTensor, convert: Callable[[Any], Any], dtype: torch.dtype
@@ -344,9 +357,11 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         step = Step(_step_name(op, kind, options), kind, operands, compute, nominal)
         if kind in (Kind.SUM, Kind.ORDER):
             step.axes = _summed_axes(args) if kind is Kind.SUM else _ranked_axis(op, args, options)
+        step.terms = window_size(op._opname, args) if step.name == "pool" else 0
+        within = [each._opname for each in self._open]
         for each, given in (*self._open.items(), (op, args)):
-            step.on_cpu = step.on_cpu or cpu_rounding(each._opname, given, step)
-        step.part_of = next((x._opname.strip("_") for x in self._open if x._opname not in KINDS), "")
+            step.on_cpu = step.on_cpu or cpu_rounding(each._opname, given, step, within)
+        step.part_of = next((x.strip("_") for x in within if x not in KINDS), "")
         values = iter(self._run.evaluate(step))
         wrapped = [
             self.traced(next(values)) if isinstance(x, torch.Tensor) else x for x in _members(returned[0])
