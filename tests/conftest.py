@@ -13,6 +13,9 @@ from ulpwatch_server.main import create_app
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
 
+# Triton reads this as it loads, which PyTorch may make it do at any time.
+os.environ.setdefault("TRITON_INTERPRET", "1")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 

@@ -1,6 +1,9 @@
 from collections import Counter
+from importlib.util import find_spec
 
 import numpy as np
+
+from tests.conftest import need
 
 CAUSES = {
     *("tail", "tile", "periodic", "sparse", "zeros", "nonfinite", "saturated", "flush_to_zero"),
@@ -51,3 +54,17 @@ def test_the_detection_rates_hold(torch):
     assert sum(not each.caught for each in faulty) <= 2
     assert sum(each.named for each in faulty) >= 278
     assert sum(each.misnamed for each in faulty) <= 7
+
+
+def test_the_rates_for_functions_hold(torch):
+    from benchmarks.functions.__main__ import judge
+    from benchmarks.functions.samples import build
+
+    need(find_spec("triton"), "some kernels are Triton's: .venv/bin/pip install triton")
+    corpus = build(seed=101, only="/float16/backward", compiled=False)
+    correct = [judge(sample) for sample in corpus.correct if "/eager/" not in sample.name]
+    assert {each.sample.name.split("/")[1] for each in correct} == {"fused", "triton"}
+    assert [each.sample.name for each in correct if each.status != "passed"] == []
+    faulty = [judge(sample) for sample in corpus.faulty[::6]]
+    assert [each.sample.name for each in faulty if each.status != "failed"] == []
+    assert sum(each.cause == each.sample.cause for each in faulty) >= 0.7 * len(faulty) >= 10

@@ -165,7 +165,6 @@ def test_the_examples_work(page, tmp_path, monkeypatch, request):
     for package in ("torch", "triton"):
         used = re.search(f'import {package}|framework = "{package}"|_{package}.py', page.read_text())
         need(not used or find_spec(package), f"this page needs {package}: .venv/bin/pip install {package}")
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
     (folder := tmp_path / "reader").mkdir()
     (folder / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(folder)

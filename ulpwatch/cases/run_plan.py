@@ -122,6 +122,8 @@ class RunSize:
         own = len(case.outputs or case.nodes or [case.output])
         parts = own * len(case.group or [case])
         inputs = sum(len(case.inputs) + len(entry.inputs) for entry in case.group or []) or len(case.inputs)
+        if case.backward:
+            inputs, parts = inputs + parts, parts + inputs
         self._count("results", points)
         self._count("tensors", points * (inputs + parts))
         self._count("outputs and nodes", points * parts)

@@ -170,7 +170,9 @@ def get_tensor(session: Session, store: TensorStore, view: OutputView, name: str
         )
     problem = next(p for p in plan_result(session, view.result).problems if name.endswith(p.point.scope))
     role = name.removesuffix(problem.point.scope)
-    is_generated = role in problem.inputs and problem.case.inputs[role].generated
+    # An upstream gradient is generated, though the case does not list it.
+    given = problem.case.inputs.get(role)
+    is_generated = role in problem.inputs and (given is None or given.generated)
     with room_to_generate(problem.inputs[role].type.size if is_generated else 0):
         tensor = make_tensor(problem, role, store.get)
     if tensor_id(tensor) != input_ids[name]:

@@ -15,6 +15,7 @@ DEMO_FAILURES = {
     "bug-softmax-no-maximum",
     "bug-rms-norm-past-the-end",
     "bug-pad-off-by-one",
+    "bug-rms-norm-backward",
 }
 SUITE = """project = "files"
 
