@@ -78,6 +78,7 @@ def problems(torch):
             lambda q, k, v: f.scaled_dot_product_attention(3 * q, k, v, enable_gqa=True),
             {"q": (1, 4, 100, 32), "k": (1, 1, 60, 32), "v": (1, 1, 60, 32)},
         ),
+        "confident": (lambda x: (4 * x).log_softmax(-1), {"x": (30, 5)}),
         "scans": (lambda x: (x.cumsum(-1), x.logcumsumexp(0)), {"x": (5, 300)}),
         "gather": (lambda x: x.gather(0, torch.arange(600).reshape(60, 10) % 7), {"x": (7, 10)}),
         "rope": (rope, {"x": (50, 32)}),
@@ -88,7 +89,7 @@ def problems(torch):
 
 PROBLEMS = """
     add_norm layer_norm geglu loss fused_attention attention mlp experts pooling scans gather rope in_place
-    control_flow windows grouped_attention
+    control_flow windows grouped_attention confident
 """
 
 

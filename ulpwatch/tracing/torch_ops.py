@@ -92,7 +92,7 @@ def cpu_rounding(name: str, args: Sequence[Any], step: Step, within: Collection[
     if not args or not isinstance(args[0], Tensor) or args[0].dtype not in (torch.float16, torch.bfloat16):
         return None
     dtype = DTYPES[str(args[0].dtype).removeprefix("torch.")]
-    if name in _NARROW_ON_CPU.split():
+    if name in _NARROW_ON_CPU.split() or (name == "_log_softmax" and step.name in ("sum", "log")):
         return CpuRounding(dtype, parts=1)
     if (name == "native_layer_norm_backward" and 0 in step.axes) or name in _NARROW_SUMS_ON_CPU.split():
         return CpuRounding(dtype, parts=math.inf)
