@@ -11,7 +11,8 @@ import ulpwatch
 from ulpwatch import InputError
 from ulpwatch.execution.check import without_diagnosis
 
-DTYPES = ["float32", "float16", "bfloat16"]
+# test_benchmarks.py has float16.
+DTYPES = ["float32", "bfloat16"]
 
 
 @pytest.fixture(autouse=True)
@@ -229,7 +230,7 @@ def test_writes_through_aliases_are_followed(torch, normal):
         whole.zero_()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_a_chain_of_choices_keeps_to_real_outcomes(torch, normal, dtype):
     def quantised(x):
         return (x / (x.abs().amax(-1, keepdim=True) / 127)).round().to(torch.int8)
@@ -289,7 +290,7 @@ def test_a_reference_may_call_autograd_itself(torch, normal):
     assert first_finding(ulpwatch.verify(gradient, inputs, weights * upstream))["cause"] == "missing_term"
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_a_module_is_a_reference_and_keeps_its_state(torch, normal, dtype):
     nn = torch.nn
     torch.manual_seed(0)

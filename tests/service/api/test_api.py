@@ -251,7 +251,7 @@ def test_lists_page_by_cursor(server):
         names += [result["name"] for result in page["items"]]
         query["cursor"] = page["next"]
     assert names + [result["name"] for result in page["items"]] == list(everything)
-    assert len(server.get(f"/runs/{server.demo_run}/results", status="failed")["items"]) == 6
+    assert len(server.get(f"/runs/{server.demo_run}/results", status="failed")["items"]) == 7
     assert_problem(server.api.get("/runs?limit=501"), 422, "limit")
 
 

@@ -24,7 +24,7 @@ def test_an_engineer_goes_from_a_red_build_to_the_wrong_element_in_three_clicks(
     page.goto(f"{server.url}/projects/demo")
     assert_usable(page)
     page.get_by_role("link", name="Open the failing run").click()
-    expect(page.locator("#results tbody .status")).to_have_text(["failed"] * 6 + ["passed"] * 17)
+    expect(page.locator("#results tbody .status")).to_have_text(["failed"] * 7 + ["passed"] * 17)
     page.wait_for_load_state()
     assert_usable(page)
     problem = page.locator(".problem", has_text="last 15 columns")

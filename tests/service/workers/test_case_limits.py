@@ -29,9 +29,9 @@ SLOW_REFERENCE = {
     "inputs": {name: {"shape": [1, 131072, 8]} for name in "qkv"},
     "kernel": {"backend": "python", "source": "def kernel(q, k, v, **_): return q"},
 }
-# No call passes `timeout_s`, but the dozen of them do.
-SLOW_CALIBRATION = {
-    "name": "slow calibration",
+# No call passes `timeout_s`, but all of them together do.
+SLOW_FUNCTION = {
+    "name": "slow function",
     "inputs": {"x": {"shape": [4]}},
     "output": {"shape": [4]},
     "kernel": {"backend": "python", "source": "def kernel(x): return x"},
@@ -50,12 +50,12 @@ if "ulpwatch.execution.case_process" in sys.orig_argv:
     import time, numpy
     from ulpwatch.diagnose import findings
     diagnose = findings.diagnose
-    def faulty(failure, op_call):
+    def faulty(failure, *sources):
         if failure.actual.shape == (3, 7):
             time.sleep(600)
         if failure.actual.shape == (4, 7):
             numpy.empty(2**50, "u1")
-        return diagnose(failure, op_call)
+        return diagnose(failure, *sources)
     findings.diagnose = faulty
 """
 
@@ -90,10 +90,10 @@ def assert_failure_stands(result, reason):
     assert reason in warning["message"]
 
 
-def test_the_timeout_covers_references_calibration_and_diagnosis(server):
-    run = server.submit(*({**case, "timeout_s": 5} for case in (SLOW_REFERENCE, SLOW_CALIBRATION, wrong(3))))
+def test_the_timeout_covers_references_tolerance_and_diagnosis(server):
+    run = server.submit(*({**case, "timeout_s": 5} for case in (SLOW_REFERENCE, SLOW_FUNCTION, wrong(3))))
     results = server.results(run)
-    for name in ("slow reference", "slow calibration"):
+    for name in ("slow reference", "slow function"):
         assert results[name]["error"]["kind"] == "timeout"
         assert "computing the reference after 5 s" in results[name]["error"]["message"]
     assert_failure_stands(results["wrong 3"], "diagnosing its failure after 5 s")

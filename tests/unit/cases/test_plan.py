@@ -102,7 +102,10 @@ BAD_CASES = [
     (add_case(edge_shapes={"n": 4}), "edge_shapes.n: no shape depends on this dim"),
     (add_case(use_cpu_result=True), "use_cpu_result: this key would have no effect"),
     (add_case(outputs={"amax": {}}), "unknown add output 'amax'"),
-    (add_case(op=None, reference={"backend": "python", "source": ""}), "output.shape: .*must be given"),
+    (
+        add_case(op=None, inputs={}, reference={"backend": "python", "source": ""}),
+        "output.shape: .*must be given",
+    ),
     (with_input(shape=[5, 7], init="tosa"), "the dim `data_set`"),
     (with_input(shape=[5, 7], init="NaN", dtype="int8"), "int8 has no values for the pattern nan"),
     (

@@ -95,9 +95,9 @@ def test_a_failure_is_certain_only_beyond_the_worst_case():
         assert verdict("matmul", inputs, output * F(1 + error))["details"]["certainty"] == certainty
 
 
-def test_a_measured_noise_is_all_that_auto_needs():
+def test_a_sampled_noise_is_all_that_auto_needs():
     expected = np.random.default_rng(3).uniform(1, 2, 2000)
-    rules = resolve_checks([{"rule": "auto"}], CheckContext(np.dtype(F), calibrated=True))
+    rules = resolve_checks([{"rule": "auto"}], CheckContext(np.dtype(F), traced=True))
     checks = [
         judge((expected + error).astype(F), expected, rules, {"noise": np.full(2000, 1e-5)}).checks[0]
         for error in (5e-6, 1.5e-5, 1e-4)

@@ -51,6 +51,6 @@ def test_both_scans_agree_on_all_checks_together(dtype, expected_dtype):
 
 
 def test_the_checks_cover_every_compiled_judge():
-    context = CheckContext(DTYPES["float32"], calibrated=True)
+    context = CheckContext(DTYPES["float32"], traced=True)
     rules = [resolve_checks([check], context)[0] for check in CHECKS]
     assert {rule.compiled_form()[0] for rule in rules if isinstance(rule, ElementRule)} == set(JUDGES)
