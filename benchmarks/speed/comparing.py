@@ -80,7 +80,7 @@ def _beside_peers(actual: Array, expected: Array) -> Iterator[Row]:
 def _variations(actual: Array, expected: Array) -> Iterator[tuple[str, Work, float]]:
     for dtype in ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"):
         # One step apart, which among subnormals the default check would not allow.
-        checks = [{"rule": "allclose", "atol": 2**-9}] if "float8" in dtype else None
+        checks = [{"rule": "allclose", "rtol": 0.25, "atol": 2**-9}] if "float8" in dtype else None
         yield dtype, _comparing(*noisy_pair(SHAPE, dtype), checks), 1.5
     yield "against float64", _comparing(*noisy_pair(SHAPE, reference="float64")), 2
     yield "`almost_equal`", _comparing(actual, expected, [{"rule": "almost_equal"}]), 1.5
