@@ -17,7 +17,7 @@ from ulpwatch.rules import resolve_checks
 from ulpwatch.rules.base import CheckContext
 from ulpwatch.scan.judge import check_comparable
 from ulpwatch.scan.sampling import Selection
-from ulpwatch.tensors.convert import as_array
+from ulpwatch.tensors.convert import as_field_array
 from ulpwatch.tensors.dtypes import Array, Tensors, dtype_of
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tensors.nested import Member, members
@@ -147,7 +147,7 @@ def verify(
         tensors = named_tensors(inputs)
         actuals = actual if isinstance(actual, Mapping) else {"out": actual}
         checked = check_op(parsed, tensors, actuals, declared_precision, checks, selected)
-        parts = {part: checked[name] for name, part in part_names(checked).items()}
+        parts = _by_part(checked)
         return Comparison(combined_report(checked), parts, tensors, checks, parsed, declared_precision)
 
     if not (isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping)):
@@ -188,14 +188,13 @@ def verify_kernel(
     from ulpwatch.ops.torch_forms import torch_form
 
     declared_precision, selected = parse_precision(precision), Selection.parse(selection)
-    if callable(reference):
-        check = _function_check(reference, inputs, params, declared_precision, checks, selected)
-        return announce(_function_comparison(check, check.of_kernel(kernel, backward)))
-    op = parse_op(reference, {} if params is None else params)
-    # A kernel may have some of its op's params built in.
-    params = accepted_params(kernel, params or {})
-    if backward:
-        check = _function_check(torch_form(op), inputs, params, declared_precision, checks, selected)
+    op = reference if callable(reference) else parse_op(reference, {} if params is None else params)
+    if isinstance(op, Op):
+        # A kernel may have some of its op's params built in.
+        params = accepted_params(kernel, params or {})
+        op = torch_form(op) if backward else op
+    if not isinstance(op, Op):
+        check = _function_check(op, inputs, params, declared_precision, checks, selected)
         return announce(_function_comparison(check, check.of_kernel(kernel, backward)))
     arguments = Arguments.of(inputs, params)
     call = call_kernel(kernel, arguments)
@@ -203,7 +202,7 @@ def verify_kernel(
     actuals = call.outputs or ({"out": left[op.destination]} if op.destination in left else {})
     checked = check_op(op, arguments.arrays, actuals, declared_precision, checks, selected)
     checked = with_modified_inputs(checked, [name for name in call.changed if name != op.destination])
-    parts = {part: checked[name] for name, part in part_names(checked).items()}
+    parts = _by_part(checked)
     return announce(
         Comparison(combined_report(checked), parts, arguments.arrays, checks, op, declared_precision)
     )
@@ -237,8 +236,8 @@ def assert_close(
     __tracebackhide__ = True
     for path, member in members(actual, expected, None).items() if check_dtype else ():
         found, wanted = (
-            dtype_of(_tensor("actual", member.actual)),
-            dtype_of(_tensor("expected", member.expected)),
+            dtype_of(as_field_array("actual", member.actual)),
+            dtype_of(as_field_array("expected", member.expected)),
         )
         if found != wanted:
             place = f" in {path}" if path else ""
@@ -301,16 +300,17 @@ def _function_check(
 def _function_comparison(check: "FunctionCheck", checked: CheckedOutputs) -> Comparison:
     """A single tensor is the main output, and its gradients are parts. A tuple's members are all parts."""
     if next(iter(checked)) == "out":
-        report, outputs = (
-            combined_report(checked),
-            {x: checked[name] for name, x in part_names(checked).items()},
-        )
+        report, outputs = combined_report(checked), _by_part(checked)
     else:
         report, outputs = Report.gathered({name: x.report for name, x in checked.items()}), checked
     arguments = check.arguments
     return Comparison(
         report, outputs, arguments.arrays, check.checks, None, check.precision, arguments.params
     )
+
+
+def _by_part(checked: CheckedOutputs) -> CheckedOutputs:
+    return {part: checked[name] for name, part in part_names(checked).items()}
 
 
 def check_op(
@@ -324,7 +324,7 @@ def check_op(
     """Plans and checks one call of an op, whose outputs are `actuals`."""
     if "out" not in actuals:
         raise InputError("the main output must be there, as `out`", "actual")
-    tensors = {name: _tensor("actual", actual) for name, actual in actuals.items()}
+    tensors = {name: as_field_array("actual", actual) for name, actual in actuals.items()}
     operands = {name: Operand.of(tensor) for name, tensor in inputs.items()}
     main = bind_op(op, {name: operand.type for name, operand in operands.items()}, precision)
     with within("actual"):
@@ -341,8 +341,8 @@ def check_op(
 
 
 def _compare_member(member: Member, checks: Checks | None, selection: Selection) -> Comparison:
-    actual, expected = _tensor("actual", member.actual), _tensor("expected", member.expected)
-    aux_tensors = {} if member.bound is None else {"bound": _tensor("bound", member.bound)}
+    actual, expected = as_field_array("actual", member.actual), as_field_array("expected", member.expected)
+    aux_tensors = {} if member.bound is None else {"bound": as_field_array("bound", member.bound)}
     given, operand = {"expected": expected, **aux_tensors}, Operand.of(actual)
     for role, tensor in given.items():
         check_comparable(operand.type, TensorType.of(tensor), role)
@@ -355,7 +355,7 @@ def _compare_member(member: Member, checks: Checks | None, selection: Selection)
 def named_tensors(inputs: object) -> dict[str, Array]:
     if not isinstance(inputs, Mapping):
         raise InputError('expected tensors by name, as in {"a": a, "b": b}', "inputs")
-    return {name: _tensor(f"inputs.{name}", tensor) for name, tensor in inputs.items()}
+    return {name: as_field_array(f"inputs.{name}", tensor) for name, tensor in inputs.items()}
 
 
 def parse_precision(precision: object) -> Precision:
@@ -371,11 +371,6 @@ def _raise_unless_passed(report: Report, message: str | Callable[[str], str] | N
             message(summary) if callable(message) else f"{message or ''}\n{summary}".lstrip()
         )
     return report
-
-
-def _tensor(field: str, value: object) -> Array:
-    with within(field):
-        return as_array(value)
 
 
 def announce(comparison: Comparison) -> Report:

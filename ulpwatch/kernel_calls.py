@@ -92,15 +92,13 @@ def gradients(
     }
 
 
-def differentiable_outputs(outputs: Mapping[str, Any], role: str) -> list[str]:
-    names = [name for name, output in outputs.items() if is_torch(output) and output.requires_grad]
-    if not names:
+def require_differentiable(outputs: Mapping[str, Any], role: str) -> None:
+    if not any(is_torch(output) and output.requires_grad for output in outputs.values()):
         raise InputError(
             f"autograd cannot differentiate any output of the {role}. `backward` needs PyTorch code, or a "
             "torch.autograd.Function around other code",
             "backward",
         )
-    return names
 
 
 def with_backward(
@@ -113,7 +111,7 @@ def with_backward(
         inputs = {name: tensors[name] for name in leaves}
         # Copies, since autograd refuses to change a leaf in place.
         results = forward(tensors | {name: x.clone() for name, x in inputs.items()})
-        differentiable_outputs(results, "reference")
+        require_differentiable(results, "reference")
         # An output that is missing or misshapen is reported when the outputs are compared.
         fitting = {
             name: x for name, x in upstream.items() if name in results and results[name].shape == x.shape

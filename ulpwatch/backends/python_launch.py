@@ -14,7 +14,7 @@ from ulpwatch.backends.base import Buffer, Call
 from ulpwatch.backends.probing import require
 from ulpwatch.errors import ErrorKind, InputError, NoVerdictError, UnsupportedError
 from ulpwatch.jsonable import Json
-from ulpwatch.kernel_calls import differentiable_outputs, gradient_name, gradients, laid_out
+from ulpwatch.kernel_calls import gradient_name, gradients, laid_out, require_differentiable
 from ulpwatch.tensors.convert import as_array
 from ulpwatch.tensors.dtypes import Array
 
@@ -70,7 +70,7 @@ class PythonKernel:
     def _with_gradients(self, call: Call, backward: Json, tensors: dict[str, Any]) -> dict[str, Any]:
         leaves = {name: tensors[name].detach().requires_grad_() for name in backward["of"]}
         outputs = self._outputs(call.without_gradients(), tensors | leaves)
-        differentiable_outputs(outputs, "kernel")
+        require_differentiable(outputs, "kernel")
         upstream = {name: tensors[gradient_name(name)] for name in backward["outputs"]}
         if backward["layout"] != "contiguous":
             upstream = {name: laid_out(values, backward["layout"]) for name, values in upstream.items()}

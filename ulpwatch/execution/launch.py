@@ -8,6 +8,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -149,10 +150,8 @@ def _check_upstream_layouts(
             ) from None
         return {name: launched[0].buffers[name].tensor for name in plan.outputs}
 
-    def judge_with(given: Tensors, actuals: Tensors) -> CheckedOutputs:
-        return check_outputs(plan, given, actuals, runner, trace)
-
-    return check_upstream_layouts(checked, {**tensors}, upstream, outputs, judge_with)
+    check = partial(check_outputs, plan, runner=runner, trace=trace)
+    return check_upstream_layouts(checked, tensors, upstream, outputs, check)
 
 
 def _distinct_launches(

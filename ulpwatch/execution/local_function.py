@@ -23,12 +23,12 @@ from ulpwatch.kernel_calls import (
     UpstreamLayout,
     as_torch,
     call_by_name,
-    differentiable_outputs,
     gradient_name,
     gradients,
     is_torch,
     laid_out,
     named_outputs,
+    require_differentiable,
     upstream_gradient,
     with_backward,
 )
@@ -38,7 +38,7 @@ from ulpwatch.rules import resolve_checks
 from ulpwatch.rules.base import CheckContext
 from ulpwatch.scan.judge import check_comparable
 from ulpwatch.scan.sampling import Selection
-from ulpwatch.tensors.convert import as_array
+from ulpwatch.tensors.convert import as_array, as_field_array
 from ulpwatch.tensors.dtypes import Array, Tensors, is_integer, widen
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tracing.function import TracedFunction
@@ -85,7 +85,7 @@ class Arguments:
             for name, x in every.items()
             if hasattr(x, "__dlpack__") or (name in inputs and not isinstance(x, int | float | str | None))
         }
-        arrays = {name: _array(f"inputs.{name}", x) for name, x in given.items()}
+        arrays = {name: as_field_array(f"inputs.{name}", x) for name, x in given.items()}
         return cls(given, arrays, {name: x for name, x in every.items() if name not in given})
 
     @property
@@ -99,7 +99,7 @@ class Arguments:
     @property
     def leaves(self) -> list[str]:
         """The inputs whose gradients are checked."""
-        floats = [name for name, x in self.arrays.items() if x.dtype.kind not in "iub"]
+        floats = [name for name, x in self.arrays.items() if not is_integer(x.dtype)]
         if not floats:
             raise InputError("there is no floating-point input to differentiate by", "backward")
         return self.requiring_grad or floats
@@ -114,7 +114,7 @@ class FunctionCheck:
     selection: Selection
 
     def of_outputs(self, actual: object) -> CheckedOutputs:
-        outputs = {name: _array("actual", x) for name, x in named_outputs(actual).items()}
+        outputs = {name: as_field_array("actual", x) for name, x in named_outputs(actual).items()}
         return self._checked(KernelCall(outputs, {}, {}), may_update=False)
 
     def of_kernel(self, kernel: Callable[..., Any], backward: bool) -> CheckedOutputs:
@@ -236,7 +236,7 @@ def call_kernel(
         outputs = named_outputs(call_by_name(kernel, tensors, arguments.params))
         arrays = _arrays(outputs)
         handed, before = {}, {}
-        differentiable_outputs(outputs, "kernel")
+        require_differentiable(outputs, "kernel")
         # One that the kernel leaves out of autograd gets one too, since the reference's may count.
         for name in (
             name for name, x in outputs.items() if is_torch(x) and not is_integer(arrays[name].dtype)
@@ -323,13 +323,10 @@ def _copy_with_strides(array: Array) -> Array:
     return copy
 
 
-def _array(field: str, value: object) -> Array:
-    with within(field):
-        return as_array(value)
-
-
 def _arrays(outputs: Mapping[str, Any]) -> dict[str, Array]:
-    return {name: np.array(_array(f"the kernel's {name}", x), order="K") for name, x in outputs.items()}
+    return {
+        name: np.array(as_field_array(f"the kernel's {name}", x), order="K") for name, x in outputs.items()
+    }
 
 
 def _changed(tensors: Mapping[str, Any], originals: Tensors) -> dict[str, Array]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ulpwatch.errors import InputError
+from ulpwatch.errors import InputError, within
 from ulpwatch.tensors.dtypes import DTYPES, Array, dtype_of
 
 _DLPACK_CPU = 1
@@ -41,6 +41,12 @@ def as_array(tensor: object) -> Array:
         raise InputError(f"expected a tensor of numbers, got {tensor!r:.60}")
     dtype_of(array)
     return array
+
+
+def as_field_array(field: str, tensor: object) -> Array:
+    """`as_array`, with an error that names the argument."""
+    with within(field):
+        return as_array(tensor)
 
 
 def _from_dlpack(tensor: Any) -> Array:
