@@ -15,7 +15,12 @@ Array = NDArray[Any]
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
 
-_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+# A table, because NumPy gives int4 the kind "V" and has no `iinfo` for it.
+_INTEGER_RANGES = {
+    np.dtype(f"{sign}int{bits}"): (0, 2**bits - 1) if sign else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    for sign in ("", "u")
+    for bits in (4, 8, 16, 32, 64)
+} | {np.dtype(bool): (0, 1)}
 
 Tensors = Mapping[str, Array]
 
@@ -30,6 +35,8 @@ class FloatFormat:
     min_exponent: int  # of the smallest normal number
     largest: float
     has_infinity: bool = True
+    has_nan: bool = True
+    is_signed: bool = True  # e8m0 is not, and has no zero either: it holds only powers of two
 
     @property
     def unit_roundoff(self) -> float:
@@ -47,14 +54,12 @@ class FloatFormat:
     @property
     def saturates(self) -> bool:
         """Whether a finite value beyond the range rounds to the largest value and not to infinity."""
-        return self.bits == 8
+        return self.bits <= 8
 
 
-def _format(scalar_type: Any, has_infinity: bool = True) -> tuple[DType, FloatFormat]:
+def _format(scalar_type: Any, **traits: bool) -> tuple[DType, FloatFormat]:
     info = ml_dtypes.finfo(scalar_type)  # type: ignore[no-untyped-call]
-    return np.dtype(scalar_type), FloatFormat(
-        info.bits, info.nmant, info.minexp, float(info.max), has_infinity
-    )
+    return np.dtype(scalar_type), FloatFormat(info.bits, info.nmant, info.minexp, float(info.max), **traits)
 
 
 FORMATS = dict(
@@ -67,12 +72,16 @@ FORMATS = dict(
         _format(ml_dtypes.float8_e4m3fnuz, has_infinity=False),
         _format(ml_dtypes.float8_e5m2),
         _format(ml_dtypes.float8_e5m2fnuz, has_infinity=False),
+        _format(ml_dtypes.float8_e8m0fnu, has_infinity=False, is_signed=False),
+        _format(ml_dtypes.float6_e2m3fn, has_infinity=False, has_nan=False),
+        _format(ml_dtypes.float6_e3m2fn, has_infinity=False, has_nan=False),
+        _format(ml_dtypes.float4_e2m1fn, has_infinity=False, has_nan=False),
     ]
 )
 
 
 DTYPES: dict[str, DType] = {
-    dtype.name: dtype for dtype in [*FORMATS, *map(np.dtype, [*_INTEGERS, "bool", "complex64", "complex128"])]
+    dtype.name: dtype for dtype in [*FORMATS, *_INTEGER_RANGES, np.dtype("complex64"), np.dtype("complex128")]
 }
 
 
@@ -97,7 +106,7 @@ def is_complex(dtype: DType) -> bool:
 
 def is_integer(dtype: DType) -> bool:
     """True for bool too, which is compared as 0 and 1."""
-    return dtype.kind in "iub"
+    return dtype.kind in "iub" or dtype in _INTEGER_RANGES
 
 
 def part_dtype(dtype: DType) -> DType:
@@ -110,7 +119,14 @@ def format_of(dtype: DType) -> FloatFormat:
 
 
 def integer_range(dtype: DType) -> tuple[int, int]:
-    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return _INTEGER_RANGES[_native(dtype)]
+
+
+def bits_of(dtype: DType) -> int:
+    """The bits that a value needs. In an array, one of 4 or 6 bits still takes a whole byte."""
+    if dtype in FORMATS:
+        return FORMATS[dtype].bits
+    return 4 if dtype.kind == "V" else 8 * dtype.itemsize
 
 
 def widen(array: Array) -> Array:

@@ -30,10 +30,11 @@ def spacing(values: Array, float_format: FloatFormat) -> Array:
 
 
 def round_to(values: Array, dtype: DType) -> Array:
-    """Rounds to `dtype`. NaN stays NaN.
+    """Rounds to `dtype`. NaN stays NaN where the dtype has one.
 
-    Beyond the range, float8 and integers saturate and other floats become infinite. Infinity stays
-    infinite where the dtype has one, and saturates elsewhere.
+    Beyond the range, integers and floats of up to 8 bits saturate, and other floats become infinite. Infinity
+    stays infinite where the dtype has one, and saturates elsewhere. In e8m0 a tie goes up, as in PyTorch,
+    zero becomes the smallest value, and a negative number becomes NaN.
     """
     if values.dtype == dtype:
         return values
@@ -62,6 +63,10 @@ def _round_narrow(values: Array, float_format: FloatFormat) -> Array:
     rounded = np.rint(values / step) * step
     if not float_format.saturates:
         return np.asarray(rounded)
+    if not float_format.is_signed:
+        return np.where(
+            values < 0, np.nan, np.clip(rounded, float_format.smallest_normal, float_format.largest)
+        )
     clipped = np.clip(rounded, -float_format.largest, float_format.largest)
     return np.where(np.isinf(values) & float_format.has_infinity, values, clipped)
 

@@ -30,7 +30,7 @@ from ulpwatch.tracing.torch_ops import (
 )
 
 aten = torch.ops.aten
-_OURS = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
+_OURS = {getattr(torch, name): dtype for name, dtype in DTYPES.items() if hasattr(torch, name)}
 _THEIRS = {dtype: theirs for theirs, dtype in _OURS.items()}
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
 _OPERAND = object()

@@ -1,0 +1,63 @@
+"""Elements of 4 or 6 bits, packed without gaps along one axis. The first is in the lowest bits.
+
+So a byte holds two elements of 4 bits, an int32 holds eight, and three bytes hold four elements of 6 bits.
+"""
+
+import math
+
+import numpy as np
+
+from ulpwatch.errors import InputError
+from ulpwatch.tensors.dtypes import Array, DType, bits_of
+
+
+def unpack(words: Array, dtype: DType, axis: int = -1) -> Array:
+    """The elements of `dtype` that integers of any width hold. Only `axis` changes its length."""
+    bits = _packed_bits(dtype)
+    if words.dtype.kind not in "iu":
+        raise InputError(
+            f"packed {dtype.name} must come as integers of 8 bits or more, not {words.dtype.name}"
+        )
+    rows = _axis_last(words, axis)
+    data = np.ascontiguousarray(rows, words.dtype.newbyteorder("<")).view(np.uint8)
+    if data.shape[-1] * 8 % bits:
+        raise InputError(
+            f"{data.shape[-1]} bytes along axis {axis} do not hold a whole number of {dtype.name} elements"
+        )
+    return np.moveaxis(_regrouped(data, 8, bits).view(dtype), -1, axis)
+
+
+def pack(values: Array, axis: int = -1) -> Array:
+    """The inverse of `unpack`, as uint8. Zero bits fill up the last byte, or the last three of float6."""
+    bits = _packed_bits(values.dtype)
+    codes = _axis_last(values, axis).view(np.uint8) & np.uint8(2**bits - 1)
+    missing = -codes.shape[-1] % (math.lcm(bits, 8) // bits)
+    codes = np.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, missing)])
+    return np.moveaxis(_regrouped(codes, bits, 8), -1, axis)
+
+
+def _packed_bits(dtype: DType) -> int:
+    if bits_of(dtype) >= 8:
+        raise InputError(f"only dtypes of 4 or 6 bits are packed, not {dtype.name}")
+    return bits_of(dtype)
+
+
+def _axis_last(array: Array, axis: int) -> Array:
+    if not -array.ndim <= axis < array.ndim:
+        raise InputError(f"a tensor of shape {list(array.shape)} has no axis {axis} to be packed along")
+    return np.moveaxis(array, axis, -1)
+
+
+def _regrouped(fields: Array, bits: int, new_bits: int) -> Array:
+    """Cuts each row's stream of bits into fields of another width. Every field is held in a uint8."""
+    period = math.lcm(bits, new_bits)
+    old_count, new_count = period // bits, period // new_bits
+    result = np.zeros((*fields.shape[:-1], fields.shape[-1] // old_count * new_count), np.uint8)
+    for new in range(new_count):
+        for old in range(old_count):
+            shift = old * bits - new * new_bits
+            if -bits < shift < new_bits:
+                part = fields[..., old::old_count]
+                result[..., new::new_count] |= part << shift if shift >= 0 else part >> -shift
+    result &= 2**new_bits - 1
+    return result
