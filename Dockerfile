@@ -14,6 +14,8 @@ RUN apt-get update \
 # A new volume takes the owner of the folder that it is mounted on.
 RUN useradd --uid 10001 --user-group --create-home ulpwatch \
     && install --directory --owner ulpwatch --group ulpwatch --mode 700 /var/lib/ulpwatch /var/lib/ulpwatch/tensors
+# The compose file's GPU worker has the host's /proc in here, out of its user's reach.
+RUN chmod 700 /root
 COPY --from=build /opt/ulpwatch /opt/ulpwatch
 ENV PATH=/opt/ulpwatch/bin:$PATH ULPWATCH_DATA=/var/lib/ulpwatch
 USER 10001:10001

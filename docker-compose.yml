@@ -66,6 +66,9 @@ services:
     profiles: [gpu]
     build: {context: ., args: {EXTRAS: "postgres,redis,s3,cuda"}}
     command: [ulpwatch, worker, --workers, "1", --backend, cuda]
+    # NVIDIA's toolkit mounts over part of /proc. Linux then gives a sandbox its own /proc only if another
+    # is mounted whole, and writable. The worker's user cannot enter /root, so it cannot reach this one.
+    volumes: ["tensors:/var/lib/ulpwatch/tensors", "/proc:/root/proc"]
     deploy:
       resources:
         reservations:

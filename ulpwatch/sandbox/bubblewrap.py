@@ -17,6 +17,19 @@ NEWER_OPTIONS = ("--size", "--disable-userns")
 # No --new-session: the process has no terminal, and must stay in the group that is killed.
 _CONFINEMENT = ["--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--die-with-parent", "--as-pid-1"]
 _GPU_NODES = ("nvidia*", "kfd", "dri", "dxg", "accel", "mali*")
+# Root can write to these even without capabilities. A container may also mask other GPUs in `driver`.
+_READ_ONLY_PROC = ("sys", "sysrq-trigger", "driver")
+_MACHINE_PROC = (
+    "sys",
+    "driver",
+    "cpuinfo",
+    "meminfo",
+    "stat",
+    "devices",
+    "modules",
+    "filesystems",
+    "version",
+)
 # Each kernel gets a private tmpfs at these paths.
 SCRATCH = (Path("/tmp"), Path("/dev/shm"))
 
@@ -36,9 +49,9 @@ def bubblewrap_command(bubblewrap: Bubblewrap, folder: Path, scratch_bytes: int)
     mounts = view.mounts()
     size = ["--size", str(scratch_bytes)] if "--size" in bubblewrap.newer_options else []
     mounts |= {path: [*size, "--tmpfs"] for path in SCRATCH}
-    mounts |= {Path("/proc"): ["--proc"], Path("/dev"): ["--dev"]}
-    # Root can write to these even without capabilities.
-    mounts |= {Path(name): ["--ro-bind-try", name] for name in ("/proc/sys", "/proc/sysrq-trigger")}
+    mounts |= {Path("/proc"): ["--proc" if bubblewrap.mounts_proc else "--dir"], Path("/dev"): ["--dev"]}
+    proc_files = _READ_ONLY_PROC if bubblewrap.mounts_proc else _MACHINE_PROC
+    mounts |= {Path("/proc", name): ["--ro-bind-try", f"/proc/{name}"] for name in proc_files}
     mounts |= {path: ["--dev-bind", str(path)] for name in _GPU_NODES for path in Path("/dev").glob(name)}
     mounts[folder] = ["--bind", str(folder)]
     command = [bubblewrap.program, *_CONFINEMENT, "--chdir", str(folder)]

@@ -48,6 +48,9 @@ class Bubblewrap:
     newer_options: tuple[str, ...]
     shown: tuple[Path, ...]
     hidden: tuple[Path, ...]
+    # Linux refuses a new /proc while something is mounted inside each one that exists. A sandbox then gets
+    # only the files that describe the machine, and no process's folder.
+    mounts_proc: bool = True
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from ulpwatch.errors import InputError
 from ulpwatch.execution.kernels.devices import run_module
 from ulpwatch.host_memory import total_bytes
 from ulpwatch.sandbox.bubblewrap import NEWER_OPTIONS, needed_folders
+from ulpwatch.sandbox.nvidia import make_device_nodes
 from ulpwatch.sandbox.policy import Bubblewrap, Limits, Sandbox
 from ulpwatch_server.auth.exposure import Exposure
 from ulpwatch_server.settings import Settings
@@ -30,6 +31,10 @@ logger = logging.getLogger(__name__)
 SANDBOX_JSON = TypeAdapter(Sandbox)
 
 _RISK = "a submitted kernel can do whatever this user can, such as read the database and the admin token"
+_NO_PROC = (
+    "Kernels are isolated, but have no /proc/self, which NVIDIA's driver needs. Linux refuses them a /proc "
+    "of their own, since this one has mounts inside it. docs/guides/gpu.md says how to allow it."
+)
 _CREDENTIALS = ("~/.aws", "~/.ssh", "~/.pgpass", "~/.netrc")
 
 
@@ -50,12 +55,16 @@ def choose_isolation(settings: Settings, no_sandbox: bool, shared: bool) -> Sand
     obstacle = "--no-sandbox was given"
     if not no_sandbox:
         if program := shutil.which("bwrap"):
-            sandbox = replace(unconfined, bubblewrap=_bubblewrap(program, settings))
-            # Any module proves that Python starts there and finds ulpwatch.
-            failure, output_tail = run_module(["ulpwatch.errors"], sandbox)
+            make_device_nodes()
+            bubblewrap = _bubblewrap(program, settings)
+            failure = _trial(sandbox := replace(unconfined, bubblewrap=bubblewrap))
             if not failure:
                 return sandbox
-            obstacle = f"bubblewrap does not work here ({' '.join(output_tail.split()) or failure})"
+            sandbox = replace(unconfined, bubblewrap=replace(bubblewrap, mounts_proc=False))
+            if "mount proc" in failure and not _trial(sandbox):
+                logger.warning(_NO_PROC)
+                return sandbox
+            obstacle = f"bubblewrap does not work here ({failure})"
         else:
             obstacle = "bubblewrap is not installed"
         if shared:
@@ -66,6 +75,13 @@ def choose_isolation(settings: Settings, no_sandbox: bool, shared: bool) -> Sand
             )
     logger.warning("Kernels are not isolated, because %s. Only the admin's code runs here.", obstacle)
     return unconfined
+
+
+def _trial(sandbox: Sandbox) -> str | None:
+    """Why the sandbox does not work, or None if it does."""
+    # Any module proves that Python starts there and finds ulpwatch.
+    failure, output_tail = run_module(["ulpwatch.errors"], sandbox)
+    return failure and (" ".join(output_tail.split()) or failure)
 
 
 def _limits(settings: Settings) -> Limits:

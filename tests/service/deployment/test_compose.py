@@ -88,6 +88,17 @@ def test_no_kernel_can_use_up_the_processes_of_its_container(services, name):
     assert services[name]["pids_limit"] > slots * 2 * Settings.model_fields["sandbox_processes"].default
 
 
+def test_only_the_gpu_worker_has_the_hosts_proc_and_its_user_cannot_reach_it(services):
+    binds = [
+        (name, each["source"], each["target"])
+        for name, service in services.items()
+        for each in service.get("volumes", [])
+        if each["type"] == "bind"
+    ]
+    assert binds == [("gpu-worker", "/proc", "/root/proc")]
+    assert "chmod 700 /root" in (ROOT / "Dockerfile").read_text()
+
+
 def test_the_image_gets_all_that_the_package_is_built_from_and_names_real_extras(services):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     dockerfile = (ROOT / "Dockerfile").read_text()
