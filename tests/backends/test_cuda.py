@@ -1,10 +1,10 @@
-import importlib.util
+import importlib
 
 import pytest
 
 from tests.backends.examples import check_examples, example_cases
-from tests.conftest import need
-from tests.kernels import add_case, run_one
+from tests.kernels import add_case, run_all, run_one
+from ulpwatch.backends.base import as_list
 from ulpwatch.errors import NoVerdictError
 from ulpwatch.execution.kernels.devices import probe_devices
 
@@ -12,9 +12,7 @@ ADD = "int i = blockIdx.x * blockDim.x + threadIdx.x; out[i] = a[i] + b[i];"
 
 
 @pytest.fixture(scope="module")
-def compile_kernel():
-    present = importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")
-    need(present, "these tests need NVRTC: pip install '.[cuda]'")
+def compile_kernel(cuda_packages):
     return importlib.import_module("ulpwatch.backends.cuda_launch").compile_kernel
 
 
@@ -29,7 +27,7 @@ def gpu(probed):
         pytest.skip(f"launching needs an NVIDIA GPU: {probed.detail}")
 
 
-def case(body=ADD, args=("a", "b", "out"), **changes):
+def case(body=ADD, args=("a", "b", "out"), launch=(), **changes):
     source = f'extern "C" __global__ void add(float *a, float *b, float *out) {{ {body} }}'
     kernel = {
         "backend": "cuda",
@@ -38,16 +36,52 @@ def case(body=ADD, args=("a", "b", "out"), **changes):
         "args": list(args),
         "grid": "M",
         "block": "N",
+        **dict(launch),
     }
     return add_case(kernel=kernel, **changes)
 
 
 def test_the_examples_compile_to_different_machine_code(compile_kernel):
-    kernels = [example["kernel"] for example in example_cases("cuda")]
-    images = {
-        compile_kernel(kernel, dtype, 90).image for kernel in kernels for dtype in ("float32", "float16")
+    builds = [(each["kernel"], dtype) for each in example_cases("cuda") for dtype in as_list(each["dtype"])]
+    images = {compile_kernel(kernel, dtype, 90).image for kernel, dtype in builds}
+    assert [image[:4] for image in images] == [b"\x7fELF"] * len(builds)
+
+
+WGMMA = """float d[4] = {};
+asm volatile("wgmma.fence.sync.aligned;");
+asm volatile("wgmma.mma_async.sync.aligned.m64n8k32.f32.e4m3.e4m3 {%0, %1, %2, %3}, %4, %4, 1, 1, 1;"
+    : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "l"(x));
+asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;");
+*x = d[0];"""
+TCGEN05 = (
+    """asm volatile("tcgen05.mma.cta_group::1.kind::f16 [%0], %1, %1, %0, 1;" :: "r"(int(*x)), "l"(x));"""
+)
+BLOCK_SCALED_MMA = """int r = *x;
+asm volatile("mma.sync.aligned.m16n8k64.row.col.kind::mxf4.block_scale.f32.e2m1.e2m1.f32.ue8m0 "
+    "{%0, %1, %2, %3}, {%4, %4, %4, %4}, {%4, %4}, {%0, %1, %2, %3}, %4, {0, 0}, %4, {0, 0};"
+    : "+f"(x[0]), "+f"(x[1]), "+f"(x[2]), "+f"(x[3]) : "r"(r));"""
+
+
+@pytest.mark.parametrize(("architecture", "body"), [(90, WGMMA), (100, TCGEN05), (120, BLOCK_SCALED_MMA)])
+def test_a_gpus_own_instructions_compile(compile_kernel, architecture, body):
+    kernel = {"source": f"__global__ void f(float *x) {{ {body} }}", "entry": "f"}
+    assert compile_kernel(kernel, "float32", architecture).image.startswith(b"\x7fELF")
+    with pytest.raises(NoVerdictError, match=f"not supported on .target 'sm_{architecture}'"):
+        compile_kernel({**kernel, "flags": [f"-arch=sm_{architecture}"]}, "float32", architecture)
+
+
+def test_every_architecture_that_nvrtc_lists_gets_machine_code(compile_kernel):
+    _, architectures = importlib.import_module("cuda.bindings.nvrtc").nvrtcGetSupportedArchs()
+    assert {compile_kernel(case()["kernel"], "float32", each).image[:4] for each in architectures} == {
+        b"\x7fELF"
     }
-    assert [image[:4] for image in images] == [b"\x7fELF"] * 4
+
+
+def test_the_narrow_floats_and_cccl_have_their_headers(compile_kernel):
+    headers = ["cuda_fp8.h", "cuda_fp6.h", "cuda_fp4.h", "cuda/std/cstdint", "cub/version.cuh"]
+    body = "*x = float(__nv_fp8_e4m3(*x)) + float(__nv_fp4_e2m1(*x)) + cuda::std::uint8_t(CUB_VERSION);"
+    source = "".join(f"#include <{name}>\n" for name in headers) + f"__global__ void f(float *x) {{ {body} }}"
+    assert compile_kernel({"source": source, "entry": "f"}, "float32", 100).image.startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(
@@ -89,6 +123,39 @@ def test_a_case_runs_only_where_the_probe_found_a_gpu(probed):
     result = run_one(case())
     found = result["error"]["kind"] if result["error"] else result["status"]
     assert found == ("passed" if probed.works else "infrastructure")
+
+
+def test_a_launch_goes_through_the_drivers_interface(fake_driver):
+    assert probe_devices(["cuda"])[0].works
+    right, overrun, short, wide = run_all(
+        case(),
+        # The fake driver runs a thread for each element, whatever the source says.
+        case(name="overrun", launch={"block": "N + 1"}),
+        case(name="short", args=["a", "b"]),
+        case(name="wide", launch={"block": [64, 32]}),
+    )
+    assert right["status"] == "passed"
+    assert right["environment"]["device"] == "Fake H100 (sm_90)"
+    assert "--gpu-architecture=sm_90a" in right["environment"]["flags"]
+    assert overrun["report"]["guards"]["after"]["errors"] == 5
+    assert [result["error"]["kind"] for result in (short, wide)] == ["input", "input"]
+    assert "block [64, 32, 1]" in wide["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "kind", "words"),
+    [
+        ("FAKE_CUDA_VERSION", "12020", "infrastructure", "580 or later, but this one is for CUDA 12.2"),
+        ("FAKE_CUDA_FAIL", "cuInit:100", "infrastructure", "CUDA_ERROR_NO_DEVICE (the driver's words)"),
+        ("FAKE_CUDA_FAIL", "cuModuleLoadData:209", "compile", "CUDA_ERROR_NO_BINARY_FOR_GPU"),
+        ("FAKE_CUDA_FAIL", "cuCtxSynchronize:700", "crash", "CUDA_ERROR_ILLEGAL_ADDRESS"),
+    ],
+)
+def test_a_drivers_failure_is_a_message(fake_driver, monkeypatch, variable, value, kind, words):
+    monkeypatch.setenv(variable, value)
+    result = run_one(case())
+    assert (result["error"]["kind"], result["log"]) == (kind, "")
+    assert words in result["error"]["message"]
 
 
 def test_the_examples_are_told_apart(gpu):

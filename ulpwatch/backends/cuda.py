@@ -9,7 +9,10 @@ from ulpwatch.backends.probing import require, try_route
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
 
-_PACKAGES = "'cuda-bindings==13.*' cuda-pathfinder 'nvidia-cuda-nvrtc==13.*' 'nvidia-cuda-runtime==13.*'"
+_PACKAGES = (
+    "'cuda-bindings==13.*' cuda-pathfinder 'nvidia-cuda-nvrtc==13.*' "
+    "'nvidia-cuda-runtime==13.*' 'nvidia-cuda-crt==13.*' 'nvidia-cuda-cccl==13.*'"
+)
 _PROBE = {
     "source": "__global__ void twice(float *x, float *y) { for (int i = 0; i < 4; i++) y[i] = 2 * x[i]; }",
     "entry": "twice",

@@ -17,8 +17,20 @@ from ulpwatch.errors import ErrorKind, NoVerdictError
 from ulpwatch.jsonable import Json
 
 _ARCHITECTURE_FLAGS = ("-arch", "--gpu-architecture")
+# From Hopper on, instructions such as wgmma exist only in a target that ends in `a`, such as sm_90a.
+_FIRST_SPECIFIC_ARCHITECTURE = 90
+# A driver runs machine code from any compiler of its own major version.
+_OLDEST_DRIVER = 13000
+_DRIVER_NEEDED = "the cuda backend needs an NVIDIA driver for CUDA 13, which is release 580 or later"
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
+# These blame the same party whichever call returns them.
+_ERROR_KINDS: dict[Any, ErrorKind] = {
+    driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY: "infrastructure",
+    driver.CUresult.CUDA_ERROR_NO_BINARY_FOR_GPU: "compile",
+    driver.CUresult.CUDA_ERROR_INVALID_PTX: "compile",
+    driver.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION: "compile",
+}
 _MAJOR = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 _MINOR = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
 _SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -65,7 +77,7 @@ def _target_architecture(architecture: int, compiler: str) -> str:
     """Prefers machine code to PTX, since a driver refuses PTX from a compiler newer than itself."""
     (known,) = _check_nvrtc(nvrtc.nvrtcGetSupportedArchs())
     if architecture in known:
-        return f"sm_{architecture}"
+        return f"sm_{architecture}{'a' if architecture >= _FIRST_SPECIFIC_ARCHITECTURE else ''}"
     if architecture < min(known):
         message = f"this GPU is sm_{architecture}, and {compiler} needs sm_{min(known)} or later"
         raise NoVerdictError("infrastructure", message)
@@ -101,22 +113,32 @@ def _check_nvrtc(reply: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def open_device(number: int) -> tuple[int, dict[str, str]]:
     """Makes the GPU current. Returns its compute capability, such as 90, and its description."""
-    try:
-        _call_driver("infrastructure", "cuInit", 0)
-    except RuntimeError as error:
-        raise NoVerdictError("infrastructure", f"there is no NVIDIA driver: {error}") from None
+    version = _driver_version()
+    _call_driver("infrastructure", "cuInit", 0)
+    if number >= (count := _call_driver("infrastructure", "cuDeviceGetCount")):
+        message = f"there is no GPU number {number}: the driver finds {count}, numbered from 0"
+        raise NoVerdictError("infrastructure", message)
     device = _call_driver("infrastructure", "cuDeviceGet", number)
-    _call_driver(
-        "infrastructure",
-        "cuCtxSetCurrent",
-        _call_driver("infrastructure", "cuDevicePrimaryCtxRetain", device),
-    )
+    context = _call_driver("infrastructure", "cuDevicePrimaryCtxRetain", device)
+    _call_driver("infrastructure", "cuCtxSetCurrent", context)
     major, minor = (
         _call_driver("infrastructure", "cuDeviceGetAttribute", part, device) for part in (_MAJOR, _MINOR)
     )
+    architecture = 10 * major + minor
     name = _call_driver("infrastructure", "cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
-    version = _call_driver("infrastructure", "cuDriverGetVersion")
-    return 10 * major + minor, {"device": name, "driver": f"CUDA {version // 1000}.{version % 1000 // 10}"}
+    return architecture, {"device": f"{name} (sm_{architecture})", "driver": version}
+
+
+def _driver_version() -> str:
+    """Such as `CUDA 13.0`. Refuses a driver that is missing or too old."""
+    try:
+        number = _call_driver("infrastructure", "cuDriverGetVersion")
+    except RuntimeError as error:
+        raise NoVerdictError("infrastructure", f"{_DRIVER_NEEDED}, and cannot load one: {error}") from None
+    version = f"CUDA {number // 1000}.{number % 1000 // 10}"
+    if number < _OLDEST_DRIVER:
+        raise NoVerdictError("infrastructure", f"{_DRIVER_NEEDED}, but this one is for {version}")
+    return version
 
 
 class CudaKernel:
@@ -151,21 +173,16 @@ class CudaKernel:
         if not all(grid):
             return
         (shared,) = sizes.get("shared_bytes", [0])
-        # Without this, a block gets 48 KiB at most.
-        _call_driver("input", "cuFuncSetAttribute", self._function, _SHARED_LIMIT, min(shared, 2**31 - 1))
         parameters = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        stream = driver.CUstream(0)
-        _call_driver(
-            "input",
-            "cuLaunchKernel",
-            self._function,
-            *grid,
-            *block,
-            shared,
-            stream,
-            ctypes.addressof(parameters),
-            0,
-        )
+        launch = (*grid, *block, shared, driver.CUstream(0), ctypes.addressof(parameters), 0)
+        try:
+            # Without this, a block gets 48 KiB at most.
+            _call_driver("input", "cuFuncSetAttribute", self._function, _SHARED_LIMIT, min(shared, 2**31 - 1))
+            _call_driver("input", "cuLaunchKernel", self._function, *launch)
+        except NoVerdictError as error:
+            # The driver does not say which size it refuses.
+            message = f"{error.message}, for grid {grid}, block {block} and shared_bytes {shared}"
+            raise NoVerdictError(error.kind, message) from None
         _call_driver("crash", "cuCtxSynchronize")
 
 
@@ -179,8 +196,6 @@ def _call_driver(kind: ErrorKind, name: str, *arguments: Any) -> Any:
     """Calls the driver, and returns the result if there is one. A failure is a NoVerdictError of `kind`."""
     status, *results = getattr(driver, name)(*arguments)
     if status != _SUCCESS:
-        short_of_memory = status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
-        raise NoVerdictError(
-            "infrastructure" if short_of_memory else kind, f"{name} failed with {status.name}"
-        )
+        words = (driver.cuGetErrorString(status)[1] or b"unknown").decode()
+        raise NoVerdictError(_ERROR_KINDS.get(status, kind), f"{name} failed with {status.name} ({words})")
     return results[0] if results else None

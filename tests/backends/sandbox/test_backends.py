@@ -19,9 +19,8 @@ def test_an_example_passes(sandbox, backend):
     assert set(map(str, outcomes(sandbox, case))) == {"passed"}
 
 
-def test_cuda_compiles(sandbox):
-    need(importlib.util.find_spec("cuda"), "this test needs NVRTC: pip install '.[cuda]'")
-    kernel = example_cases("cuda")[0]["kernel"]
+def test_cuda_compiles(cuda_packages, sandbox):
+    kernel = next(case["kernel"] for case in example_cases("cuda") if case["name"] == "wmma-gemm")
     compiling = (
         "from ulpwatch.backends.cuda_launch import compile_kernel\n"
         f"assert compile_kernel({kernel!r}, 'float16', 90).image.startswith(b'\\x7fELF')"
