@@ -8,6 +8,7 @@ import numpy as np
 
 from ulpwatch.ops import bind_op
 from ulpwatch.ops.base import BoundOp, ReferenceRequest
+from ulpwatch.ops.scaled_matmul import ScaledMatmul
 from ulpwatch.rules.base import EvaluatedOp, Rule
 from ulpwatch.tensors.compared import lazy_take
 from ulpwatch.tensors.dtypes import Array, Index, Tensors
@@ -33,6 +34,16 @@ class OpCall(NamedTuple):
     inputs: Tensors
     rules: Sequence[Rule]
     request: ReferenceRequest
+    # The call as the kernel got it, if `inputs` had to be unpacked from that.
+    stored: "OpCall | None" = None
+
+    def decoded(self) -> "OpCall":
+        """The call on inputs that hold their values plainly, which is what a reference needs."""
+        if not isinstance(self.bound_op.op, ScaledMatmul):
+            return self
+        op, inputs = self.bound_op.op.decoded(self.inputs, self.request.dtype)
+        types = {name: TensorType.of(x) for name, x in inputs.items()}
+        return OpCall(bind_op(op, types, self.bound_op.precision), inputs, self.rules, self.request, self)
 
 
 def compute_reference(

@@ -67,7 +67,8 @@ def check_output(
     strides = {name: x.layout.strides for name, x in {**plan.operands, "out": output.operand}.items()}
     sample_size = plan.selection.elements_to_validate
     request = ReferenceRequest(dtype_of(actual), strides, output.bound_op.precision, sample_size)
-    return _check(actual, output, OpCall(output.bound_op, inputs, output.rules, request), plan.selection)
+    call = OpCall(output.bound_op, inputs, output.rules, request).decoded()
+    return _check(actual, output, call, plan.selection)
 
 
 def combined_report(outputs: Mapping[str, CheckedOutput]) -> Report:

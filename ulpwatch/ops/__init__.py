@@ -17,12 +17,14 @@ from ulpwatch.ops.movement import Cont, GetRows, PadReflect1d, SetRows
 from ulpwatch.ops.normalisation import LayerNorm, RmsNorm, SoftMax, Softmax
 from ulpwatch.ops.reductions import Mean, Prod, Sum, SumRows
 from ulpwatch.ops.rope import Rope
+from ulpwatch.ops.scaled_matmul import ScaledMatmul
 from ulpwatch.registry import Registry
 from ulpwatch.tensors.dtypes import is_complex, is_integer
 
 _BUILT_IN: list[type[Op]] = [
     Matmul,
     Gemm,
+    ScaledMatmul,
     MulMat,
     MulMatId,
     Conv2d,

@@ -16,6 +16,7 @@ from ulpwatch.diagnose.op_slice import OpSlice
 from ulpwatch.ops.gemm import Gemm
 from ulpwatch.ops.matmul import Matmul
 from ulpwatch.ops.reductions import Mean, Sum, SumRows
+from ulpwatch.ops.scaled_matmul import ScaledMatmul
 from ulpwatch.tensors.dtypes import Array, dtype_of
 from ulpwatch.tensors.rounding import flush_to_zero
 
@@ -28,15 +29,17 @@ class DotFamily:
 
     @classmethod
     def of(cls, op_slice: OpSlice) -> "DotFamily | None":
-        if isinstance(op_slice.op, Matmul | Gemm):
+        if isinstance(op_slice.op, Matmul | Gemm | ScaledMatmul):
             rows, columns = op_slice.inputs["a"].shape[:-1], op_slice.inputs["b"].shape[-1:]
             each_alone = (*rows, *columns) == (op_slice.numbers.size, 1, 1)
-            return cls(op_slice) if each_alone and type(op_slice.op) in (Matmul, Gemm) else None
+            return cls(op_slice) if each_alone and type(op_slice.op) in (Matmul, Gemm, ScaledMatmul) else None
         return cls(op_slice) if isinstance(op_slice.op, Sum | SumRows | Mean) else None
 
     @cached_property
     def terms(self) -> Array:
-        x = self.op_slice.wide
+        op, x = self.op_slice.op, self.op_slice.wide
+        if isinstance(op, ScaledMatmul):
+            x = {name: op.operand(name, x).dequantised() for name in op.inputs}
         return x["x"] if "x" in x else np.asarray(x["a"][:, 0, :] * x["b"][:, :, 0])
 
     @cached_property
@@ -53,6 +56,8 @@ class DotFamily:
         """The output, were these the sums."""
         if isinstance(self.op_slice.op, Gemm):
             return self.op_slice.predict(a=sums[:, None, None], b=np.ones((len(sums), 1, 1)))
+        if isinstance(self.op_slice.op, ScaledMatmul):
+            return self.op_slice.at_elements(self.op_slice.op.finish(sums[:, None, None], self.op_slice.wide))
         return self.op_slice.at_elements(
             sums / self.terms.shape[1] if isinstance(self.op_slice.op, Mean) else sums
         )

@@ -21,6 +21,7 @@ from ulpwatch.ops.gemm import Gemm
 from ulpwatch.ops.gemm_params import GEMM_ACTIVATIONS
 from ulpwatch.ops.matmul import Matmul, MulMat
 from ulpwatch.ops.reductions import Reduction
+from ulpwatch.ops.scaled_matmul import ScaledMatmul
 from ulpwatch.tensors.dtypes import Array, widen
 
 # Parameters that do not change a real result, and those that the op's family tries in a way of its own.
@@ -151,7 +152,8 @@ def _derivative(op_slice: OpSlice, name: str, value: float) -> tuple[Array, Arra
 
 def _other_choices(op_slice: OpSlice) -> Iterator[Hypothesis]:
     op, types = op_slice.whole.op, op_slice.whole.types
-    for name, declared in op:
+    # How a scaled product is stored is no choice of its slice, which is already decoded.
+    for name, declared in () if isinstance(op, ScaledMatmul) else op:
         for value in _choices(op_slice.whole, name) if name not in _NOT_VARIED else ():
             with suppress(InputError):
                 other = type(op).parse({**dict(op), name: value})
@@ -222,7 +224,8 @@ def _similar_activations(op_slice: OpSlice, argument: Array, factor: Array | flo
 
 def _other_inputs(op_slice: OpSlice) -> Iterator[Hypothesis]:
     op, inputs = op_slice.whole
-    for name in inputs.keys() & op.optional_inputs:
+    # A scaled product's own hypotheses cover its scales and zero points.
+    for name in inputs.keys() & (("bias",) if isinstance(op, ScaledMatmul) else op.optional_inputs):
         added = name in ("bias", "c", "mask")
         neutral = np.broadcast_to(np.float32(not added), inputs[name].shape)
         cause = "missing_term" if added and name != "mask" else "formula"
@@ -242,7 +245,7 @@ def _other_inputs(op_slice: OpSlice) -> Iterator[Hypothesis]:
 
 
 def _other_layouts(op_slice: OpSlice) -> Iterator[Hypothesis]:
-    for name in "ab" if isinstance(op_slice.whole.op, Matmul | Gemm | MulMat) else ():
+    for name in "ab" if isinstance(op_slice.whole.op, Matmul | Gemm | MulMat | ScaledMatmul) else ():
         x = op_slice.whole.inputs[name]
         if x.ndim < 2 or min(x.shape[-2:]) < 2 or x.size > _LARGEST_COPY:
             continue
