@@ -1,5 +1,6 @@
 """ggml's ops against ggml itself."""
 
+import ctypes
 import importlib.util
 
 import numpy as np
@@ -64,6 +65,38 @@ def test_rope_stays_passed_at_long_contexts_and_copies_the_rest_exactly(ggml):
     assert not ulpwatch.verify("rope", inputs, output, {"mode": "neox", "n_dims": 128}).passed
 
 
+SECTIONED = [
+    {"mode": 8, "sections": [8, 12, 12, 0]},
+    {"mode": 8, "sections": [3, 0, 2, 2], "n_dims": 40},
+    {"mode": 40, "sections": [12, 10, 10, 0]},
+    {"mode": 40, "sections": [4, 7, 2, 1], "n_dims": 48},
+    {"mode": 24, "sections": [16, 16, 16, 16], "n_dims": 32},
+    {"mode": 24, "sections": [5, 3, 4, 2], "n_dims": 32},
+    {"mode": 24, "sections": [9, 6, 0, 0], "n_dims": 32},
+]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("changes", SECTIONED)
+@pytest.mark.parametrize("scaling", [{}, {"ext_factor": 0.75, "freq_scale": 0.25, "n_ctx_orig": 512}])
+def test_rope_in_sections_and_its_inverse(ggml, dtype, changes, scaling):
+    params = {"n_dims": 64, "sections": None, **ROPE, **changes, **scaling}
+    positions = np.random.default_rng(0).integers(0, 4000, 28, np.int32)
+    inputs = {
+        "x": normal(2, 7, 3, 64, dtype=dtype),
+        "positions": positions,
+        "freq_factors": 1 + normal(32) ** 2,
+    }
+    arguments = (params | {"sections": (ctypes.c_int * 4)(*params["sections"])}).values()
+    output = ggml("rope_multi", *inputs.values(), *arguments)
+    assert_tells_apart("rope", inputs, output, params, error=5e-3)
+    swapped = inputs | {"positions": positions.reshape(4, 7)[[2, 1, 0, 3]]}
+    assert not ulpwatch.verify("rope", swapped, output, params).passed
+    back = ggml("rope_multi_back", *inputs.values(), *arguments)
+    ulpwatch.assert_op("rope", inputs, back, params | {"inverse": True})
+    assert not ulpwatch.verify("rope", inputs, back, params).passed
+
+
 # ggml's CPU backend looks these up in a float16 table.
 TABLED = {"precision": {"accumulate": "float16"}, "error": 0.02}
 
@@ -109,6 +142,18 @@ def test_soft_max(ggml, mask_dtype, mask_shape, max_bias):
     inputs, params = {"x": normal(2, 6, 7, 50) * 9, "mask": mask}, {"scale": 0.3, "max_bias": max_bias}
     output = ggml("soft_max_ext", *inputs.values(), *params.values())
     assert_tells_apart("soft_max", inputs, output, params, error=3e-5)
+
+
+@pytest.mark.parametrize("size", [0.1, 3, 200])
+def test_soft_max_with_sinks(ggml, size):
+    # The first row is masked whole, which a sink makes well defined.
+    mask = np.where(np.tri(7, 50, -1), normal(7, 50), -np.inf).astype(np.float16)
+    inputs, params = {"x": normal(2, 6, 7, 50) * 9, "mask": mask}, {"scale": 0.3, "max_bias": 8.0}
+    sinks = normal(6) * np.float32(size)
+    output = ggml("soft_max_ext", *inputs.values(), *params.values(), sinks=sinks)
+    assert_tells_apart("soft_max", inputs | {"sinks": sinks}, output, params, error=3e-5)
+    for wrong in (sinks * 0.3, np.roll(sinks, 1)):
+        assert not ulpwatch.verify("soft_max", inputs | {"sinks": wrong}, output, params).passed
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])

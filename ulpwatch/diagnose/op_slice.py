@@ -214,15 +214,9 @@ def _slice_rows(failure: Failure, whole: OpWithInputs) -> OpSlice | None:
 
 def _cut_rows(index: Index, axis: int, call: OpWithInputs) -> OpWithInputs:
     op, x = call
+    if isinstance(op, Rope | SoftMax):
+        return OpWithInputs(*op.at_rows(x, index))
     rows = np.atleast_2d(np.moveaxis(x["x"], axis, -1)[index])
-    if isinstance(op, Rope):
-        return OpWithInputs(op, {**x, "x": rows[:, None], "positions": x["positions"][index[-2]]})
-    if isinstance(op, SoftMax) and "mask" in x:
-        # Each row takes its head's slope along, in its mask.
-        mask = with_rank(x["mask"], x["x"].ndim)
-        masks = widen(np.atleast_2d(mask[tuple(map(np.mod, index, mask.shape))]))
-        slopes = op.slopes(x["x"].shape[-3])[index[-2], None] if len(index) > 1 else op.slopes(1)
-        return OpWithInputs(SoftMax(scale=op.scale), {"x": rows, "mask": masks * slopes})
     return OpWithInputs(Softmax() if isinstance(op, Softmax) else op, {**x, "x": rows})
 
 

@@ -11,8 +11,8 @@ from ulpwatch.error_model.budget import Budget, Emulation
 from ulpwatch.error_model.precision import Arithmetic, rounding_error
 from ulpwatch.error_model.sums import sum_budget
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import BudgetedOp, Types, checked_axis, repeats_into, tiled
-from ulpwatch.tensors.dtypes import Array, Shape, Tensors
+from ulpwatch.ops.base import BudgetedOp, Types, checked_axis, repeats_into, tiled, with_rank
+from ulpwatch.tensors.dtypes import Array, Index, Shape, Tensors, widen
 from ulpwatch.tensors.parallel import Slicer
 from ulpwatch.validation import Finite, NonNegative
 
@@ -47,12 +47,15 @@ class Softmax(BudgetedOp):
 
 
 class SoftMax(BudgetedOp):
-    """ggml's softmax(scale x + slope mask) on the rows of x [..., heads, rows, n], with ALiBi's slopes."""
+    """ggml's softmax(scale x + slope mask) on the rows of x [..., heads, rows, n], with ALiBi's slopes.
+
+    A head's sink is one more score in each of its rows, which counts in the denominator and has no output.
+    """
 
     name = "soft_max"
     inputs: ClassVar[tuple[str, ...]] = ("x",)
-    optional_inputs: ClassVar[tuple[str, ...]] = ("mask",)
-    side_inputs: ClassVar[tuple[str, ...]] = ("mask",)
+    optional_inputs: ClassVar[tuple[str, ...]] = ("mask", "sinks")
+    side_inputs: ClassVar[tuple[str, ...]] = ("mask", "sinks")
 
     scale: Finite = 1.0
     max_bias: NonNegative = 0.0
@@ -61,6 +64,10 @@ class SoftMax(BudgetedOp):
         x = types["x"].shape
         if not x:
             raise InputError("soft_max needs at least one axis", "x")
+        if "sinks" in types and types["sinks"].shape != (heads := x[-3:-2] or (1,)):
+            raise InputError(
+                f"expected one sink for each head, {list(heads)}, got {list(types['sinks'].shape)}", "sinks"
+            )
         if "mask" not in types:
             if self.max_bias:
                 raise InputError("soft_max needs the input 'mask' unless max_bias is 0")
@@ -76,7 +83,7 @@ class SoftMax(BudgetedOp):
         return x
 
     def reference(self, x: Tensors) -> Array:
-        return softmax(self.scale * x["x"] + self._bias(x), -1)
+        return softmax(self._scores(x), -1)[..., : x["x"].shape[-1]]
 
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         scaled, bias = self.scale * x["x"], self._bias(x)
@@ -87,10 +94,37 @@ class SoftMax(BudgetedOp):
         shifts = reference * arithmetic.u * np.where(np.isfinite(roundings), roundings, 0.0)
         # A shift of one score moves its own weight up, and through the sum, every weight down.
         moved = shifts * (1 - reference) + reference * (shifts.sum(-1, keepdims=True) - shifts)
-        return Budget(arithmetic=moved) + Softmax().budget({"x": scaled + bias}, reference, arithmetic)
+        scores = self._scores(x)
+        plain = Softmax().budget({"x": scores}, softmax(scores, -1), arithmetic)
+        length = reference.shape[-1]
+        return Budget(arithmetic=moved) + plain.mapped(lambda size: size[..., :length] if size.ndim else size)
 
     def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
-        return Softmax().emulations({"x": self.scale * x["x"] + self._bias(x)}, arithmetic, at)
+        length = x["x"].shape[-1]
+        return Softmax().emulations(
+            {"x": self._scores(x)}, arithmetic, lambda y: at(np.asarray(y)[..., :length])
+        )
+
+    def at_rows(self, x: Tensors, index: Index) -> tuple["SoftMax", Tensors]:
+        """An op and inputs that give these rows of the output. Each takes its head's slope and sink along."""
+        rows = {"x": np.atleast_2d(x["x"][index])}
+        head = index[-2] if len(index) > 1 else np.zeros(len(rows["x"]), int)
+        if "mask" in x:
+            mask = with_rank(x["mask"], x["x"].ndim)
+            masks = widen(np.atleast_2d(mask[tuple(map(np.mod, index, mask.shape))]))
+            rows["mask"] = masks * self.slopes(_heads(x["x"]))[head, None]
+        if "sinks" in x:
+            rows["sinks"] = x["sinks"][head]
+        return SoftMax(scale=self.scale), rows
+
+    def _scores(self, x: Tensors) -> Array:
+        """With the sinks, if there are any, as a last column."""
+        scores = np.asarray(self.scale * x["x"] + self._bias(x))
+        if "sinks" not in x:
+            return scores
+        # The matrix that `at_rows` gives has a sink for each row.
+        sinks = x["sinks"].reshape((-1, 1, 1)[: scores.ndim])
+        return np.concatenate([scores, np.broadcast_to(sinks, (*scores.shape[:-1], 1))], -1)
 
     def _bias(self, x: Tensors) -> Array:
         if "mask" not in x:

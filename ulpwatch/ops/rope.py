@@ -11,13 +11,15 @@ from ulpwatch.error_model.budget import Budget, Emulation
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import BudgetedOp, Types
-from ulpwatch.tensors.dtypes import Array, Shape, Tensors
+from ulpwatch.tensors.dtypes import Array, Index, Shape, Tensors
 from ulpwatch.tensors.parallel import Slicer
 from ulpwatch.validation import AnyCase, Finite
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
-_MODE_NUMBERS = {"normal": 0, "neox": 2}
+Mode = Literal["normal", "neox", "mrope", "vision", "imrope"]
+
+_MODE_NUMBERS = {"normal": 0, "neox": 2, "mrope": 8, "vision": 24, "imrope": 40}
 _GENERATED_POSITIONS = 512
 
 
@@ -26,15 +28,22 @@ def _mode_name(value: object) -> object:
 
 
 class Rope(BudgetedOp):
-    """Rotates pairs among the first `n_dims` of x [..., tokens, heads, dim], and copies the rest."""
+    """Rotates pairs among the first `n_dims` of x [..., tokens, heads, dim], and copies the rest.
+
+    In the modes with `sections`, a token has up to four positions, such as time, height and width, and each
+    pair turns by one of them.
+    """
 
     name = "rope"
     inputs: ClassVar[tuple[str, ...]] = ("x", "positions")
     optional_inputs: ClassVar[tuple[str, ...]] = ("freq_factors",)
     side_inputs: ClassVar[tuple[str, ...]] = ("freq_factors",)
     index_inputs: ClassVar[tuple[str, ...]] = ("positions",)
+    list_params: ClassVar[tuple[str, ...]] = ("sections",)
 
-    mode: Annotated[Literal["normal", "neox"], AnyCase, BeforeValidator(_mode_name)] = "normal"
+    mode: Annotated[Mode, AnyCase, BeforeValidator(_mode_name)] = "normal"
+    sections: Annotated[tuple[NonNegativeInt, ...], Field(max_length=4)] = ()
+    inverse: bool = False
     n_dims: PositiveInt | None = None
     freq_base: Positive = 10000.0
     freq_scale: Positive = 1.0
@@ -50,27 +59,84 @@ class Rope(BudgetedOp):
             raise InputError("YaRN needs n_ctx_orig, and a freq_base other than 1", "ext_factor")
         return self
 
+    @model_validator(mode="after")
+    def _check_sections(self) -> Self:
+        if not self.has_sections and any(self.sections):
+            raise InputError(f"mode {self.mode} has no sections; mrope, imrope and vision do", "sections")
+        if self.has_sections and not any(self.sections[:3]):
+            raise InputError(f"mode {self.mode} needs sections, such as [16, 24, 24]", "sections")
+        # After an empty section, ggml's CPU code does not restart the frequencies, though it means to.
+        if self.mode == "vision" and any(self.sections[(*self.sections, 0).index(0) :]):
+            raise InputError("in mode vision, only the last sections may be empty", "sections")
+        return self
+
+    @property
+    def has_sections(self) -> bool:
+        return self.mode not in ("normal", "neox")
+
     def output_shape(self, types: Types) -> Shape:
-        x, positions = types["x"].shape, types["positions"].shape
-        if len(x) < 3 or positions != x[-3:-2]:
-            raise InputError(
-                f"rope needs x [..., tokens, heads, dim] and positions [tokens], got {list(x)} and "
-                f"{list(positions)}"
-            )
-        rotated = self.n_dims or x[-1]
-        if rotated % 2 or not 0 < rotated <= x[-1]:
-            raise InputError(f"n_dims = {rotated} must be even, and from 2 to the last size, {x[-1]}", "x")
-        factors = types["freq_factors"].shape if "freq_factors" in types else (rotated,)
-        if len(factors) != 1 or factors[0] < rotated // 2:
-            raise InputError(f"expected at least [{rotated // 2}], got {list(factors)}", "freq_factors")
+        x = types["x"].shape
+        if len(x) < 3:
+            raise InputError(f"rope needs x [..., tokens, heads, dim], got {list(x)}", "x")
+        n_dims, count = self._n_dims(x[-1]), self.pair_count(x[-1])
+        if n_dims % 2 or not 0 < n_dims <= x[-1]:
+            raise InputError(f"n_dims = {n_dims} must be even, and from 2 to the last size, {x[-1]}", "x")
+        if self.mode == "vision" and 2 * n_dims != x[-1]:
+            raise InputError(f"in mode vision, n_dims = {n_dims} must be half the last size, {x[-1]}", "x")
+        if sum(self.sections) > x[-1]:
+            raise InputError(f"the sections add up to more than the last size, {x[-1]}", "x")
+        self._check_positions(types["positions"].shape, x[-3], count)
+        factors = types["freq_factors"].shape if "freq_factors" in types else (count,)
+        if len(factors) != 1 or factors[0] < count:
+            raise InputError(f"expected at least [{count}], got {list(factors)}", "freq_factors")
         return x
 
+    def _check_positions(self, shape: Shape, tokens: int, count: int) -> None:
+        allowed: list[Shape] = [(tokens,)]
+        if self.has_sections:
+            used = int(self.position_rows(count).max()) + 1
+            if self.mode == "imrope" and not self._four_sections[3]:
+                used = min(used, 3)
+            allowed = [*((rows, tokens) for rows in range(used, 5)), (4 * tokens,)]
+        if shape not in allowed:
+            shapes = " or ".join(str(list(each)) for each in allowed)
+            raise InputError(f"this rope needs positions {shapes}, got {list(shape)}", "positions")
+
     def index_range(self, name: str, types: Types) -> int:
-        return max(self.n_ctx_orig or _GENERATED_POSITIONS, types["positions"].size)
+        return max(self.n_ctx_orig or _GENERATED_POSITIONS, types["x"].shape[-3])
 
     def scalars(self, types: Types) -> dict[str, Any]:
-        derived = {"mode": _MODE_NUMBERS[self.mode], "n_dims": self.n_dims or types["x"].shape[-1]}
-        return {**super().scalars(types), **derived}
+        derived = {"mode": _MODE_NUMBERS[self.mode], "n_dims": self._n_dims(types["x"].shape[-1])}
+        if self.has_sections:
+            derived |= {f"section_{number}": size for number, size in enumerate(self._four_sections)}
+        return {**self.model_dump(exclude={"sections"}), **derived}
+
+    def pair_count(self, dim: int) -> int:
+        return dim // 2 if self.mode == "vision" else self._n_dims(dim) // 2
+
+    def position_rows(self, count: int) -> Array:
+        """For each of `count` pairs, the row of `positions` that turns it."""
+        if not self.has_sections:
+            return np.zeros(count, int)
+        sections = np.array(self._four_sections)
+        place = np.arange(count) % sections.sum()
+        if self.mode == "imrope":
+            return np.where(place // 3 < sections[place % 3], place % 3, 3)
+        return np.asarray(np.searchsorted(sections.cumsum(), place, side="right"))
+
+    def pair_positions(self, x: Tensors) -> Array:
+        """As [tokens, pairs]."""
+        tokens, _, dim = x["x"].shape[-3:]
+        table = x["positions"].reshape(-1 if tokens else 4, tokens)
+        rows = self.position_rows(self.pair_count(dim))
+        # ggml turns the pairs that imrope leaves over by a fourth row, and Qwen3-VL by the first.
+        return table[np.where(rows < len(table), rows, 0)].T
+
+    def at_rows(self, x: Tensors, index: Index) -> tuple[Self, Tensors]:
+        """An op and inputs that give these rows of the output, each as a token of one head."""
+        positions = x["positions"].reshape(-1, x["x"].shape[-3])[:, index[-2]]
+        rows = {"x": x["x"][index][:, None], "positions": positions if self.has_sections else positions[0]}
+        return self, {**x, **rows}
 
     def reference(self, x: Tensors) -> Array:
         angles = self._angles(x)
@@ -125,7 +191,8 @@ class Rope(BudgetedOp):
     def _angle_error(self, angles: Array, arithmetic: Arithmetic) -> Array:
         count = angles.shape[-1]
         # A frequency is a power with a rounded exponent, or a running product with a rounding for each pair.
-        roundings = 4 + np.arange(count) * (1 + abs(math.log(self.freq_base)) / count)
+        exponents, per_unit = self._exponents(count), count / 2 if self.mode == "vision" else count
+        roundings = 4 + exponents * (per_unit + abs(math.log(self.freq_base)))
         reduction = arithmetic.function_error * arithmetic.fast_math
         return np.asarray(arithmetic.u * roundings * np.abs(angles) + reduction)
 
@@ -134,25 +201,41 @@ class Rope(BudgetedOp):
         return self.attn_factor * (1 - 0.1 * math.log(self.freq_scale) if self.ext_factor else 1)
 
     def _pairs(self, count: int) -> tuple[slice, slice]:
-        if self.mode == "neox":
-            return slice(0, count), slice(count, 2 * count)
-        return slice(0, 2 * count, 2), slice(1, 2 * count, 2)
+        if self.mode == "normal":
+            return slice(0, 2 * count, 2), slice(1, 2 * count, 2)
+        return slice(0, count), slice(count, 2 * count)
+
+    def _n_dims(self, dim: int) -> int:
+        return self.n_dims or (dim // 2 if self.mode == "vision" else dim)
+
+    @property
+    def _four_sections(self) -> tuple[int, ...]:
+        return (*self.sections, 0, 0, 0, 0)[:4]
+
+    def _exponents(self, count: int) -> Array:
+        """Each pair's frequency is `freq_base` to the minus this."""
+        if self.mode != "vision":
+            return np.arange(count) / count
+        # Each section starts again from the highest frequency.
+        starts = np.cumsum([0, *self.sections])[self.position_rows(count)]
+        return np.asarray((np.arange(count) % sum(self.sections) - starts) / (count / 2))
 
     def _angles(self, x: Tensors) -> Array:
         """As [tokens, 1, pairs]."""
-        count = (self.n_dims or x["x"].shape[-1]) // 2
-        frequencies = self.freq_base ** (-np.arange(count) / count)
+        dim = x["x"].shape[-1]
+        count = self.pair_count(dim)
+        frequencies = self.freq_base ** -self._exponents(count)
         if "freq_factors" in x:
             frequencies = frequencies / x["freq_factors"][:count]
-        unscaled = self.ext_factor * self._yarn_ramp(count) if self.ext_factor else 0.0
-        scale = self.freq_scale * (1 - unscaled) + unscaled
-        return np.asarray(x["positions"][:, None, None] * (frequencies * scale))
+        unscaled = self.ext_factor * self._yarn_ramp(count, self._n_dims(dim)) if self.ext_factor else 0.0
+        scale = (self.freq_scale * (1 - unscaled) + unscaled) * (-1 if self.inverse else 1)
+        return np.asarray(self.pair_positions(x)[:, None] * (frequencies * scale))
 
-    def _yarn_ramp(self, count: int) -> Array:
+    def _yarn_ramp(self, count: int, n_dims: int) -> Array:
         """1 for pairs that turn `beta_fast` times in the original context, falling to 0 at `beta_slow`."""
         fast, slow = (
-            count * (math.log(self.n_ctx_orig / math.tau) - math.log(turns)) / math.log(self.freq_base)
+            n_dims / 2 * (math.log(self.n_ctx_orig / math.tau) - math.log(turns)) / math.log(self.freq_base)
             for turns in (self.beta_fast, self.beta_slow)
         )
-        low, high = float(max(0, math.floor(fast))), float(min(2 * count - 1, math.ceil(slow)))
+        low, high = float(max(0, math.floor(fast))), float(min(n_dims - 1, math.ceil(slow)))
         return np.asarray(1 - np.clip((np.arange(count) - low) / max(0.001, high - low), 0, 1))

@@ -31,7 +31,7 @@ Family = DotFamily | SoftmaxFamily | NormFamily | AttentionFamily | RopeFamily
 
 
 def family_of(op_slice: OpSlice) -> Family | None:
-    if isinstance(op_slice.op, Softmax | SoftMax):
+    if isinstance(op_slice.op, Softmax | SoftMax) and "sinks" not in op_slice.inputs:
         return SoftmaxFamily(op_slice)
     if isinstance(op_slice.op, RmsNorm | LayerNorm):
         return NormFamily(op_slice, op_slice.op)

@@ -35,6 +35,8 @@ _MEANINGS = {
     "swiglu": "SiLU",
     "normal": "neighbours are paired",
     "neox": "the halves are paired",
+    "mrope": "each section is one run of pairs",
+    "imrope": "the sections are interleaved",
 }
 _SIMILAR_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     'the erf form of GELU, approximate = "none"': Gelu().function,
@@ -227,7 +229,7 @@ def _other_inputs(op_slice: OpSlice) -> Iterator[Hypothesis]:
     # A scaled product's own hypotheses cover its scales and zero points.
     for name in inputs.keys() & (("bias",) if isinstance(op, ScaledMatmul) else op.optional_inputs):
         added = name in ("bias", "c", "mask")
-        neutral = np.broadcast_to(np.float32(not added), inputs[name].shape)
+        neutral = np.broadcast_to(np.float32(-np.inf if name == "sinks" else not added), inputs[name].shape)
         cause = "missing_term" if added and name != "mask" else "formula"
         clause = f"the output matches {op.name} without its input {name}"
         yield Hypothesis(cause, clause, op_slice.predict_whole(None, **{name: neutral}))
