@@ -22,6 +22,7 @@ __all__ = [
     "assert_kernel",
     "assert_op",
     "compare",
+    "ggml",
     "load",
     "plugins",
     "tensile",

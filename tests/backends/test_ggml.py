@@ -53,15 +53,45 @@ def test_products_of_mixed_types_batches_and_strides_pass(keys):
     assert [result["error"] or result["status"] for result in results] == ["passed"] * 5
 
 
-def test_the_reference_rounds_activations_as_ggml_does_even_at_ties():
+def test_each_way_of_rounding_activations_passes_even_at_ties():
     # Few significant bits make many exact ties.
-    a = {"shape": [512, 1024], "dtype": "float16"}
-    assert (
-        run_one(case("matmul", {"quantize": "q8_0"}, changes={"dtype": "float32"}, a=a, b=[1024, 4]))[
-            "status"
-        ]
-        == "passed"
+    b = {"shape": [2, 64, 512], "dtype": "float16"}
+    results = run_all(
+        *(
+            case("mul_mat", {"quantize": kind}, kind, {"dtype": "float32"}, a=[2, 5, 512], b=b)
+            for kind in ("q5_1", "q4_k", "mxfp4")
+        )
     )
+    assert [result["error"] or result["status"] for result in results] == ["passed"] * 3
+
+
+def test_rope_and_soft_max_pass():
+    half = {"shape": [2, 5, 3, 16], "dtype": "float16"}
+    ropes = {
+        "normal": ({"n_dims": 8, "freq_scale": 0.5, "inverse": True}, [5]),
+        "neox": ({"ext_factor": 1.0, "n_ctx_orig": 256, "freq_scale": 0.25}, [5]),
+        "mrope": ({"sections": [2, 3, 2, 1]}, [20]),
+        "imrope": ({"sections": [4, 2, 2], "inverse": True}, [3, 5]),
+        "vision": ({"sections": [4, 4]}, [2, 5]),
+    }
+    results = run_all(
+        *(
+            case("rope", (), mode, {"params": {"mode": mode, **params}}, x=[5, 3, 16], positions=positions)
+            for mode, (params, positions) in ropes.items()
+        ),
+        case("rope", (), "half", {"dtype": "float16"}, x=half, positions=[5]),
+        case("soft_max", (), "plain", x=[9]),
+        case(
+            "soft_max",
+            (),
+            "sinks",
+            {"params": {"scale": 0.5, "max_bias": 8.0}},
+            x=[2, 5, 3, 16],
+            mask=half,
+            sinks=[5],
+        ),
+    )
+    assert [result["error"] or result["status"] for result in results] == ["passed"] * 8
 
 
 def test_the_reference_sees_weights_of_sixteen_levels():
@@ -82,8 +112,11 @@ def test_what_ggml_cannot_do_is_declined():
         case("matmul", name="vector", a=[8], b=[8, 5]),
         case("matmul", {"quantize": "q4_0"}, "block", a=[3, 33], b=[33, 5]),
         case("softmax", {"quantize": "q4_0"}, "quantized", x=[32]),
+        case("matmul", {"quantize": "q4_k"}, "long block", a=[3, 64], b=[64, 5]),
+        case("matmul", {"quantize": "q4_0"}, "nan", {"hard_values": "nonfinite"}, a=[3, 256], b=[256, 5]),
+        case("rope", name="odd", changes={"params": {"n_dims": 4}}, x=[2, 1, 5], positions=[2]),
     )
-    assert [result["status"] for result in results] == ["unsupported"] * 9
+    assert [result["status"] for result in results] == ["unsupported"] * 12
 
 
 def test_a_missing_device_is_not_replaced_by_the_cpu():

@@ -39,7 +39,10 @@ def route(kernel: Json) -> str:
 
 def check(kernel: Json) -> None:
     check_text(kernel, "device", r"[A-Za-z]{1,30}[0-9]{0,3}", "a device such as 'cpu', 'metal' or 'cuda1'")
-    check_choice(kernel, "quantize", ("q8_0", "q4_0"))
+    # Imported here, since it loads NumPy, which the process of a C kernel does without.
+    from ulpwatch.backends.ggml_quants import ACTIVATION_TYPES
+
+    check_choice(kernel, "quantize", ACTIVATION_TYPES)
 
 
 def operands(kernel: Json, op: str | None, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -77,7 +80,7 @@ def _device(kernel: Json) -> str:
 
 
 def _quantize(kernel: Json) -> str | None:
-    return str(kernel["quantize"]).upper() if "quantize" in kernel else None
+    return str(kernel["quantize"]).lower() if "quantize" in kernel else None
 
 
 BACKEND = Backend(

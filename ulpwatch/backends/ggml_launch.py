@@ -5,7 +5,7 @@ falls back to the CPU unnoticed.
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from importlib.metadata import version
 from itertools import zip_longest
@@ -16,12 +16,13 @@ import numpy as np
 
 from ulpwatch.backends.arrays import input_names, view
 from ulpwatch.backends.base import Call
-from ulpwatch.backends.ggml_quants import quantized, split_operands
+from ulpwatch.backends.ggml_quants import split_operands
 from ulpwatch.errors import NoVerdictError, UnsupportedError
 from ulpwatch.tensors.dtypes import Array, Shape
 
 _TYPES = {"float32": ggml.GGML_TYPE_F32, "float16": ggml.GGML_TYPE_F16}
 
+_ROPE_FLOATS = ("freq_base", "freq_scale", "ext_factor", "attn_factor", "beta_fast", "beta_slow")
 _MAX_TENSORS = 16
 _CPU_FEATURES = ("avx2", "avx512", "fma", "f16c", "neon", "sve", "llamafile")
 
@@ -104,7 +105,9 @@ class Graph:
         self.quantize = quantize
         self.leaves: list[tuple[Any, Array]] = []
         self.result = _BUILDERS[call.op](self)
-        if call.buffers["out"].dtype == "float16":
+        if self.result.contents.type != _TYPES[call.buffers["out"].dtype]:
+            if call.buffers["out"].dtype == "float32":
+                raise UnsupportedError(f"ggml's {call.op} of float16 gives float16")
             self.result = ggml.ggml_cast(context, self.result, ggml.GGML_TYPE_F16)
 
     def leaf(self, data: Array, kind: int, shape: Shape) -> Any:
@@ -113,16 +116,20 @@ class Graph:
         self.leaves.append((tensor, np.ascontiguousarray(data)))
         return tensor
 
-    def float32(self, name: str) -> Any:
-        data = self.inputs[name]
-        if data.dtype != np.float32 or not 1 <= data.ndim <= 4 or not data.size:
-            raise UnsupportedError(f"ggml takes {name} as non-empty float32 of 1 to 4 dimensions")
-        return self.leaf(data, ggml.GGML_TYPE_F32, data.shape)
+    def tensor(self, name: str, dtypes: Collection[str] = ("float32",)) -> Any:
+        """The input as a leaf, or None for an optional one that the case leaves out."""
+        if (data := self.inputs.get(name)) is None:
+            return None
+        if data.dtype.name not in dtypes or not 1 <= data.ndim <= 4 or not data.size:
+            raise UnsupportedError(
+                f"ggml takes {name} as non-empty {' or '.join(dtypes)} of 1 to 4 dimensions"
+            )
+        return self.leaf(data, _TYPES[data.dtype.name], data.shape)
 
 
 def _pad_reflect_1d(graph: Graph) -> Any:
     left, right = graph.scalars["left"], graph.scalars["right"]
-    return ggml.ggml_pad_reflect_1d(graph.context, graph.float32("x"), left, right)
+    return ggml.ggml_pad_reflect_1d(graph.context, graph.tensor("x"), left, right)
 
 
 def _mul_mat(graph: Graph) -> Any:
@@ -131,8 +138,8 @@ def _mul_mat(graph: Graph) -> Any:
     if any(activation_count % weight_count for weight_count, activation_count in batches):
         raise UnsupportedError("ggml repeats the weights over the activations' batches, but not the reverse")
     if graph.quantize:
-        kind = getattr(ggml, f"GGML_TYPE_{graph.quantize}")
-        left = graph.leaf(quantized(weights, graph.quantize), kind, weights.shape)
+        kind = getattr(ggml, f"GGML_TYPE_{graph.quantize.upper()}")
+        left = graph.leaf(weights, kind, (*weights.shape[:-1], activations.shape[-1]))
     else:
         left = graph.leaf(weights, _TYPES[weights.dtype.name], weights.shape)
     # Only float16 weights take float16 activations.
@@ -145,15 +152,43 @@ def _mul_mat(graph: Graph) -> Any:
 def _softmax(graph: Graph) -> Any:
     if graph.scalars.get("axis", -1) not in (-1, graph.inputs["x"].ndim - 1):
         raise UnsupportedError("ggml's softmax is along the last axis")
-    return ggml.ggml_soft_max(graph.context, graph.float32("x"))
+    return ggml.ggml_soft_max(graph.context, graph.tensor("x"))
+
+
+def _soft_max(graph: Graph) -> Any:
+    x, mask, scalars = graph.tensor("x"), graph.tensor("mask", _TYPES), graph.scalars
+    result = ggml.ggml_soft_max_ext(graph.context, x, mask, scalars["scale"], scalars["max_bias"])
+    if "sinks" in graph.inputs:
+        ggml.ggml_soft_max_add_sinks(result, graph.tensor("sinks"))
+    return result
+
+
+def _rope(graph: Graph) -> Any:
+    given, scalars, (tokens, _, dim) = graph.inputs["positions"], graph.scalars, graph.inputs["x"].shape[-3:]
+    if dim % 2 or np.any(given != given.astype(np.int32)):
+        raise UnsupportedError("ggml's rope takes heads of an even size, and positions that int32 can hold")
+    name, sections, positions = "ggml_rope_ext", [], given.astype(np.int32).ravel()
+    if scalars["mode"] & ggml.GGML_ROPE_TYPE_MROPE:
+        # ggml wants four rows. As in the op, the first stands in for any that are missing.
+        name, positions = "ggml_rope_multi", np.r_[positions, np.tile(positions[:tokens], 3)][: 4 * tokens]
+        sections = [(ctypes.c_int * 4)(*(scalars[f"section_{number}"] for number in range(4)))]
+    return getattr(ggml, f"{name}_back" if scalars["inverse"] else name)(
+        graph.context,
+        graph.tensor("x", _TYPES),
+        graph.leaf(positions, ggml.GGML_TYPE_I32, positions.shape),
+        graph.tensor("freq_factors"),
+        scalars["n_dims"],
+        *sections,
+        *(scalars[key] for key in ("mode", "n_ctx_orig", *_ROPE_FLOATS)),
+    )
 
 
 def _norm(normalise: Callable[..., Any]) -> Callable[[Graph], Any]:
     def build(graph: Graph) -> Any:
-        result = normalise(graph.context, graph.float32("x"), graph.scalars["eps"])
+        result = normalise(graph.context, graph.tensor("x"), graph.scalars["eps"])
         for name, combine in (("weight", ggml.ggml_mul), ("bias", ggml.ggml_add)):
             if name in graph.inputs:
-                result = combine(graph.context, result, graph.float32(name))
+                result = combine(graph.context, result, graph.tensor(name))
         return result
 
     return build
@@ -164,6 +199,8 @@ _BUILDERS: dict[str, Callable[[Graph], Any]] = {
     "matmul": _mul_mat,
     "mul_mat": _mul_mat,
     "softmax": _softmax,
+    "soft_max": _soft_max,
+    "rope": _rope,
     "rms_norm": _norm(ggml.ggml_rms_norm),
     "layer_norm": _norm(ggml.ggml_norm),
 }
