@@ -162,7 +162,7 @@ def plan_suite(code):
     ids=lambda page: str(page.relative_to(ROOT)),
 )
 def test_the_examples_work(page, tmp_path, monkeypatch, request):
-    for package in ("torch", "triton"):
+    for package in ("torch", "triton", "gguf"):
         used = re.search(f'import {package}|framework = "{package}"|_{package}.py', page.read_text())
         need(not used or find_spec(package), f"this page needs {package}: .venv/bin/pip install {package}")
     (folder := tmp_path / "reader").mkdir()
