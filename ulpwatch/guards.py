@@ -28,6 +28,9 @@ def poison(dtype: DType, for_output: bool) -> Array:
         return np.array([np.iinfo(dtype).min if for_output else np.iinfo(dtype).max], dtype)
     if is_integer(dtype):
         return np.full(dtype.itemsize, 0xA5, np.uint8).view(dtype)
+    if not format_of(dtype).has_nan:
+        # The lowest value, with a spare bit set that no kernel has reason to write.
+        return np.array([0xBF], np.uint8).view(dtype)
     value = np.inf if for_output and format_of(dtype).has_infinity else np.nan
     return np.array([complex(value, value) if is_complex(dtype) else value]).astype(dtype)
 

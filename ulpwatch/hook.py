@@ -17,7 +17,7 @@ from ulpwatch.ops import parse_op
 from ulpwatch.report.model import Report
 from ulpwatch.scan.listing import LogLength, element_log
 from ulpwatch.scan.sampling import Selection
-from ulpwatch.tensors.convert import as_array
+from ulpwatch.tensors.convert import as_array, as_torch
 from ulpwatch.tensors.dtypes import Array, DType, is_integer
 from ulpwatch.tensors.rounding import round_to
 from ulpwatch.validation import Model, NonNegative
@@ -126,13 +126,11 @@ def _was_modified(tensor: Any, before: Array, output: Any) -> bool:
 
 def _overwrite(output: Any, values: Array) -> None:
     if hasattr(output, "copy_"):
-        import torch
-
-        # As bytes, because PyTorch takes neither bfloat16 nor float8 from NumPy.
-        flat = torch.from_numpy(np.array(values).reshape(-1).copy().view(np.uint8))
-        output.detach().copy_(flat.view(output.dtype).reshape(values.shape))
+        output.detach().copy_(as_torch(values, like=output))
         return
     on_host = hasattr(output, "__dlpack_device__") and output.__dlpack_device__()[0] == 1
-    if not on_host or not (target := as_array(output)).flags.writeable:
+    # `as_array` would copy an array that has spare bits set.
+    target = output if isinstance(output, np.ndarray) or not on_host else as_array(output)
+    if not on_host or not target.flags.writeable:
         raise InputError("use_cpu_result needs a PyTorch tensor, or a writable tensor in host memory")
     target[...] = values

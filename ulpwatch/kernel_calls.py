@@ -1,7 +1,6 @@
 """Calls a user's kernel or reference: with its arguments by name, and through its backward pass."""
 
 import inspect
-import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from ulpwatch.errors import InputError
 from ulpwatch.inputs.generators import seeded_stream
+from ulpwatch.tensors.convert import is_torch
 from ulpwatch.tensors.dtypes import DTYPES, Array, Shape, is_complex
 from ulpwatch.tensors.nested import members
 from ulpwatch.tensors.rounding import round_to
@@ -68,11 +68,6 @@ def named_outputs(returned: object) -> dict[str, Any]:
     return {path or "out": member.actual for path, member in members(returned, returned, None).items()}
 
 
-def is_torch(tensor: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(tensor, torch.Tensor)
-
-
 def gradients(
     outputs: Mapping[str, Any], upstream: Mapping[str, Any], inputs: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -126,15 +121,6 @@ def repeated(values: Array, layout: UpstreamLayout) -> Array:
     if not layout.startswith("expanded") or values.size < 2:
         return values
     return np.broadcast_to(values.flat[:1] if layout == "expanded" else values[..., :1], values.shape).copy()
-
-
-def as_torch(values: Array) -> Any:
-    """A PyTorch copy, on the CPU."""
-    import torch
-
-    data = torch.from_numpy(np.array(values, order="C").reshape(-1).view(np.uint8))
-    dtype = getattr(torch, values.dtype.name)
-    return (data.view(dtype) if values.size else torch.empty(0, dtype=dtype)).reshape(values.shape)
 
 
 def laid_out(values: Any, layout: UpstreamLayout) -> Any:

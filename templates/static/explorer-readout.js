@@ -15,15 +15,16 @@
   const binary = (hex) => [...hex].map((digit) => parseInt(digit, 16).toString(2).padStart(4, "0")).join("");
 
   // Sign, exponent and fraction, or for an integer its bytes. Bits that differ from `other` stand out.
-  function bitFields(hex, other, fractionBits) {
-    const [bits, others] = [binary(hex), binary(other)];
-    const starts = (at) => (fractionBits === null ? at % 8 === 0 : at === 1 || at === bits.length - fractionBits);
-    return [...bits].flatMap((bit, at) => [at && starts(at) ? " " : "", bit === others[at] ? bit : element("b", bit)]);
+  function bitFields(hex, other, widths) {
+    let count = 0;
+    const ends = widths.map((width) => (count += width));
+    const [bits, others] = [hex, other].map((word) => binary(word).slice(-count));
+    return [...bits].flatMap((bit, at) => [ends.includes(at) ? " " : "", bit === others[at] ? bit : element("b", bit)]);
   }
 
   function bitRows(name, words, others, data) {
     const [own, other] = [words.split(" "), others.split(" ")];
-    const drawn = own.map((word, part) => element("dd", bitFields(word, other[part], data.fraction_bits), "explorer-bits"));
+    const drawn = own.map((word, part) => element("dd", bitFields(word, other[part], data.bit_fields), "explorer-bits"));
     return [...row(name, own.map((word) => `0x${word}`).join(" ")), ...drawn];
   }
 

@@ -14,13 +14,13 @@ from tests.unit.scan.both_scans import (
     awkward_pair,
     report_with,
 )
-from ulpwatch.scan.compiled import codegen, floats, measurer, scan_function
+from ulpwatch.scan.compiled import COMPILED_FORMATS, codegen, floats, measurer, scan_function
 from ulpwatch.tensors.dtypes import FORMATS, widen
 
 
 @given(
     seed=st.integers(0, 2**32),
-    dtype=st.sampled_from(list(FORMATS)),
+    dtype=st.sampled_from(list(COMPILED_FORMATS)),
     expected_dtype=st.sampled_from([None, None, np.dtype(np.float64), *FORMATS]),
     shape=st.lists(st.sampled_from([1, 2, 7, 31]), max_size=3) | st.sampled_from(LARGER_SHAPES),
     checks=st.lists(st.sampled_from(CHECKS), min_size=1, max_size=3),
@@ -39,7 +39,7 @@ def test_both_scans_agree_on_random_combinations(
 
 
 @pytest.mark.parametrize("converts_halves", [False, codegen.converts_halves()])
-@pytest.mark.parametrize("dtype", [dtype for dtype in FORMATS if dtype.itemsize <= 2], ids=str)
+@pytest.mark.parametrize("dtype", [dtype for dtype in COMPILED_FORMATS if dtype.itemsize <= 2], ids=str)
 def test_every_bit_pattern_is_read_and_rounded_as_numpy_does(dtype, converts_halves, monkeypatch):
     monkeypatch.setattr(floats, "converts_halves", lambda: converts_halves)
     monkeypatch.setattr(measurer, "compile_scan", scan_function.compile_scan.__wrapped__)
@@ -58,7 +58,7 @@ def test_every_bit_pattern_is_read_and_rounded_as_numpy_does(dtype, converts_hal
 @pytest.mark.parametrize("check", CHECKS, ids=str)
 @pytest.mark.parametrize(
     ("dtype", "expected_dtype"),
-    [(dtype, other) for dtype in FORMATS for other in dict.fromkeys([dtype, np.dtype(np.float64)])],
+    [(dtype, other) for dtype in COMPILED_FORMATS for other in dict.fromkeys([dtype, np.dtype(np.float64)])],
     ids=str,
 )
 def test_both_scans_agree_on_each_check_alone(dtype, expected_dtype, check):

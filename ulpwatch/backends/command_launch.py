@@ -7,7 +7,7 @@ import numpy as np
 from ulpwatch.backends.arrays import input_names, store, view
 from ulpwatch.backends.base import Call
 from ulpwatch.errors import InputError, NoVerdictError
-from ulpwatch.tensors.dtypes import Array
+from ulpwatch.tensors.dtypes import Array, is_numpy_dtype
 from ulpwatch.tensors.files import read_tensor
 from ulpwatch.tensors.layout import TensorType
 
@@ -44,8 +44,7 @@ class TensorFiles:
 
     def _read(self, path: Path, wanted: TensorType) -> Array:
         if not self._raw:
-            npy_lacks_dtype = wanted.dtype.name.startswith(("bfloat16", "float8"))
-            return read_tensor(path, wanted.dtype.name if npy_lacks_dtype else None, None)
+            return read_tensor(path, None if is_numpy_dtype(wanted.dtype) else wanted.dtype.name, None)
         # The format is not sniffed, since raw values may happen to look like a header.
         if (size := path.stat().st_size) != wanted.nbytes:
             raise InputError(f"{wanted} takes {wanted.nbytes} bytes, but it holds {size}")

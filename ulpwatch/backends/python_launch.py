@@ -15,8 +15,8 @@ from ulpwatch.backends.probing import require
 from ulpwatch.errors import ErrorKind, InputError, NoVerdictError, UnsupportedError
 from ulpwatch.jsonable import Json
 from ulpwatch.kernel_calls import gradient_name, gradients, laid_out, require_differentiable
-from ulpwatch.tensors.convert import as_array
-from ulpwatch.tensors.dtypes import Array
+from ulpwatch.tensors.convert import as_array, synchronise
+from ulpwatch.tensors.dtypes import DTYPES, Array, bits_of
 
 if TYPE_CHECKING:
     from ulpwatch.backends.python_reference import TracingServer
@@ -128,14 +128,15 @@ class TorchDevice:
 
     def download(self, call: Call, memory: dict[int, Any]) -> None:
         # The kernel may have used streams of its own.
-        self._module.synchronize()
+        synchronise(self._device)
         for start, data in regions(call).items():
             self._torch.from_numpy(data).copy_(memory[start])
 
     def _tensor(self, memory: Any, buffer: Buffer) -> Any:
         dtype = getattr(self._torch, buffer.dtype, None)
         if dtype is None:
-            raise UnsupportedError(f"PyTorch {self._torch.__version__} has no {buffer.dtype}")
+            advice = "; pack the elements into uint8" if bits_of(DTYPES[buffer.dtype]) < 8 else ""
+            raise UnsupportedError(f"PyTorch {self._torch.__version__} has no {buffer.dtype}{advice}")
         strides = [stride // dtype.itemsize for stride in buffer.byte_strides]
         try:
             elements = memory.view(dtype)

@@ -34,13 +34,12 @@ def make_tensor(plan: CasePlan, name: str, fetch: FetchTensor) -> Array:
     if given.values is not None:
         return given.literal(dtype, operand.type.shape)
     stream = seeded_stream(case.name if case.seed is None else case.seed, name + plan.point.scope)
-    scale, offset = 1.0 if given.scale is None else given.scale, given.offset or 0.0
     if given.init is None and is_integer(dtype) and (use := _use_as_indices(plan, name)):
         user, role = use
         limit = user.op.index_range(role, user.types)
         return generate_indices(operand.type, stream, limit, distinct=user.op.destination is not None)
     if given.init is None or given.init in GENERATORS:
-        tensor = generate(given.init or "normal", operand.type, stream, scale, offset)
+        tensor = generate(given.init or "normal", operand.type, stream, given.scale, given.offset)
         if plan.point.hard_values is None or dtype not in FORMATS:
             return tensor
         return apply_hard_kind(plan.point.hard_values, tensor, stream, name == plan.first_input)
@@ -48,6 +47,7 @@ def make_tensor(plan: CasePlan, name: str, fetch: FetchTensor) -> Array:
         tensor = tosa_input(bound_op, name, plan.main.operand.type.dtype, plan.point.dims["data_set"])
     else:
         tensor = fill_pattern(given.init, dtype, operand.layout, stream)
+    scale, offset = 1.0 if given.scale is None else given.scale, given.offset or 0.0
     with np.errstate(all="ignore"):
         return (
             tensor

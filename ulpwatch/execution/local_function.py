@@ -21,11 +21,9 @@ from ulpwatch.execution.function_check import (
 from ulpwatch.function_reference import LocalReference
 from ulpwatch.kernel_calls import (
     UpstreamLayout,
-    as_torch,
     call_by_name,
     gradient_name,
     gradients,
-    is_torch,
     laid_out,
     named_outputs,
     require_differentiable,
@@ -38,7 +36,7 @@ from ulpwatch.rules import resolve_checks
 from ulpwatch.rules.base import CheckContext
 from ulpwatch.scan.judge import check_comparable
 from ulpwatch.scan.sampling import Selection
-from ulpwatch.tensors.convert import as_array, as_field_array
+from ulpwatch.tensors.convert import as_array, as_field_array, as_torch, is_torch
 from ulpwatch.tensors.dtypes import Array, Tensors, is_integer, widen
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tracing.function import TracedFunction

@@ -16,15 +16,17 @@ from ulpwatch.tensors.dtypes import (
     Array,
     DType,
     Shape,
+    bits_of,
     format_of,
     integer_range,
     is_complex,
     is_integer,
+    is_unsigned,
     part_dtype,
     widen,
 )
 from ulpwatch.tensors.layout import TensorType, folded_shape
-from ulpwatch.tensors.rounding import round_to
+from ulpwatch.tensors.rounding import has_no_nearest, round_to
 
 # RandomState, because NumPy has frozen its streams and makes no such promise for Generator.
 Stream = np.random.RandomState
@@ -48,17 +50,39 @@ def seeded_stream(seed: int | str, input_name: str) -> Stream:
     return Stream(np.frombuffer(digest, "<u4"))
 
 
-def generate(init: str, tensor: TensorType, stream: Stream, scale: float = 1.0, offset: float = 0.0) -> Array:
+def generate(
+    init: str, tensor: TensorType, stream: Stream, scale: float | None = None, offset: float | None = None
+) -> Array:
     """`scale * value + offset`, rounded once. A random complex value draws each part."""
     draws_parts = is_complex(tensor.dtype) and init in _RANDOM
+    values = GENERATORS[init](stream, math.prod(tensor.shape) * (2 if draws_parts else 1))
+    if init in _RANDOM and scale is None and offset is None:
+        values = _spread(values, tensor.dtype, reach=2 if init == "normal" else 1)
     with np.errstate(over="ignore"):
-        values = (
-            GENERATORS[init](stream, math.prod(tensor.shape) * (2 if draws_parts else 1)) * scale + offset
-        )
+        values = values * (1.0 if scale is None else scale) + (offset or 0.0)
     if draws_parts:
         return round_to(values, part_dtype(tensor.dtype)).view(tensor.dtype).reshape(tensor.shape)
-    if is_integer(tensor.dtype) and tensor.dtype.kind != "i":
-        values = np.abs(values)
+    return _rounded_like(values, tensor)
+
+
+def _spread(values: Array, dtype: DType, reach: float) -> Array:
+    """Stretches values within `reach` of zero over a dtype of 4 or 6 bits, or over 1/4 to 4 in e8m0.
+
+    Values of size 1 would use only a few codes, and so hide a kernel that misreads the others.
+    """
+    if not is_integer(dtype) and is_unsigned(dtype):
+        return np.asarray(np.exp2(np.rint(2 * values / reach)))
+    if bits_of(dtype) >= 8:
+        return values
+    if not is_integer(dtype):
+        return values / reach * format_of(dtype).largest
+    low, high = integer_range(dtype)
+    return np.clip((low + high + values / reach * (high - low + 1)) / 2, low, high)
+
+
+def _rounded_like(values: Array, tensor: TensorType) -> Array:
+    """An unsigned dtype takes the magnitudes."""
+    values = np.abs(values) if is_unsigned(tensor.dtype) else values
     return round_to(values, tensor.dtype).reshape(tensor.shape)
 
 
@@ -89,11 +113,12 @@ def apply_hard_kind(kind: str, tensor: Array, stream: Stream, is_first: bool) ->
         values = _cancelling(values, 2.0 ** (form.fraction_bits // 2), is_first)
     elif kind == "nonfinite" and is_first and values.size:
         values = values.copy()
-        specials = [np.nan, np.inf, -np.inf] if form.has_infinity else [np.nan]
+        # Without NaN, the infinities stand for the ends of the range.
+        specials = [np.nan] * form.has_nan + [np.inf, -np.inf] * (form.has_infinity or not form.has_nan)
         # A row each, and never the last, so that some outputs stay finite.
         for row, special in zip(stream.permutation(max(len(values) - 1, 1)), specials, strict=False):
             values[row, stream.randint(values.shape[1])] = special
-    return round_to(values, tensor.dtype).reshape(tensor.shape)
+    return _rounded_like(values, TensorType.of(tensor))
 
 
 def edge_sizes(tiles: Iterable[int]) -> set[int]:
@@ -115,6 +140,8 @@ def parse_literal(values: object, dtype: DType, shape: Shape | None) -> Array:
     if is_integer(dtype):
         return reshape_literal(np.array(numbers, dtype).reshape(nested.shape), shape)
     exact = np.array(numbers)
+    if (foreign := has_no_nearest(exact, dtype)).any():
+        raise InputError(f"{exact[foreign][0]} is not a value of {dtype.name}")
     rounded = round_to(exact, dtype)
     if (overflowed := np.isfinite(exact) & np.isinf(widen(rounded))).any():
         raise InputError(f"{exact[overflowed][0]} is beyond the range of {dtype.name}")

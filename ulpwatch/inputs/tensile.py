@@ -8,7 +8,18 @@ import numpy as np
 from ulpwatch.errors import InputError
 from ulpwatch.guards import poison
 from ulpwatch.inputs.generators import Stream
-from ulpwatch.tensors.dtypes import Array, DType, format_of, integer_range, is_complex, is_integer, part_dtype
+from ulpwatch.tensors.dtypes import (
+    Array,
+    DType,
+    bits_of,
+    format_of,
+    integer_range,
+    is_complex,
+    is_integer,
+    is_unsigned,
+    part_dtype,
+    without_spare_bits,
+)
 from ulpwatch.tensors.layout import Layout
 from ulpwatch.tensors.rounding import round_to
 
@@ -31,11 +42,10 @@ def _random_narrow(stream: Stream, dtype: DType, layout: Layout) -> Array:
 
 
 def _random_limited(stream: Stream, dtype: DType, layout: Layout) -> Array:
-    return (
-        stream.randint(-128, 129, layout.shape, np.int64)
-        if is_integer(dtype)
-        else stream.uniform(-1, 1, layout.shape)
-    )
+    if not is_integer(dtype):
+        return stream.uniform(-1, 1, layout.shape)
+    low, high = integer_range(dtype) if bits_of(dtype) < 8 else (-128, 128)
+    return stream.randint(low, high + 1, layout.shape, np.int64)
 
 
 def _element_numbers(layout: Layout) -> Array:
@@ -85,13 +95,27 @@ _BOTH_PARTS = ("max", "denorm_min", "denorm_max", "nan", "inf", "bad_input", "ba
 
 
 def check_pattern(name: str, dtype: DType) -> None:
-    if name in _FLOATS_ONLY and (is_integer(dtype) or (name == "inf" and not format_of(dtype).has_infinity)):
+    if is_integer(dtype):
+        has_values = name not in _FLOATS_ONLY
+    else:
+        form = format_of(dtype)
+        has_values = {
+            "inf": form.has_infinity,
+            "nan": form.has_nan,
+            "neg_one": form.is_signed,
+            "denorm_min": form.fraction_bits > 0,
+            "denorm_max": form.fraction_bits > 0,
+        }.get(name, True)
+    if not has_values:
         raise InputError(f"{dtype.name} has no values for the pattern {name}")
 
 
 def fill_pattern(name: str, dtype: DType, layout: Layout, stream: Stream) -> Array:
     def part() -> Array:
-        return round_to(np.asarray(PATTERNS[name](stream, part_dtype(dtype), layout)), part_dtype(dtype))
+        values = np.asarray(PATTERNS[name](stream, part_dtype(dtype), layout))
+        # An unsigned integer saturates at zero, but e8m0 would make a NaN.
+        values = np.abs(values) if is_unsigned(dtype) and not is_integer(dtype) else values
+        return without_spare_bits(round_to(values, part_dtype(dtype)))
 
     tensor = np.zeros(layout.shape, dtype)
     tensor[...] = part()

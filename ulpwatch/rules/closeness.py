@@ -136,7 +136,7 @@ class AllClose(ElementRule):
 
 
 class _Defaults(NamedTuple):
-    # PyTorch's. It has none for float8: there rtol is one step, as it is for float16.
+    # PyTorch's. It has none for float8 or float6: there rtol is one step, as it is for float16.
     rtol: float
     atol: float
     # The largest atol, as a share of the reference's RMS.
@@ -152,6 +152,11 @@ _DEFAULTS = {
     "float8_e4m3fnuz": _Defaults(0.125, 1e-5, 0.125),
     "float8_e5m2": _Defaults(0.25, 1e-5, 0.25),
     "float8_e5m2fnuz": _Defaults(0.25, 1e-5, 0.25),
+    "float6_e2m3fn": _Defaults(0.125, 1e-5, 0.125),
+    "float6_e3m2fn": _Defaults(0.25, 1e-5, 0.25),
+    # A step of these is half the value or more, so only the rounded reference passes.
+    "float4_e2m1fn": _Defaults(0.0, 0.0, 0.0),
+    "float8_e8m0fnu": _Defaults(0.0, 0.0, 0.0),
 }
 
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from pydantic import PrivateAttr
 
+from ulpwatch.errors import InputError
 from ulpwatch.report.model import Caveat, Verdict
 from ulpwatch.report.stats import Stats
 from ulpwatch.rules.base import CheckContext, CompiledForm, ElementRule, Evidence, Mode, Rule
@@ -41,7 +42,9 @@ class AlmostEqual(ElementRule):
             resolved = self.unrounded_if_given("threshold", context)
             resolved._threshold_in_force = self.threshold
         elif not is_integer(context.dtype):
-            resolved._threshold_in_force = _THRESHOLDS[part_dtype(context.dtype).name]
+            if (name := part_dtype(context.dtype).name) not in _THRESHOLDS:
+                raise InputError(f"almost_equal has no threshold for {name}; use allclose, ulp or auto")
+            resolved._threshold_in_force = _THRESHOLDS[name]
         return resolved
 
     @property

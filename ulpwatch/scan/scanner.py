@@ -13,10 +13,11 @@ import numpy as np
 from ulpwatch.report.heatmap import Heatmap, HeatmapPainter
 from ulpwatch.report.stats import Stats
 from ulpwatch.rules.base import ElementRule, ElementTally, Evidence, Rule
+from ulpwatch.scan.compiled import COMPILED_FORMATS
 from ulpwatch.scan.numpy_scan import BLOCK_ELEMENTS, BlockMeasurement, Measurer
 from ulpwatch.tensors.blocks import make_block
 from ulpwatch.tensors.compared import ComparedTensors
-from ulpwatch.tensors.dtypes import FORMATS, Array, dtype_of
+from ulpwatch.tensors.dtypes import Array, dtype_of
 from ulpwatch.tensors.layout import row_major_pieces
 from ulpwatch.tensors.parallel import THREADS
 
@@ -100,7 +101,11 @@ def scan(compared: ComparedTensors, rules: Sequence[Rule], painter: HeatmapPaint
 
 def _choose_measurer(compared: ComparedTensors, rules: Sequence[ElementRule]) -> type[Measurer]:
     actual = compared.actual
-    if actual.size < COMPILED_FROM_ELEMENTS or dtype_of(actual) not in FORMATS or compared.index is not None:
+    if (
+        actual.size < COMPILED_FROM_ELEMENTS
+        or dtype_of(actual) not in COMPILED_FORMATS
+        or compared.index is not None
+    ):
         return Measurer
     # Machine code reads an integer as float64, and would round one beyond 2**53 twice on the way to float32.
     rounds_twice = compared.expected.dtype.kind in "iu" and compared.expected.itemsize == 8
@@ -116,7 +121,7 @@ def _copied_bytes(tensors: Sequence[Array]) -> int:
     """For each element of a piece that machine code reads."""
     return sum(
         (0 if each.flags.c_contiguous and each.flags.aligned and each.dtype.isnative else each.itemsize)
-        + (0 if dtype_of(each) in FORMATS else 8)
+        + (0 if dtype_of(each) in COMPILED_FORMATS else 8)
         for each in tensors
     )
 

@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from ulpwatch.tensors.dtypes import Array, is_complex, is_integer, widen
+from ulpwatch.tensors.dtypes import Array, format_of, is_complex, is_integer, widen
 from ulpwatch.tensors.rounding import round_to
 
 _UINT64_MAX = np.uint64(2**64 - 1)
@@ -107,6 +107,14 @@ class Block(ABC):
 
 class FloatBlock(Block):
     @cached_property
+    def wide_rounded(self) -> Array:
+        wide = widen(self.rounded)
+        if format_of(self.actual.dtype).has_nan:
+            return wide
+        # `rounded` has a zero there, which an output must not match.
+        return np.where(np.isnan(self.wide_expected), np.nan, wide)
+
+    @cached_property
     def steps(self) -> Array:
         return _distance(_float_ordinals(self.actual), _float_ordinals(self.rounded))
 
@@ -171,14 +179,14 @@ def make_block(actual: Array, expected: Array, aux_tensors: Mapping[str, Array])
 
 def _float_ordinals(values: Array) -> tuple[Array, Array]:
     """Each value's sign and its count of steps from zero, which is its bit pattern without the sign."""
-    bits = values.view(f"u{values.itemsize}").astype(np.uint64)
-    sign = np.uint64(1 << (8 * values.itemsize - 1))
-    return bits >= sign, bits & ~sign
+    form, bits = format_of(values.dtype), values.view(f"u{values.itemsize}").astype(np.uint64)
+    sign = np.uint64(1 << form.bits - form.is_signed)
+    return bits & sign != 0, bits & sign - np.uint64(1)
 
 
 def _integer_ordinals(values: Array) -> tuple[Array, Array]:
     # abs() of the most negative int64 wraps to the very bit pattern that is wanted.
-    sizes = np.abs(values.astype(np.int64) if values.dtype.kind in "ib" else values)
+    sizes = np.abs(values.astype(np.int64) if values.dtype.kind in "ibV" else values)
     return values < 0, sizes.astype(np.uint64)
 
 

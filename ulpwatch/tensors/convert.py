@@ -1,12 +1,14 @@
 """Other libraries' tensors as NumPy arrays, without a copy where they are in host memory."""
 
 import ctypes
+import sys
 from typing import Any
 
 import numpy as np
 
 from ulpwatch.errors import InputError, within
-from ulpwatch.tensors.dtypes import DTYPES, Array, dtype_of
+from ulpwatch.tensors.dtypes import DTYPES, Array, dtype_of, without_spare_bits
+from ulpwatch.tensors.packing import pack, require_one_per_byte, unpack
 
 _DLPACK_CPU = 1
 _DLPACK_UNSIGNED = 1
@@ -17,12 +19,14 @@ _DLPACK_NAMES = {
     11: "float8_e4m3fnuz",
     12: "float8_e5m2",
     13: "float8_e5m2fnuz",
+    14: "float8_e8m0fnu",
 }
 # The offset of DLTensor.dtype.code in each kind of capsule, on a 64-bit machine.
 _TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 # Methods to call before exporting. PyTorch refuses to export a tensor that has a gradient or a pending
 # conjugation, and drops a pending negation.
 _TORCH_PREPARATIONS = ("detach", "resolve_conj", "resolve_neg", "cpu")
+_FLOAT4, _TORCH_FLOAT4 = DTYPES["float4_e2m1fn"], "float4_e2m1fn_x2"
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -32,21 +36,89 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 def as_array(tensor: object) -> Array:
     """Accepts an array, anything with DLPack, a number or nested lists of numbers."""
-    foreign = hasattr(tensor, "__dlpack__") and not isinstance(tensor, np.ndarray)
     try:
-        array = _from_dlpack(tensor) if foreign else np.asarray(tensor)
+        array = _on_host(tensor)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"cannot read this {type(tensor).__name__} as a tensor: {error}") from error
     if array.dtype.kind in "OUS":
         raise InputError(f"expected a tensor of numbers, got {tensor!r:.60}")
     dtype_of(array)
-    return array
+    return without_spare_bits(array)
 
 
 def as_field_array(field: str, tensor: object) -> Array:
     """`as_array`, with an error that names the argument."""
     with within(field):
         return as_array(tensor)
+
+
+def is_torch(tensor: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(tensor, torch.Tensor)
+
+
+def as_torch(values: Array, like: Any = None) -> Any:
+    """A PyTorch copy, on the CPU. Float4 is packed along the same axis as `like`, or else the last."""
+    import torch
+
+    name = values.dtype.name
+    if values.dtype == _FLOAT4:
+        values, name = pack(values, -1 if like is None else _packed_axis(like)), _TORCH_FLOAT4
+    # As bytes, because PyTorch takes no dtype of ml_dtypes from NumPy.
+    data = torch.from_numpy(np.array(values, order="C").reshape(-1).view(np.uint8))
+    dtype = getattr(torch, name)
+    return (data.view(dtype) if values.size else torch.empty(0, dtype=dtype)).reshape(values.shape)
+
+
+def synchronise(device: Any) -> None:
+    """Waits for every stream of a PyTorch or CuPy device. A copy to the host waits only for its own."""
+    kind = getattr(device, "type", "cpu")
+    if hasattr(device, "synchronize"):
+        device.synchronize()
+    elif kind != "cpu" and hasattr(module := getattr(sys.modules.get("torch"), kind, None), "synchronize"):
+        # There is only one MPS device, and its function takes no argument.
+        module.synchronize(*([] if kind == "mps" else [device]))  # type: ignore[union-attr]
+
+
+def _on_host(tensor: Any) -> Array:
+    if isinstance(tensor, np.ndarray) or not hasattr(tensor, "__dlpack__"):
+        return np.asarray(tensor)
+    if hasattr(tensor, "block_until_ready"):  # JAX
+        tensor.block_until_ready()
+    else:
+        synchronise(getattr(tensor, "device", None))
+    if is_torch(tensor):
+        return _from_torch(tensor)
+    try:
+        return _from_dlpack(tensor)
+    except (BufferError, RuntimeError):
+        # JAX exports neither a sharded array nor 4 bits by DLPack, but gives both to NumPy.
+        if not hasattr(tensor, "__array__"):
+            raise
+        return np.asarray(tensor)
+
+
+def _from_torch(tensor: Any) -> Array:
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name not in (_TORCH_FLOAT4, "int4", "uint4"):
+        return _from_dlpack(tensor)
+    # As bytes, because PyTorch cannot copy int4, and exports it as int8.
+    data = _from_dlpack(tensor.detach().view(sys.modules["torch"].uint8))
+    if name == _TORCH_FLOAT4:
+        return unpack(np.atleast_1d(data), _FLOAT4, _packed_axis(tensor))
+    return require_one_per_byte(data.view(DTYPES[name]))
+
+
+def _packed_axis(tensor: Any) -> int:
+    """The axis along which a byte's two elements are neighbours. PyTorch records only the strides."""
+    axes = [axis for axis, stride in enumerate(tensor.stride()) if stride == 1]
+    if tensor.ndim and not axes:
+        raise InputError(
+            f"{_TORCH_FLOAT4} is unpacked along the axis whose stride is 1, but the strides are "
+            f"{list(tensor.stride())}"
+        )
+    # Two axes have that stride if the packed one is a single byte long.
+    return max(axes, key=lambda axis: (tensor.shape[axis] == 1, axis), default=-1)
 
 
 def _from_dlpack(tensor: Any) -> Array:

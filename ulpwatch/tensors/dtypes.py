@@ -126,13 +126,34 @@ def bits_of(dtype: DType) -> int:
     """The bits that a value needs. In an array, one of 4 or 6 bits still takes a whole byte."""
     if dtype in FORMATS:
         return FORMATS[dtype].bits
-    return 4 if dtype.kind == "V" else 8 * dtype.itemsize
+    return 4 if dtype.kind == "V" and is_integer(dtype) else 8 * dtype.itemsize
+
+
+def is_unsigned(dtype: DType) -> bool:
+    return integer_range(dtype)[0] == 0 if is_integer(dtype) else not format_of(dtype).is_signed
+
+
+def is_numpy_dtype(dtype: DType) -> bool:
+    """False for those of ml_dtypes, whose names a .npy file cannot record."""
+    return issubclass(dtype.type, np.number | np.bool)
+
+
+def without_spare_bits(array: Array) -> Array:
+    """Clears the high bits of each byte that holds a value of 4 or 6 bits. It copies only if some are set.
+
+    They mean nothing, but ml_dtypes would read any of them as a float's sign.
+    """
+    if array.dtype.kind != "V" or (bits := bits_of(array.dtype)) >= 8:
+        return array
+    codes = array.view(np.uint8)
+    return np.asarray(codes & 2**bits - 1).view(array.dtype) if codes.max(initial=0) >> bits else array
 
 
 def widen(array: Array) -> Array:
     """The values as float64 or complex128: exact, except for integers beyond 2**53."""
+    wide = np.complex128 if is_complex(array.dtype) else np.float64
     with np.errstate(invalid="ignore"):  # signalling NaNs
-        return array.astype(np.complex128 if is_complex(array.dtype) else np.float64, copy=False)
+        return without_spare_bits(array).astype(wide, copy=False)
 
 
 def python_values(array: Array) -> Any:

@@ -16,14 +16,15 @@ import numpy as np
 
 from ulpwatch.errors import InputError, unknown
 from ulpwatch.limits import MAX_UNPACKED_BYTES
-from ulpwatch.tensors.dtypes import FORMATS, Array
-from ulpwatch.tensors.file_formats.base import StatedType, TensorEntry, check_unpacked, view_as
+from ulpwatch.tensors.dtypes import Array, Shape, bits_of, is_numpy_dtype
+from ulpwatch.tensors.file_formats.base import StatedType, TensorEntry, check_unpacked, raw_entry
 from ulpwatch.tensors.file_formats.gguf import GGUF_MAGIC, gguf_entries
 from ulpwatch.tensors.file_formats.npy import NPY_MAGIC, PICKLE_ADVICE, ZIP_MAGIC, npz_entries, read_npy
 from ulpwatch.tensors.file_formats.safetensors import SAFETENSORS_DTYPES, is_safetensors, safetensors_entries
 from ulpwatch.tensors.file_formats.text import Table, check_text_size, read_table, text_shape, text_values
 from ulpwatch.tensors.identity import canonical_bytes
 from ulpwatch.tensors.layout import TensorType
+from ulpwatch.tensors.packing import pack, packed_size
 
 Format = Literal["npy", "npz", "safetensors", "gguf", "text", "raw"]
 
@@ -132,22 +133,33 @@ class OutgoingFile:
     name: str
     header: bytes
     tensor: Array
+    is_packed: bool = False
 
     @classmethod
     def of(cls, name: str, tensor: Array) -> "OutgoingFile":
-        """Uses .npy, or .safetensors for bfloat16 and float8, which a .npy cannot name."""
+        """Uses .npy, or .safetensors where only that can name the dtype.
+
+        Neither names int4, and .safetensors packs float4 and float6, which takes rows of whole bytes.
+        """
         kind = TensorType.of(tensor)
-        if kind.dtype in FORMATS and not issubclass(kind.dtype.type, np.floating):
-            return cls(f"{name}.safetensors", _safetensors_header(name, kind), tensor)
-        return cls(f"{name}.npy", _npy_header(kind), tensor)
+        code = next((code for code, dtype in SAFETENSORS_DTYPES.items() if dtype == kind.dtype.name), None)
+        is_packed = bits_of(kind.dtype) < 8
+        size = packed_size(kind) if is_packed else kind.nbytes
+        if is_numpy_dtype(kind.dtype) or code is None or size is None:
+            return cls(f"{name}.npy", _npy_header(kind), tensor)
+        return cls(
+            f"{name}.safetensors", _safetensors_header(name, code, kind.shape, size), tensor, is_packed
+        )
 
     @property
     def size(self) -> int:
-        return len(self.header) + self.tensor.nbytes
+        bits = bits_of(self.tensor.dtype) if self.is_packed else 8
+        return len(self.header) + self.tensor.nbytes * bits // 8
 
     def pieces(self) -> Iterator[bytes]:
         yield self.header
-        yield from map(bytes, islice(canonical_bytes(self.tensor), 1, None))
+        for piece in islice(canonical_bytes(self.tensor), 1, None):
+            yield pack(np.frombuffer(piece, self.tensor.dtype)).tobytes() if self.is_packed else bytes(piece)
 
 
 def as_file(name: str, tensor: Array) -> tuple[str, bytes]:
@@ -180,7 +192,7 @@ def _detect_format(path: Path, content: Array, stated: StatedType) -> Format:
     may_be_text = has_digits and suffix not in (".bin", ".raw")
     named_otherwise = suffix in (".npz", ".gguf") or (suffix in _TEXT_SUFFIXES and is_text)
     # Raw values may look like anything, so a file of exactly the stated size is taken to be raw.
-    if stated.type and stated.type.nbytes == content.size and not named_otherwise:
+    if stated.type and content.size in (stated.type.nbytes, packed_size(stated.type)) and not named_otherwise:
         return "text" if may_be_text and b"\n" in head and _holds_numbers(path, stated.type.size) else "raw"
     if head.startswith(ZIP_MAGIC):
         return "npz"
@@ -217,7 +229,7 @@ def _list_entries(kind: Format, path: Path, content: Array, stated: StatedType) 
         return {"": TensorEntry(lambda: read_npy(content, stated.dtype))}
     if (described := stated.type) is None:
         raise InputError(_why_unreadable(content[:2].tobytes()))
-    return {"": TensorEntry(lambda: view_as(content, described))}
+    return {"": raw_entry(content, described)}
 
 
 def _why_unreadable(head: bytes) -> str:
@@ -239,10 +251,9 @@ def _npy_header(kind: TensorType) -> bytes:
     return buffer.getvalue()
 
 
-def _safetensors_header(name: str, kind: TensorType) -> bytes:
+def _safetensors_header(name: str, code: str, shape: Shape, size: int) -> bytes:
     """Padded with spaces, so that the elements are aligned."""
-    code = next(code for code, dtype in SAFETENSORS_DTYPES.items() if dtype == kind.dtype.name)
-    described = {name: {"dtype": code, "shape": kind.shape, "data_offsets": [0, kind.nbytes]}}
+    described = {name: {"dtype": code, "shape": shape, "data_offsets": [0, size]}}
     text = json.dumps(described, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

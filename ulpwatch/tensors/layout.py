@@ -9,7 +9,7 @@ import numpy as np
 
 from ulpwatch.errors import InputError
 from ulpwatch.limits import MAX_INTEGER_BITS, MAX_RANK
-from ulpwatch.tensors.dtypes import Array, DType, Shape, dtype_of
+from ulpwatch.tensors.dtypes import Array, DType, Shape, dtype_of, without_spare_bits
 
 
 @dataclass(frozen=True)
@@ -142,8 +142,8 @@ def row_major_pieces(shape: Shape, limit: int) -> Iterator[tuple[int, tuple[int 
 
 
 def flat_piece(array: Array, index: tuple[int | slice, ...]) -> Array:
-    """One of `row_major_pieces`: flat, contiguous, aligned and in this machine's byte order."""
+    """One of `row_major_pieces`: flat, contiguous, aligned, in native byte order, with no spare bit set."""
     piece = array[(*index, ...)]
     if not (piece.dtype.isnative and piece.flags.c_contiguous and piece.flags.aligned):
         piece = piece.astype(dtype_of(piece), order="C")
-    return piece.reshape(-1)
+    return without_spare_bits(piece.reshape(-1))

@@ -1,6 +1,7 @@
 """Elements of 4 or 6 bits, packed without gaps along one axis. The first is in the lowest bits.
 
 So a byte holds two elements of 4 bits, an int32 holds eight, and three bytes hold four elements of 6 bits.
+This is the order that DLPack prescribes.
 """
 
 import math
@@ -8,7 +9,10 @@ import math
 import numpy as np
 
 from ulpwatch.errors import InputError
-from ulpwatch.tensors.dtypes import Array, DType, bits_of
+from ulpwatch.tensors.dtypes import Array, DType, bits_of, integer_range, is_integer
+from ulpwatch.tensors.layout import TensorType, row_major_pieces
+
+_PIECE_ELEMENTS = 2**20
 
 
 def unpack(words: Array, dtype: DType, axis: int = -1) -> Array:
@@ -34,6 +38,32 @@ def pack(values: Array, axis: int = -1) -> Array:
     missing = -codes.shape[-1] % (math.lcm(bits, 8) // bits)
     codes = np.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, missing)])
     return np.moveaxis(_regrouped(codes, bits, 8), -1, axis)
+
+
+def packed_size(tensor: TensorType) -> int | None:
+    """The bytes of a tensor that is packed along its last axis, or None if its rows would not fill them."""
+    bits = bits_of(tensor.dtype)
+    fits = bits < 8 and tensor.shape and tensor.shape[-1] * bits % 8 == 0
+    return tensor.size * bits // 8 if fits else None
+
+
+def require_one_per_byte(values: Array) -> Array:
+    """Refuses bytes that hold more than one element of 4 or 6 bits, where the dtype is only a label.
+
+    Ignoring the high bits would leave half of a packed tensor unchecked.
+    """
+    if (bits := bits_of(values.dtype)) >= 8:
+        return values
+    # An int4 may be extended with its sign, as in an int8.
+    lowest = integer_range(values.dtype)[0] if is_integer(values.dtype) else 0
+    for _, index in row_major_pieces(values.shape, _PIECE_ELEMENTS):
+        codes = values[(*index, ...)].view(np.int8)
+        if (foreign := (codes < lowest) | (codes >= 2**bits)).any():
+            raise InputError(
+                f"the byte {int(codes[foreign][0]) & 0xFF:#04x} is not one {values.dtype.name}, which has "
+                f"{bits} bits; is this packed, or another dtype?"
+            )
+    return values
 
 
 def _packed_bits(dtype: DType) -> int:

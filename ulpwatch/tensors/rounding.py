@@ -50,6 +50,12 @@ def round_to(values: Array, dtype: DType) -> Array:
         return np.asarray(_round_narrow(widen(values), format_of(dtype)), dtype)
 
 
+def has_no_nearest(values: Array, dtype: DType) -> Array:
+    """Where `round_to` would give something unrelated: for a NaN in float4, or zero or less in e8m0."""
+    form = format_of(dtype)
+    return np.asarray(np.isnan(values) & (not form.has_nan) | (values.real <= 0) & (not form.is_signed))
+
+
 def flush_to_zero(values: Array, dtype: DType) -> Array:
     """Zeroes the values that are subnormal in `dtype`."""
     if is_integer(dtype):

@@ -172,7 +172,7 @@ def read_window(
 
 @reads.get("/results/{result_id:id}/tensors/{name}", **non_json_response("application/octet-stream"))
 def download_tensor(view: OutputDep, name: str, session: SessionDep, service: ServiceDep) -> Response:
-    """`actual`, `expected` or a regenerated input, as .npy (.safetensors for bfloat16 and float8)."""
+    """`actual`, `expected` or a regenerated input, as .npy (.safetensors for bfloat16 and smaller floats)."""
     if name in view.stored_ids:
         return tensor_response(name, service.store.checked_map(view.stored_ids[name]), session)
     return tensor_response(name, get_tensor(session, service.store, view, name), session)

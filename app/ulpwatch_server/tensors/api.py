@@ -60,7 +60,7 @@ async def upload_tensor(
     service: ServiceDep,
     project: InProject,
     dtype: Annotated[
-        DTypeName | None, Query(description="For raw bytes, text, or NumPy's files of bfloat16 or float8.")
+        DTypeName | None, Query(description="For raw bytes, text, or a .npy that does not record its dtype.")
     ] = None,
     shape: Annotated[str | None, Query(description="For raw bytes or text, such as `3,4`.")] = None,
     name: Annotated[str | None, Query(description="Keep only the tensor of this name.")] = None,
@@ -106,7 +106,7 @@ def has_tensor(tensor_id: str, project: InProject, session: SessionDep, service:
 
 @reads.get("/tensors/{tensor_id}", **non_json_response("application/octet-stream"))
 def download_upload(tensor_id: str, project: InProject, session: SessionDep, service: ServiceDep) -> Response:
-    """The tensor as .npy, or as .safetensors for bfloat16 and float8."""
+    """The tensor as .npy, or as .safetensors for bfloat16 and smaller floats."""
     _require_tensor(session, project, tensor_id)
     return tensor_response(tensor_id, service.store.checked_map(tensor_id), session)
 

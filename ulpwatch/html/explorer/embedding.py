@@ -28,7 +28,17 @@ from ulpwatch.jsonable import Json, jsonable
 from ulpwatch.report.model import Report
 from ulpwatch.report.summary import element_figures
 from ulpwatch.tensors.blocks import Block
-from ulpwatch.tensors.dtypes import Array, format_of, is_integer, parse_dtype, part_dtype, python_values
+from ulpwatch.tensors.dtypes import (
+    Array,
+    DType,
+    bits_of,
+    format_of,
+    is_integer,
+    is_unsigned,
+    parse_dtype,
+    part_dtype,
+    python_values,
+)
 from ulpwatch.tensors.layout import folded_shape
 
 PICTURE_SIZE = 1024
@@ -70,7 +80,7 @@ def make_embedding(
     data = {
         "shape": shape,
         "dtype": dtype.name,
-        "fraction_bits": None if is_integer(dtype) else format_of(dtype).fraction_bits,
+        "bit_fields": _bit_fields(part_dtype(dtype)),
         "whole": Plane.whole(shape),
         "largest": {name: report["stats"][name] for name in ("max_abs", "max_rel", "max_ulp")},
         "worst": [
@@ -208,8 +218,18 @@ def _error_texts(block: Block) -> list[str]:
     return [f"{error:.6g}" for error in np.where(block.same & ~block.finite, 0, block.difference).tolist()]
 
 
+def _bit_fields(dtype: DType) -> list[int]:
+    """The widths of a float's sign, exponent and fraction, or of an integer's bytes."""
+    bits = bits_of(dtype)
+    if is_integer(dtype):
+        return [min(bits, 8)] * dtype.itemsize
+    sign, fraction = 0 if is_unsigned(dtype) else 1, format_of(dtype).fraction_bits
+    return [width for width in (sign, bits - sign - fraction, fraction) if width]
+
+
 def _bit_texts(values: Array) -> list[str]:
     """Bit patterns in hexadecimal. A complex number has two words."""
-    size = part_dtype(values.dtype).itemsize
-    words = values.view(f"u{size}").reshape(values.size, -1).tolist()
-    return [" ".join(f"{word:0{2 * size}x}" for word in element) for element in words]
+    part = part_dtype(values.dtype)
+    digits = -(-bits_of(part) // 4)
+    words = values.view(f"u{part.itemsize}").reshape(values.size, -1).tolist()
+    return [" ".join(f"{word:0{digits}x}" for word in element) for element in words]

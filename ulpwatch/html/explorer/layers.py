@@ -18,7 +18,7 @@ from ulpwatch.rules import RULES
 from ulpwatch.rules.base import CheckContext, ElementRule, Rule
 from ulpwatch.scan.numpy_scan import absolute_severity, apply_rule
 from ulpwatch.tensors.blocks import Block, make_block
-from ulpwatch.tensors.dtypes import Array, DType, Shape, is_complex, parse_dtype
+from ulpwatch.tensors.dtypes import Array, DType, Shape, is_complex, parse_dtype, without_spare_bits
 from ulpwatch.tensors.layout import flat_piece, row_major_pieces
 
 # With larger blocks, half the time goes to the page faults of their temporaries.
@@ -139,9 +139,8 @@ class Elements:
         # A kernel can also overflow to the poison's very bits, and then the two cannot be told apart here.
         causes = {finding["cause"] for finding in self.report["findings"]}
         if "unwritten" in causes and "nonfinite" not in causes:
-            unwritten = wrong & (
-                bit_patterns(block.actual) == bit_patterns(poison(block.actual.dtype, True))[0]
-            )
+            start = without_spare_bits(poison(block.actual.dtype, True))
+            unwritten = wrong & (bit_patterns(block.actual) == bit_patterns(start)[0])
             marks[unwritten] = marks[unwritten] & REJECTED | UNWRITTEN
         return marks
 

@@ -11,6 +11,7 @@ from llvmlite import ir
 from ulpwatch.report.heatmap import HeatmapPainter
 from ulpwatch.report.stats import HISTOGRAM_BINS, Stats, WorstElements
 from ulpwatch.rules.base import ElementRule, ElementTally
+from ulpwatch.scan.compiled import COMPILED_FORMATS
 from ulpwatch.scan.compiled.codegen import Memory, Program
 from ulpwatch.scan.compiled.rules import JUDGE_PARAMETERS
 from ulpwatch.scan.compiled.scan_function import CHUNK, COLUMNS, SUMS, WIDE_CELL, CompiledCheck, compile_scan
@@ -24,7 +25,7 @@ from ulpwatch.scan.numpy_scan import (
 )
 from ulpwatch.tensors.blocks import Block
 from ulpwatch.tensors.compared import ComparedTensors
-from ulpwatch.tensors.dtypes import FORMATS, Array, dtype_of, widen
+from ulpwatch.tensors.dtypes import Array, dtype_of, widen
 from ulpwatch.tensors.layout import flat_piece
 
 _FLOAT64 = np.dtype(np.float64)
@@ -52,8 +53,11 @@ class CompiledMeasurer(Measurer):
             tests.append(CompiledCheck(judge, float(rule.limit) if rule.limit in (0, 1) else None))
         self.needs = ("noise",) if any(test.judge == "auto" for test in tests) else ()
         reference = dtype_of(compared.expected)
-        self._widens = reference not in FORMATS
-        forms = FORMATS[dtype_of(compared.actual)], FORMATS[_FLOAT64 if self._widens else reference]
+        self._widens = reference not in COMPILED_FORMATS
+        forms = (
+            COMPILED_FORMATS[dtype_of(compared.actual)],
+            COMPILED_FORMATS[_FLOAT64 if self._widens else reference],
+        )
         self._function = compile_scan(forms, tuple(tests))
         self._buffers = threading.local()
 

@@ -11,8 +11,11 @@ from ulpwatch.errors import InputError, within
 from ulpwatch.limits import MAX_DIRECTORY_BYTES, MAX_TENSORS_PER_FILE
 from ulpwatch.tensors.dtypes import Array, DType, Shape, parse_dtype
 from ulpwatch.tensors.layout import TensorType, check_shape
+from ulpwatch.tensors.packing import packed_size, require_one_per_byte, unpack
 
 _SPOOLED_FROM_BYTES = 2**24
+# A whole number of elements of 4 bits, and of 6.
+_PACKED_PIECE_BYTES = 3 * 2**18
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,30 @@ def view_as(content: Array, tensor: TensorType, order: Literal["C", "F"] = "C") 
         )
     if tensor.size == 0:
         return np.empty(tensor.shape, tensor.dtype)
-    return content.view(tensor.dtype).reshape(tensor.shape, order=order)
+    return require_one_per_byte(content.view(tensor.dtype)).reshape(tensor.shape, order=order)
+
+
+def packed_entry(content: Array, tensor: TensorType) -> TensorEntry:
+    """A row-major tensor whose elements of 4 or 6 bits follow each other without gaps."""
+
+    def read() -> Array:
+        starts = range(0, content.size, _PACKED_PIECE_BYTES)
+        pieces = (unpack(content[at : at + _PACKED_PIECE_BYTES], tensor.dtype).tobytes() for at in starts)
+        return view_as(join_pieces(pieces, tensor.nbytes), tensor)
+
+    return TensorEntry(read, tensor.nbytes)
+
+
+def raw_entry(content: Array, tensor: TensorType) -> TensorEntry:
+    """The size tells whether elements of 4 or 6 bits are packed."""
+    packed = packed_size(tensor)
+    if content.size == packed:
+        return packed_entry(content, tensor)
+    if packed and content.size != tensor.nbytes:
+        raise InputError(
+            f"{tensor} takes {tensor.nbytes} bytes, or {packed} packed, but the file holds {content.size}"
+        )
+    return TensorEntry(lambda: view_as(content, tensor))
 
 
 def join_pieces(pieces: Iterable[bytes], size: int) -> Array:

@@ -25,7 +25,7 @@ from ulpwatch.tensors.layout import TensorType
 
 NPY_MAGIC = b"\x93NUMPY"
 _MAX_HEADER = 2**16
-# What np.save writes for bfloat16 and float8, whose names it does not know.
+# What np.save writes for the dtypes of ml_dtypes, whose names it does not know.
 _UNNAMED_DTYPE_BYTES = {"<V1": 1, "|V1": 1, "<f1": 1, "<V2": 2, "|V2": 2}
 
 _END_RECORD = b"PK\x05\x06"
@@ -40,7 +40,7 @@ _PIECE_BYTES = 2**20
 
 
 def read_npy(content: Array, given: DType | None) -> Array:
-    """The array in a .npy file's bytes. `given` is the user's dtype, for bfloat16 and float8."""
+    """The array in a .npy file's bytes. `given` is the user's dtype, for a file that does not record one."""
     # NumPy's own header reader stops at the `<f1` that np.save writes for float8_e5m2.
     head = content[:12].tobytes()
     if not head.startswith(NPY_MAGIC):
@@ -90,7 +90,7 @@ def _npy_dtype(descr: Any, given: DType | None) -> DType:
         # ml_dtypes gives the kind `f` to this float8 alone.
         only = "float8_e5m2" if descr == "<f1" else None
         if given is None or given.itemsize != width or only not in (None, given.name):
-            likely = only or ("bfloat16" if width == 2 else "float8_e4m3fn or another float8")
+            likely = only or ("bfloat16" if width == 2 else "float8_e4m3fn, float4_e2m1fn, int4 or the like")
             raise InputError(
                 f"np.save did not record this {width}-byte dtype; give it with --dtype ({likely})"
             )

@@ -18,7 +18,7 @@ from ulpwatch.errors import InputError
 from ulpwatch.limits import MAX_TEXT_BYTES, MAX_TEXT_LINES, MAX_TEXT_VALUES
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, DType, Shape, integer_range, is_integer, widen
 from ulpwatch.tensors.layout import folded_shape
-from ulpwatch.tensors.rounding import round_to, spacing
+from ulpwatch.tensors.rounding import has_no_nearest, round_to, spacing
 
 _PIECE_BYTES = 2**20
 _IS_WORD_BYTE = bytes(32 < byte < 127 and byte not in b",;" for byte in range(256))
@@ -320,6 +320,8 @@ def _integers(table: Table, dtype: DType) -> Array:
 
 def _floats(table: Table, dtype: DType) -> Array:
     values, form = table.values, FORMATS[dtype]
+    if (foreign := has_no_nearest(values, dtype)).any():
+        raise table.error_at(int(foreign.argmax()), f"is not a value of {dtype.name}")
     with np.errstate(all="ignore"):
         tensor = values if dtype == _FLOAT64 else round_to(_undo_false_ties(table, dtype), dtype)
         top_step = float(spacing(np.array(form.largest), form))
