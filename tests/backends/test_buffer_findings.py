@@ -20,6 +20,7 @@ def constants(a, b):
 @pytest.mark.parametrize("mode", ["strict", "compat"])
 def test_a_skipped_row_is_unwritten_in_any_dtype(mode):
     dtypes = ["float16", "bfloat16", "float64", "complex64", "float8_e5m2", "float8_e4m3fn", "int8", "uint8"]
+    dtypes += ["float8_e8m0fnu", "float6_e2m3fn", "float4_e2m1fn", "int4"]
     cases = [python_case(SKIPS_A_ROW, x, dtype=x, inputs=constants(1, 2), guard_mode=mode) for x in dtypes]
     for result in run_all(*cases):
         assert found(result)[0] == ("unwritten", "The kernel never wrote 7 of 35 elements.")
@@ -36,6 +37,27 @@ def test_a_result_that_equals_the_poison_is_not_unwritten(mode, dtype, value):
     result = run_one(python_case(source, dtype=dtype, inputs=constants(1, 2), guard_mode=mode))
     assert result["status"] == "failed"
     assert not {"unwritten", "reads_output"} & set(causes(found(result)))
+
+
+def test_bytes_of_4_bits_pass_whatever_their_spare_bits_unless_they_were_never_written():
+    def copying(name, dtype, value, statement):
+        source = f"void f(signed char *x, signed char *out) {{ for (int i = 0; i < 4; i++) {statement}; }}"
+        kernel = {"backend": "c", "source": source, "entry": "f", "args": ["x", "out"]}
+        inputs = {"x": {"values": [value] * 4}}
+        return {"name": name, "op": "cont", "dtype": dtype, "inputs": inputs, "kernel": kernel}
+
+    results = run_all(
+        copying("spare", "float4_e2m1fn", 1.5, "out[i] = x[i] | 0x50"),
+        copying("extended", "int4", -3, "out[i] = -3"),
+        copying("poison", "float4_e2m1fn", -6, "out[i] = 0xBF"),
+        copying("sign in bit 7", "float4_e2m1fn", -1.5, "out[i] = x[i] & 7 | 0x80"),
+        copying("idle", "float4_e2m1fn", -6, "if (i) out[i] = x[i]"),
+        copying("idle integers", "uint4", 5, "if (i) out[i] = x[i]"),
+    )
+    assert [result["status"] for result in results] == ["passed"] * 3 + ["failed"] * 3
+    assert {found(result)[0] for result in results[-2:]} == {
+        ("unwritten", "The kernel never wrote 1 of 4 elements.")
+    }
 
 
 def test_an_overflow_beside_unwritten_elements_is_counted_apart():

@@ -27,6 +27,7 @@ from ulpwatch.html.explorer.layers import (
 )
 from ulpwatch.html.explorer.planes import Plane
 from ulpwatch.tensors.dtypes import DTYPES
+from ulpwatch.tensors.rounding import round_to
 from ulpwatch_server.results.explorer_writer import tensor_ids_of
 from ulpwatch_server.storage.store import TensorStore
 
@@ -87,8 +88,8 @@ def test_up_to_2_to_the_26_no_tile_reads_more_than_the_limit(down, across, extra
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_dtype_is_measured(dtype):
-    expected = np.array([1, 1, 0]).astype(DTYPES[dtype])
-    actual = np.array([1, 0, 0]).astype(DTYPES[dtype])
+    expected = round_to(np.array([1.0, 1, 0]), DTYPES[dtype])
+    actual = round_to(np.array([1.0, 0, 0]), DTYPES[dtype])
     found = elements(actual, expected, [{"rule": "exact"}])
     layers = found.measure(np.arange(3), layer_names(VIEWS))
     assert (layers["marks"].tolist(), layers["signed"].tolist()) == ([0, REJECTED, 0], [0, -1, 0])

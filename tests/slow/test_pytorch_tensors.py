@@ -7,12 +7,12 @@ import pytest
 
 import ulpwatch
 from ulpwatch.tensors.convert import as_array
-from ulpwatch.tensors.dtypes import DTYPES, widen
+from ulpwatch.tensors.dtypes import DTYPES, bits_of, widen
 
 
-@pytest.mark.parametrize("name", DTYPES)
+@pytest.mark.parametrize("name", [name for name, dtype in DTYPES.items() if bits_of(dtype) >= 8])
 def test_dlpack_brings_every_dtype_with_its_strides(torch, name):
-    values = np.array([[0, 1, 2], [3, 4, 6]])
+    values = np.array([[0 if name != "float8_e8m0fnu" else 8, 1, 2], [3, 4, 6]])
     array = as_array(torch.tensor(values).to(getattr(torch, name)).T)
     assert array.dtype == DTYPES[name]
     np.testing.assert_array_equal(widen(array), widen(values.T.astype(DTYPES[name])))
@@ -54,3 +54,27 @@ def test_a_saved_tensor_is_refused_with_advice(torch, tmp_path):
     torch.save(torch.ones(3), tmp_path / "tensor")
     with pytest.raises(ulpwatch.InputError, match=r"never loaded.*save_file"):
         ulpwatch.load(tmp_path / "tensor")
+
+
+def test_a_tensor_that_only_wraps_others_is_refused(torch):
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), options=None):
+            return args[0]
+
+    with pytest.raises(ulpwatch.InputError, match="no memory of its own"):
+        ulpwatch.compare(torch.Tensor._make_wrapper_subclass(Wrapper, (4,)), np.zeros(4))
+
+
+def test_every_stream_of_the_tensors_own_device_ends_before_it_is_copied(torch, monkeypatch):
+    memory = torch.zeros(3)
+
+    class OnSecondGpu(torch.Tensor):
+        device = torch.device("cuda", 1)
+
+        def cpu(self):
+            return self.as_subclass(torch.Tensor).clone()
+
+    # A kernel on a side stream writes its result only when its device is waited for.
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: memory.fill_(device.index))
+    assert as_array(memory.as_subclass(OnSecondGpu)).tolist() == [1, 1, 1]

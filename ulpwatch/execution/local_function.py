@@ -299,7 +299,11 @@ def _require_same_names(actual: Collection[str], returned: Collection[str]) -> N
 def _copy(tensor: Any, array: Array | None = None, detach: bool = True) -> Any:
     """A copy with the same strides, since a kernel may be wrong only for those."""
     if is_torch(tensor):
+        import torch
+
         source = tensor.detach() if detach else tensor
+        if str(source.dtype) in ("torch.int4", "torch.uint4"):  # PyTorch cannot copy these
+            return _copy(source.view(torch.uint8)).view(source.dtype)
         if 0 in source.stride() and source.numel():
             distinct = source[tuple(slice(1 if stride == 0 else None) for stride in source.stride())]
             return _copy(distinct, detach=detach).expand(source.shape)

@@ -38,7 +38,7 @@ def as_array(tensor: object) -> Array:
     """Accepts an array, anything with DLPack, a number or nested lists of numbers."""
     try:
         array = _on_host(tensor)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"cannot read this {type(tensor).__name__} as a tensor: {error}") from error
     if array.dtype.kind in "OUS":
         raise InputError(f"expected a tensor of numbers, got {tensor!r:.60}")
@@ -99,6 +99,15 @@ def _on_host(tensor: Any) -> Array:
 
 
 def _from_torch(tensor: Any) -> Array:
+    if tensor.layout == sys.modules["torch"].strided:
+        try:
+            tensor.untyped_storage().data_ptr()
+        except RuntimeError:
+            # DLPack would export a null pointer, which NumPy reads as uninitialised memory.
+            raise InputError(
+                "it has no memory of its own; pass the tensors that it wraps, or the result of "
+                "dequantize() or full_tensor()"
+            ) from None
     name = str(tensor.dtype).removeprefix("torch.")
     if name not in (_TORCH_FLOAT4, "int4", "uint4"):
         return _from_dlpack(tensor)

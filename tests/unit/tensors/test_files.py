@@ -7,7 +7,7 @@ import safetensors.numpy
 
 import ulpwatch
 from tests.server import npy
-from ulpwatch.tensors.dtypes import DTYPES
+from ulpwatch.tensors.dtypes import DTYPES, bits_of
 from ulpwatch.tensors.identity import tensor_id
 from ulpwatch.tensors.layout import parse_shape
 
@@ -28,7 +28,8 @@ def load(tmp_path):
 def test_every_dtype_loads_alike_from_every_format(load, name):
     tensor = VALUES.astype(DTYPES[name])
     files = [tensor.tobytes(), npy(tensor), npy(np.asfortranarray(tensor))]
-    files += [] if name == "complex128" else [safetensors.numpy.save({"x": tensor})]
+    if name != "complex128" and bits_of(tensor.dtype) >= 8:
+        files.append(safetensors.numpy.save({"x": tensor}))
     assert {tensor_id(load(content, dtype=name, shape=(3, 4))) for content in files} == {tensor_id(tensor)}
 
 

@@ -5,9 +5,11 @@ from ulpwatch.tensors.dtypes import FORMATS, widen
 from ulpwatch.tensors.rounding import round_to
 
 
-@pytest.mark.parametrize("dtype", [dtype for dtype in FORMATS if dtype.itemsize <= 2], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [x for x, form in FORMATS.items() if form.bits <= 16 and form.is_signed], ids=str
+)
 def test_rounding_goes_to_the_nearest_value_and_ties_to_even(dtype):
-    patterns = np.arange(256**dtype.itemsize // 2, dtype=f"u{dtype.itemsize}")
+    patterns = np.arange(2 ** (FORMATS[dtype].bits - 1), dtype=f"u{dtype.itemsize}")
     values = widen(patterns.view(dtype))
     values = values[np.isfinite(values)]
     lower, upper = values[:-1], values[1:]
