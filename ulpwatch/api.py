@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError, within
 from ulpwatch.execution.check import CheckedOutput, CheckedOutputs, check_output, combined_report, part_names
+from ulpwatch.execution.quantiser_check import by_output_name, check_op_outputs
 from ulpwatch.ops import bind_op, parse_op
 from ulpwatch.ops.base import Op
 from ulpwatch.plan import Operand, OutputPlan, Plan, bind_outputs
@@ -322,6 +323,7 @@ def check_op(
     selection: Selection,
 ) -> CheckedOutputs:
     """Plans and checks one call of an op, whose outputs are `actuals`."""
+    actuals = by_output_name(op, actuals)
     if "out" not in actuals:
         raise InputError("the main output must be there, as `out`", "actual")
     tensors = {name: as_field_array("actual", actual) for name, actual in actuals.items()}
@@ -337,7 +339,7 @@ def check_op(
         rules = resolve_checks(checks, CheckContext(operand.type.dtype, bound_op))
         outputs[name] = OutputPlan(operand, bound_op, rules)
     plan = Plan(inputs=operands, outputs=outputs, selection=selection)
-    return {name: check_output(plan, output, tensors[name], inputs) for name, output in outputs.items()}
+    return check_op_outputs(plan, tensors, inputs)
 
 
 def _compare_member(member: Member, checks: Checks | None, selection: Selection) -> Comparison:

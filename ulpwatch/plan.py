@@ -11,6 +11,7 @@ from typing import Self
 from ulpwatch.errors import InputError, unknown
 from ulpwatch.ops import bind_op
 from ulpwatch.ops.base import BoundOp
+from ulpwatch.ops.quantize import Quantize, bind_quantize
 from ulpwatch.rules.base import Rule
 from ulpwatch.scan.sampling import Selection
 from ulpwatch.tensors.dtypes import Array
@@ -65,4 +66,4 @@ def bind_outputs(main: BoundOp, names: Iterable[str]) -> dict[str, BoundOp]:
             bound_ops[name] = bind_op(further[name], main.types, main.precision)
         elif name != "out":
             raise InputError(unknown(f"{main.op.name} output", name, ["out", *further]))
-    return bound_ops
+    return bind_quantize(main, main.op, bound_ops) if isinstance(main.op, Quantize) else bound_ops

@@ -8,6 +8,7 @@ import numpy as np
 
 from ulpwatch.diagnose.causes import positions, values
 from ulpwatch.diagnose.causes.misplaced import find_mirrored, find_misplaced
+from ulpwatch.diagnose.causes.packing import find_repacked
 from ulpwatch.diagnose.causes.positions import ErrorMask
 from ulpwatch.diagnose.causes.values import value_hypotheses
 from ulpwatch.diagnose.failure import Elements, Failure
@@ -16,6 +17,7 @@ from ulpwatch.diagnose.op_causes.families import family_of, op_hypotheses, other
 from ulpwatch.diagnose.op_causes.intermediates import find_overflow, narrowed_intermediates
 from ulpwatch.diagnose.op_causes.overruns import low_rank_errors, unknown_terms
 from ulpwatch.diagnose.op_causes.precision import PrecisionAnalysis
+from ulpwatch.diagnose.op_causes.scales import scale_hypotheses
 from ulpwatch.diagnose.op_slice import OpSlice, OpWithInputs, slice_op
 from ulpwatch.diagnose.wording import counted, finding, format_number
 from ulpwatch.ops.attention import Attention
@@ -23,7 +25,7 @@ from ulpwatch.ops.base import Op
 from ulpwatch.ops.normalisation import Softmax
 from ulpwatch.ops.rope import Rope
 from ulpwatch.reference import OpCall
-from ulpwatch.report.model import Finding
+from ulpwatch.report.model import Finding, Report
 from ulpwatch.tensors.dtypes import is_complex
 
 Pattern = Callable[[ErrorMask], Finding | None]
@@ -45,11 +47,13 @@ def diagnose(failure: Failure, op_call: OpCall | None, explain: Explain | None =
     if not failure.actual.size:
         return [Finding("unknown", "The tensors are empty, so there is no error to explain.")]
     with np.errstate(all="ignore"):
+        if repacked := find_repacked(failure):
+            return [repacked]
         found = _ranked_findings(failure, _analyse_op(failure, op_call), explain)
         if not any(found) and failure.rules and "noise" not in failure.reference.aux_tensors:
             # A rule that is too tight also rejects correct elements, which hide the fault's own.
             found = _ranked_findings(replace(failure, only_gross=True), None, None)
-    return [entry for entry in found if entry] or [_unknown(failure)]
+    return [entry for entry in found if entry] or [unknown_cause(failure.report)]
 
 
 def _ranked_findings(
@@ -72,7 +76,7 @@ def _ranked_findings(
     causes = {found.cause for found in observed if found}
     if explain and causes == {"tile"} and _resembles_widely(elements):
         # A function's masks and loops shape its errors, so a wrong formula too may spare whole blocks.
-        return [_unknown(failure), *observed]
+        return [unknown_cause(failure.report), *observed]
     # A narrow accumulator may spoil only the few sums that grow large.
     if analysis and causes <= {"nonfinite", "tile", "sparse"} and (narrow := analysis.emulated()):
         return [nonfinite, narrow]
@@ -136,7 +140,10 @@ def _best_hypothesis(
     if analysis and not _is_uninformative(analysis.op_slice.elements):
         op_slice = analysis.op_slice
         narrow = chain(analysis.operands, narrowed_intermediates(op_slice, analysis.intermediates))
-        of_op = likeliest(op_slice.elements, chain(op_hypotheses(op_slice, analysis.family), narrow))
+        faults = chain(
+            op_hypotheses(op_slice, analysis.family), scale_hypotheses(op_slice, analysis.op_call.stored)
+        )
+        of_op = likeliest(op_slice.elements, chain(faults, narrow))
         # A narrow sum that stops growing leaves what looks like a factor, or like lost terms.
         if any(found and found.cause in ("scaled", "offset", "missing_term") for found in (best, of_op)):
             of_op = likeliest(op_slice.elements, chain([of_op] if of_op else [], analysis.accumulators))
@@ -204,8 +211,7 @@ def _spatial_pattern(failure: Failure) -> tuple[Pattern | None, Finding | None]:
     return None, None
 
 
-def _unknown(failure: Failure) -> Finding:
-    report = failure.report
+def unknown_cause(report: Report) -> Finding:
     rejected = max(check.failures or 0 for check in report.checks)
     total = counted(report.stats.count, "element")
     facts = f"{rejected:,} of {total} rejected" if rejected else f"a test of all {total} failed"

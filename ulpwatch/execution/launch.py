@@ -30,6 +30,7 @@ from ulpwatch.execution.check import CheckedOutput, CheckedOutputs, announce_fai
 from ulpwatch.execution.function_check import check_function, check_upstream_layouts, derives_tolerance
 from ulpwatch.execution.kernels.runner import KernelHost, KernelRunner, Trace
 from ulpwatch.execution.own_reference import OwnReference
+from ulpwatch.execution.quantiser_check import check_op_outputs
 from ulpwatch.guards import FlushSide, UnwrittenCounts, count_unwritten
 from ulpwatch.kernel_calls import gradient_name
 from ulpwatch.progress import progress
@@ -65,6 +66,8 @@ def check_outputs(
         if case.traces and (case.backward or derives_tolerance(plan)):
             return check_function(plan, own, actuals, case.precision, given)
         expected = own.outputs()
+    if not expected:
+        return check_op_outputs(plan, actuals, inputs)
     references = {name: Reference(x, plan.outputs[name].rules, given) for name, x in expected.items()}
     return {
         name: check_output(plan, output, actuals[name], inputs, references.get(name))

@@ -15,6 +15,7 @@ from ulpwatch.ops.gemm import Gemm
 from ulpwatch.ops.matmul import Matmul, MulMat, MulMatId
 from ulpwatch.ops.movement import Cont, GetRows, PadReflect1d, SetRows
 from ulpwatch.ops.normalisation import LayerNorm, RmsNorm, SoftMax, Softmax
+from ulpwatch.ops.quantize import Quantize
 from ulpwatch.ops.reductions import Mean, Prod, Sum, SumRows
 from ulpwatch.ops.rope import Rope
 from ulpwatch.ops.scaled_matmul import ScaledMatmul
@@ -25,6 +26,7 @@ _BUILT_IN: list[type[Op]] = [
     Matmul,
     Gemm,
     ScaledMatmul,
+    Quantize,
     MulMat,
     MulMatId,
     Conv2d,

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import AfterValidator, StrictInt
 
 from ulpwatch.errors import InputError
-from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Shape, bits_of, widen
+from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Shape, bits_of, dtype_of, widen
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tensors.packing import unpack
 from ulpwatch.validation import AnyCase
@@ -200,6 +200,11 @@ def scale_dtype_of(stored: DType, declared: str | None) -> DType:
             'uint8 scales need the param scale_dtype to say what their bytes are, such as "float8_e8m0fnu"'
         )
     return DTYPES[declared] if declared and stored in (np.uint8, np.int8) else stored
+
+
+def as_scales(stored: Array, declared: str | None) -> Array:
+    dtype = scale_dtype_of(dtype_of(stored), declared)
+    return stored if dtype == dtype_of(stored) else stored.view(dtype)
 
 
 def swizzled_size(rows: int, columns: int) -> int:

@@ -20,6 +20,7 @@ from ulpwatch.ops.block_formats import (
     ScaleLayout,
     ScaleName,
     Words,
+    as_scales,
     check_swizzled,
     grid_of,
     infer_block,
@@ -275,8 +276,7 @@ class ScaledMatmul(BudgetedOp):
         return replace(words, axis=-3 - K_AXES[name]) if is_packed else None
 
     def _plain_scale(self, name: str, scale: Array, grid: Shape) -> Array:
-        if (dtype := scale_dtype_of(dtype_of(scale), self.scale_dtype)) != dtype_of(scale):
-            scale = scale.view(dtype)
+        scale = as_scales(scale, self.scale_dtype)
         if not self.is_swizzled(name):
             return scale.reshape(_as_matrix(name, scale.shape))
         lines = unswizzled(scale, _lines_first(name, grid))

@@ -73,3 +73,32 @@ def w4_kernel(a, b, b_scale, b_zero, way="marlin"):
         "stepwise": half(half(q * s) - half(z * s)),
     }[way]
     return (x @ weights).astype(a.dtype)
+
+
+def limits(dtype):
+    is_float = np.dtype(dtype).name.startswith("float")
+    info = ml_dtypes.finfo(dtype) if is_float else ml_dtypes.iinfo(dtype)
+    return f32(info.min), f32(info.max), is_float
+
+
+def quantise(x, dtype, block=32, recipe="absmax", scale_dtype=f32, scales=None, used=None, rounding=np.rint):
+    """Along the last axis. `scales` changes the scales, and `used` only those that x is divided by."""
+    low, high, is_float = limits(dtype)
+    x = x.astype(f32)
+    blocks = np.pad(x, ((0, 0), (0, -x.shape[1] % block))).reshape(len(x), -1, block)
+    least, most = np.minimum(blocks.min(-1), 0), np.maximum(blocks.max(-1), 0)
+    size = np.maximum(np.maximum(most, -least), f32(1e-30))
+    scale = {
+        "absmax": size / high,
+        "minmax": np.maximum(most - least, f32(1e-30)) / (high - low),
+        "floor": np.exp2(np.floor(np.log2(size)) - np.floor(np.log2(high))),
+    }[recipe]
+    scale = (scales(scale) if scales else scale).astype(scale_dtype)
+    zero = np.clip(low - np.rint(least / scale.astype(f32)), low, high) if recipe == "minmax" else 0 * least
+    ratio = x * (1 / spread(used(scale.astype(f32)) if used else scale, (1, block), x.shape))
+    step = np.ones(x.shape, f32)
+    if is_float:
+        info = ml_dtypes.finfo(dtype)
+        step = np.exp2(np.floor(np.log2(np.maximum(np.abs(ratio), f32(info.tiny)))) - info.nmant)
+    out = np.clip(rounding(ratio / step) * step + spread(zero, (1, block), x.shape), low, high).astype(dtype)
+    return {"out": out, "scale": scale} | ({"zero": zero.astype(dtype)} if recipe == "minmax" else {})
