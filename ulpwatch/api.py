@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
+from ulpwatch.error_model.hardware import hardware_of
 from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError, within
 from ulpwatch.execution.check import CheckedOutput, CheckedOutputs, check_output, combined_report, part_names
@@ -127,7 +128,8 @@ def verify(
         actual: The kernel's output. For an op with further outputs, a dict that has the main one as `out`.
             For a function, what it returns. For a group, a list with an entry for each problem.
         params: The op's parameters, such as `{"eps": 1e-6}`.
-        precision: The arithmetic that the kernel declares, such as `{"accumulate": "float16"}`.
+        precision: The arithmetic that the kernel declares, such as `{"accumulate": "float16"}`. Its
+            `hardware` is by default the device that holds the output, or else an input.
         checks: The rules that must all pass. By default `auto`, which derives the tolerance.
         selection: `elements_to_validate`, `print_valids` and `print_max`, as in Tensile.
 
@@ -139,7 +141,8 @@ def verify(
         InputError: An argument is invalid, or the tensors do not fit the op.
     """
     parsed = op if callable(op) else parse_op(op, {} if params is None else params)
-    declared_precision, selected = parse_precision(precision), Selection.parse(selection)
+    declared_precision = parse_precision(precision).on(hardware_of(actual, inputs))
+    selected = Selection.parse(selection)
 
     def verify_one(inputs: object, actual: object) -> Comparison:
         if not isinstance(parsed, Op):
@@ -201,6 +204,7 @@ def verify_kernel(
     call = call_kernel(kernel, arguments)
     left = arguments.arrays | call.changed
     actuals = call.outputs or ({"out": left[op.destination]} if op.destination in left else {})
+    declared_precision = declared_precision.on(call.hardware)
     checked = check_op(op, arguments.arrays, actuals, declared_precision, checks, selected)
     checked = with_modified_inputs(checked, [name for name in call.changed if name != op.destination])
     parts = _by_part(checked)

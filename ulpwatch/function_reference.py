@@ -1,7 +1,6 @@
 """A user's function as a reference: what a check asks of one, and the answers from this process."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -10,7 +9,7 @@ import numpy as np
 from ulpwatch.error_model.precision import Arithmetic, Precision
 from ulpwatch.error_model.spread import Spread
 from ulpwatch.ops.base import sanitise_noise
-from ulpwatch.tensors.dtypes import DTYPES, Array, Shape, Tensors, dtype_of, format_of, is_integer
+from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Shape, Tensors, dtype_of, format_of, is_integer
 from ulpwatch.tensors.layout import folded_shape
 from ulpwatch.tracing.function import Estimate, TracedFunction
 
@@ -41,10 +40,10 @@ class FunctionReference(Protocol):
 
 
 class LocalReference:
-    """`upstream` names the inputs that are upstream gradients. `on_cpu` says where the kernel ran."""
+    """`upstream` names the inputs that are upstream gradients."""
 
-    def __init__(self, function: TracedFunction, upstream: Collection[str], on_cpu: bool) -> None:
-        self._function, self._upstream, self._on_cpu = function, upstream, on_cpu
+    def __init__(self, function: TracedFunction, upstream: Collection[str]) -> None:
+        self._function, self._upstream = function, upstream
 
     def shape_of(self, name: str) -> Shape:
         return tuple(self._function.outputs[name].shape)
@@ -54,8 +53,9 @@ class LocalReference:
         function.require_reproducible()
         floats = [dtype_of(x) for x in actuals.values() if not is_integer(x.dtype)]
         narrowest = min(floats, key=lambda dtype: format_of(dtype).bits, default=DTYPES["int64"])
-        arithmetic = Arithmetic.derive(precision, [dtype_of(x) for x in function.inputs.values()], narrowest)
-        outputs = function.estimate(actuals, replace(arithmetic, on_cpu=self._on_cpu), samples)
+        dtypes = [dtype_of(x) for x in function.inputs.values()]
+        arithmetic = Arithmetic.derive(precision, dtypes, narrowest, _operands(dtypes + function.casts))
+        outputs = function.estimate(actuals, arithmetic, samples)
         return Estimates(outputs, function.has_choices, function.has_sums, function.caveat if samples else "")
 
     def explain(self, name: str, elements: "Elements") -> "Hypothesis | None":
@@ -67,6 +67,19 @@ class LocalReference:
         from ulpwatch.diagnose.mutations import MutationSearch
 
         return MutationSearch(self._function, self._upstream)
+
+
+def _operands(dtypes: list[DType]) -> list[DType]:
+    """What a kernel's matrix products are taken to multiply, of the dtypes that its reference has.
+
+    The reference widens its operands first, so this is the narrowest dtype, and float8 only if two have it.
+    """
+    floats = sorted((x for x in dtypes if not is_integer(x)), key=lambda x: format_of(x).bits)
+    # A scale in e8m0 is no operand.
+    floats = [x for x in floats if format_of(x).fraction_bits]
+    if floats and format_of(floats[0]).bits <= 8:
+        return floats[:2] if format_of(floats[:2][-1]).bits <= 16 else [DTYPES["bfloat16"]]
+    return floats[:1]
 
 
 def blank_estimate_arrays(shape: Shape) -> dict[str, Array]:

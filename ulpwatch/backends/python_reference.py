@@ -38,7 +38,7 @@ class TracingServer:
         try:
             if self._latest is None or self._latest[0] != request["check"]:
                 self._latest = None
-                self._latest = request["check"], self._traced(call, request["on_cpu"])
+                self._latest = request["check"], self._traced(call)
             reference = self._latest[1]
             answer = (_explain if "explain" in request else _estimate)(reference, call, request)
         except UnmodelledError as error:
@@ -46,7 +46,7 @@ class TracingServer:
         encoded = np.frombuffer(json.dumps(answer).encode(), np.uint8)
         view(call, ANSWER)[: encoded.size] = encoded
 
-    def _traced(self, call: Call, on_cpu: bool) -> LocalReference:
+    def _traced(self, call: Call) -> LocalReference:
         own = call._replace(buffers={name: x for name, x in call.buffers.items() if ":" not in name})
         backward = call.backward or {"of": [], "outputs": []}
         forward = own.without_gradients()
@@ -59,7 +59,7 @@ class TracingServer:
 
         whole = with_backward(function, backward["of"], backward["outputs"]) if call.backward else function
         traced = TracedFunction(whole, inputs, self._framework, backward["of"], self._source)
-        return LocalReference(traced, [gradient_name(name) for name in backward["outputs"]], on_cpu)
+        return LocalReference(traced, [gradient_name(name) for name in backward["outputs"]])
 
 
 def _estimate(reference: LocalReference, call: Call, request: Json) -> Json:

@@ -10,8 +10,9 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from ulpwatch.error_model.budget import Budget, ErrorSize, correlated_share
-from ulpwatch.error_model.precision import Arithmetic
+from ulpwatch.error_model.precision import Arithmetic, rounding_error
 from ulpwatch.error_model.sums import drift_bound, partial_sum_size, squared, unit_scale
+from ulpwatch.error_model.truncation import unit_noise
 from ulpwatch.tensors.dtypes import Array, is_complex
 from ulpwatch.tensors.parallel import Slicer, map_pieces, parallel_map
 
@@ -24,6 +25,8 @@ _SCALED_MAXIMUM = 2.0**12
 _QUANTILES = np.array([1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2])
 # This many rows of partial sums stay in the cache, and are still enough for BLAS to run at full speed.
 _STRIP_ROWS = 512
+# How much Winograd's F(6x6, 3x3) and F(4x4, 3x3) magnify a rounding, at the worst place in a tile.
+_WINOGRAD_6, _WINOGRAD_4 = 100, 40
 
 
 def product_budget(
@@ -39,7 +42,46 @@ def product_budget(
     rows, columns = parallel_map(lambda lines: _Operand(lines, arithmetic.u), (a, b.mT), min(a.size, b.size))
     product = _ProductModel(rows, columns, arithmetic, start if np.any(start) else 0.0, unscaled)
     parts = map_pieces(np.broadcast_shapes(product.norm.shape, np.shape(product.start)), product.parts)
-    return Budget(**parts, arithmetic=product.length * arithmetic.underflow / 2)
+    budget = Budget(**parts, arithmetic=product.length * arithmetic.underflow / 2)
+    return budget + _subnormal_operands(a, b, arithmetic, unscaled)
+
+
+def winograd_budget(size: ErrorSize, length: ErrorSize, arithmetic: Arithmetic) -> Budget:
+    """What Winograd's transforms add to a convolution of `length` terms, if that algorithm is declared.
+
+    Each output gets the errors of its whole tile, so `size` is that of the largest sum near it.
+    """
+    if not arithmetic.winograd:
+        return Budget()
+    # The transformed tiles are stored as the inputs are. Narrow kernels stop at tiles of 4 x 4 outputs.
+    narrow = arithmetic.operand_error or (
+        arithmetic.intermediate.unit_roundoff if arithmetic.intermediate else 0
+    )
+    own = arithmetic.u * _WINOGRAD_6 * np.sqrt(1 + np.asarray(length) / 200)
+    return Budget(winograd=(own + narrow * _WINOGRAD_4) * size)
+
+
+def _subnormal_operands(a: Array, b: Array, arithmetic: Arithmetic, unscaled: bool) -> Budget:
+    """The error of operands that a unit flushes to zero, or that lose bits on being narrowed to float16."""
+    flushes = arithmetic.unit and arithmetic.unit.flushes
+    forms = [x for x in arithmetic.operands if x.bits == 16 and (flushes or arithmetic.operand_error)]
+    if not forms:
+        return Budget()
+    form = max(forms, key=lambda x: x.min_exponent)
+
+    def change(values: Array) -> Array:
+        small = np.where(np.abs(values) < form.smallest_normal, values, 0.0)
+        if flushes or is_complex(values.dtype):
+            return -small
+        return rounding_error(small, form)
+
+    left, right = change(a), change(b)
+    if not (left.any() or right.any()):
+        return Budget()
+    if not unscaled:
+        # A factor that is folded into an operand changes which of its values are subnormal.
+        a, b, left, right = map(np.abs, (a, b, left, right))
+    return Budget(flush=np.abs(left @ b + (a + left) @ right) / 2)
 
 
 class RowProfile:
@@ -75,12 +117,15 @@ class RowProfile:
 
         They do so where values are equal, or closer together than their sum can resolve at unit roundoff `u`.
         """
+        return np.asarray(np.maximum(correlated_share(self.repetition), self.crowding(u)))
+
+    def crowding(self, u: ErrorSize) -> Array:
+        """The share of a row's values that lie closer together than their sum can resolve."""
         sampled = self._sorted.shape[-1]
         lag = max(2, sampled // 32)
         resolution = np.nansum(self._sorted, -1, keepdims=True) * (self._length / sampled * u / 2)
         close = self._sorted[..., lag:] - self._sorted[..., :-lag] <= resolution
-        crowded = close.sum(-1, keepdims=True) / np.maximum(self._count - lag, 1)
-        return np.asarray(np.maximum(correlated_share(self.repetition), crowded))
+        return np.asarray(close.sum(-1, keepdims=True) / np.maximum(self._count - lag, 1))
 
 
 class _Operand:
@@ -99,6 +144,7 @@ class _Operand:
         self.correlation = profile.correlation(u)
         self.quantum, self.repetition = profile.quantum, profile.repetition
         self.quantiles = profile.quantile(_QUANTILES)
+        self.profile = profile
 
 
 class _ProductModel:
@@ -118,6 +164,19 @@ class _ProductModel:
         self.partial_sum_size = np.empty_like(self.norm)
         for top in range(0, self.norm.shape[-2], _STRIP_ROWS):
             self._estimate_partial_sums(slice(top, top + _STRIP_ROWS))
+        self.unit_noise: Array | None = None
+        if arithmetic.truncating_unit and not self.is_complex:
+            begins = np.nan_to_num(start / (rows.scale * columns.scale.mT))
+            self.unit_noise = unit_noise(self.a, self.b, self.norm, begins, self._alike(), arithmetic)
+
+    def _alike(self) -> Array:
+        """How far the terms of each sum lose the same amount in a matrix unit, from 0 to 1."""
+        rows, columns, unit = self.rows.profile, self.columns.profile, self.arithmetic.truncating_unit
+        assert unit is not None
+        span = min(1.0, (self.arithmetic.promote_every or self.terms) / self.terms)
+        crowded = [x.crowding(2.0**-unit.kept_bits * span) for x in (rows, columns)]
+        repeated = correlated_share(rows.repetition * columns.repetition.mT)
+        return np.asarray(np.maximum(repeated, np.minimum(crowded[0], crowded[1].mT)))
 
     def _estimate_partial_sums(self, rows: slice) -> None:
         a, norm = self.a[..., rows, :], self.norm[..., rows, :]
@@ -151,13 +210,21 @@ class _ProductModel:
         drift = np.minimum(_FULL_DRIFT * half_step * correlation * inexact, headroom)
         if not self.is_complex and (drift > rounding).any():
             drift = np.fmin(drift, self._drift_bound(cut, start) / 2)
-        if truncation := arithmetic.truncation_error(length):
+        if self.unit_noise is None and (truncation := arithmetic.truncation_error(length)):
             # A kernel rounds each term, or else a matrix unit truncates after each group of them.
             drift, headroom = (
                 np.maximum(drift, truncation * np.minimum(partial, largest_partial)),
                 headroom + truncation * largest_partial,
             )
         budget = Budget(rounding=rounding, drift=drift, reserve=headroom - drift)
+        if self.unit_noise is not None:
+            # A kernel uses the unit or ordinary additions, so it needs the larger allowance and not both.
+            excess = np.maximum(cut(self.unit_noise) - rounding - drift, 0)
+            budget += Budget(
+                matrix_unit=excess, reserve=2 * arithmetic.truncation_error(length) * largest_partial
+            )
+            budget += Budget(correlated_error=np.minimum(cut(self.unit_noise), rounding))
+        budget += arithmetic.partials_error(np.minimum(partial, largest_partial), cut(self.norm))
         if arithmetic.operand_error:
             repeated = (
                 correlated_share(np.maximum(cut(rows.repetition), cut(columns.repetition.mT))) * magnitude

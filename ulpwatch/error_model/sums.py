@@ -67,10 +67,11 @@ def accumulation_budget(
     repetition = math.prod(repetitions) if multiplies else max(repetitions)
     # Equal terms round alike. Beyond sqrt(count) of them, that outweighs the random error.
     drift = arithmetic.u * additions * total * correlated_share(repetition) / 4
+    budget = Budget(rounding=arithmetic.u * np.sqrt(additions) * partial, drift=drift)
     if multiplies:
-        drift = np.maximum(drift, arithmetic.truncation_error(1) * additions * partial)
-    operand_error = arithmetic.operand_error * partial if multiplies else 0.0
-    return Budget(rounding=arithmetic.u * np.sqrt(additions) * partial, drift=drift, operands=operand_error)
+        truncation = arithmetic.truncation_error(int(np.max(additions, initial=0))) * partial
+        budget += Budget(drift=np.maximum(truncation - drift, 0), operands=arithmetic.operand_error * partial)
+    return budget + arithmetic.partials_error(partial, norm)
 
 
 def partial_sum_size(sum_of: Callable[[slice], Array], norm: Array, length: int) -> Array:
@@ -83,9 +84,7 @@ def partial_sum_size(sum_of: Callable[[slice], Array], norm: Array, length: int)
     # A chunk or a lane this short accumulates no more than is allowed for a random walk.
     count = 2 ** math.ceil(math.log2(max(math.sqrt(length) / 8, _MIN_CHUNKS)))
     sums = [sum_of(run) for run in _equal_slices(length, count)]
-    in_order = map_pieces(norm.shape, lambda cut: {"reach": _sequential_size([cut(x) for x in sums])})[
-        "reach"
-    ]
+    in_order = map_pieces(norm.shape, lambda cut: {"reach": sequential_size([cut(x) for x in sums])})["reach"]
     # Terms of alternating sign cancel in order, but pile up in the lanes of a vector.
     lanes, wide_lanes, width = np.zeros_like(norm), np.zeros_like(norm), max(count, _LANES)
     for lane in range(min(length, _LANES)):
@@ -155,7 +154,8 @@ def _real_sum_budget(terms: Array, arithmetic: Arithmetic, unscaled: bool) -> Bu
     if (drift > rounding).any():
         ends = terms.min(-1, keepdims=True), terms.max(-1, keepdims=True)
         drift = np.fmin(drift, drift_bound(*ends, length, 0.0, arithmetic, unscaled) / 2)
-    return Budget(rounding=rounding, drift=drift, reserve=worst - rounding - drift).times(scale)
+    budget = Budget(rounding=rounding, drift=drift, reserve=worst - rounding - drift)
+    return (budget + arithmetic.partials_error(np.minimum(partial_size, magnitude), norm)).times(scale)
 
 
 def _measured_drift(terms: Array, coarsest: Array) -> Array:
@@ -177,7 +177,7 @@ def _measured_drift(terms: Array, coarsest: Array) -> Array:
     return np.asarray(drift * coarsest)
 
 
-def _sequential_size(sums: Sequence[Array]) -> Array:
+def sequential_size(sums: Sequence[Array]) -> Array:
     """`partial_sum_size` for adding chunks with these sums forwards or backwards, whichever is worse."""
     *partial_sums, total = accumulate(sums)
     forward = squared(total) / 2

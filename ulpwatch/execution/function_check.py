@@ -53,7 +53,10 @@ def check_function(
 
     def judged(name: str, estimates: Estimates) -> CheckedOutput:
         output, estimate = plan.outputs[name], estimates.outputs[name]
-        rules = [x.with_spread(estimate.spread) if isinstance(x, Auto) else x for x in output.rules]
+        rules = [
+            x.with_spread(estimate.spread, precision.hardware) if isinstance(x, Auto) else x
+            for x in output.rules
+        ]
         sizes = {"noise": estimate.noise} if derives else {}
         if estimate.tie_noise.any():
             sizes |= {

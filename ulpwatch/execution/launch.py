@@ -16,6 +16,7 @@ import numpy as np
 from ulpwatch.backends import BACKENDS
 from ulpwatch.cases.plan import CasePlan
 from ulpwatch.diagnose.causes.buffers import with_stray_read
+from ulpwatch.error_model.hardware import Hardware, hardware_named
 from ulpwatch.errors import NoVerdictError, UnsupportedError
 from ulpwatch.execution.buffers import (
     Buffers,
@@ -33,6 +34,7 @@ from ulpwatch.execution.own_reference import OwnReference
 from ulpwatch.execution.quantiser_check import check_op_outputs
 from ulpwatch.guards import FlushSide, UnwrittenCounts, count_unwritten
 from ulpwatch.kernel_calls import gradient_name
+from ulpwatch.plan import OutputPlan
 from ulpwatch.progress import progress
 from ulpwatch.reference import Reference
 from ulpwatch.report.model import Report
@@ -54,7 +56,7 @@ def check_outputs(
     plan: CasePlan, tensors: Tensors, actuals: Tensors, runner: KernelRunner, trace: Trace
 ) -> CheckedOutputs:
     """Judges each output against the case's op, its own reference, or its `expected` tensor."""
-    case = plan.case
+    case, hardware = plan.case, _hardware(plan, trace)
     progress.begin("computing the reference")
     inputs = {name: tensors[name] for name in plan.inputs}
     if case.kernel and (operands := BACKENDS[case.kernel.backend].operands):
@@ -64,15 +66,28 @@ def check_outputs(
     if case.reference:
         own = OwnReference(plan, case.reference, inputs, runner, trace.log)
         if case.traces and (case.backward or derives_tolerance(plan)):
-            return check_function(plan, own, actuals, case.precision, given)
+            return check_function(plan, own, actuals, case.precision.on(hardware), given)
         expected = own.outputs()
     if not expected:
         return check_op_outputs(plan, actuals, inputs)
     references = {name: Reference(x, plan.outputs[name].rules, given) for name, x in expected.items()}
     return {
-        name: check_output(plan, output, actuals[name], inputs, references.get(name))
+        name: check_output(plan, _on(output, hardware), actuals[name], inputs, references.get(name))
         for name, output in plan.outputs.items()
     }
+
+
+def _hardware(plan: CasePlan, trace: Trace) -> Hardware | None:
+    """Where the kernel ran. None is PyTorch on the CPU, as for tensors in host memory."""
+    if plan.case.kernel and plan.case.kernel.route == "torch":
+        return None
+    return hardware_named(" ".join(trace.environment.get(key, "") for key in ("architecture", "device")))
+
+
+def _on(output: OutputPlan, hardware: Hardware | None) -> OutputPlan:
+    if (bound_op := output.bound_op) is None:
+        return output
+    return replace(output, bound_op=replace(bound_op, precision=bound_op.precision.on(hardware)))
 
 
 def log_elements(plan: CasePlan, title: str, tensors: Tensors, output: CheckedOutput, trace: Trace) -> None:

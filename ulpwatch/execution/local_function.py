@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ulpwatch.diagnose.causes.buffers import prepend_findings
+from ulpwatch.error_model.hardware import Hardware, hardware_of
 from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError, MismatchError, within
 from ulpwatch.execution.check import CheckedOutputs
@@ -57,6 +58,8 @@ class KernelCall(NamedTuple):
     upstream: dict[str, Array]
     # The floating-point outputs that autograd does not follow.
     detached: Sequence[str] = ()
+    # The device that holds its outputs, or else its inputs.
+    hardware: Hardware | None = None
 
 
 @dataclass(frozen=True)
@@ -89,10 +92,6 @@ class Arguments:
     @property
     def requiring_grad(self) -> list[str]:
         return [name for name, x in self.given.items() if is_torch(x) and x.requires_grad]
-
-    @property
-    def on_cpu(self) -> bool:
-        return all(x.is_cpu for x in self.given.values() if is_torch(x))
 
     @property
     def leaves(self) -> list[str]:
@@ -129,7 +128,8 @@ class FunctionCheck:
                 raise
 
         def check(upstream: Tensors, actuals: Tensors) -> CheckedOutputs:
-            return self._checked(KernelCall({**actuals}, {}, {**upstream}), may_update=False)
+            again = KernelCall({**actuals}, {}, {**upstream}, hardware=call.hardware)
+            return self._checked(again, may_update=False)
 
         return check_upstream_layouts(checked, call.upstream, call.upstream, run_kernel, check)
 
@@ -157,10 +157,7 @@ class FunctionCheck:
                     TensorType.of(actual), TensorType.of(function.outputs[name]), "the reference"
                 )
         checked = check_function(
-            self._plan(actuals),
-            LocalReference(function, upstream, self.arguments.on_cpu),
-            actuals,
-            self.precision,
+            self._plan(actuals), LocalReference(function, upstream), actuals, self.precision.on(call.hardware)
         )
         checked = {_part_name(name, returned): output for name, output in checked.items()}
         if may_update and (unjudged := [name for name in updated if name not in judged]):
@@ -220,7 +217,8 @@ def call_kernel(
     if layout is None:
         tensors |= {name: tensors[name].requires_grad_() for name in arguments.requiring_grad}
         outputs = named_outputs(call_by_name(kernel, tensors, arguments.params))
-        return KernelCall(_arrays(outputs), _changed(tensors, arguments.arrays), {})
+        changed = _changed(tensors, arguments.arrays)
+        return KernelCall(_arrays(outputs), changed, {}, hardware=hardware_of(outputs, tensors))
     if not all(map(is_torch, tensors.values())):
         raise InputError(
             "the inputs must be PyTorch tensors, since autograd runs the backward pass", "backward"
@@ -251,7 +249,7 @@ def call_kernel(
     changed |= {gradient_name(name): x for name, x in _changed(handed, before).items()}
     changed |= {f"its output {name}": x for name, x in _changed(outputs, arrays).items()}
     detached = [name for name in handed if not outputs[name].requires_grad]
-    return KernelCall(arrays | found, changed, before, detached)
+    return KernelCall(arrays | found, changed, before, detached, hardware_of(outputs, tensors))
 
 
 def with_modified_inputs(checked: CheckedOutputs, names: list[str]) -> CheckedOutputs:

@@ -108,8 +108,7 @@ class OwnReference:
         # The inputs keep their dtypes, which say where the function rounds.
         plan = self._widened_plan(self._plan.case.reference_dtype, "float64")
         extra = {**extra, ANSWER: np.zeros(_ANSWER_BYTES, np.uint8)}
-        on_cpu = plan.case.kernel is not None and plan.case.kernel.route == "torch"
-        arrays = self._launch(plan, extra, {"check": self._check, "on_cpu": on_cpu, **request}, [])
+        arrays = self._launch(plan, extra, {"check": self._check, **request}, [])
         try:
             answer = _Answer.model_validate_json(arrays[ANSWER].tobytes().rstrip(b"\0"))
         except ValidationError:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ulpwatch.error_model.budget import Budget, Emulation
 from ulpwatch.error_model.precision import Arithmetic
-from ulpwatch.error_model.primitives import sigmoid_noise
+from ulpwatch.error_model.primitives import approximate_tanh_noise, sigmoid_noise
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import BudgetedOp, Op, Types
 from ulpwatch.ops.elementwise import Relu, Unary, map_scalar
@@ -81,7 +81,12 @@ class Gelu(Unary):
 
     def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array:
         # Kernels add 1 to erf, so their error follows x even where the result is tiny.
-        return np.asarray(arithmetic.function_error * (np.abs(x) + np.abs(result)) + arithmetic.underflow)
+        relative = arithmetic.function_error + arithmetic.u
+        if self.approximate == "tanh":
+            relative += approximate_tanh_noise(arithmetic) / 2 * np.minimum(np.abs(x), 1)
+        return np.asarray(
+            relative * np.abs(x) + arithmetic.function_error * np.abs(result) + arithmetic.underflow
+        )
 
 
 class Elu(Unary):

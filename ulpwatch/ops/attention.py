@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -58,6 +59,7 @@ class Attention(BudgetedOp):
         return output
 
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
+        arithmetic = _with_format_of_weights(arithmetic)
         budget, counts, shared = Budget(), np.zeros(SIGNIFICAND_BINS), np.zeros(reference.shape)
         for where, q, k, v, scores in self._strips(x) if x["k"].size else ():
             raw, result = np.exp(below_maximum(scores, -1)), reference[where]
@@ -88,6 +90,7 @@ class Attention(BudgetedOp):
 
     def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
         """The weights are rounded before their division (summed unrounded or rounded), or after it."""
+        arithmetic = _with_format_of_weights(arithmetic)
         outputs = np.zeros((3, *x["q"].shape[:-1], x["v"].shape[-1]))
         for where, _, _, v, scores in self._strips(x):
             raw = np.exp(below_maximum(scores, -1))
@@ -99,6 +102,10 @@ class Attention(BudgetedOp):
 
     def _score_budget(self, q: Array, k: Array, arithmetic: Arithmetic) -> Budget:
         u, dim = arithmetic.u, q.shape[-1]
+        if arithmetic.unit and arithmetic.unit.is_coarse:
+            # The bound below would be as large as the output.
+            scores = product_budget(q, k.T, replace(arithmetic, partials=None))
+            return scores.times(abs(self._scale(dim)))
         sizes = np.abs(q) @ np.abs(k).T * abs(self._scale(dim))
         correlation = np.minimum(RowProfile(q).correlation(u), RowProfile(k).correlation(u).T)
         budget = Budget(
@@ -138,6 +145,15 @@ class Attention(BudgetedOp):
                 yield where, q, k[:seen], v[:seen], scores
 
 
+def _with_format_of_weights(arithmetic: Arithmetic) -> Arithmetic:
+    """A kernel whose q, k and v are all float8 rounds the weights to that too, to multiply them by v."""
+    if arithmetic.stored and arithmetic.stored.bits == 8:
+        return replace(arithmetic, intermediate=arithmetic.stored)
+    if len(arithmetic.operands) == 3 and all(form.bits == 8 for form in arithmetic.operands):
+        return replace(arithmetic, intermediate=arithmetic.operands[-1])
+    return arithmetic
+
+
 def _propagate_weight_errors(shifts: Budget, v: Array, result: Array) -> Budget:
     """Carries errors in the softmax weights to the output.
 
@@ -150,14 +166,17 @@ def _propagate_weight_errors(shifts: Budget, v: Array, result: Array) -> Budget:
 
 
 def _narrowed_weights(weights: Array, v: Array, arithmetic: Arithmetic, form: FloatFormat) -> Budget:
-    """The error of rounding the weights to 16 bits. The errors are independent unless weights are equal."""
-    errors, profile = arithmetic.intermediate_error(weights), RowProfile(weights)
+    """The error of rounding the weights. The errors are independent unless weights are equal."""
+    # Where even shares of 1 would vanish, a kernel must round the weights before it divides them.
+    vanish = weights.shape[-1] * form.smallest_subnormal > 1 / 2
+    scale = weights.max(-1, keepdims=True) if vanish else 1.0
+    errors, profile = scale * arithmetic.intermediate_error(weights / scale), RowProfile(weights)
     seen, net = np.maximum(np.count_nonzero(weights, axis=-1, keepdims=True), 1), np.abs(errors @ v)
     # Both the numerator and the denominator may see the roundings. This is a bound, so it needs no margin.
     worst = (errors @ np.abs(v) + errors.sum(-1, keepdims=True) * np.abs(weights @ v)) / 2
     # The allowance, which is twice this, is six standard deviations.
     scattered = 1.75 * np.sqrt((1 + profile.repetition * seen) * (np.square(errors) @ np.square(v)))
     correlated = profile.correlation(form.unit_roundoff / seen) * net
-    subnormal_error = np.abs(np.where(weights < form.smallest_normal, errors, 0.0) @ v)
+    subnormal_error = np.abs(np.where(weights < scale * form.smallest_normal, errors, 0.0) @ v)
     likely = np.minimum(np.maximum(scattered, correlated) + subnormal_error, worst)
     return Budget(intermediate=likely, correlated_error=subnormal_error, reserve=worst - likely)

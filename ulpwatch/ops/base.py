@@ -202,17 +202,19 @@ class BoundOp:
         if self._is_integer_arithmetic(output):
             return Budget(arithmetic=0.0)
         with np.errstate(all="ignore"):
-            budget = self.op.budget(wide, reference, self.arithmetic(output))
+            arithmetic = self.arithmetic(output)
+            budget = self.op.budget(wide, reference, arithmetic)
             if self.precision.flush_to_zero:
                 budget += Budget(flush=self._flush_error(wide, reference, output) / 2)
-            if self.precision.intermediates and not self.op.moves and not is_integer(output):
+            if arithmetic.stored and arithmetic.stored.bits > 8 and not (self.op.moves or is_integer(output)):
                 budget += self._stored_budget(wide, reference, output)
         return budget
 
     def arithmetic(self, output: DType) -> Arithmetic:
         ignored = self.op.index_inputs + self.op.side_inputs
-        numbers = [tensor.dtype for name, tensor in self.types.items() if name not in ignored]
-        return Arithmetic.derive(self.precision, numbers, output)
+        numbers = {name: tensor.dtype for name, tensor in self.types.items() if name not in ignored}
+        operands = [dtype for name, dtype in numbers.items() if name in self.op.inputs]
+        return Arithmetic.derive(self.precision, list(numbers.values()), output, operands)
 
     def _is_integer_arithmetic(self, output: DType) -> bool:
         integers = all(

@@ -9,13 +9,16 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from ulpwatch.error_model.budget import Budget
 from ulpwatch.error_model.precision import Arithmetic
-from ulpwatch.error_model.products import product_budget
+from ulpwatch.error_model.products import product_budget, winograd_budget
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import BudgetedOp, Types
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors
 from ulpwatch.tensors.layout import row_major_pieces
+from ulpwatch.tensors.parallel import Slicer
 
 _TERMS_AT_ONCE = 2**21
+# Winograd's largest usual tile has 6 x 6 outputs.
+_TILE_REACH = 5
 _PARTS = {"pad": ("top", "bottom", "left", "right"), "stride": ("y", "x"), "dilation": ("y", "x")}
 
 
@@ -84,7 +87,32 @@ class Conv2d(BudgetedOp):
             windows = self._windows(image, weight.shape, pixels).reshape(-1, length)
             piece = product_budget(windows, filters, arithmetic, bias)
             budget.set_region(where, piece.reshaped(region), reference.shape)
+        sums = reference - x.get("bias", 0.0)
+        if arithmetic.winograd and image.size:
+            norms = np.sqrt(self.reference({"x": np.square(image), "weight": np.square(weight)}))
+            budget += winograd_budget(
+                self._largest_in_tile(np.maximum(norms, np.abs(sums))), length, arithmetic
+            )
+        if "bias" in x:
+            # cuDNN stores the sum in the output, and PyTorch then adds the bias to it.
+            budget += arithmetic.output_rounding(sums)
         return budget + Budget(arithmetic=arithmetic.u * bias)
+
+    def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
+        if "bias" in x:
+            unbiased = {name: x[name] for name in self.inputs}
+            sums = self.reference(unbiased)
+            noise = self.budget(unbiased, sums, arithmetic).noise
+            rounded = arithmetic.round_output(at(sums), 2 * at(noise))
+            yield Emulation(rounded.values + at(x["bias"]), rounded.slack)
+
+    def _largest_in_tile(self, sizes: Array) -> Array:
+        """For each output, the largest size in any tile that it could belong to."""
+        for axis in (1, 2):
+            reach = _TILE_REACH * self.dilation[axis - 1]
+            padded = np.pad(sizes, [(reach, reach) if n == axis else (0, 0) for n in range(4)])
+            sizes = np.lib.stride_tricks.sliding_window_view(padded, 2 * reach + 1, axis).max(-1)
+        return sizes
 
     def _windows(self, image: Array, weight: Shape, pixels: tuple[Array, ...]) -> Array:
         """What each of these output pixels reads, as [pixels, KH, KW, IC]."""

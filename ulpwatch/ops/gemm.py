@@ -5,7 +5,7 @@ Besides the float64 reference it has a working reference, in the kernel's comput
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 import numpy as np
@@ -29,6 +29,7 @@ from ulpwatch.tensors.dtypes import (
     widen,
 )
 from ulpwatch.tensors.layout import TensorType
+from ulpwatch.tensors.parallel import Slicer
 from ulpwatch.tensors.rounding import round_to
 
 _FAST_DTYPES = ("float32", "float16", "bfloat16")
@@ -81,6 +82,16 @@ class Gemm(GemmParams, BudgetedOp):
         if "scale_d" not in x:
             return budget
         return budget.times(np.abs(x["scale_d"])) + Budget(arithmetic=arithmetic.u * np.abs(reference))
+
+    def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
+        terms = self.aligned(x)
+        if "bias" in terms and not is_complex(np.result_type(*x.values())):
+            sums, budget = self._linear_with_budget({n: x[n] for n in x if n != "bias"}, arithmetic)
+            rounded = arithmetic.round_output(sums, 2 * budget.noise)
+            low, high = (
+                self._finish(rounded.values + way * rounded.slack + terms["bias"], terms) for way in (-1, 1)
+            )
+            yield Emulation(at(low + high) / 2, at(np.abs(high - low)) / 2)
 
     def _as_batch_of_elements(self, inputs: Tensors, index: Index) -> tuple["Gemm", Tensors]:
         """Each element as a 1 x 1 problem of its own, all in one batch."""
@@ -159,7 +170,11 @@ class Gemm(GemmParams, BudgetedOp):
             # A kernel may start its accumulator from the addends.
             start = np.where(gain > 0, added / gain, 0.0)
             budget += product_budget(a, b, arithmetic, start, bool(np.all(gain == 1))).times(gain)
-        return sum(addends, product), budget
+        total = sum(addends, product)
+        if "bias" in terms and not is_complex(wide):
+            # In x @ w + b, the product is stored in the output's dtype before the bias is added.
+            budget += arithmetic.output_rounding(total - terms["bias"])
+        return total, budget
 
 
 class _Auxiliary(Gemm):
@@ -242,14 +257,14 @@ def _to_compute_type(values: Array, compute: DType) -> Array:
 
 
 def _narrow_operand(operand: Array, precision: Precision) -> Array:
-    """A float32 or complex64 operand as a tf32 or bfloat16 matrix unit sees it."""
-    if precision.inputs is None or operand.dtype.name not in ("float32", "complex64"):
+    """A float32 or complex64 operand as a narrower matrix unit sees it."""
+    if precision.inputs in (None, "3xtf32") or operand.dtype.name not in ("float32", "complex64"):
         return operand
     parts = np.ascontiguousarray(operand, dtype_of(operand)).view(np.float32)
     if precision.inputs == "tf32":
         parts = (parts.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
     else:
-        parts = round_to(parts, DTYPES["bfloat16"]).astype(np.float32)
+        parts = round_to(parts, DTYPES[str(precision.inputs)]).astype(np.float32)
     return parts.view(dtype_of(operand))
 
 

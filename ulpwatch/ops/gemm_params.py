@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ulpwatch.error_model.budget import Budget
 from ulpwatch.error_model.precision import Arithmetic, Precision
-from ulpwatch.error_model.primitives import exp_error, sigmoid_noise
+from ulpwatch.error_model.primitives import approximate_tanh_noise, exp_error, sigmoid_noise
 from ulpwatch.errors import InputError, unknown
 from ulpwatch.ops.activations import Gelu, sigmoid, swish_error
 from ulpwatch.ops.base import Op, Types, broadcast
@@ -60,11 +60,20 @@ def _dgelu(x: Array, p: float, q: float) -> Array:
 def _tanh_error(x: Array, result: Array, p: float, arithmetic: Arithmetic) -> Array:
     # The fast form's error is a share of q, which is the result over tanh(p x).
     size = np.abs(result) / np.maximum(np.abs(np.tanh(p * x)), 1e-300) if arithmetic.fast_math else result
-    return np.asarray(arithmetic.function_error * np.abs(size))
+    own = arithmetic.u + approximate_tanh_noise(arithmetic)
+    return np.asarray(arithmetic.function_error * np.abs(size) + own * np.abs(result))
 
 
 def _gelu_error(x: Array, result: Array, p: float, arithmetic: Arithmetic) -> Array:
     return _GELU.error(x, result, arithmetic)
+
+
+def _dgelu_error(x: Array, result: Array, p: float, arithmetic: Arithmetic) -> Array:
+    # Its terms are near 1/2 and cancel, so the error is absolute. Kernels get 1 / cosh^2 as 1 - tanh^2.
+    from_tanh = approximate_tanh_noise(arithmetic) * (
+        0.5 + 2 * np.abs(0.0535161 * x**3 + 0.398942 * x) * (np.abs(x) < 5)
+    )
+    return np.asarray(arithmetic.function_error * (1 + np.abs(result)) + from_tanh)
 
 
 GEMM_ACTIVATIONS = {
@@ -92,8 +101,7 @@ GEMM_ACTIVATIONS = {
         1,
         lambda x, y, p, arithmetic: _GELU.error(p * x, y, arithmetic),
     ),
-    # Its terms are near 1/2 and cancel, so the error is absolute.
-    "dgelu": Activation(_dgelu, 0, lambda x, y, p, arithmetic: arithmetic.function_error * (1 + np.abs(y))),
+    "dgelu": Activation(_dgelu, 0, _dgelu_error),
 }
 
 

@@ -13,6 +13,7 @@ from ulpwatch.rules.auto import Auto
 from ulpwatch.rules.base import CheckContext, Rule
 from ulpwatch.rules.closeness import AllClose, Exact, NoCheck, Ulp
 from ulpwatch.rules.ggml import GgmlNmse, GgmlRelative
+from ulpwatch.rules.matrix_unit import MatrixUnitBits
 from ulpwatch.rules.similarity import Cosine, Pcc
 from ulpwatch.rules.tensile import AlmostEqual, Rms
 from ulpwatch.rules.tosa import TosaAbsError, TosaFpSpecial, TosaReduceProduct, TosaUlp
@@ -20,6 +21,7 @@ from ulpwatch.rules.tosa_dot import TosaDot2023, TosaDotV1
 
 _BUILT_IN: list[type[Rule]] = [
     Auto,
+    MatrixUnitBits,
     Exact,
     NoCheck,
     AllClose,

@@ -14,6 +14,7 @@ import numpy as np
 from pydantic import PrivateAttr
 
 from ulpwatch.error_model.budget import SYSTEMATIC_SHARES, Emulation, repetition_probability, significand_bins
+from ulpwatch.error_model.hardware import MATRIX_UNITS, Hardware
 from ulpwatch.error_model.spread import Spread, error_statistics
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
@@ -81,6 +82,7 @@ class Auto(ElementRule):
     _emulations: Callable[[Slicer], Iterator[Emulation]] | None = PrivateAttr(None)
     _output_shape: Shape = PrivateAttr(())
     _spread: Spread | None = PrivateAttr(None)
+    _hardware: Hardware | None = PrivateAttr(None)
 
     def resolve(self, context: CheckContext) -> Self:
         if context.bound_op is None and not context.traced:
@@ -112,15 +114,16 @@ class Auto(ElementRule):
         )
         if (out_of_range := op.out_of_range(evaluated.inputs, evaluated.reference, arithmetic)) is not None:
             aux_tensors["out_of_range"] = out_of_range
+        bound_rule._hardware = arithmetic.hardware
         if "intermediate" in budget.parts:
             bound_rule._emulations = partial(op.emulations, evaluated.inputs, arithmetic)
             bound_rule._output_shape = evaluated.reference.shape
         return bound_rule, aux_tensors
 
-    def with_spread(self, spread: Spread | None) -> Self:
+    def with_spread(self, spread: Spread | None, hardware: Hardware | None) -> Self:
         """A copy whose tests of many errors together have these sampled limits."""
         rule = self.model_copy()
-        rule._spread = spread
+        rule._spread, rule._hardware = spread, hardware
         return rule
 
     def judge(self, block: Block) -> tuple[Array, Array]:
@@ -147,6 +150,7 @@ class Auto(ElementRule):
             tests[1] = Outcome("bias", bias.value, bias.limit, bias.value <= bias.limit)
         at_worst, certain = self._worst_element(evidence)
         certainty = ("certain" if failures and certain else "likely") if first_failure(tests) else None
+        at_worst |= {"hardware": self._hardware} if self._hardware in MATRIX_UNITS else {}
         return self.verdict_of_tests(tests, failures, certainty=certainty, **at_worst)
 
     def sensitivity(self, evidence: Evidence, verdict: Verdict) -> float:

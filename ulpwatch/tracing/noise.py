@@ -16,7 +16,7 @@ import numpy as np
 from ulpwatch.error_model.budget import Budget, ErrorSize
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.error_model.primitives import function_noise
-from ulpwatch.error_model.products import product_budget
+from ulpwatch.error_model.products import product_budget, winograd_budget
 from ulpwatch.error_model.spread import DEVIATIONS
 from ulpwatch.error_model.sums import accumulation_budget, sum_budget
 from ulpwatch.tensors.dtypes import FORMATS, Array, DType, FloatFormat, is_complex, is_integer
@@ -147,7 +147,8 @@ class NoisyRun(Run):
 
     def _arguments(self, step: Step) -> list[Any]:
         """The operands as the kernel's step may get them."""
-        arguments, narrow = step.arguments, self._arithmetic.intermediate
+        arguments, stored = step.arguments, self._arithmetic.stored
+        narrow = stored if stored and stored.bits == 8 else self._arithmetic.intermediate
         for number, operand in enumerate(step.operands):
             if isinstance(operand.data, float) and self._is_literal:
                 form = min(FORMATS[step.nominal], self._arithmetic.accumulator, key=lambda x: x.fraction_bits)
@@ -177,11 +178,7 @@ class NoisyRun(Run):
         if is_integer(result.dtype):
             return result
         x = np.asarray(arguments[0]) if arguments else result
-        # Inside a fused kernel these two nearly always have their fast forms.
-        arithmetic = (
-            replace(self._arithmetic, fast_math=True) if step.name in ("erf", "tanh") else self._arithmetic
-        )
-        noise = function_noise(step.name, x, result, arithmetic) + self._u * np.abs(result)
+        noise = function_noise(step.name, x, result, self._arithmetic, fused=True) + self._u * np.abs(result)
         if step.name in ("exp", "sigmoid"):
             # Fused kernels fold a factor into the argument, and vectorised ones flush a subnormal result.
             slope = np.abs(result if step.name == "exp" else result * (1 - result))
@@ -330,6 +327,8 @@ def _budget_of_sum(
     floats = [x for operand, x in zip(step.operands, arguments, strict=True) if operand.is_float]
     norm = np.sqrt(applied(lambda x: np.square(np.abs(x))))
     budget = accumulation_budget(count, norm, np.abs(result), floats, _multiplies(step), arithmetic)
+    if _multiplies(step):
+        budget += winograd_budget(np.maximum(norm, np.abs(result)).max(initial=0) / 2, count, arithmetic)
     if on_cpu and 1 < on_cpu.parts < math.inf:
         parts, narrow = (
             np.minimum(count, on_cpu.parts),

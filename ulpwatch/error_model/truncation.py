@@ -1,0 +1,176 @@
+"""What a truncating matrix unit loses in a matrix product. docs/explanation/tolerance.md derives it.
+
+Simulating the unit would cost a hundred times the product, and hold for one order of the terms only. The loss
+has two parts:
+
+- Each term is cut towards zero, to a grid that the partial sum sets. A term whose lowest bit lies on the grid
+  loses nothing, and with narrow operands that is most of them.
+- The partial sum is cut towards zero after each group of terms.
+"""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+
+from ulpwatch.error_model.budget import ErrorSize
+from ulpwatch.error_model.precision import Arithmetic
+from ulpwatch.error_model.sums import sequential_size
+from ulpwatch.tensors.dtypes import Array
+
+# Operands are counted by exponent, in this many powers of two down from this one. Rows are scaled below it.
+_BINS, _TOP_EXPONENT = 40, 13
+# Sizes are counted in finer bins, since a term below the grid loses exactly its size.
+_PER_BINADE = 2
+# A partial sum grows through this many grids that matter. The last stands for all finer ones.
+_GRIDS = 4
+# Signs are compared in this many segments, so that opposite leanings along a sum do not cancel.
+_SEGMENTS = 4
+# The partial sums are sampled at the ends of this many chunks.
+_CHUNKS = 16
+# The chance that some element of a correct output is rejected, at which the limits are set.
+_FALSE_ALARMS = 1e-5
+# A partial sum that is large from the start stays on a grid this much coarser than one that grows steadily.
+_MARGIN = 1.7
+_SIZES = np.exp2(_TOP_EXPONENT - (np.arange(_PER_BINADE * _BINS) + 0.5) / _PER_BINADE)
+
+
+def unit_noise(a: Array, b: Array, norm: Array, start: Array, alike: Array, arithmetic: Arithmetic) -> Array:
+    """The noise of a [..., M, K] @ b [..., K, N], whose rows and columns are scaled as in `products`.
+
+    `norm` is the root sum of the squared terms, and `start` the size of the accumulator's first value.
+    `alike` says how far the terms lose the same amount, from 0 to 1.
+    """
+    unit, length = arithmetic.truncating_unit, a.shape[-1]
+    assert unit is not None
+    deviations = math.sqrt(2 * math.log(max(norm.size, 256) / _FALSE_ALARMS)) - 0.7
+    span, magnitude = min(length, arithmetic.promote_every or length), np.abs(a) @ np.abs(b)
+    size = _partial_size(a, b, norm, span, deviations) + math.sqrt(3 * span / length) * start
+    size = np.where(np.isfinite(size) & (size > 0), size, 1.0)
+    terms, top = _Terms(a, b, max(x.fraction_bits for x in arithmetic.operands)), np.floor(np.log2(size))
+    lean = lost = squares = mean_step = np.zeros(())
+    for below in range(_GRIDS):
+        # The share of its way from 0 to `size` that the partial sum spends on this grid.
+        edge, grid = np.exp2(top - below) / size, top - below - unit.kept_bits
+        share, step = 1 - edge if below == 0 else 2 * edge if below == _GRIDS - 1 else edge, np.exp2(grid)
+        mean, signed, square, spare = terms.count * terms.losses(grid)
+        worst = mean + alike * spare
+        leaning = np.minimum(mean, np.abs(signed) + terms.paired_signs * step / 2)
+        lean = lean + share * leaning * np.where(mean > 0, worst / mean, 0.0)
+        lost, squares, mean_step = lost + share * worst, squares + share * square, mean_step + share * step
+    # No sum loses all its terms, since the grid becomes coarse only once the sum has grown.
+    lost = np.where(magnitude > 0, lost / (terms.count * terms.mean_size), 0.0)
+    cut_terms = np.fmin(
+        _MARGIN * lean + deviations * np.sqrt(squares), magnitude * np.minimum((1 + lost) / 2, 1)
+    )
+    # The sum is cut where it has a coarser grid than the terms, and else only when its exponent changes.
+    groups, coarser = (
+        math.ceil(length / unit.terms) * arithmetic.passes,
+        2 ** (unit.kept_bits - unit.result_bits),
+    )
+    cut_sums = mean_step * (
+        _MARGIN * (1 + alike) * groups * (coarser - 1) / 2 + 2 * coarser * math.sqrt(groups)
+    )
+    # The small products of 3xtf32 lie far below the grid, so each loses as much again.
+    return np.asarray((arithmetic.passes * cut_terms + cut_sums) / 2)
+
+
+def _partial_size(a: Array, b: Array, norm: Array, span: int, deviations: float) -> Array:
+    """As `sums.partial_sum_size`, for a sum that starts anew after every `span` terms.
+
+    A unit has no vector lanes, so the orders are forwards, backwards and random.
+    """
+    length = a.shape[-1]
+    step = span if span < length else math.ceil(length / _CHUNKS)
+    sums = (a[..., k : k + step] @ b[..., k : k + step, :] for k in range(0, length, step))
+    # A random order may stray far, or err unusually much, but is unlikely to do both.
+    strayed = deviations / 3 * norm
+    if span == length:
+        chunks = list(sums)
+        return np.asarray(np.maximum(sequential_size(chunks), np.hypot(sum(chunks), strayed)))
+    return np.asarray(np.sqrt((sum(map(np.square, sums)) + np.square(strayed)) * span / length))
+
+
+class _Terms:
+    """The distribution of each sum's non-zero terms, as if its row and its column were independent."""
+
+    def __init__(self, a: Array, b: Array, fraction_bits: int) -> None:
+        self._rows, self._columns = _histograms(a, fraction_bits), _histograms(b.mT, fraction_bits).mT
+        signs = np.sign(a).astype(np.float32), np.sign(b).astype(np.float32)
+        self.count: ErrorSize = a.shape[-1] if a.all() and b.all() else np.abs(signs[0]) @ np.abs(signs[1])
+        self.paired_signs = _paired_signs(*signs)
+        self.mean_size = (self._rows[0, ..., _BINS:] @ _SIZES[:, None]) @ (
+            _SIZES[None] @ self._columns[0, ..., _BINS:, :]
+        )
+
+    def losses(self, grid: Array) -> Array:
+        """A term's loss on the grid 2**`grid`: its mean size, its mean, its mean square, and how much more
+        it could be.
+        """
+        (rows, signed_rows), (columns, signed_columns) = self._rows, self._columns
+        found = np.zeros((4, *grid.shape))
+        for exponent in np.unique(grid):
+            mean, square, spare = _loss_tables(2.0**exponent)
+            losses = (
+                rows @ mean @ columns,
+                signed_rows @ mean @ signed_columns,
+                np.maximum(rows @ square @ columns, 0),
+                np.maximum(rows @ spare @ columns, 0),
+            )
+            for into, values in zip(found, losses, strict=True):
+                np.copyto(into, values, where=grid == exponent)
+        found[0] = np.maximum(found[0], 0)
+        return found
+
+
+def _histograms(rows: Array, fraction_bits: int) -> Array:
+    """[2, ..., rows, bins]: the share of a row's non-zero values in each bin, and the same with their signs.
+
+    The first bins count values by their lowest set bit, and the others by size.
+    """
+    fractions, exponents = np.frexp(np.abs(np.nan_to_num(rows, posinf=0, neginf=0)))
+    # A scale that was multiplied in adds bits which the unit never sees.
+    digits = np.maximum((fractions * 2.0 ** (fraction_bits + 1)).astype(np.int32), 1)
+    lowest = exponents - 2 - fraction_bits + np.frexp((digits & -digits).astype(np.float32))[1]
+    by_bit = np.clip(_TOP_EXPONENT - 1 - lowest, 0, _BINS - 1)
+    by_size = _BINS + np.clip(
+        _PER_BINADE * (_TOP_EXPONENT - exponents) + (fractions < 0.5**0.5), 0, _PER_BINADE * _BINS - 1
+    )
+    width, lines = _BINS * (1 + _PER_BINADE), math.prod(rows.shape[:-1])
+    first = (np.arange(lines) * width).reshape(*rows.shape[:-1], 1)
+    signs = np.sign(np.nan_to_num(rows))
+    counts = [
+        sum(np.bincount((first + bins).ravel(), weights.ravel(), lines * width) for bins in (by_bit, by_size))
+        for weights in (np.abs(signs), signs)
+    ]
+    total = np.maximum(np.abs(signs).sum(-1, keepdims=True), 1)
+    return np.asarray(np.reshape(counts, (2, *rows.shape[:-1], width)) / total)
+
+
+def _loss_tables(step: float) -> Array:
+    """For each pair of the operands' bins: a term's mean loss, its mean square, and what it could lose more.
+
+    A term with a bit below the grid loses half a step on average. One that lies below the grid altogether
+    loses its own size instead, and the bins by size make that correction.
+    """
+    bits = np.exp2(_TOP_EXPONENT - 1 - np.arange(_BINS))
+    inexact, term = np.outer(bits, bits) < step, np.outer(_SIZES, _SIZES)
+    # The last bin holds everything smaller too.
+    inexact[-1] = inexact[:, -1] = True
+    tables = np.zeros((3, _BINS + len(_SIZES), _BINS + len(_SIZES)))
+    losses = (step / 2, term), (step**2 / 3, term**2), (step / 2, 0.0)
+    for table, (usual, if_below) in zip(tables, losses, strict=True):
+        table[:_BINS, :_BINS] = inexact * usual
+        table[_BINS:, _BINS:] = np.where(term < step, if_below - usual, 0.0)
+    return tables
+
+
+def _paired_signs(a: Array, b: Array) -> Array:
+    """How many more terms share a sign than chance and each operand's own signs explain, as in a @ a.T."""
+    length = a.shape[-1]
+    independent = a.mean(-1, keepdims=True) * b.mean(-2, keepdims=True)
+    excess = np.zeros(())
+    for first, end in pairwise(sorted({length * number // _SEGMENTS for number in range(_SEGMENTS + 1)})):
+        net = a[..., first:end] @ b[..., first:end, :] - independent * (end - first)
+        excess = excess + np.maximum(np.abs(net) - 3 * math.sqrt(end - first), 0)
+    return excess
