@@ -1,6 +1,6 @@
 """A user's function as a reference: what a check asks of one, and the answers from this process."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -54,7 +54,7 @@ class LocalReference:
         floats = [dtype_of(x) for x in actuals.values() if not is_integer(x.dtype)]
         narrowest = min(floats, key=lambda dtype: format_of(dtype).bits, default=DTYPES["int64"])
         dtypes = [dtype_of(x) for x in function.inputs.values()]
-        arithmetic = Arithmetic.derive(precision, dtypes, narrowest, _operands(dtypes + function.casts))
+        arithmetic = Arithmetic.derive(precision, dtypes, narrowest, operand_dtypes(dtypes + function.casts))
         outputs = function.estimate(actuals, arithmetic, samples)
         return Estimates(outputs, function.has_choices, function.has_sums, function.caveat if samples else "")
 
@@ -69,7 +69,7 @@ class LocalReference:
         return MutationSearch(self._function, self._upstream)
 
 
-def _operands(dtypes: list[DType]) -> list[DType]:
+def operand_dtypes(dtypes: Sequence[DType]) -> list[DType]:
     """What a kernel's matrix products are taken to multiply, of the dtypes that its reference has.
 
     The reference widens its operands first, so this is the narrowest dtype, and float8 only if two have it.

@@ -51,6 +51,12 @@ def hardware_named(description: str) -> Hardware:
     return next(found, "other")
 
 
+def hardware_in(environment: Mapping[str, str]) -> Hardware:
+    """The hardware that a backend's environment describes."""
+    by_architecture = hardware_named(environment.get("architecture", ""))
+    return hardware_named(environment.get("device", "")) if by_architecture == "other" else by_architecture
+
+
 def hardware_of(*tensors: object) -> Hardware | None:
     """The hardware of the first tensor that is not in host memory. Tuples, lists and dicts are searched."""
     for tensor in tensors:

@@ -144,7 +144,7 @@ def _histograms(rows: Array, fraction_bits: int) -> Array:
         for weights in (np.abs(signs), signs)
     ]
     total = np.maximum(np.abs(signs).sum(-1, keepdims=True), 1)
-    return np.asarray(np.reshape(counts, (2, *rows.shape[:-1], width)) / total)
+    return np.asarray(np.reshape(np.array(counts), (2, *rows.shape[:-1], width)) / total)
 
 
 def _loss_tables(step: float) -> Array:
@@ -158,7 +158,7 @@ def _loss_tables(step: float) -> Array:
     # The last bin holds everything smaller too.
     inexact[-1] = inexact[:, -1] = True
     tables = np.zeros((3, _BINS + len(_SIZES), _BINS + len(_SIZES)))
-    losses = (step / 2, term), (step**2 / 3, term**2), (step / 2, 0.0)
+    losses: tuple[tuple[float, ErrorSize], ...] = (step / 2, term), (step**2 / 3, term**2), (step / 2, 0.0)
     for table, (usual, if_below) in zip(tables, losses, strict=True):
         table[:_BINS, :_BINS] = inexact * usual
         table[_BINS:, _BINS:] = np.where(term < step, if_below - usual, 0.0)

@@ -1,11 +1,13 @@
 """Checks all the outputs of a plan against a function, which gives their references in one go."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from ulpwatch.diagnose.declarations import Declaration, declarations, sensitivity_cost
+from ulpwatch.diagnose.wording import finding
 from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import NoVerdictError
 from ulpwatch.execution.check import (
@@ -15,7 +17,7 @@ from ulpwatch.execution.check import (
     is_diagnosing,
     without_diagnosis,
 )
-from ulpwatch.function_reference import Estimates, FunctionReference
+from ulpwatch.function_reference import Estimates, FunctionReference, operand_dtypes
 from ulpwatch.guards import bit_patterns
 from ulpwatch.kernel_calls import UpstreamLayout, repeated
 from ulpwatch.plan import Plan
@@ -23,7 +25,7 @@ from ulpwatch.reference import Reference
 from ulpwatch.report.model import Finding, Report, Verdict
 from ulpwatch.rules.auto import Auto
 from ulpwatch.rules.closeness import NoCheck
-from ulpwatch.tensors.dtypes import DTYPES, Array, Tensors, widen
+from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Tensors, format_of, widen
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tensors.rounding import round_to
 from ulpwatch.tracing.steps import UnmodelledError
@@ -46,6 +48,7 @@ def check_function(
     function: FunctionReference,
     actuals: Tensors,
     precision: Precision,
+    input_dtypes: Sequence[DType],
     given: Tensors | None = None,
 ) -> CheckedOutputs:
     """`given` holds auxiliary tensors that the user supplied, such as `bound`."""
@@ -85,23 +88,26 @@ def check_function(
     failed = [name for name, output in checked.items() if output.report.failed and is_diagnosing()]
     checked |= {name: judged(name, estimates) for name in failed}
     unexplained = [name for name in failed if [x.cause for x in checked[name].report.findings] == ["unknown"]]
-    for words, declared in (
-        _declarations(precision, [actuals[x] for x in unexplained], estimates.has_sums) if derives else ()
-    ):
+    outputs = [actuals[name] for name in unexplained]
+    for declaration in _declarations(precision, input_dtypes, outputs, estimates.has_sums) if derives else ():
         if not unexplained:
             break
         try:
+            declared = declaration.applied_to(precision)
             estimates = function.estimate({x: actuals[x] for x in unexplained}, declared, _FEW_SAMPLES)
         except (NoVerdictError, UnmodelledError):
             # The function may refuse values that are this noisy. The failure stands.
             break
         with without_diagnosis():
-            explained = [name for name in unexplained if _is_typical(judged(name, estimates).report)]
-        message = f"It passes with the precision {words}, and its errors are of the size that this gives."
-        for name in explained:
+            reports = {name: judged(name, estimates).report for name in unexplained}
+        for name in (name for name, report in reports.items() if _is_typical(report)):
             unexplained.remove(name)
-            report = replace(checked[name].report, findings=[Finding("low_precision", message)])
-            checked[name] = checked[name]._replace(report=report)
+            found = finding(
+                "low_precision", f"{declaration.clause()}: its errors have the size that this gives"
+            )
+            cost = sensitivity_cost(checked[name].report.sensitivity, reports[name].sensitivity)
+            findings = [replace(found, message=f"{found.message} {cost}")]
+            checked[name] = checked[name]._replace(report=replace(checked[name].report, findings=findings))
     return checked
 
 
@@ -178,22 +184,27 @@ def _is_doubtful(report: Report, estimates: Estimates) -> bool:
 
 
 def _declarations(
-    precision: Precision, outputs: list[Array], has_sums: bool
-) -> Iterator[tuple[str, Precision]]:
+    precision: Precision, inputs: Sequence[DType], outputs: list[Array], has_sums: bool
+) -> Iterator[Declaration]:
     """Less precise arithmetic that may have given these outputs, the most precise first."""
-    narrow = ("float16", "bfloat16")
+    if not outputs:
+        return
     # A kernel that stores all its values in 16 bits gives results that fit those.
-    stored = [x for x in narrow if all(_fits(y, x) for y in outputs)]
-    changes: list[tuple[str, object]] = [] if stored else [("fast_math", True), ("inputs", "tf32")]
-    changes += [("intermediates", dtype) for dtype in stored]
-    changes += [
-        ("accumulate", dtype)
-        for dtype in narrow
-        if has_sums and (dtype == "bfloat16" or stored != ["bfloat16"])
-    ]
-    for key, value in changes:
-        if not getattr(precision, key):
-            yield f"{key} = {'true' if value is True else value}", precision.model_copy(update={key: value})
+    stored = [x for x in ("float16", "bfloat16") if all(_fits(y, x) for y in outputs)]
+    operands = operand_dtypes(inputs)
+    for declaration in declarations(precision, operands, outputs[0].dtype, has_sums, has_sums):
+        kind, value = declaration.kind, declaration.value
+        if kind in ("intermediates", "partials"):
+            is_plausible = value in stored
+        elif kind == "accumulate":
+            is_plausible = has_sums and value != "float32" and (value == "bfloat16" or stored != ["bfloat16"])
+        elif kind in ("hardware", "promote_every"):
+            is_plausible = not stored or format_of(operands[0]).bits <= 8
+        else:
+            # Each costs many runs of the function, so those that few kernels need are left out.
+            is_plausible = not stored and value in ("True", "tf32")
+        if is_plausible:
+            yield declaration
 
 
 def _fits(values: Array, dtype: str) -> bool:

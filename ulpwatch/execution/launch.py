@@ -6,7 +6,7 @@ suggest: that an element was never written, or that the kernel read past an inpu
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -16,7 +16,7 @@ import numpy as np
 from ulpwatch.backends import BACKENDS
 from ulpwatch.cases.plan import CasePlan
 from ulpwatch.diagnose.causes.buffers import with_stray_read
-from ulpwatch.error_model.hardware import Hardware, hardware_named
+from ulpwatch.error_model.hardware import hardware_in
 from ulpwatch.errors import NoVerdictError, UnsupportedError
 from ulpwatch.execution.buffers import (
     Buffers,
@@ -40,7 +40,7 @@ from ulpwatch.reference import Reference
 from ulpwatch.report.model import Report
 from ulpwatch.scan.judge import judge
 from ulpwatch.scan.listing import element_log
-from ulpwatch.tensors.dtypes import Tensors
+from ulpwatch.tensors.dtypes import Tensors, dtype_of
 
 # Each problem's plan and input tensors. Only a group has several, and one launch computes them all.
 Problems = Sequence[tuple[CasePlan, Tensors]]
@@ -56,7 +56,7 @@ def check_outputs(
     plan: CasePlan, tensors: Tensors, actuals: Tensors, runner: KernelRunner, trace: Trace
 ) -> CheckedOutputs:
     """Judges each output against the case's op, its own reference, or its `expected` tensor."""
-    case, hardware = plan.case, _hardware(plan, trace)
+    case = plan.case
     progress.begin("computing the reference")
     inputs = {name: tensors[name] for name in plan.inputs}
     if case.kernel and (operands := BACKENDS[case.kernel.backend].operands):
@@ -66,28 +66,27 @@ def check_outputs(
     if case.reference:
         own = OwnReference(plan, case.reference, inputs, runner, trace.log)
         if case.traces and (case.backward or derives_tolerance(plan)):
-            return check_function(plan, own, actuals, case.precision.on(hardware), given)
+            # PyTorch on the CPU counts as tensors in host memory do.
+            hardware = None if case.kernel and case.kernel.route == "torch" else hardware_in(trace.environment)
+            return check_function(
+                plan, own, actuals, case.precision.on(hardware), [dtype_of(x) for x in inputs.values()], given
+            )
         expected = own.outputs()
     if not expected:
         return check_op_outputs(plan, actuals, inputs)
     references = {name: Reference(x, plan.outputs[name].rules, given) for name, x in expected.items()}
     return {
-        name: check_output(plan, _on(output, hardware), actuals[name], inputs, references.get(name))
+        name: check_output(plan, on_hardware(output, trace.environment), actuals[name], inputs, references.get(name))
         for name, output in plan.outputs.items()
     }
 
 
-def _hardware(plan: CasePlan, trace: Trace) -> Hardware | None:
-    """Where the kernel ran. None is PyTorch on the CPU, as for tensors in host memory."""
-    if plan.case.kernel and plan.case.kernel.route == "torch":
-        return None
-    return hardware_named(" ".join(trace.environment.get(key, "") for key in ("architecture", "device")))
-
-
-def _on(output: OutputPlan, hardware: Hardware | None) -> OutputPlan:
+def on_hardware(output: OutputPlan, environment: Mapping[str, str]) -> OutputPlan:
+    """The output's plan with the hardware that its kernel's backend reported, unless one is declared."""
     if (bound_op := output.bound_op) is None:
         return output
-    return replace(output, bound_op=replace(bound_op, precision=bound_op.precision.on(hardware)))
+    precision = bound_op.precision.on(hardware_in(environment))
+    return replace(output, bound_op=replace(bound_op, precision=precision))
 
 
 def log_elements(plan: CasePlan, title: str, tensors: Tensors, output: CheckedOutput, trace: Trace) -> None:

@@ -38,7 +38,7 @@ from ulpwatch.rules.base import CheckContext
 from ulpwatch.scan.judge import check_comparable
 from ulpwatch.scan.sampling import Selection
 from ulpwatch.tensors.convert import as_array, as_field_array, as_torch, is_torch
-from ulpwatch.tensors.dtypes import Array, Tensors, is_integer, widen
+from ulpwatch.tensors.dtypes import Array, Tensors, dtype_of, is_integer, widen
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tracing.function import TracedFunction
 from ulpwatch.tracing.steps import UnmodelledError
@@ -157,7 +157,11 @@ class FunctionCheck:
                     TensorType.of(actual), TensorType.of(function.outputs[name]), "the reference"
                 )
         checked = check_function(
-            self._plan(actuals), LocalReference(function, upstream), actuals, self.precision.on(call.hardware)
+            self._plan(actuals),
+            LocalReference(function, upstream),
+            actuals,
+            self.precision.on(call.hardware),
+            [dtype_of(x) for x in inputs.values()],
         )
         checked = {_part_name(name, returned): output for name, output in checked.items()}
         if may_update and (unjudged := [name for name in updated if name not in judged]):

@@ -81,9 +81,8 @@ class Gelu(Unary):
 
     def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array:
         # Kernels add 1 to erf, so their error follows x even where the result is tiny.
-        relative = arithmetic.function_error + arithmetic.u
-        if self.approximate == "tanh":
-            relative += approximate_tanh_noise(arithmetic) / 2 * np.minimum(np.abs(x), 1)
+        approximate = approximate_tanh_noise(arithmetic) / 2 if self.approximate == "tanh" else 0.0
+        relative = arithmetic.function_error + arithmetic.u + approximate * np.minimum(np.abs(x), 1)
         return np.asarray(
             relative * np.abs(x) + arithmetic.function_error * np.abs(result) + arithmetic.underflow
         )

@@ -211,10 +211,17 @@ class BoundOp:
         return budget
 
     def arithmetic(self, output: DType) -> Arithmetic:
+        return Arithmetic.derive(self.precision, list(self._numbers.values()), output, self.operand_dtypes)
+
+    @property
+    def operand_dtypes(self) -> list[DType]:
+        """Those of the inputs that a product would multiply, and not of a bias or a scale."""
+        return [dtype for name, dtype in self._numbers.items() if name in self.op.inputs]
+
+    @property
+    def _numbers(self) -> dict[str, DType]:
         ignored = self.op.index_inputs + self.op.side_inputs
-        numbers = {name: tensor.dtype for name, tensor in self.types.items() if name not in ignored}
-        operands = [dtype for name, dtype in numbers.items() if name in self.op.inputs]
-        return Arithmetic.derive(self.precision, list(numbers.values()), output, operands)
+        return {name: tensor.dtype for name, tensor in self.types.items() if name not in ignored}
 
     def _is_integer_arithmetic(self, output: DType) -> bool:
         integers = all(

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
-from ulpwatch.error_model.budget import Budget
+from ulpwatch.error_model.budget import Budget, Emulation
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.error_model.products import product_budget, winograd_budget
 from ulpwatch.errors import InputError

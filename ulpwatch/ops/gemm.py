@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ulpwatch.error_model.budget import Budget
+from ulpwatch.error_model.budget import Budget, Emulation
 from ulpwatch.error_model.precision import Arithmetic, Precision
 from ulpwatch.error_model.products import product_budget
 from ulpwatch.errors import InputError

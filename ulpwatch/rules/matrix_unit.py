@@ -177,7 +177,7 @@ def _arithmetic(bound_op: BoundOp, dtype: DType) -> Arithmetic:
         a, b = (bound_op.types[name].dtype.name for name in "ab")
         advice = '; declare `inputs`, such as "tf32"' if "float32" in (a, b) and not precision.inputs else ""
         raise InputError(
-            f"no matrix unit of {precision.hardware} is modelled that sums {a} times {b} in {accumulate}{advice}",
+            f"{precision.hardware} has no modelled unit that sums {a} times {b} in {accumulate}{advice}",
             "precision",
         )
     return arithmetic

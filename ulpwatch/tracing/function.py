@@ -204,6 +204,11 @@ class TracedFunction:
             ]
             return {name: self._finished(name, x.estimate(rankings)) for name, x in samplers.items()}
 
+    def rounded(self, arithmetic: Arithmetic) -> dict[str, Array]:
+        """The outputs of a kernel that rounds each step just as it is written."""
+        run = NoisyRun(Baseline(self._exact.choices, False, 1), arithmetic, 0, follows_ties=False)
+        return {name: value.data for name, value in self.evaluate(run).items()}
+
     def ignores(self, name: str, outputs: Collection[str]) -> bool:
         """Whether these outputs stay the same when the input `name` changes."""
         x = self.inputs[name]

@@ -8,38 +8,40 @@ from functools import cached_property
 import numpy as np
 
 from ulpwatch.diagnose.causes.values import factor_and_offset
-from ulpwatch.diagnose.failure import finite_median
+from ulpwatch.diagnose.declarations import Declaration, declarations, sensitivity_cost
+from ulpwatch.diagnose.failure import Elements, finite_median
 from ulpwatch.diagnose.hypothesis import NARROW_FORMATS, Hypothesis, description_length, resembles
+from ulpwatch.diagnose.op_causes.attention import AttentionFamily
 from ulpwatch.diagnose.op_causes.dots import DotFamily
 from ulpwatch.diagnose.op_causes.families import Family, intermediates_of, is_smooth
 from ulpwatch.diagnose.op_causes.intermediates import Intermediate
 from ulpwatch.diagnose.op_causes.norms import NormFamily, SoftmaxFamily
 from ulpwatch.diagnose.op_slice import OpSlice
 from ulpwatch.diagnose.wording import finding
+from ulpwatch.error_model.precision import OPERAND_FORMATS, Precision, rint_away, rounding_error
 from ulpwatch.errors import InputError
 from ulpwatch.ops import bind_op
+from ulpwatch.ops.activations import Glu
 from ulpwatch.ops.attention import Attention
+from ulpwatch.ops.convolution import Conv2d
+from ulpwatch.ops.elementwise import Unary
 from ulpwatch.reference import OpCall, compute_reference
-from ulpwatch.report.model import Finding
+from ulpwatch.report.model import Finding, Report
 from ulpwatch.rules.auto import Auto
 from ulpwatch.rules.base import Rule
 from ulpwatch.scan.judge import judge
 from ulpwatch.scan.vacuous_pass import withhold_vacuous_pass
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, is_integer, widen
 from ulpwatch.tensors.rounding import round_to, spacing
+from ulpwatch.tracing.function import TracedFunction
 
-_OPERAND_FORMATS = {"tf32": replace(FORMATS[DTYPES["float32"]], fraction_bits=10)} | {
+_OPERAND_FORMATS = {"tf32": OPERAND_FORMATS["tf32"]} | {
     name: FORMATS[DTYPES[name]] for name in NARROW_FORMATS
 }
-# The declarations to try, by their wording in a finding, starting with the one that loosens the check least.
-_DECLARATIONS: dict[str, dict[str, str | bool]] = {
-    "fast_math is": {"fast_math": True},
-    "a float32 accumulator is": {"accumulate": "float32"},
-    "tf32 inputs are": {"inputs": "tf32"},
-    "bfloat16 inputs are": {"inputs": "bfloat16"},
-    "a float16 accumulator is": {"accumulate": "float16"},
-    "a bfloat16 accumulator is": {"accumulate": "bfloat16"},
-}
+# The usual numbers of parts in a split sum.
+_SPLITS = (2, 3, 4, 8, 16, 32)
+# A kernel whose errors come from a declaration uses at least this share of its allowance somewhere.
+_LEAST_SHARE = 0.03
 # How far an op other than a dot product may plausibly magnify one rounding.
 _AMPLIFIED = 32
 # A problem within these many values and multiplications is judged again whole.
@@ -57,17 +59,17 @@ class PrecisionAnalysis:
 
     def confirmed(self, clause: str) -> Finding:
         """The finding for a hypothesis that matched, with the declaration that passes if there is one."""
-        kind = "accumulator" if "accumulator" in clause else "inputs"
-        named = [
-            words
-            for words in _DECLARATIONS
-            if set(words.split()) & set(clause.split()) & set(_OPERAND_FORMATS)
-        ]
-        order = dict.fromkeys([*sorted(named, key=lambda words: kind not in words), *_DECLARATIONS])
-        passing = next((words for words in order if self._passes(words)), None)
-        if passing is None:
-            return finding("low_precision", clause, self.op_slice.sample_size)
-        return self._finding(passing, f": {clause}")
+        formats = set(clause.split()) & set(_OPERAND_FORMATS)
+        kind = (
+            "accumulate" if "accumulator" in clause else "inputs" if "inputs" in clause else "intermediates"
+        )
+        named = [x for x in self._declarations if x.value in formats]
+        emulated = [x for x, hypothesis in self._emulations if hypothesis.clause == clause]
+        tried = [*emulated, *sorted(named, key=lambda x: x.kind != kind), *self._declarations]
+        for number, declaration in enumerate(tried):
+            if declaration not in tried[:number] and (report := self._passing(declaration)):
+                return self._finding(declaration, report, f": {clause}")
+        return finding("low_precision", clause, self.op_slice.sample_size)
 
     @cached_property
     def intermediates(self) -> list[Intermediate]:
@@ -90,14 +92,83 @@ class PrecisionAnalysis:
 
     @cached_property
     def accumulators(self) -> list[Hypothesis]:
-        """The sums repeated in each narrower format."""
+        """The sums repeated in each narrower format, and under the other declarations that change them."""
+        emulated = [hypothesis for _, hypothesis in self._emulations]
         if not isinstance(self.family, DotFamily | SoftmaxFamily | NormFamily):
-            return []
-        return [
+            return emulated
+        return emulated + [
             Hypothesis("low_precision", f"the errors follow those of a {name} accumulator", result, 4)
             for name in (NARROW_FORMATS if self.op_slice.elements.dtype == np.float64 else NARROW_FORMATS[:2])
             for result in self.family.accumulated(name)
         ]
+
+    @cached_property
+    def _declarations(self) -> list[Declaration]:
+        bound_op, op = self.op_call.bound_op, self.op_call.bound_op.op
+        multiplies = isinstance(op, Attention) or (
+            bool(bound_op.dot_length) and "x" not in self.op_slice.inputs
+        )
+        sums = isinstance(self.family, DotFamily | AttentionFamily) or multiplies
+        # Winograd's algorithm needs windows that overlap.
+        has_tiles = (
+            isinstance(op, Conv2d) and op.stride == (1, 1) and max(bound_op.types["weight"].shape[1:3]) > 1
+        )
+        found = declarations(
+            bound_op.precision, bound_op.operand_dtypes, self.op_slice.elements.dtype, multiplies, sums
+        )
+        return [x for x in found if x.kind != "algorithm" or has_tiles]
+
+    @cached_property
+    def _emulations(self) -> list[tuple[Declaration, Hypothesis]]:
+        """What kernels give that compute as a declaration says."""
+        return [
+            (declaration, Hypothesis("low_precision", f"the errors follow those of {words}", result, 4))
+            for declaration in self._declarations
+            for words, result in self._emulate(declaration)
+        ]
+
+    def _emulate(self, declaration: Declaration) -> Iterator[tuple[str, Array]]:
+        family, op_slice, name = self.family, self.op_slice, declaration.value
+        bound_op = replace(
+            self.op_call.bound_op, precision=declaration.applied_to(self.op_call.bound_op.precision)
+        )
+        arithmetic = bound_op.arithmetic(op_slice.elements.dtype)
+        if not isinstance(family, DotFamily):
+            if declaration.kind == "intermediates" and isinstance(op_slice.op, Unary | Glu):
+                steps = TracedFunction(lambda x: {"": op_slice.op.usual_steps(x)}, op_slice.wide, "numpy")
+                yield f"storing every step in {name}", op_slice.at_elements(steps.rounded(arithmetic)[""])
+        elif declaration.kind == "partials":
+            for parts in (parts for parts in _SPLITS if 16 * parts <= family.terms.shape[1]):
+                sums = np.stack([x.sum(1) for x in np.array_split(family.terms, parts, 1)], 1)
+                stored = round_to(sums, DTYPES[name])
+                words = f"a sum split into {parts} parts that are stored in {name}"
+                yield words, family.finish(widen(stored).sum(1))
+                yield (
+                    f"{words} and added one by one",
+                    family.finish(widen(np.add.accumulate(stored, 1)[:, -1])),
+                )
+        elif declaration.kind in ("hardware", "promote_every") and "a" in op_slice.wide:
+            # Simulating is slow, so first see whether the errors are small enough.
+            length, magnitude = family.terms.shape[1], np.abs(family.terms).sum(1) * np.abs(family.gain)
+            elements, unit = op_slice.elements, arithmetic.unit
+            most = 16 * arithmetic.truncation_error(length + 32) * magnitude + elements.allowance
+            if unit and np.mean(elements.block.error <= most) > 0.9:
+                a, b = op_slice.wide["a"][:, 0], op_slice.wide["b"][:, :, 0]
+                if arithmetic.operand_error:
+                    a, b = (x + rounding_error(x, arithmetic.operands[0]) for x in (a, b))
+                forms = arithmetic.operands[0], arithmetic.operands[-1]
+                span = arithmetic.promote_every or length
+                pieces = (
+                    unit.dot(a[:, k : k + span], b[:, k : k + span], forms, np.zeros(len(a)))
+                    for k in range(0, length, span)
+                )
+                promotion = (
+                    f", promoted every {span} terms" if span < length else ", never promoted" * unit.is_coarse
+                )
+                yield (
+                    f"{arithmetic.hardware}'s matrix unit{promotion}",
+                    family.finish(np.asarray(sum(pieces))),
+                )
 
     def emulated(self) -> Finding | None:
         """A finding if narrow inputs or a narrow accumulator come near to the output.
@@ -118,7 +189,9 @@ class PrecisionAnalysis:
             return None
         # A correct kernel's noise is everywhere too, so only errors comparable to the rejected ones count.
         share = np.mean(elements.excess > finite_median(elements.excess[elements.wrong]) / 32)
-        if share < 0.2 or (not self._under_auto and self._passes_with({}, [Auto()])):
+        if share < 0.2 or (
+            not self._under_auto and self._passes_with(self.op_call.bound_op.precision, [Auto()])
+        ):
             return None
         # Rounding errors look random. A systematic trend may come from a fast function, but from no format.
         is_systematic = is_smooth(self.op_slice) or any(
@@ -129,28 +202,48 @@ class PrecisionAnalysis:
         is_systematic = is_systematic or (
             len(grown) >= 16 and grown.mean() > 0.95 and np.ptp(elements.reference) > 0
         )
-        for words, change in _DECLARATIONS.items():
-            if (
-                ("fast_math" in change or not is_systematic)
-                and self._is_plausible(change)
-                and self._passes(words)
-            ):
-                return self._finding(words, "")
+        for declaration in self._declarations:
+            if (declaration.kind == "fast_math" or not is_systematic) and self._is_plausible(declaration):
+                report = self._passing(declaration)
+                if report and self._is_typical(declaration, report):
+                    return self._finding(declaration, report, "")
         return None
 
-    def _is_plausible(self, change: dict[str, str | bool]) -> bool:
-        """Whether the errors have the size that this format typically causes.
+    def _is_typical(self, declaration: Declaration, report: Report) -> bool:
+        """Whether the errors reach a fair share of an allowance that has no emulation to compare with."""
+        if declaration.kind in ("fast_math", "accumulate") or not self._under_auto:
+            return True
+        return all((check.value or 0) > _LEAST_SHARE for check in report.checks if check.rule == Auto.name)
+
+    def _is_plausible(self, declaration: Declaration) -> bool:
+        """Whether the errors have the size that this declaration typically causes.
 
         A declaration allows far more than that, so passing under it proves little.
         """
-        elements, name = self.op_slice.elements, change.get("accumulate", change.get("inputs"))
-        if not isinstance(name, str):
+        elements, name = self.op_slice.elements, declaration.value
+        if declaration.kind in ("partials", "intermediates"):
+            # Such a kernel stores values in the dtype that it gets or gives.
+            if name not in [x.name for x in (elements.dtype, *self.op_call.bound_op.operand_dtypes)]:
+                return False
+        elif name == "float16" and declaration.kind == "inputs":
+            # By size, this cannot be told from tf32.
+            return False
+        if isinstance(self.family, DotFamily) and declaration.kind not in (
+            "fast_math",
+            "inputs",
+            "accumulate",
+            "algorithm",
+        ):
+            emulated = (x.prediction for own, x in self._emulations if own == declaration)
+            sizes = [
+                _rms(widen(round_to(x, elements.dtype)) - elements.reference, elements) for x in emulated
+            ]
+            size = _rms(elements.block.error, elements)
+            return bool(sizes) and min(sizes) / 3 < size < 3 * max(sizes)
+        if name not in _OPERAND_FORMATS:
             return True
         held = self._format_of_output
-        if held and (name != held or "inputs" in change):
-            return False
-        # No kernel with a bfloat16 output gives up its range for a float16 accumulator.
-        if (name, elements.dtype.name) == ("float16", "bfloat16"):
+        if held and (name != held or declaration.kind == "inputs"):
             return False
         if not isinstance(self.family, DotFamily):
             error, size = (np.nansum(np.abs(x)) for x in (elements.block.error, elements.reference))
@@ -159,7 +252,7 @@ class PrecisionAnalysis:
         ratios = (elements.block.error / bound for bound in (least, most + elements.half_step))
         low, high = (math.sqrt(np.nansum(x**2) / np.sum(~np.isnan(x))) for x in ratios)
         # Unlike an accumulator, rounded operands cost no more in a longer sum.
-        return low > 0.1 and (low if "inputs" in change else high) < 1.5
+        return low > 0.1 and (low if declaration.kind == "inputs" else high) < 1.5
 
     @cached_property
     def _format_of_output(self) -> str | None:
@@ -171,10 +264,11 @@ class PrecisionAnalysis:
                 return name
         return None
 
-    def _finding(self, words: str, reason: str) -> Finding:
-        subject = "it passes" if self._under_auto else "it passes auto"
-        sample_size = None if self._rejudges_whole else self.op_slice.numbers.size
-        return finding("low_precision", f"{subject} if {words} declared{reason}", sample_size)
+    def _finding(self, declaration: Declaration, report: Report, reason: str) -> Finding:
+        clause = declaration.clause("" if self._under_auto else " auto") + reason
+        found = finding("low_precision", clause, None if self._rejudges_whole else self.op_slice.numbers.size)
+        cost = sensitivity_cost(self.op_slice.failure.report.sensitivity, report.sensitivity)
+        return replace(found, message=f"{found.message} {cost}")
 
     @cached_property
     def _under_auto(self) -> bool:
@@ -191,34 +285,33 @@ class PrecisionAnalysis:
         values = 4 * size + sum(x.size for x in inputs.values())
         return values <= _WHOLE_VALUES and size * terms <= _WHOLE_PRODUCTS
 
-    def _passes(self, words: str) -> bool:
-        change = _DECLARATIONS[words]
-        if all(getattr(self.op_call.bound_op.precision, key) == value for key, value in change.items()):
-            return False
-        return self._passes_with(change, self.op_call.rules if self._under_auto else [Auto()])
+    def _passing(self, declaration: Declaration) -> Report | None:
+        """The report under this declaration, if it is a pass."""
+        rules = self.op_call.rules if self._under_auto else [Auto()]
+        return self._passes_with(declaration.applied_to(self.op_call.bound_op.precision), rules)
 
-    def _passes_with(self, change: dict[str, str | bool], rules: Sequence[Rule]) -> bool:
+    def _passes_with(self, precision: Precision, rules: Sequence[Rule]) -> Report | None:
         op_slice, op_call = self.op_slice, self.op_call
         op, inputs = call = op_slice.whole if self._rejudges_whole else op_slice.call
         try:
-            bound_op = bind_op(op, call.types, op_call.bound_op.precision.model_copy(update=change))
+            bound_op = bind_op(op, call.types, precision)
             request = replace(op_call.request, precision=bound_op.precision)
             reference = compute_reference(bound_op, inputs, rules, request)
         except InputError:
             # The op's own parameters rule this declaration out.
-            return False
+            return None
         actual: Array = (
             op_slice.failure.actual
             if self._rejudges_whole
             else op_slice.raw_actual.reshape(bound_op.output_shape)
         )
         declared = OpCall(bound_op, inputs, rules, request)
-        return withhold_vacuous_pass(judge(actual, *reference), reference, declared, None).passed
+        return withhold_vacuous_pass(judge(actual, *reference), reference, declared, None) or None
 
 
-def _ties_away(steps: Array) -> Array:
-    """As a GPU converts to tf32."""
-    return np.asarray(np.trunc(steps + np.copysign(0.5, steps)))
+def _rms(errors: Array, elements: Elements) -> float:
+    """In units of each element's present allowance."""
+    return float(np.sqrt(np.nanmean(np.square(errors / elements.allowance))))
 
 
 def _rounded_operands(op_slice: OpSlice) -> Iterator[Hypothesis]:
@@ -228,7 +321,7 @@ def _rounded_operands(op_slice: OpSlice) -> Iterator[Hypothesis]:
         steps = {key: spacing(x, form) for key, x in operands.items()}
         inexact = {key: x / steps[key] for key, x in operands.items()}
         inexact = {key: x for key, x in inexact.items() if np.any(np.rint(x) != x)}
-        ways = [("rounded", np.rint), ("truncated", np.trunc)] + [("rounded", _ties_away)] * (name == "tf32")
+        ways = [("rounded", np.rint), ("truncated", np.trunc)] + [("rounded", rint_away)] * (name == "tf32")
         for verb, rounding in ways if inexact else ():
             changed = {key: rounding(x) * steps[key] for key, x in inexact.items()}
             clause = f"the output matches inputs {verb} to {name}"
