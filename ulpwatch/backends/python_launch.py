@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ulpwatch.backends.arrays import input_names, regions, store, view
 from ulpwatch.backends.base import Buffer, Call
 from ulpwatch.backends.probing import require
+from ulpwatch.error_model.hardware import device_architecture
 from ulpwatch.errors import ErrorKind, InputError, NoVerdictError, UnsupportedError
 from ulpwatch.jsonable import Json
 from ulpwatch.kernel_calls import gradient_name, gradients, laid_out, require_differentiable
@@ -111,6 +112,7 @@ class TorchDevice:
             named = hasattr(self._module, "get_device_name")
             found["device"] = self._module.get_device_name(self._device) if named else self._device.type
         if self._device.type == "cuda":
+            found["device"] += f" ({device_architecture(self._torch.empty(0, device=self._device))})"
             version = self._torch.version
             found["runtime"] = f"HIP {version.hip}" if version.hip else f"CUDA {version.cuda}"
         return found

@@ -33,28 +33,33 @@ MATRIX_UNITS: dict[Hardware, dict[OperandKind, MatrixUnit]] = {
     "mi300": _units(MatrixUnit(8, 24, design="cdna3"), MatrixUnit(16, 24, design="cdna3_float8")),
 }
 
-# Architectures first, and then the names of products, since not every backend reports an architecture.
-_DESCRIPTIONS: dict[Hardware, str] = {
-    "v100": r"sm_7[02]|G?V100S?|TITAN V",
-    "ada": r"sm_89|L(4|20|40S?)|Ada|RTX 40[5-9]0",
-    "a100": r"sm_(75|8[067])|A(2|10G?|16|30|40|[18]00)|T4|RTX (A\d{4}|[23]0[5-9]0)",
-    "h100": r"sm_90a?|G?H(20|[128]00)",
-    "b200": r"sm_1[012]\d[af]?|G?B(10|[123]00)|Blackwell|RTX 50[5-9]0",
-    "mi200": r"gfx90a|MI2[15]0X?",
+# A backend describes a device by its architecture, such as sm_90, or only by its name.
+_ARCHITECTURES: dict[Hardware, str] = {
+    "v100": "sm_7[02]",
+    "a100": "sm_(75|8[067])",
+    "ada": "sm_89",
+    "h100": "sm_90",
+    "b200": r"sm_1[012]\d",
+    "mi200": "gfx90a|MI2[15]0X?",
     "mi300": r"gfx94[012]|MI3[02]\d[AX]?",
+}
+_NVIDIA_NAMES: dict[Hardware, str] = {
+    "v100": "G?V100S?|TITAN V",
+    "ada": "L(4|20|40S?)|Ada|RTX 40[5-9]0",
+    "a100": r"A(2|10G?|16|30|40|[18]00)|T4|RTX (A\d{4}|[23]0[5-9]0)",
+    "h100": "G?H(20|[128]00)",
+    "b200": "G?B(10|[123]00)|Blackwell|RTX 50[5-9]0",
 }
 
 
 def hardware_named(description: str) -> Hardware:
-    """The hardware that a device's name or architecture stands for, as in "NVIDIA H200" or "gfx942"."""
-    found = (name for name, pattern in _DESCRIPTIONS.items() if re.search(rf"\b({pattern})\b", description))
-    return next(found, "other")
-
-
-def hardware_in(environment: Mapping[str, str]) -> Hardware:
-    """The hardware that a backend's environment describes."""
-    by_architecture = hardware_named(environment.get("architecture", ""))
-    return hardware_named(environment.get("device", "")) if by_architecture == "other" else by_architecture
+    """The hardware that a device's description stands for, as in "NVIDIA H200" or "gfx942"."""
+    is_nvidia = re.search("NVIDIA|Tesla|GeForce|Quadro", description)
+    for patterns in (_ARCHITECTURES, _NVIDIA_NAMES if is_nvidia else {}):
+        for name, pattern in patterns.items():
+            if re.search(rf"\b({pattern})\b", description):
+                return name
+    return "other"
 
 
 def hardware_of(*tensors: object) -> Hardware | None:
@@ -66,14 +71,15 @@ def hardware_of(*tensors: object) -> Hardware | None:
             # Nested lists of numbers may be long, and are on no device.
             found = None if not tensor or isinstance(tensor[0], int | float) else hardware_of(*tensor)
         else:
-            description = _device_description(tensor)
+            description = device_architecture(tensor)
             found = None if description is None else hardware_named(description)
         if found:
             return found
     return None
 
 
-def _device_description(tensor: Any) -> str | None:
+def device_architecture(tensor: Any) -> str | None:
+    """Such as "sm_90". It is empty if it is not known, and None for a tensor in host memory."""
     torch = sys.modules.get("torch")
     if torch and isinstance(tensor, torch.Tensor):
         if tensor.device.type != "cuda":

@@ -16,7 +16,7 @@ import numpy as np
 from ulpwatch.backends import BACKENDS
 from ulpwatch.cases.plan import CasePlan
 from ulpwatch.diagnose.causes.buffers import with_stray_read
-from ulpwatch.error_model.hardware import hardware_in
+from ulpwatch.error_model.hardware import hardware_named
 from ulpwatch.errors import NoVerdictError, UnsupportedError
 from ulpwatch.execution.buffers import (
     Buffers,
@@ -67,7 +67,11 @@ def check_outputs(
         own = OwnReference(plan, case.reference, inputs, runner, trace.log)
         if case.traces and (case.backward or derives_tolerance(plan)):
             # PyTorch on the CPU counts as tensors in host memory do.
-            hardware = None if case.kernel and case.kernel.route == "torch" else hardware_in(trace.environment)
+            hardware = (
+                None
+                if case.kernel and case.kernel.route == "torch"
+                else hardware_named(trace.environment.get("device", ""))
+            )
             return check_function(
                 plan, own, actuals, case.precision.on(hardware), [dtype_of(x) for x in inputs.values()], given
             )
@@ -76,7 +80,9 @@ def check_outputs(
         return check_op_outputs(plan, actuals, inputs)
     references = {name: Reference(x, plan.outputs[name].rules, given) for name, x in expected.items()}
     return {
-        name: check_output(plan, on_hardware(output, trace.environment), actuals[name], inputs, references.get(name))
+        name: check_output(
+            plan, on_hardware(output, trace.environment), actuals[name], inputs, references.get(name)
+        )
         for name, output in plan.outputs.items()
     }
 
@@ -85,7 +91,7 @@ def on_hardware(output: OutputPlan, environment: Mapping[str, str]) -> OutputPla
     """The output's plan with the hardware that its kernel's backend reported, unless one is declared."""
     if (bound_op := output.bound_op) is None:
         return output
-    precision = bound_op.precision.on(hardware_in(environment))
+    precision = bound_op.precision.on(hardware_named(environment.get("device", "")))
     return replace(output, bound_op=replace(bound_op, precision=precision))
 
 

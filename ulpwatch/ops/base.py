@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -112,6 +112,10 @@ class Op(Model):
         """The number of terms in each output, if the op is a dot product."""
         return None
 
+    def rescales_every(self, types: Types) -> int | None:
+        """The number of terms in a dot product that share their scales, if not all do."""
+        return None
+
     def precision(self, types: Types, declared: Precision) -> Precision:
         """What the kernel declares, with anything that the op's own parameters add to it."""
         return declared
@@ -211,7 +215,11 @@ class BoundOp:
         return budget
 
     def arithmetic(self, output: DType) -> Arithmetic:
-        return Arithmetic.derive(self.precision, list(self._numbers.values()), output, self.operand_dtypes)
+        derived = Arithmetic.derive(self.precision, list(self._numbers.values()), output, self.operand_dtypes)
+        if derived.unit and derived.unit.is_coarse and not derived.promote_every:
+            # These units take no scales, so their sums must leave them wherever a scale changes.
+            return replace(derived, promote_every=self.op.rescales_every(self.types))
+        return derived
 
     @property
     def operand_dtypes(self) -> list[DType]:

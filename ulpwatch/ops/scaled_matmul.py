@@ -112,6 +112,12 @@ class ScaledMatmul(BudgetedOp):
     def dot_length(self, types: Types) -> int:
         return self._shapes(types)["a"][-1]
 
+    def rescales_every(self, types: Types) -> int | None:
+        blocks = [
+            x.block[K_AXES[name]] for name, x in self._layouts(types).items() if f"{name}_scale" in types
+        ]
+        return min((size for size in blocks if size < self.dot_length(types)), default=None)
+
     def scalars(self, types: Types) -> dict[str, Any]:
         (m, a_k), (b_k, n) = (
             tuple(x if given is None or given[axis] < 0 else given[axis] for axis, x in enumerate(own.block))

@@ -13,8 +13,8 @@ from ulpwatch.backends import BACKENDS
 from ulpwatch.cases.plan import CasePlan
 from ulpwatch.errors import InputError
 from ulpwatch.execution.case_process import CaseKilledError
-from ulpwatch.execution.launch import on_hardware
 from ulpwatch.execution.check import CheckedOutput, check_output, without_diagnosis
+from ulpwatch.execution.launch import on_hardware
 from ulpwatch.jsonable import Json
 from ulpwatch.ops.base import BoundOp
 from ulpwatch.plan import OutputPlan
@@ -178,7 +178,9 @@ def _against_op(session: Session, store: TensorStore, view: OutputView, check: J
     subject = CheckContext(target.operand.type.dtype, bound_op, "bound" in plan.given)
     if any(given.init == "tosa" for given in case.inputs.values()):
         subject = replace(subject, data_set=plan.point.dims["data_set"])
-    output = on_hardware(replace(target, rules=resolve_checks([check], subject)), view.result.environment or {})
+    output = on_hardware(
+        replace(target, rules=resolve_checks([check], subject)), view.result.environment or {}
+    )
     actual = store.get(view.stored_ids["actual"])
     work = partial(_report_of, partial(check_output, plan, output, actual, inputs))
     elements = sum(tensor.size for tensor in (actual, *inputs.values()))

@@ -109,7 +109,7 @@ def test_a_function_computed_wholly_in_a_narrow_format_is_no_other_formula():
     x = np.random.default_rng(0).random(3000, np.float32)
     [(cause, message)] = verified("exp", {"x": x}, in_bfloat16(np.exp(in_bfloat16(x))))
     assert cause == "low_precision"
-    assert message.endswith("the output matches inputs and results rounded to bfloat16.")
+    assert "the output matches inputs and results rounded to bfloat16." in message
 
 
 def test_an_eps_that_moves_the_output_by_less_than_a_step_is_found():

@@ -13,18 +13,17 @@ from ulpwatch.diagnose.failure import Elements, finite_median
 from ulpwatch.diagnose.hypothesis import NARROW_FORMATS, Hypothesis, description_length, resembles
 from ulpwatch.diagnose.op_causes.attention import AttentionFamily
 from ulpwatch.diagnose.op_causes.dots import DotFamily
+from ulpwatch.diagnose.op_causes.emulations import emulate
 from ulpwatch.diagnose.op_causes.families import Family, intermediates_of, is_smooth
 from ulpwatch.diagnose.op_causes.intermediates import Intermediate
 from ulpwatch.diagnose.op_causes.norms import NormFamily, SoftmaxFamily
 from ulpwatch.diagnose.op_slice import OpSlice
 from ulpwatch.diagnose.wording import finding
-from ulpwatch.error_model.precision import OPERAND_FORMATS, Precision, rint_away, rounding_error
+from ulpwatch.error_model.precision import OPERAND_FORMATS, Precision, rint_away
 from ulpwatch.errors import InputError
 from ulpwatch.ops import bind_op
-from ulpwatch.ops.activations import Glu
 from ulpwatch.ops.attention import Attention
 from ulpwatch.ops.convolution import Conv2d
-from ulpwatch.ops.elementwise import Unary
 from ulpwatch.reference import OpCall, compute_reference
 from ulpwatch.report.model import Finding, Report
 from ulpwatch.rules.auto import Auto
@@ -33,13 +32,10 @@ from ulpwatch.scan.judge import judge
 from ulpwatch.scan.vacuous_pass import withhold_vacuous_pass
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, is_integer, widen
 from ulpwatch.tensors.rounding import round_to, spacing
-from ulpwatch.tracing.function import TracedFunction
 
 _OPERAND_FORMATS = {"tf32": OPERAND_FORMATS["tf32"]} | {
     name: FORMATS[DTYPES[name]] for name in NARROW_FORMATS
 }
-# The usual numbers of parts in a split sum.
-_SPLITS = (2, 3, 4, 8, 16, 32)
 # A kernel whose errors come from a declaration uses at least this share of its allowance somewhere.
 _LEAST_SHARE = 0.03
 # How far an op other than a dot product may plausibly magnify one rounding.
@@ -121,54 +117,14 @@ class PrecisionAnalysis:
     @cached_property
     def _emulations(self) -> list[tuple[Declaration, Hypothesis]]:
         """What kernels give that compute as a declaration says."""
-        return [
-            (declaration, Hypothesis("low_precision", f"the errors follow those of {words}", result, 4))
-            for declaration in self._declarations
-            for words, result in self._emulate(declaration)
-        ]
-
-    def _emulate(self, declaration: Declaration) -> Iterator[tuple[str, Array]]:
-        family, op_slice, name = self.family, self.op_slice, declaration.value
-        bound_op = replace(
-            self.op_call.bound_op, precision=declaration.applied_to(self.op_call.bound_op.precision)
-        )
-        arithmetic = bound_op.arithmetic(op_slice.elements.dtype)
-        if not isinstance(family, DotFamily):
-            if declaration.kind == "intermediates" and isinstance(op_slice.op, Unary | Glu):
-                steps = TracedFunction(lambda x: {"": op_slice.op.usual_steps(x)}, op_slice.wide, "numpy")
-                yield f"storing every step in {name}", op_slice.at_elements(steps.rounded(arithmetic)[""])
-        elif declaration.kind == "partials":
-            for parts in (parts for parts in _SPLITS if 16 * parts <= family.terms.shape[1]):
-                sums = np.stack([x.sum(1) for x in np.array_split(family.terms, parts, 1)], 1)
-                stored = round_to(sums, DTYPES[name])
-                words = f"a sum split into {parts} parts that are stored in {name}"
-                yield words, family.finish(widen(stored).sum(1))
-                yield (
-                    f"{words} and added one by one",
-                    family.finish(widen(np.add.accumulate(stored, 1)[:, -1])),
-                )
-        elif declaration.kind in ("hardware", "promote_every") and "a" in op_slice.wide:
-            # Simulating is slow, so first see whether the errors are small enough.
-            length, magnitude = family.terms.shape[1], np.abs(family.terms).sum(1) * np.abs(family.gain)
-            elements, unit = op_slice.elements, arithmetic.unit
-            most = 16 * arithmetic.truncation_error(length + 32) * magnitude + elements.allowance
-            if unit and np.mean(elements.block.error <= most) > 0.9:
-                a, b = op_slice.wide["a"][:, 0], op_slice.wide["b"][:, :, 0]
-                if arithmetic.operand_error:
-                    a, b = (x + rounding_error(x, arithmetic.operands[0]) for x in (a, b))
-                forms = arithmetic.operands[0], arithmetic.operands[-1]
-                span = arithmetic.promote_every or length
-                pieces = (
-                    unit.dot(a[:, k : k + span], b[:, k : k + span], forms, np.zeros(len(a)))
-                    for k in range(0, length, span)
-                )
-                promotion = (
-                    f", promoted every {span} terms" if span < length else ", never promoted" * unit.is_coarse
-                )
-                yield (
-                    f"{arithmetic.hardware}'s matrix unit{promotion}",
-                    family.finish(np.asarray(sum(pieces))),
-                )
+        bound_op, found = self.op_call.bound_op, []
+        for declaration in self._declarations:
+            declared = replace(bound_op, precision=declaration.applied_to(bound_op.precision))
+            arithmetic = declared.arithmetic(self.op_slice.elements.dtype)
+            for words, result in emulate(declaration, arithmetic, self.op_slice, self.family):
+                clause = f"the errors follow those of {words}"
+                found.append((declaration, Hypothesis("low_precision", clause, result, 4)))
+        return found
 
     def emulated(self) -> Finding | None:
         """A finding if narrow inputs or a narrow accumulator come near to the output.
