@@ -60,10 +60,9 @@ def declarations(
     found = [
         Declaration("fast_math is", {"fast_math": True}),
         *([Declaration("a float32 accumulator is", {"accumulate": "float32"})] if widest > 23 else []),
-        *narrowed("3xtf32"),
         *(_matrix_units(precision, operands) if multiplies else ()),
         *([Declaration("Winograd's algorithm is", {"algorithm": "winograd"})] if multiplies else []),
-        *narrowed("tf32", "float16"),
+        *narrowed("3xtf32", "tf32", "float16"),
         *(Declaration(f"{x} parts of a split sum are", {"partials": x}) for x in _SIXTEEN_BITS if sums),
         *(Declaration(f"{x} intermediates are", {"intermediates": x}) for x in _SIXTEEN_BITS),
         *narrowed("bfloat16"),

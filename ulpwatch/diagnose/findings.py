@@ -61,6 +61,8 @@ def _ranked_findings(
 ) -> list[Finding | None]:
     """Tries overflow, then hypotheses that reproduce the output, then patterns, then narrow arithmetic."""
     elements = failure.elements
+    if analysis and (bits := analysis.other_bits()):
+        return [bits]
     overflow = analysis and find_overflow(analysis.op_slice, analysis.intermediates)
     nonfinite = values.find_nonfinite(failure, overflow.reason if overflow else "")
     if overflow and overflow.alone:

@@ -30,7 +30,9 @@ def function_noise(
         return usual + arithmetic.function_error * (2 if fused and not arithmetic.fast_math else 1)
     if name == "tanh" and (arithmetic.fast_math or fused):
         # One fast form subtracts numbers near 1, so its error is absolute.
-        return usual + 8 * arithmetic.u + approximate_tanh_noise(arithmetic) * np.abs(result)
+        # A traced function takes noise for four deviations, and this error may lie evenly within its limit.
+        approximate = approximate_tanh_noise(arithmetic) * (3 if fused else 1)
+        return usual + 8 * arithmetic.u + approximate * np.abs(result)
     if not arithmetic.fast_math:
         return usual
     if name == "expm1":

@@ -26,7 +26,7 @@ _QUANTILES = np.array([1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2])
 # This many rows of partial sums stay in the cache, and are still enough for BLAS to run at full speed.
 _STRIP_ROWS = 512
 # How much Winograd's F(6x6, 3x3) and F(4x4, 3x3) magnify a rounding, at the worst place in a tile.
-_WINOGRAD_6, _WINOGRAD_4 = 100, 40
+_WINOGRAD_6, _WINOGRAD_4 = 130, 48
 
 
 def product_budget(

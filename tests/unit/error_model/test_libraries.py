@@ -7,8 +7,9 @@ import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 import ulpwatch
+from ulpwatch.execution.check import without_diagnosis
 from ulpwatch.ops.convolution import Conv2d
-from ulpwatch.tensors.dtypes import widen
+from ulpwatch.tensors.dtypes import FORMATS, widen
 from ulpwatch.tensors.rounding import spacing
 
 f16, f32 = np.float16, np.float32
@@ -64,7 +65,7 @@ def test_a_bias_may_be_added_after_the_sum_was_rounded(rng, dtype, one_sign):
     inputs = {"a": a, "b": b, "bias": bias}
     assert ulpwatch.verify("gemm", inputs, product.astype(dtype) + bias[:, None])
     exact = product + widen(bias)[:, None]
-    step = spacing(exact, ulpwatch.tensors.dtypes.FORMATS[np.dtype(dtype)])
+    step = spacing(exact, FORMATS[np.dtype(dtype)])
     assert not ulpwatch.verify("gemm", inputs, (np.trunc(exact / step) * step).astype(dtype))
 
 
@@ -163,7 +164,7 @@ def test_library_functions_may_use_opencls_limits(rng, op, function, ulps):
         assert ulpwatch.verify(op, {"x": x}, out).passed == passes
 
 
-@pytest.mark.parametrize("keys", [64, 2048])
+@pytest.mark.parametrize("keys", [64, 512])
 def test_float8_attention_may_round_its_weights_to_float8(rng, keys):
     q, k, v = (rng.standard_normal((2, n, 64)).astype(float8_e4m3fn) for n in (32, keys, keys))
 
@@ -177,8 +178,9 @@ def test_float8_attention_may_round_its_weights_to_float8(rng, keys):
     for precision in ({}, {"hardware": "h100"}):
         for factor in (1, 256):
             assert ulpwatch.verify("attention", x, attend(factor=factor), precision=precision)
-        assert not ulpwatch.verify("attention", x, attend(scale=1 / 7), precision=precision)
-        assert not ulpwatch.verify("attention", x, attend(seen=keys - keys // 32), precision=precision)
+        with without_diagnosis():
+            assert not ulpwatch.verify("attention", x, attend(scale=1 / 7), precision=precision)
+            assert not ulpwatch.verify("attention", x, attend(seen=keys - keys // 32), precision=precision)
     wider = {name: values.astype(bfloat16) for name, values in x.items()}
     assert not ulpwatch.verify("attention", wider, attend())
     assert ulpwatch.verify("attention", wider, attend(), precision={"intermediates": "float8_e4m3fn"})

@@ -19,15 +19,20 @@ from ulpwatch.diagnose.op_causes.intermediates import Intermediate
 from ulpwatch.diagnose.op_causes.norms import NormFamily, SoftmaxFamily
 from ulpwatch.diagnose.op_slice import OpSlice
 from ulpwatch.diagnose.wording import finding
+from ulpwatch.error_model.hardware import MATRIX_UNITS
 from ulpwatch.error_model.precision import OPERAND_FORMATS, Precision, rint_away
 from ulpwatch.errors import InputError
 from ulpwatch.ops import bind_op
+from ulpwatch.ops.activations import Gelu, Glu
 from ulpwatch.ops.attention import Attention
 from ulpwatch.ops.convolution import Conv2d
+from ulpwatch.ops.elementwise import Tanh, Unary
+from ulpwatch.ops.gemm import Gemm
 from ulpwatch.reference import OpCall, compute_reference
 from ulpwatch.report.model import Finding, Report
 from ulpwatch.rules.auto import Auto
 from ulpwatch.rules.base import Rule
+from ulpwatch.rules.matrix_unit import MatrixUnitBits
 from ulpwatch.scan.judge import judge
 from ulpwatch.scan.vacuous_pass import withhold_vacuous_pass
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, is_integer, widen
@@ -38,6 +43,10 @@ _OPERAND_FORMATS = {"tf32": OPERAND_FORMATS["tf32"]} | {
 }
 # A kernel whose errors come from a declaration uses at least this share of its allowance somewhere.
 _LEAST_SHARE = 0.03
+# Winograd's 2 x 2 tiles use less than this share of an allowance that is meant for larger ones.
+_SMALLEST_TILE_SHARE = 0.08
+# The fast forms of functions, other than the approximate tanh, err by less than this.
+_FAST_FORMS = 2.0**-20
 # How far an op other than a dot product may plausibly magnify one rounding.
 _AMPLIFIED = 32
 # A problem within these many values and multiplications is judged again whole.
@@ -149,7 +158,7 @@ class PrecisionAnalysis:
             not self._under_auto and self._passes_with(self.op_call.bound_op.precision, [Auto()])
         ):
             return None
-        # Rounding errors look random. A systematic trend may come from a fast function, but from no format.
+        # Rounding errors look random. A systematic trend comes from no format.
         is_systematic = is_smooth(self.op_slice) or any(
             resembles(elements, x.prediction) for x in factor_and_offset(elements)
         )
@@ -158,18 +167,65 @@ class PrecisionAnalysis:
         is_systematic = is_systematic or (
             len(grown) >= 16 and grown.mean() > 0.95 and np.ptp(elements.reference) > 0
         )
+        is_systematic = is_systematic or self._sign_follows_argument()
+        # A fast function's error may have a trend too, but only the approximate tanh's can be large.
+        is_tiny = np.all(elements.excess <= _FAST_FORMS * np.fmax(np.abs(elements.reference), 1))
+        may_be_fast = is_tiny or not isinstance(self.op_slice.op, Tanh | Gelu | Glu | Gemm)
         for declaration in self._declarations:
-            if (declaration.kind == "fast_math" or not is_systematic) and self._is_plausible(declaration):
+            if (
+                (declaration.kind == "fast_math" and may_be_fast) or not is_systematic
+            ) and self._is_plausible(declaration):
                 report = self._passing(declaration)
                 if report and self._is_typical(declaration, report):
                     return self._finding(declaration, report, "")
         return None
 
+    def other_bits(self) -> Finding | None:
+        """A finding for an output that is accurate, and only lacks the bits that `matrix_unit` demands."""
+        checks, precision = self.op_slice.failure.report.checks, self.op_call.bound_op.precision
+        if [check.rule for check in checks if not check.passed] != [MatrixUnitBits.name]:
+            return None
+        changes: list[dict[str, str | int | None]] = [{"hardware": name} for name in MATRIX_UNITS]
+        changes += [{"promote_every": span} for span in (None, 32, 64, 128, 256)]
+        for declaration in (Declaration(f"another {next(iter(x))} is", x) for x in changes):
+            declared = declaration.applied_to(precision)
+            if declared != precision and self._passes_with(declared, [MatrixUnitBits()], may_be_whole=False):
+                return finding("rounding", declaration.clause(), self.op_slice.sample_size)
+        if not self._passes_with(precision, [Auto()]):
+            return None
+        clause = "it passes auto, so it probably adds in another order, or without the matrix unit"
+        return finding("rounding", clause)
+
+    def _sign_follows_argument(self) -> bool:
+        """Whether neighbouring arguments err the same way, which shows through a 16-bit output's rounding."""
+        op, x, elements = self.op_slice.op, self.op_slice.wide, self.op_slice.elements
+        if not isinstance(op, Unary | Glu):
+            return False
+        signs = np.sign(elements.actual - elements.reference) * np.sign(
+            self.op_slice.at_elements(x["b"]) if "b" in x else 1
+        )
+        erring = elements.block.error > elements.half_step
+        _, first = np.unique(self.op_slice.at_elements(x[op.inputs[0]])[erring], return_index=True)
+        return len(first) >= 8 and bool(np.mean(np.diff(signs[erring][first]) != 0) < 0.2)
+
     def _is_typical(self, declaration: Declaration, report: Report) -> bool:
-        """Whether the errors reach a fair share of an allowance that has no emulation to compare with."""
-        if declaration.kind in ("fast_math", "accumulate") or not self._under_auto:
+        """Whether the errors use the share of a declaration's allowance that its own errors would."""
+        if declaration.kind in ("fast_math", "accumulate"):
             return True
-        return all((check.value or 0) > _LEAST_SHARE for check in report.checks if check.rule == Auto.name)
+        share = next((check.value or 0 for check in report.checks if check.rule == Auto.name), 1)
+        if declaration.kind == "algorithm":
+            return share < _SMALLEST_TILE_SHARE or self._varies_within_tiles()
+        return share > _LEAST_SHARE
+
+    def _varies_within_tiles(self) -> bool:
+        """Whether a convolution errs more at some places in each tile, as Winograd's larger tiles do."""
+        elements = self.op_slice.failure.elements
+        squares = np.nan_to_num(np.square(elements.block.error))
+        for places in np.unravel_index(elements.numbers, self.op_slice.failure.shape)[1:3]:
+            means = [np.bincount(places % x, squares) / np.bincount(places % x) for x in (4, 6)]
+            if not any(x.max() > 2 * x.min() for x in means):
+                return False
+        return True
 
     def _is_plausible(self, declaration: Declaration) -> bool:
         """Whether the errors have the size that this declaration typically causes.
@@ -181,8 +237,8 @@ class PrecisionAnalysis:
             # Such a kernel stores values in the dtype that it gets or gives.
             if name not in [x.name for x in (elements.dtype, *self.op_call.bound_op.operand_dtypes)]:
                 return False
-        elif name == "float16" and declaration.kind == "inputs":
-            # By size, this cannot be told from tf32.
+        elif declaration.kind == "inputs" and (name == "float16" or self._has_narrow_operands):
+            # By size, float16 cannot be told from tf32. Few kernels narrow what already has 16 bits.
             return False
         if isinstance(self.family, DotFamily) and declaration.kind not in (
             "fast_math",
@@ -209,6 +265,10 @@ class PrecisionAnalysis:
         low, high = (math.sqrt(np.nansum(x**2) / np.sum(~np.isnan(x))) for x in ratios)
         # Unlike an accumulator, rounded operands cost no more in a longer sum.
         return low > 0.1 and (low if declaration.kind == "inputs" else high) < 1.5
+
+    @property
+    def _has_narrow_operands(self) -> bool:
+        return all(x.itemsize <= 2 for x in self.op_call.bound_op.operand_dtypes)
 
     @cached_property
     def _format_of_output(self) -> str | None:
@@ -246,9 +306,11 @@ class PrecisionAnalysis:
         rules = self.op_call.rules if self._under_auto else [Auto()]
         return self._passes_with(declaration.applied_to(self.op_call.bound_op.precision), rules)
 
-    def _passes_with(self, precision: Precision, rules: Sequence[Rule]) -> Report | None:
-        op_slice, op_call = self.op_slice, self.op_call
-        op, inputs = call = op_slice.whole if self._rejudges_whole else op_slice.call
+    def _passes_with(
+        self, precision: Precision, rules: Sequence[Rule], may_be_whole: bool = True
+    ) -> Report | None:
+        op_slice, op_call, whole = self.op_slice, self.op_call, may_be_whole and self._rejudges_whole
+        op, inputs = call = op_slice.whole if whole else op_slice.call
         try:
             bound_op = bind_op(op, call.types, precision)
             request = replace(op_call.request, precision=bound_op.precision)
@@ -257,9 +319,7 @@ class PrecisionAnalysis:
             # The op's own parameters rule this declaration out.
             return None
         actual: Array = (
-            op_slice.failure.actual
-            if self._rejudges_whole
-            else op_slice.raw_actual.reshape(bound_op.output_shape)
+            op_slice.failure.actual if whole else op_slice.raw_actual.reshape(bound_op.output_shape)
         )
         declared = OpCall(bound_op, inputs, rules, request)
         return withhold_vacuous_pass(judge(actual, *reference), reference, declared, None) or None
