@@ -48,7 +48,7 @@ def split_operands(op: str, inputs: Mapping[str, Array], kind: str | None) -> tu
     if not (np.isfinite(a).all() and np.isfinite(b).all()):
         raise UnsupportedError(f"ggml does not define a product in {kind} of NaN or infinity")
     with np.errstate(all="ignore"):
-        return _quantized(weights, kind), _off_ties(activations, kind)
+        return _quantized(weights, kind), off_ties(activations, kind)
 
 
 def as_multiplied(weights: Array, activations: Array, kind: str | None, on_cpu: bool) -> tuple[Array, Array]:
@@ -119,10 +119,11 @@ def _scaled_blocks(activations: Array, kind: str) -> tuple[Array, Array]:
     return blocks * np.where(np.isinf(inverse), np.float32(0), inverse), scale
 
 
-def _off_ties(activations: Array, kind: str) -> Array:
+def off_ties(activations: Array, kind: str) -> Array:
     """Moves values slightly toward zero where they are near a tie, which builds of ggml round either way."""
-    size = np.abs(_scaled_blocks(activations, kind)[0]).reshape(activations.shape)
-    moved = activations * (1 - 2 * _NEAR_A_TIE / size)
+    with np.errstate(all="ignore"):
+        size = np.abs(_scaled_blocks(activations, kind)[0]).reshape(activations.shape)
+        moved = activations * (1 - 2 * _NEAR_A_TIE / size)
     return np.where(np.abs(size % 1 - 0.5) < _NEAR_A_TIE, moved, activations)
 
 
