@@ -47,12 +47,12 @@ class _Plan:
     length: int
 
 
-def _random(seed: int, *key: object) -> Random:
+def stream(seed: int, *key: object) -> Random:
     """Each sample has its own stream, so it is the same whichever others are built."""
     return np.random.default_rng([seed, zlib.crc32(repr(key).encode())])
 
 
-def _pick(rng: Random, choices: Sequence[T]) -> T:
+def pick(rng: Random, choices: Sequence[T]) -> T:
     return choices[rng.integers(len(choices))]
 
 
@@ -63,23 +63,23 @@ def _plan(label: str, rng: Random, op: str, dtype: str, method: str, data: Data,
 def _correct_plans(seed: int) -> Iterator[_Plan]:
     for op, recipe in RECIPES.items():
         # Dealt in turn rather than drawn, so that every length and distribution occurs.
-        deck = _random(seed, op)
+        deck = stream(seed, op)
         lengths = itertools.cycle(deck.permutation(recipe.lengths).tolist())
         inputs = itertools.cycle([recipe.data[index] for index in deck.permutation(len(recipe.data))])
         for key in itertools.product(recipe.dtypes, (*recipe.methods, TORCH), range(recipe.draws)):
             dtype, method, _ = key
-            yield _plan("correct", _random(seed, op, key), op, dtype, method, next(inputs), next(lengths))
+            yield _plan("correct", stream(seed, op, key), op, dtype, method, next(inputs), next(lengths))
     for (op, method, data), dtype in itertools.product(HARD_SUMS, DTYPES):
-        rng = _random(seed, op, data, dtype)
-        yield _plan("correct/long", rng, op, dtype, method, data, _pick(rng, LENGTHS[-3:]))
+        rng = stream(seed, op, data, dtype)
+        yield _plan("correct/long", rng, op, dtype, method, data, pick(rng, LENGTHS[-3:]))
 
 
 def _faulty_plan(seed: int, cause: str, fault: Fault, dtype: str) -> _Plan:
-    rng, recipe = _random(seed, fault, dtype), RECIPES[fault.op]
+    rng, recipe = stream(seed, fault, dtype), RECIPES[fault.op]
     # On constant inputs the causes cannot be told apart: a missing term is also a constant factor.
-    data = fault.data or _pick(rng, [data for data in recipe.data if data.distribution != "constant"])
-    method = fault.method or _pick(rng, recipe.methods)
-    length = _pick(rng, fault.lengths or recipe.lengths)
+    data = fault.data or pick(rng, [data for data in recipe.data if data.distribution != "constant"])
+    method = fault.method or pick(rng, recipe.methods)
+    length = pick(rng, fault.lengths or recipe.lengths)
     return _plan(f"faulty/{cause}/{fault.bug}", rng, fault.op, dtype, method, data, length)
 
 

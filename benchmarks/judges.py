@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 import ulpwatch
 from benchmarks.corpus import Sample
-from benchmarks.problems import Array, Problem
+from benchmarks.problems import Array
 from benchmarks.pytorch import reference, to_tensor
 from ulpwatch.tensors.rounding import round_to
 
@@ -23,9 +23,20 @@ _NMSE = {"matmul": 5e-4, "attention": 5e-4, "softmax": 1e-6}
 _RELATIVE = {"matmul": 1e-2, "gelu": 1e-4, "exp": 1e-4, "add": 1e-6, "mul": 1e-6, "pad_reflect_1d": 1e-6}
 
 
+class Labelled(Protocol):
+    """A kernel's output, and the cause of its fault if it has one."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def actual(self) -> Array: ...
+    @property
+    def cause(self) -> str | None: ...
+
+
 @dataclass(frozen=True)
 class Judgement:
-    sample: Sample
+    sample: Labelled
     report: dict[str, Any]
     passed: dict[str, bool]
     """By rule, among those that apply."""
@@ -48,16 +59,16 @@ class Judgement:
         return self.caught and self.finding not in (self.sample.cause, UNKNOWN)
 
 
-def _assert_close(sample: Sample, expected: Array) -> bool:
-    dtype = sample.problem.dtype
+def _assert_close(actual: Array, expected: Array) -> bool:
+    dtype = actual.dtype.name
     try:
-        torch.testing.assert_close(to_tensor(sample.actual, dtype), to_tensor(expected, dtype))
+        torch.testing.assert_close(to_tensor(actual, dtype), to_tensor(expected, dtype))
     except AssertionError:
         return False
     return True
 
 
-def _tensor_checks(problem: Problem) -> Checks:
+def _tensor_checks() -> Checks:
     return {
         "Tensile's `almost_equal`": {"rule": "almost_equal"},
         "`pcc` at 0.99": {"rule": "pcc", "min": 0.99},
@@ -65,16 +76,16 @@ def _tensor_checks(problem: Problem) -> Checks:
     }
 
 
-def _ggml_checks(problem: Problem) -> Checks:
+def _ggml_checks(op: str) -> Checks:
     return {
-        "`ggml_nmse`": {"rule": "ggml_nmse", "threshold": _NMSE.get(problem.op, 1e-7)},
-        "`ggml_relative`": {"rule": "ggml_relative", "tolerance": _RELATIVE.get(problem.op, 1e-5)},
+        "`ggml_nmse`": {"rule": "ggml_nmse", "threshold": _NMSE.get(op, 1e-7)},
+        "`ggml_relative`": {"rule": "ggml_relative", "tolerance": _RELATIVE.get(op, 1e-5)},
     }
 
 
-def _dot_checks(problem: Problem) -> Checks:
+def _dot_checks(dtype: str) -> Checks:
     checks = {"`tosa_dot_v1` (matmul, sum)": {"rule": "tosa_dot_v1"}}
-    if problem.dtype != "bfloat16":
+    if dtype != "bfloat16":
         checks["`tosa_dot_2023` (matmul, sum; no bfloat16)"] = {"rule": "tosa_dot_2023"}
     return checks
 
@@ -84,21 +95,22 @@ def _verdicts(check: Callable[..., ulpwatch.Report], checks: Checks) -> dict[str
     return {name: verdict["passed"] for name, verdict in zip(checks, verdicts, strict=True)}
 
 
+def peers(op: str, actual: Array, expected: Array) -> dict[str, bool]:
+    """The verdicts of the rules that need only the two tensors. `op` picks ggml's limits."""
+    return {
+        "`torch.testing.assert_close`": _assert_close(actual, expected),
+        "`numpy.allclose` at 1e-2": np.allclose(actual.astype(np.float64), expected, 1e-2, 1e-2),
+        **_verdicts(partial(ulpwatch.compare, actual, expected), _tensor_checks()),
+        # ggml's CPU run has the output's dtype.
+        **_verdicts(partial(ulpwatch.compare, actual, round_to(expected, actual.dtype)), _ggml_checks(op)),
+    }
+
+
 def judge(sample: Sample) -> Judgement:
     problem = sample.problem
     verify = partial(ulpwatch.verify, problem.op, problem.inputs, sample.actual, problem.params)
-    report, expected = verify().to_dict(), reference(problem)
-    passed = {
-        AUTO: report["passed"],
-        "`torch.testing.assert_close`": _assert_close(sample, expected),
-        "`numpy.allclose` at 1e-2": np.allclose(sample.actual.astype(np.float64), expected, 1e-2, 1e-2),
-        **_verdicts(partial(ulpwatch.compare, sample.actual, expected), _tensor_checks(problem)),
-        # ggml's CPU run has the output's dtype.
-        **_verdicts(
-            partial(ulpwatch.compare, sample.actual, round_to(expected, sample.actual.dtype)),
-            _ggml_checks(problem),
-        ),
-    }
+    report = verify().to_dict()
+    passed = {AUTO: report["passed"], **peers(problem.op, sample.actual, reference(problem))}
     if problem.op in ("matmul", "sum"):
-        passed |= _verdicts(verify, _dot_checks(problem))
+        passed |= _verdicts(verify, _dot_checks(problem.dtype))
     return Judgement(sample, report, passed)

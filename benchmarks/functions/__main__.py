@@ -1,14 +1,12 @@
 """Scores ulpwatch and two common rules on correct and faulty kernels whose reference is a function."""
 
-import argparse
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-
-import torch
 
 import ulpwatch
 from benchmarks.functions.samples import Sample, build
 from benchmarks.markdown import table
+from benchmarks.options import corpus_parser, start
 
 
 @dataclass(frozen=True)
@@ -82,27 +80,10 @@ def _mistakes(faulty: list[Verdict], correct: list[Verdict]) -> Iterator[str]:
             yield f"- {kind}: `{x.sample.name}` {x.status}{finding}"
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.functions", description=__doc__)
-    parser.add_argument("--seed", type=int, default=0, help="changes inputs, scales and shapes")
-    parser.add_argument(
-        "--only",
-        default="",
-        metavar="SUBSTRING",
-        help="keep the samples with this in their name, such as correct/, faulty/tail/ or /rope/float16",
-    )
-    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow")
-    parser.add_argument("--verbose", action="store_true", help="list each mistake with its first finding")
-    return parser
-
-
 def main() -> None:
-    parser = _parser()
-    options = parser.parse_args()
-    if options.seed < 0:
-        parser.error("--seed must not be negative")
-    # PyTorch's order of summation depends on its thread count.
-    torch.set_num_threads(1)
+    parser = corpus_parser("functions", __doc__, "/rope/float16")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow")
+    options = start(parser)
     corpus = build(options.seed, options.only, compiled=not options.no_compile)
     if not (corpus.faulty or corpus.correct or corpus.dropped):
         parser.error(f"no sample has {options.only!r} in its name")

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import ulpwatch
+from benchmarks.real_ggml import run_ggml
 from tests.conftest import need
-from tests.slow.real_ggml import run_ggml
 from ulpwatch.ops import parse_op
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import ulpwatch
+from benchmarks.real_ggml import Quantized, quantize, run_ggml
 from tests.conftest import need
-from tests.slow.real_ggml import Quantized, quantize, run_ggml
 from tests.unit.diagnose.samples import normal
 from tests.unit.tensors.samples import gguf_package
 from ulpwatch.backends.ggml_k_quants import K_QUANTS, quantize_k
@@ -77,6 +77,7 @@ def test_the_backend_gives_ggml_no_tie_to_round(kind):
     ties = np.tile(np.float32([127, *np.arange(-15.5, 15)]), (1, 8))
     moved = split_operands("mul_mat", {"a": normal(2, 256), "b": ties}, kind)[1]
     assert np.array_equal(np.rint(moved), np.trunc(ties))
+    assert np.array_equal(moved, ulpwatch.ggml.without_ties(ties, kind))
     assert np.abs(moved - ties).max() < 3e-4
 
 

@@ -2,9 +2,11 @@
 
 import ctypes
 import importlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from benchmarks.problems import Array
 
 TYPES = {"float32": "F32", "float16": "F16", "int32": "I32", "int64": "I64"}
 
@@ -13,10 +15,10 @@ class Quantized(NamedTuple):
     """Rows of blocks of one of ggml's types, as bytes."""
 
     kind: str
-    blocks: np.ndarray
+    blocks: Array
 
 
-def quantize(kind, rows):
+def quantize(kind: str, rows: Array) -> Quantized:
     """By ggml's own quantiser."""
     ggml = importlib.import_module("ggml")
     code, rows = getattr(ggml, f"GGML_TYPE_{kind.upper()}"), np.ascontiguousarray(rows, np.float32)
@@ -26,7 +28,7 @@ def quantize(kind, rows):
     return Quantized(kind, blocks)
 
 
-def run_ggml(function, *arguments, sinks=None):
+def run_ggml(function: str, *arguments: object, sinks: Array | None = None) -> Array:
     """Calls `ggml_<function>` with each array as a tensor. The result has four axes."""
     ggml = importlib.import_module("ggml")
     context = ggml.ggml_init(ggml.ggml_init_params(2**24, None, False))
@@ -46,8 +48,8 @@ def run_ggml(function, *arguments, sinks=None):
         ggml.ggml_free(context)
 
 
-def _tensor(ggml, context, array):
-    kind, array = array if isinstance(array, Quantized) else (TYPES[array.dtype.name], array)
+def _tensor(ggml: Any, context: Any, given: Array | Quantized) -> Any:
+    kind, array = given if isinstance(given, Quantized) else (TYPES[given.dtype.name], given)
     code = getattr(ggml, f"GGML_TYPE_{kind.upper()}")
     length = array.shape[-1] * array.itemsize // ggml.ggml_type_size(code) * ggml.ggml_blck_size(code)
     tensor = ggml.ggml_new_tensor_4d(context, code, *(length, *array.shape[-2::-1], 1, 1, 1)[:4])
