@@ -82,8 +82,8 @@ def test_packed_float4_is_read_as_torchao_reads_it(every_byte):
 def test_float4_goes_back_to_pytorch_and_through_its_files(torch, every_byte, tmp_path):
     packed, values = every_byte
     safetensors = oracle("safetensors.torch")
-    back = as_torch(as_array(packed.t()), like=packed.t())
-    assert torch.equal(back.view(torch.uint8), packed.t().view(torch.uint8))
+    for back in (as_torch(as_array(packed.t())), as_torch(as_array(packed.t()).copy(), like=packed.t())):
+        assert torch.equal(back.view(torch.uint8), packed.t().view(torch.uint8))
     safetensors.save_file({"w": packed}, tmp_path / "theirs")
     np.testing.assert_array_equal(widen(ulpwatch.load(tmp_path / "theirs")), values)
     (tmp_path / "ours").write_bytes(as_file("w", as_array(packed))[1])

@@ -8,6 +8,7 @@ import numpy as np
 
 from ulpwatch.errors import InputError, within
 from ulpwatch.tensors.dtypes import DTYPES, Array, dtype_of, without_spare_bits
+from ulpwatch.tensors.layout import Layout
 from ulpwatch.tensors.packing import pack, require_one_per_byte, unpack
 
 _DLPACK_CPU = 1
@@ -58,12 +59,15 @@ def is_torch(tensor: object) -> bool:
 
 
 def as_torch(values: Array, like: Any = None) -> Any:
-    """A PyTorch copy, on the CPU. Float4 is packed along the same axis as `like`, or else the last."""
+    """A PyTorch copy, on the CPU. Float4 is packed along the same axis as `like`, or else its fastest."""
     import torch
 
     name = values.dtype.name
     if values.dtype == _FLOAT4:
-        values, name = pack(values, -1 if like is None else _packed_axis(like)), _TORCH_FLOAT4
+        axes = [axis for axis in Layout.of(values).axes_fastest_first if values.shape[axis] > 1] or [-1]
+        values, name = pack(values, axes[0] if like is None else _packed_axis(like)), _TORCH_FLOAT4
+    if not hasattr(torch, name):
+        raise InputError(f"PyTorch {torch.__version__} has no {name}")
     # As bytes, because PyTorch takes no dtype of ml_dtypes from NumPy.
     data = torch.from_numpy(np.array(values, order="C").reshape(-1).view(np.uint8))
     dtype = getattr(torch, name)
