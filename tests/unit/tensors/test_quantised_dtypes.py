@@ -189,3 +189,8 @@ def test_a_file_of_fuller_bytes_is_not_half_read(load, dtype):
     for content in (b"\x01\x71", npy(coded([1, 0x71], DTYPES["float8_e4m3fn"]))):
         with pytest.raises(ulpwatch.InputError, match=f"the byte 0x71 is not one {dtype}.*packed"):
             load(content, dtype=dtype.name, shape=(2,))
+
+
+def test_one_wrong_6_is_not_taken_for_the_end_of_float4():
+    report = ulpwatch.compare(np.array([1, 2, 6]), np.array([1, 2, 9]))
+    assert "saturated" not in [finding.cause for finding in report.findings]

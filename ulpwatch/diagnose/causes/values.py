@@ -12,8 +12,8 @@ from ulpwatch.report.model import Finding
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, DType, format_of, integer_range, is_integer, widen
 from ulpwatch.tensors.rounding import flush_to_zero, round_to
 
-# The ends of every dtype's range, at which an output may saturate.
-_LIMITS = {sign * form.largest for form in FORMATS.values() for sign in (1, -1)} | {
+# The ends of every dtype's range, at which an output may saturate. Those below 8 bits are everyday numbers.
+_LIMITS = {sign * form.largest for form in FORMATS.values() if form.bits >= 8 for sign in (1, -1)} | {
     float(end) for dtype in DTYPES.values() if dtype.kind in "iu" for end in integer_range(dtype)
 }
 
