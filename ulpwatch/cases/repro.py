@@ -11,7 +11,7 @@ from ulpwatch.cases.sweep import Point
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json, jsonable
 from ulpwatch.limits import MAX_NAME_LENGTH
-from ulpwatch.tensors.dtypes import Array, is_numpy_dtype
+from ulpwatch.tensors.dtypes import Array
 from ulpwatch.tensors.files import as_file
 
 SUITE_FILE = "suite.toml"
@@ -62,10 +62,7 @@ def _extract_files(
     given = {role: holder[role] for role in ("actual", "expected", "bound") if role in holder}
     for name, entry in {**holder.get("inputs", {}), **given}.items():
         if isinstance(entry, dict) and "tensor" in entry:
-            tensor = download(entry.pop("tensor"))
-            entry["file"], content = as_file(prefix + name, tensor)
-            if entry["file"].endswith(".npy") and not is_numpy_dtype(tensor.dtype):
-                entry["dtype"] = tensor.dtype.name
+            entry["file"], content = as_file(prefix + name, download(entry.pop("tensor")))
             yield entry["file"], content
     for number, member in enumerate(holder.get("nodes", []) + holder.get("group", [])):
         yield from _extract_files(member, f"{member.get('name', number)}.", download)

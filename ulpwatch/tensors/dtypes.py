@@ -134,7 +134,7 @@ def is_unsigned(dtype: DType) -> bool:
 
 
 def is_numpy_dtype(dtype: DType) -> bool:
-    """False for those of ml_dtypes, whose names a .npy file cannot record."""
+    """False for those of ml_dtypes, whose names np.save does not record."""
     return issubclass(dtype.type, np.number | np.bool)
 
 

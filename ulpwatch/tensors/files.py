@@ -137,9 +137,9 @@ class OutgoingFile:
 
     @classmethod
     def of(cls, name: str, tensor: Array) -> "OutgoingFile":
-        """Uses .npy, or .safetensors where only that can name the dtype.
+        """Uses .npy, or .safetensors for the floats that NumPy lacks.
 
-        Neither names int4, and .safetensors packs float4 and float6, which takes rows of whole bytes.
+        That packs float4 and float6, so it takes them only in rows of whole bytes.
         """
         kind = TensorType.of(tensor)
         code = next((code for code, dtype in SAFETENSORS_DTYPES.items() if dtype == kind.dtype.name), None)
@@ -244,9 +244,11 @@ def _why_unreadable(head: bytes) -> str:
 
 
 def _npy_header(kind: TensorType) -> bytes:
+    # NumPy reads a name such as int4 once ml_dtypes is imported, though it never writes one.
+    descr = kind.dtype.str if is_numpy_dtype(kind.dtype) else kind.dtype.name
     buffer = io.BytesIO()
     np.lib.format.write_array_header_1_0(
-        buffer, {"descr": kind.dtype.str, "fortran_order": False, "shape": kind.shape}
+        buffer, {"descr": descr, "fortran_order": False, "shape": kind.shape}
     )
     return buffer.getvalue()
 

@@ -102,6 +102,6 @@ def test_a_written_file_reads_back(tmp_path, dtype, shape):
     tensor = np.arange(np.prod(shape, dtype=int)).reshape(shape).astype(DTYPES[dtype]).T
     name, content = as_file("x", tensor)
     (tmp_path / name).write_bytes(content)
-    read = np.load(tmp_path / name).view(tensor.dtype) if name == "x.npy" else ulpwatch.load(tmp_path / name)
-    assert tensor_id(read) == tensor_id(tensor)
-    assert name != "x.npy" or np.load(tmp_path / name).dtype in (tensor.dtype, np.dtype("V1"))
+    assert tensor_id(
+        np.load(tmp_path / name) if name == "x.npy" else ulpwatch.load(tmp_path / name)
+    ) == tensor_id(tensor)
