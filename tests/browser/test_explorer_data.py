@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import ulpwatch
 from tests.kernels import add_case
 from ulpwatch.html.explorer import planes
-from ulpwatch.html.explorer.embedding import readouts
+from ulpwatch.html.explorer.embedding import offline_embedding, readouts
 from ulpwatch.html.explorer.layers import (
     INFINITY,
     NAN,
@@ -110,6 +110,23 @@ def test_readouts_are_exact():
     double = readouts(elements(np.array([0.1 + 0.2]), np.array([0.3])), np.arange(1))
     assert (double["actual"], double["ulps"]) == (["0.30000000000000004"], ["1"])
     assert (double["actual_bits"], double["expected_bits"]) == (["3fd3333333333334"], ["3fd3333333333333"])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fields", "bits_of_one"),
+    [
+        ("float4_e2m1fn", [1, 2, 1], "2"),
+        ("float6_e3m2fn", [1, 3, 2], "0c"),
+        ("float8_e8m0fnu", [8], "7f"),
+        ("int4", [4], "1"),
+        ("int16", [8, 8], "0001"),
+        ("complex64", [1, 8, 23], "3f800000 00000000"),
+    ],
+)
+def test_the_bits_shown_are_the_dtypes_own(dtype, fields, bits_of_one):
+    one = np.ones(1, DTYPES[dtype])
+    assert offline_embedding(ulpwatch.compare(one, one), one, one)["data"]["bit_fields"] == fields
+    assert readouts(elements(one, one), np.arange(1))["actual_bits"] == [bits_of_one]
 
 
 def test_errors_beyond_float32_stay_finite_and_visible():
