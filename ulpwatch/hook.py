@@ -128,7 +128,10 @@ def _overwrite(output: Any, values: Array) -> None:
     if hasattr(output, "copy_"):
         output.detach().copy_(as_torch(values, like=output))
         return
-    on_host = hasattr(output, "__dlpack_device__") and output.__dlpack_device__()[0] == 1
+    try:
+        on_host = output.__dlpack_device__()[0] == 1
+    except (AttributeError, BufferError):  # a list, or a sharded array
+        on_host = False
     # `as_array` would copy an array that has spare bits set.
     target = output if isinstance(output, np.ndarray) or not on_host else as_array(output)
     if not on_host or not target.flags.writeable:

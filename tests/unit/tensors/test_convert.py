@@ -18,6 +18,9 @@ class ShardedJaxArray:
     def block_until_ready(self):
         return self
 
+    def devices(self):
+        return [SimpleNamespace(platform="cpu")] * 4
+
     def __dlpack_device__(self):
         raise BufferError("__dlpack__ only supported for unsharded arrays.")
 
