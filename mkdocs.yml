@@ -55,6 +55,7 @@ nav:
       - reference/tosa.md
   - Explanation:
       - explanation/tolerance.md
+      - explanation/matrix-units.md
       - explanation/functions.md
       - explanation/diagnosis.md
       - explanation/history.md

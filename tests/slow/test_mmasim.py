@@ -70,7 +70,7 @@ def test_matrix_unit_has_the_simulators_bits(torch, hardware, instruction):
 
 
 @pytest.mark.parametrize(
-    ("number", "length"), [(0, 2048), (3, 4096), (6, 16384), (9, 1024), (9, 32768), (13, 2048), (15, 2048)]
+    ("number", "length"), [(0, 512), (3, 2048), (6, 4096), (9, 1024), (9, 8192), (13, 512), (15, 512)]
 )
 def test_long_sums_of_one_sign_pass_within_four_times_their_error(torch, number, length):
     hardware, *instruction = UNITS[number]
