@@ -1,5 +1,6 @@
 """The arithmetic that a kernel declares (`Precision`), and the errors that follow from it (`Arithmetic`)."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal, Self
@@ -161,14 +162,17 @@ class Arithmetic:
         """The relative error of exp, a reciprocal square root or a division."""
         return (8 if self.fast_math else 4) * self.u
 
-    def truncation_error(self, length: int) -> float:
-        """The error of a dot product of `length` terms of one sign on a matrix unit, relative to the sum.
+    def truncation_error(self, length: int, one_sided: ErrorSize = 1.0) -> ErrorSize:
+        """The error of a dot product of `length` terms on a matrix unit, relative to its partial sums.
 
-        `truncation.unit_noise` is sharper, where the operands are at hand.
+        `one_sided` is the share of the terms that none of the other sign offsets. `truncation.unit_noise`
+        is sharper, where the operands are at hand.
         """
         if unit := self.truncating_unit:
-            steps = 2.0**-unit.kept_bits + 2.0**-unit.result_bits / unit.terms
-            return min(length, self.promote_every or length) * self.passes * steps / 4
+            span = max(min(length, self.promote_every or length), 1)
+            of_terms = 2.0**-unit.kept_bits * np.minimum(one_sided + 4 / math.sqrt(span), 1)
+            of_sums = (2.0**-unit.result_bits - 2.0**-unit.kept_bits / 2) / unit.terms
+            return np.asarray(span * self.passes * (of_terms + of_sums) / 4)
         # Nothing is known of the unit, but those that take narrow operands truncate their accumulator.
         is_narrow = self.intermediate is not None or self.operand_error > 0
         is_unknown = self.hardware in (None, "other")

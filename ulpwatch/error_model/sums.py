@@ -69,7 +69,9 @@ def accumulation_budget(
     drift = arithmetic.u * additions * total * correlated_share(repetition) / 4
     budget = Budget(rounding=arithmetic.u * np.sqrt(additions) * partial, drift=drift)
     if multiplies:
-        truncation = arithmetic.truncation_error(int(np.max(additions, initial=0))) * partial
+        # The terms' magnitudes add up to somewhat less than this bound.
+        one_sided = np.nan_to_num(2 * total / (np.sqrt(count) * norm))
+        truncation = arithmetic.truncation_error(int(np.max(additions, initial=0)), one_sided) * partial
         budget += Budget(drift=np.maximum(truncation - drift, 0), operands=arithmetic.operand_error * partial)
     return budget + arithmetic.partials_error(partial, norm)
 

@@ -24,10 +24,15 @@ _BINS, _TOP_EXPONENT = 40, 13
 _PER_BINADE = 2
 # A partial sum grows through this many grids that matter. The last stands for all finer ones.
 _GRIDS = 4
+# For each of them, its step and the sum's time on it, relative to the coarsest. The ends are for all others.
+_STEPS = np.array([0, 1, 1 / 2, 1 / 4, 1 / 8, 0], np.float32)
+_SHARES = np.array([0, 1, 1 / 2, 1 / 4, 1 / 4, 0], np.float32)
 # Signs are compared in this many segments, so that opposite leanings along a sum do not cancel.
 _SEGMENTS = 4
 # The partial sums are sampled at the ends of this many chunks.
 _CHUNKS = 16
+# They are held for this many rows at a time.
+_STRIP_ROWS = 128
 # The chance that some element of a correct output is rejected, at which the limits are set.
 _FALSE_ALARMS = 1e-5
 # A partial sum that is large from the start stays on a grid this much coarser than one that grows steadily.
@@ -45,24 +50,32 @@ def unit_noise(a: Array, b: Array, norm: Array, start: Array, alike: Array, arit
     assert unit is not None
     deviations = math.sqrt(2 * math.log(max(norm.size, 256) / _FALSE_ALARMS)) - 0.7
     span, magnitude = min(length, arithmetic.promote_every or length), np.abs(a) @ np.abs(b)
-    size = _partial_size(a, b, norm, span, deviations) + math.sqrt(3 * span / length) * start
+    strips = (np.s_[..., top : top + _STRIP_ROWS, :] for top in range(0, max(a.shape[-2], 1), _STRIP_ROWS))
+    size = np.concatenate([_partial_size(a[x], b, norm[x], span, deviations) for x in strips], -2)
+    size = size + math.sqrt(3 * span / length) * start
     size = np.where(np.isfinite(size) & (size > 0), size, 1.0)
-    terms, top = _Terms(a, b, max(x.fraction_bits for x in arithmetic.operands)), np.floor(np.log2(size))
-    lean = lost = squares = mean_step = np.zeros(())
-    for below in range(_GRIDS):
-        # The share of its way from 0 to `size` that the partial sum spends on this grid.
-        edge, grid = np.exp2(top - below) / size, top - below - unit.kept_bits
-        share, step = 1 - edge if below == 0 else 2 * edge if below == _GRIDS - 1 else edge, np.exp2(grid)
-        mean, signed, square, spare = terms.count * terms.losses(grid)
-        worst = mean + alike * spare
-        leaning = np.minimum(mean, np.abs(signed) + terms.paired_signs * step / 2)
-        lean = lean + share * leaning * np.where(mean > 0, worst / mean, 0.0)
-        lost, squares, mean_step = lost + share * worst, squares + share * square, mean_step + share * step
+    terms = _Terms(a, b, max(x.fraction_bits for x in arithmetic.operands))
+    fraction, exponent = np.frexp(size)
+    # In steps of each sum's coarsest grid, which keeps the squares within float32's range.
+    coarsest, edge = np.ldexp(1.0, exponent - 1 - unit.kept_bits), (0.5 / fraction).astype(np.float32)
+    alike, sums = alike.astype(np.float32), np.zeros((4, *size.shape), np.float32)
+    lean, lost, squares, mean_step = sums
+    for grid in {int(top) - below for top in np.unique(exponent) for below in range(_GRIDS)}:
+        below = exponent - grid
+        step = _STEPS.take(below + 1, mode="clip")
+        # The share of its way from 0 to `size` that the partial sum spends on this grid, times its step.
+        weight = step * np.where(below == 0, 1 - edge, edge * _SHARES.take(below + 1, mode="clip"))
+        mean, signed, square, spare = terms.losses(grid - 1 - unit.kept_bits)
+        worst = (mean + alike * spare) * weight
+        lean += worst * np.minimum((np.abs(signed) + terms.paired_share / 2) / np.maximum(mean, 1e-30), 1)
+        lost += worst
+        squares += square * weight * step
+        mean_step += weight
+    lean, lost, mean_step = terms.count * lean * coarsest, lost * coarsest, mean_step * coarsest
+    scattered = deviations * np.sqrt(terms.count * squares) * coarsest
     # No sum loses all its terms, since the grid becomes coarse only once the sum has grown.
-    lost = np.where(magnitude > 0, lost / (terms.count * terms.mean_size), 0.0)
-    cut_terms = np.fmin(
-        _MARGIN * lean + deviations * np.sqrt(squares), magnitude * np.minimum((1 + lost) / 2, 1)
-    )
+    most = magnitude * np.fmin((1 + lost / terms.mean_size) / 2, 1)
+    cut_terms = np.fmin(_MARGIN * lean + scattered, most)
     # The sum is cut where it has a coarser grid than the terms, and else only when its exponent changes.
     groups, coarser = (
         math.ceil(length / unit.terms) * arithmetic.passes,
@@ -95,32 +108,25 @@ class _Terms:
     """The distribution of each sum's non-zero terms, as if its row and its column were independent."""
 
     def __init__(self, a: Array, b: Array, fraction_bits: int) -> None:
-        self._rows, self._columns = _histograms(a, fraction_bits), _histograms(b.mT, fraction_bits).mT
+        rows, columns = _histograms(a, fraction_bits), _histograms(b.mT, fraction_bits)
+        self.mean_size = (rows[0, ..., _BINS:] @ _SIZES[:, None]) @ (
+            columns[0, ..., _BINS:] @ _SIZES[:, None]
+        ).mT
+        # Most bins are empty.
+        used = [x[0].any(tuple(range(x.ndim - 2))) for x in (rows, columns)]
+        self._bins = np.ix_(*used)
+        self._rows = rows[..., used[0]].astype(np.float32)
+        self._columns = columns[..., used[1]].astype(np.float32).mT
         signs = np.sign(a).astype(np.float32), np.sign(b).astype(np.float32)
         self.count: ErrorSize = a.shape[-1] if a.all() and b.all() else np.abs(signs[0]) @ np.abs(signs[1])
-        self.paired_signs = _paired_signs(*signs)
-        self.mean_size = (self._rows[0, ..., _BINS:] @ _SIZES[:, None]) @ (
-            _SIZES[None] @ self._columns[0, ..., _BINS:, :]
-        )
+        self.paired_share = _paired_signs(*signs) / np.maximum(self.count, 1, dtype=np.float32)
 
-    def losses(self, grid: Array) -> Array:
-        """A term's loss on the grid 2**`grid`: its mean size, its mean, its mean square, and how much more
-        it could be.
-        """
+    def losses(self, grid: int) -> tuple[Array, Array, Array, Array]:
+        """A term's loss in steps of 2**`grid`: its mean size, mean, mean square, and what more it could be."""
         (rows, signed_rows), (columns, signed_columns) = self._rows, self._columns
-        found = np.zeros((4, *grid.shape))
-        for exponent in np.unique(grid):
-            mean, square, spare = _loss_tables(2.0**exponent)
-            losses = (
-                rows @ mean @ columns,
-                signed_rows @ mean @ signed_columns,
-                np.maximum(rows @ square @ columns, 0),
-                np.maximum(rows @ spare @ columns, 0),
-            )
-            for into, values in zip(found, losses, strict=True):
-                np.copyto(into, values, where=grid == exponent)
-        found[0] = np.maximum(found[0], 0)
-        return found
+        mean, square, spare = (x[self._bins].astype(np.float32) for x in _loss_tables(2.0**grid))
+        plain = [np.maximum(rows @ table @ columns, 0) for table in (mean, square, spare)]
+        return plain[0], signed_rows @ mean @ signed_columns, plain[1], plain[2]
 
 
 def _histograms(rows: Array, fraction_bits: int) -> Array:
@@ -154,14 +160,14 @@ def _loss_tables(step: float) -> Array:
     loses its own size instead, and the bins by size make that correction.
     """
     bits = np.exp2(_TOP_EXPONENT - 1 - np.arange(_BINS))
-    inexact, term = np.outer(bits, bits) < step, np.outer(_SIZES, _SIZES)
+    inexact, term = np.outer(bits, bits) < step, np.outer(_SIZES, _SIZES) / step
     # The last bin holds everything smaller too.
     inexact[-1] = inexact[:, -1] = True
     tables = np.zeros((3, _BINS + len(_SIZES), _BINS + len(_SIZES)))
-    losses: tuple[tuple[float, ErrorSize], ...] = (step / 2, term), (step**2 / 3, term**2), (step / 2, 0.0)
+    losses: tuple[tuple[float, ErrorSize], ...] = (1 / 2, term), (1 / 3, term**2), (1 / 2, 0.0)
     for table, (usual, if_below) in zip(tables, losses, strict=True):
         table[:_BINS, :_BINS] = inexact * usual
-        table[_BINS:, _BINS:] = np.where(term < step, if_below - usual, 0.0)
+        table[_BINS:, _BINS:] = np.where(term < 1, if_below - usual, 0.0)
     return tables
 
 
@@ -169,7 +175,7 @@ def _paired_signs(a: Array, b: Array) -> Array:
     """How many more terms share a sign than chance and each operand's own signs explain, as in a @ a.T."""
     length = a.shape[-1]
     independent = a.mean(-1, keepdims=True) * b.mean(-2, keepdims=True)
-    excess = np.zeros(())
+    excess = np.zeros((), np.float32)
     for first, end in pairwise(sorted({length * number // _SEGMENTS for number in range(_SEGMENTS + 1)})):
         net = a[..., first:end] @ b[..., first:end, :] - independent * (end - first)
         excess = excess + np.maximum(np.abs(net) - 3 * math.sqrt(end - first), 0)
