@@ -27,6 +27,7 @@ nav:
   - Guides:
       - guides/read-a-failure.md
       - guides/own-reference.md
+      - guides/quantised.md
       - guides/files.md
       - guides/sweeps.md
       - guides/pytest.md

@@ -145,6 +145,12 @@ def test_the_examples_are_told_apart():
     assert all(environment[key] for key in ("device", "compiler", "flags"))
 
 
+def test_the_quantised_examples_are_told_apart():
+    results = check_examples("quantised")
+    causes = [result["report"]["findings"][0]["cause"] for name, result in results.items() if "bug" in name]
+    assert causes == ["packing", "missing_term", "rounding"]
+
+
 def test_a_group_is_passed_as_arrays():
     source = """void add(int problems, float **a, float **b, float **out, long *size) {
         for (int p = 0; p < problems; p++) for (int i = 0; i < size[p]; i++) out[p][i] = a[p][i] + b[p][i];

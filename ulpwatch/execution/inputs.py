@@ -10,6 +10,8 @@ from ulpwatch.inputs.tensile import fill_pattern
 from ulpwatch.inputs.tosa import tosa_input
 from ulpwatch.kernel_calls import gradient_name, upstream_gradient
 from ulpwatch.ops.base import BoundOp
+from ulpwatch.ops.block_formats import Words
+from ulpwatch.ops.scaled_matmul import ScaledMatmul
 from ulpwatch.tensors.dtypes import FORMATS, Array, is_integer, widen
 from ulpwatch.tensors.rounding import round_to
 
@@ -39,6 +41,12 @@ def make_tensor(plan: CasePlan, name: str, fetch: FetchTensor) -> Array:
         limit = user.op.index_range(role, user.types)
         return generate_indices(operand.type, stream, limit, distinct=user.op.destination is not None)
     if given.init is None or given.init in GENERATORS:
+        if bound_op and (words := _words_of(bound_op, name)):
+            # Small random words would leave their high elements zero, and so hide a kernel that misreads them.
+            elements = words.unpacked_type(operand.type)
+            return words.packed(
+                generate(given.init or "normal", elements, stream, given.scale, given.offset), dtype
+            )
         tensor = generate(given.init or "normal", operand.type, stream, given.scale, given.offset)
         if plan.point.hard_values is None or dtype not in FORMATS:
             return tensor
@@ -54,6 +62,10 @@ def make_tensor(plan: CasePlan, name: str, fetch: FetchTensor) -> Array:
             if (scale, offset) == (1, 0)
             else round_to(np.asarray(widen(tensor) * scale + offset), dtype)
         )
+
+
+def _words_of(bound_op: BoundOp, name: str) -> Words | None:
+    return bound_op.op.words_of(name, bound_op.types) if isinstance(bound_op.op, ScaledMatmul) else None
 
 
 def _use_as_indices(plan: CasePlan, name: str) -> tuple[BoundOp, str] | None:

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, StrictInt
 from ulpwatch.errors import InputError
 from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Shape, bits_of, dtype_of, widen
 from ulpwatch.tensors.layout import TensorType
-from ulpwatch.tensors.packing import unpack
+from ulpwatch.tensors.packing import pack, unpack
 from ulpwatch.validation import AnyCase
 
 
@@ -170,6 +170,13 @@ class Words:
         if self.packing == "high_first":
             return reordered(values, tuple(reversed(range(2 * stored.itemsize))), self.axis)
         return reordered(values, AWQ_NIBBLES, self.axis) if self.packing == "awq" else values
+
+    def packed(self, values: Array, word: DType) -> Array:
+        """Words that hold these elements, lowest first."""
+        if self.is_spread:
+            return values.view(np.uint8).astype(word)
+        data = pack(values, self.axis) if bits_of(values.dtype) < 8 else values.view(np.uint8)
+        return np.moveaxis(np.ascontiguousarray(np.moveaxis(data, self.axis, -1)).view(word), -1, self.axis)
 
     def fit(self, stored: TensorType, length: int) -> bool:
         """Whether the words hold `length` elements along their axis, with less than a word left over."""

@@ -191,6 +191,17 @@ class ScaledMatmul(BudgetedOp):
         axis = K_AXES[name] if along_k else -3 - K_AXES[name]
         return Words(DTYPES[dtype] if dtype else None, packing, axis)
 
+    def words_of(self, name: str, types: Types) -> Words | None:
+        """How this input holds its elements, if it is only words to hold them."""
+        operand, _, role = name.partition("_")
+        if role == "zero":
+            return self._zero_words(operand, types[name], types[operand].dtype)
+        if role == "scale":
+            words = Words(scale_dtype_of(types[name].dtype, self.scale_dtype), "none", -1)
+        else:
+            words = self.words(name) if name in self.inputs else Words(None, None, -1)
+        return words if words.hold(types[name].dtype) else None
+
     def is_swizzled(self, name: str) -> bool:
         return bool(getattr(self, f"{name}_scale_layout") == "swizzled")
 

@@ -17,6 +17,7 @@ from ulpwatch.execution.check import CheckedOutput, check_output, without_diagno
 from ulpwatch.execution.launch import on_hardware
 from ulpwatch.jsonable import Json
 from ulpwatch.ops.base import BoundOp
+from ulpwatch.ops.quantize import Quantize
 from ulpwatch.plan import OutputPlan
 from ulpwatch.report.model import Report
 from ulpwatch.report.summary import has_stray_write, main_output
@@ -162,6 +163,8 @@ def _op_of(session: Session, view: OutputView) -> tuple[CasePlan, OutputPlan, Bo
     if target.bound_op is None:
         own_code = "this case's reference is submitted code, which only a worker runs"
         raise _NoOpError(own_code if plan.case.reference else "this case is two tensors, with no op")
+    if isinstance(target.bound_op.op, Quantize):
+        raise _NoOpError("the outputs of quantize are judged together, which only a worker does")
     case = plan.case
     if case.kernel and BACKENDS[case.kernel.backend].operands:
         raise _NoOpError(f"only a worker knows how {case.kernel.backend} rounds its operands")

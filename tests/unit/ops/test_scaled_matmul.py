@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import ulpwatch
+from tests.kernels import plans
 from tests.unit.ops.quantised import (
     MX,
     W4,
@@ -24,6 +25,7 @@ from tests.unit.ops.quantised import (
 )
 from ulpwatch import InputError
 from ulpwatch.execution.check import without_diagnosis
+from ulpwatch.execution.inputs import make_tensors
 
 
 @pytest.fixture
@@ -154,3 +156,14 @@ def test_verify_kernel(rng):
 def test_bad_input_is_refused(changed, params, message):
     with pytest.raises(InputError, match=message):
         status({"a": np.ones((4, 200)), "b": np.ones((200, 8))} | changed, np.ones((4, 8)), params)
+
+
+def test_generated_words_and_scale_bytes_hold_ordinary_elements():
+    inputs = {"a": {"shape": [4, 64]}, "b": {"shape": [8, 16], "dtype": "int32"}}
+    inputs["b_scale"] = {"shape": [2, 16], "dtype": "uint8"}
+    params = {"b_dtype": "uint4", "scale_dtype": "float8_e8m0fnu"}
+    actual = {"values": [[0] * 16] * 4}
+    [plan] = plans({"name": "x", "op": "scaled_matmul", "inputs": inputs, "params": params, "actual": actual})
+    made = make_tensors(plan, None)
+    assert set(made["b"].ravel() >> 28 & 15) == set(range(16))
+    assert 120 < made["b_scale"].min() < made["b_scale"].max() < 134

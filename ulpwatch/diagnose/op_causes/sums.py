@@ -38,13 +38,18 @@ def likeliest_terms(terms: Array, deficit: Array) -> Iterator[TermRange]:
     def nearest(parts: Array) -> int:
         return int(((parts - deficit) ** 2).sum(0).argmin())
 
+    def roundest(edge: int) -> int:
+        """Terms that are zero, as quantised ones often are, let a run end at any of several places."""
+        same = np.union1d(np.flatnonzero((sums[:, 1:-1] == sums[:, edge, None]).all(0)) + 1, [edge])
+        return int(same[(same & -same).argmax()])
+
     search = math.log2(length) + 0.5
     yield _term_range(length - 1, length, length, 0)
-    start = 1 + nearest(sums[:, -1:] - sums[:, 1:-1])
+    start = roundest(1 + nearest(sums[:, -1:] - sums[:, 1:-1]))
     yield _term_range(
         start, length, length, 2 if any(start == length // size * size for size in _SIZES) else search
     )
-    stop = 1 + nearest(sums[:, 1:-1])
+    stop = roundest(1 + nearest(sums[:, 1:-1]))
     yield _term_range(0, stop, length, 2 if stop == 1 else search)
     single = nearest(terms)
     yield _term_range(single, single + 1, length, search)
