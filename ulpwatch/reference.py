@@ -41,7 +41,7 @@ class OpCall(NamedTuple):
         """The call on inputs that hold their values plainly, which is what a reference needs."""
         if not isinstance(self.bound_op.op, ScaledMatmul):
             return self
-        op, inputs = self.bound_op.op.decoded(self.inputs, self.request.dtype)
+        op, inputs = self.bound_op.op.decoded(self.inputs)
         types = {name: TensorType.of(x) for name, x in inputs.items()}
         return OpCall(bind_op(op, types, self.bound_op.precision), inputs, self.rules, self.request, self)
 

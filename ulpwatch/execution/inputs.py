@@ -42,7 +42,7 @@ def make_tensor(plan: CasePlan, name: str, fetch: FetchTensor) -> Array:
         return generate_indices(operand.type, stream, limit, distinct=user.op.destination is not None)
     if given.init is None or given.init in GENERATORS:
         if bound_op and (words := _words_of(bound_op, name)):
-            # Small random words would leave their high elements zero, and so hide a kernel that misreads them.
+            # Small random words would leave their high elements zero, and hide a kernel's misreading.
             elements = words.unpacked_type(operand.type)
             return words.packed(
                 generate(given.init or "normal", elements, stream, given.scale, given.offset), dtype

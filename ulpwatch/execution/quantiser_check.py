@@ -18,6 +18,9 @@ from ulpwatch.tensors.dtypes import DTYPES, Tensors, dtype_of
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tensors.rounding import keep_subnormals
 
+# These need an unrounded reference. On values of a few bits they fit almost any small error.
+_FITTED_CAUSES = ("rounding", "low_precision", "offset")
+
 
 def by_output_name(op: Op, actuals: Mapping[str, object]) -> Mapping[str, object]:
     """Names the members of a quantiser's tuple, whether it is still whole or already numbered."""
@@ -63,7 +66,6 @@ def _check(plan: Plan, call: Quantisation, name: str, stored: Tensors) -> Checke
     from ulpwatch.diagnose.op_causes.quantiser import find_quantiser_cause
 
     found = find_quantiser_cause(call, name, expected, stored[name])
-    # The expected values are already rounded, so they show nothing of how the kernel rounds.
-    general = [x for x in checked.report.findings if x.cause not in ("rounding", "low_precision")]
+    general = [x for x in checked.report.findings if x.cause not in _FITTED_CAUSES]
     findings = [found] if found else general or [unknown_cause(checked.report)]
     return checked._replace(report=replace(checked.report, findings=findings))

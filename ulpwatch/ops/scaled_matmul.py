@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 from pydantic import PrivateAttr
 
-from ulpwatch.error_model.budget import Budget
+from ulpwatch.error_model.budget import Budget, repetition_probability, significand_counts
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.error_model.products import product_budget
 from ulpwatch.errors import InputError, within
@@ -93,7 +93,7 @@ class ScaledMatmul(BudgetedOp):
     a_scale_layout: ScaleLayout = "plain"
     b_scale_layout: ScaleLayout = "plain"
 
-    # The dtypes of a, b and the output, which `budget` cannot tell from widened inputs.
+    # The dtypes of a and b, which `budget` cannot tell from widened inputs.
     _dtypes: dict[str, DType] = PrivateAttr(default_factory=dict)
 
     def output_shape(self, types: Types) -> Shape:
@@ -125,7 +125,7 @@ class ScaledMatmul(BudgetedOp):
         )
         return self.model_dump() | {"a_block_m": m, "a_block_k": a_k, "b_block_k": b_k, "b_block_n": n}
 
-    def decoded(self, inputs: Tensors, output: DType) -> tuple[Self, Tensors]:
+    def decoded(self, inputs: Tensors) -> tuple[Self, Tensors]:
         """The same product with every element unpacked, and every scale and zero in its place on the grid."""
         layouts = self._layouts({name: TensorType.of(x) for name, x in inputs.items()})
         plain = dict(inputs)
@@ -136,7 +136,7 @@ class ScaledMatmul(BudgetedOp):
             if (zero := inputs.get(f"{name}_zero")) is not None:
                 plain[f"{name}_zero"] = self._plain_zero(name, zero, dtype_of(inputs[name]), layout.grid)
         op = type(self)(a_block=layouts["a"].block, b_block=layouts["b"].block, alpha=self.alpha)
-        op._dtypes = {"a": dtype_of(plain["a"]), "b": dtype_of(plain["b"]), "out": output}
+        op._dtypes = {name: dtype_of(plain[name]) for name in self.inputs}
         return op, plain
 
     def operand(self, name: str, x: Tensors) -> Quantised:
@@ -177,8 +177,8 @@ class ScaledMatmul(BudgetedOp):
         if (name := self._weights) is not None:
             budget += self._dequantisation_budget(name, *((a, right) if name == "a" else (b, left)))
         budget = budget.times(gain) + Budget(arithmetic=arithmetic.u * (3 * product + added))
-        budget += self._epilogue_budget(x, product)
-        if "intermediate" not in budget.parts or (form := FORMATS.get(self._dtypes["out"])) is None:
+        budget += self._epilogue_budget(x, product, arithmetic)
+        if "intermediate" not in budget.parts or (form := arithmetic.output) is None:
             return budget
         # Those errors can be reached, and may carry a value over a power of two, where steps are longer.
         longer = spacing(np.abs(reference) + 2 * budget.noise, form) - spacing(reference, form)
@@ -342,15 +342,19 @@ class ScaledMatmul(BudgetedOp):
             reserve=(worst - likely) / 2,
         )
 
-    def _epilogue_budget(self, x: Tensors, product: Array) -> Budget:
+    def _epilogue_budget(self, x: Tensors, product: Array, arithmetic: Arithmetic) -> Budget:
         """A 16-bit output may be rounded before a factor that is constant along K, and before the bias."""
-        if self._dtypes["out"] not in _HALVES:
-            return Budget()
+        budget, form = Budget(), arithmetic.output
+        if form is None or form.bits != 16:
+            return budget
         scales = [x[f"{name}_scale"].shape[axis] for name, axis in K_AXES.items() if f"{name}_scale" in x]
-        scaled_last = self._weights is not None and (1 in scales or self.alpha != 1)
-        form = FORMATS[self._dtypes["out"]]
-        error = scaled_last * form.unit_roundoff * product + ("bias" in x) * spacing(product, form) / 2
-        return Budget(intermediate=error / 2) if scaled_last or "bias" in x else Budget()
+        if self._weights is not None and (1 in scales or self.alpha != 1):
+            budget += Budget(intermediate=form.unit_roundoff * product / 2)
+        if "bias" in x:
+            # Rounded sums that get the same bias all round the same way again.
+            repetition = repetition_probability(significand_counts(np.abs(x["bias"])))
+            budget += Budget(repetition) + arithmetic.output_rounding(product)
+        return budget
 
 
 def _separate_zero_budget(a: Quantised, b: Quantised, arithmetic: Arithmetic) -> Budget:

@@ -97,6 +97,22 @@ def test_swizzled_scales_read_as_plain_in_a_sample():
     assert "without being unswizzled" in first_finding(report)[1]
 
 
+def test_row_scales_applied_to_the_columns():
+    rng = np.random.default_rng(0)
+    x = {name: rng.standard_normal((16, 16)).astype(e4m3) for name in "ab"} | {"a_scale": rng.random(16, f32)}
+    out = x["a"].astype(f32) @ x["b"].astype(f32) * x["a_scale"]
+    assert "a_scale transposed" in first_finding(ulpwatch.verify("scaled_matmul", x, out))[1]
+
+
+def test_an_operand_dequantised_to_16_bits_is_not_taken_for_a_narrow_accumulator():
+    rng = np.random.default_rng(0)
+    x = {name: rng.standard_normal((32, 32)).astype(e4m3) for name in "ab"} | {"a_scale": rng.random(32, f32)}
+    out = (x["a"].astype(f32) * x["a_scale"][:, None]).astype(bf16).astype(f32) @ x["b"].astype(f32)
+    message = first_finding(ulpwatch.verify("scaled_matmul", x, out))[1]
+    assert "the dequantised a rounded to bfloat16" in message
+    assert "accumulator" not in message
+
+
 def test_one_wrong_scale_gets_only_a_location():
     x = mx_inputs(np.random.default_rng(0))
     scale = x["b_scale"].astype(f32)

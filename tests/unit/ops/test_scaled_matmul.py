@@ -167,3 +167,10 @@ def test_generated_words_and_scale_bytes_hold_ordinary_elements():
     made = make_tensors(plan, None)
     assert set(made["b"].ravel() >> 28 & 15) == set(range(16))
     assert 120 < made["b_scale"].min() < made["b_scale"].max() < 134
+
+
+def test_a_coarse_unit_is_taken_to_promote_at_each_scale(rng):
+    x = {"a": rng.random((8, 4096)).astype(e4m3), "b": rng.random((4096, 8)).astype(e4m3)}
+    low = 0.98 * x["a"].astype(f32) @ x["b"].astype(f32)
+    assert status(x | {"a_scale": np.ones((8, 1))}, low, precision={"hardware": "h100"}) == "passed"
+    assert status(x | {"a_scale": np.ones((8, 32))}, low, precision={"hardware": "h100"}) == "failed"

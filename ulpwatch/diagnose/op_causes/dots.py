@@ -37,10 +37,16 @@ class DotFamily:
 
     @cached_property
     def terms(self) -> Array:
+        x = self.op_slice.wide
+        return x["x"] if "x" in x else np.asarray(self._factors.prod(0))
+
+    @cached_property
+    def _factors(self) -> Array:
+        """The row of a and the column of b for each element, stacked."""
         op, x = self.op_slice.op, self.op_slice.wide
         if isinstance(op, ScaledMatmul):
             x = {name: op.operand(name, x).dequantised() for name in op.inputs}
-        return x["x"] if "x" in x else np.asarray(x["a"][:, 0, :] * x["b"][:, :, 0])
+        return np.stack([x["a"][:, 0, :], x["b"][:, :, 0]])
 
     @cached_property
     def totals(self) -> Array:
@@ -83,6 +89,13 @@ class DotFamily:
         yield Intermediate("the sum", self.totals, self.finish, np.abs(self.terms.cumsum(1)).max(1))
         if "x" not in self.op_slice.inputs:
             yield Intermediate("each product", self.terms, lambda terms: self.finish(terms.sum(1)))
+        if isinstance(self.op_slice.op, ScaledMatmul):
+            a, b = self._factors
+            yield Intermediate("the dequantised a", a, lambda x: self.finish((x * b).sum(1)))
+            yield Intermediate("the dequantised b", b, lambda x: self.finish((a * x).sum(1)))
+            yield Intermediate(
+                "each dequantised operand", self._factors, lambda x: self.finish(x.prod(0).sum(1))
+            )
         if isinstance(self.op_slice.op, Mean):
             yield Intermediate(
                 f"the factor 1 / {length:,}",

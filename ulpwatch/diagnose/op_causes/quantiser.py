@@ -23,6 +23,7 @@ _ROUNDINGS: dict[str, Rounding] = {
     "rounded down": np.floor,
     "rounded up": np.ceil,
     "rounded away from zero": lambda steps: np.copysign(np.ceil(np.abs(steps)), steps),
+    "truncated after adding one half": lambda steps: np.trunc(steps + 0.5),
 }
 _SAMPLE = 2**11
 # The odds against a chance match that a cause needs, in bits.
@@ -115,6 +116,8 @@ def _scale_trials(call: Quantisation, expected: Array, stored: Array) -> Iterato
     def with_scale(scale: Array) -> bool:
         return fits(call.with_output("scale", scale))
 
+    if own.size > 1 and not np.ptp(own):
+        yield "scale", f"every block has the same scale, {format_number(own.flat[0])}", True
     recipes = [x for x in get_args(Recipe) if x != "minmax" and with_params(recipe=x)]
     for factor in (2, 0.5, 4, 0.25):
         also = f', as the recipe "{recipes[0]}" gives for these data' if recipes else ""

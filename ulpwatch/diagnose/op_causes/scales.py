@@ -92,6 +92,7 @@ def _mistakes(op: ScaledMatmul, inputs: Tensors, stored: OpCall) -> Iterator[_Mi
             for (words, scales), (_, zeros) in pairs:
                 changed = {scale_name: scales, zero_name: zeros}
                 yield _Mistake("scale", f"{scale_name} and {zero_name} {words}", 4, changed)
+    yield from _crossed_lines(inputs)
     if "a_scale" in inputs and "b_scale" in inputs:
         a, b = (_common(widen(inputs[f"{name}_scale"]), name, stored) for name in op.inputs)
         for (words, left), (same, right) in product(a, b):
@@ -99,6 +100,25 @@ def _mistakes(op: ScaledMatmul, inputs: Tensors, stored: OpCall) -> Iterator[_Mi
                 yield _Mistake(
                     "scale", f"a_scale and b_scale {words}", 3, {"a_scale": left, "b_scale": right}
                 )
+
+
+def _crossed_lines(inputs: Tensors) -> Iterator[_Mistake]:
+    """In a square output, the scales of its rows fit its columns too."""
+    a, b = (widen(inputs.get(f"{name}_scale", np.ones((1, 1)))) for name in "ab")
+    if inputs["a"].shape[-2] != inputs["b"].shape[-1] or (a.shape[-1], b.shape[-2]) != (1, 1):
+        return
+    if not {a.shape[-2], b.shape[-1]} <= {1, inputs["b"].shape[-1]}:
+        return
+    one, blocks = (
+        np.ones((1, 1)),
+        {"a_block": (1, inputs["a"].shape[-1]), "b_block": (inputs["a"].shape[-1], 1)},
+    )
+    for words, rows, columns, cost in (
+        ("a_scale transposed, so that it scales the columns", one, a.mT * b, 2),
+        ("b_scale transposed, so that it scales the rows", a * b.mT, one, 2),
+        ("a_scale and b_scale transposed, each in the other's place", b.mT, a.mT, 3),
+    ):
+        yield _Mistake("scale", words, cost, {"a_scale": rows, "b_scale": columns}, blocks)
 
 
 def wrong_scales(scale: Array, axes: dict[int, str]) -> Iterator[tuple[str, Array, float]]:
