@@ -372,3 +372,16 @@ def test_a_backward_pass_that_cannot_be_checked_is_refused(torch, normal):
     ]:
         with pytest.raises(InputError, match=words):
             ulpwatch.verify_kernel(kernel, reference, inputs, backward=True)
+
+
+def test_a_reference_may_unpack_a_float4_tensor_from_its_bytes(torch):
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+    def product(x, w, order=1):
+        packed = w.t().view(torch.uint8)
+        return x @ values[torch.stack([packed & 15, packed >> 4][::order], -1).flatten(1).long()].t()
+
+    w = torch.randint(0, 256, (8, 32), dtype=torch.uint8).view(torch.float4_e2m1fn_x2).t()
+    inputs = {"x": torch.randn(5, 64), "w": w}
+    assert ulpwatch.verify_kernel(product, product, inputs)
+    assert not ulpwatch.verify_kernel(lambda x, w: product(x, w, -1), product, inputs)

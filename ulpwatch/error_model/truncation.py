@@ -122,7 +122,7 @@ class _Terms:
         self.paired_share = _paired_signs(*signs) / np.maximum(self.count, 1, dtype=np.float32)
 
     def losses(self, grid: int) -> tuple[Array, Array, Array, Array]:
-        """A term's loss in steps of 2**`grid`: its mean size, mean, mean square, and what more it could be."""
+        """A term's loss in steps of 2**`grid`: mean size, mean, mean square, and the most it could add."""
         (rows, signed_rows), (columns, signed_columns) = self._rows, self._columns
         mean, square, spare = (x[self._bins].astype(np.float32) for x in _loss_tables(2.0**grid))
         plain = [np.maximum(rows @ table @ columns, 0) for table in (mean, square, spare)]

@@ -94,7 +94,7 @@ class NoisyRun(Run):
             data = data * (1 + self._shared() * self._u / 4)
         form = FORMATS.get(dtype)
         is_rounded = value.nominal is not None and not self._baseline.opaque and _covers(form, value.nominal)
-        return data if form is None or form.bits == 8 or is_rounded else self._rounded(data, form)
+        return data if form is None or form.bits <= 8 or is_rounded else self._rounded(data, form)
 
     def evaluate(self, step: Step) -> list[Value]:
         self._from_sum = None

@@ -372,7 +372,7 @@ def _cast(tensor: Any, dtype: Any) -> Any:
         tensor = _step("stack", Kind.MOVE, np.array, [tensor], {})
     if nominal is None:
         return _step("cast", Kind.THRESHOLD, lambda x: np.asarray(x).astype(dtype), [tensor], {})
-    if FORMATS[nominal].bits == 8:
+    if FORMATS[nominal].bits <= 8:
         # So coarse a rounding is what the author means to compute, not an error.
         return _step(
             "cast", Kind.THRESHOLD, lambda x: round_to(_wide(x), nominal), [tensor], {"dtype": dtype}

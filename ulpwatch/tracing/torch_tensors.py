@@ -17,8 +17,8 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from ulpwatch.tensors.convert import as_array
-from ulpwatch.tensors.dtypes import DTYPES, Array, DType, is_complex, part_dtype
+from ulpwatch.tensors.convert import as_array, as_torch
+from ulpwatch.tensors.dtypes import DTYPES, Array, DType, bits_of, is_complex, part_dtype
 from ulpwatch.tracing.steps import FLOAT64, Kind, Run, Step, UnmodelledError, Value, call_traced, widest
 from ulpwatch.tracing.torch_ops import (
     KINDS,
@@ -30,7 +30,13 @@ from ulpwatch.tracing.torch_ops import (
 )
 
 aten = torch.ops.aten
-_OURS = {getattr(torch, name): dtype for name, dtype in DTYPES.items() if hasattr(torch, name)}
+_OURS = {
+    getattr(torch, name): dtype
+    for name, dtype in DTYPES.items()
+    if bits_of(dtype) >= 8 and hasattr(torch, name)
+}
+# PyTorch has no arithmetic on these. A reference views them as bytes, which are traced from there on.
+_ONLY_VIEWED = [getattr(torch, name, None) for name in ("float4_e2m1fn_x2", "int4", "uint4")]
 _THEIRS = {dtype: theirs for theirs, dtype in _OURS.items()}
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
 _OPERAND = object()
@@ -97,7 +103,7 @@ def evaluate(
     tracer = _Tracer(run)
     run.gradient_of = _current_node
     with _plain_ops():
-        tensors = {name: tracer.traced(x).requires_grad_(name in requires_grad) for name, x in inputs.items()}
+        tensors = {name: tracer.given(x).requires_grad_(name in requires_grad) for name, x in inputs.items()}
         with tracer.keeping_gradients(), tracer:
             try:
                 outputs = call_traced(function, tensors)
@@ -165,6 +171,10 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
                 if tensor.is_leaf and tensor.grad is not gradient:
                     tensor.grad = gradient
 
+    def given(self, value: Value) -> Any:
+        dtype = value.data.dtype if value.nominal is None else value.nominal
+        return as_torch(value.data.astype(dtype)) if bits_of(dtype) < 8 else self.traced(value)
+
     def traced(self, value: Value) -> TracedTensor:
         return TracedTensor.of(_as_torch(value.data), value, self._run)
 
@@ -175,6 +185,8 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
 
     def _dispatch(self, op: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
         name, schema = op._opname, op._schema
+        if op.is_view and args[0].dtype in _ONLY_VIEWED and not _is_composite(op):
+            return op(*args, **options)
         if op in (aten.gelu.default, aten.gelu_backward.default):
             options = {"approximate": self._run.gelu_form(options.get("approximate", "none"))}
         if name.startswith("_foreach_"):

@@ -407,3 +407,13 @@ def test_declared_intermediates_cover_the_steps_that_cancel(op):
     out = 0.5 * x * rounded(1 + erf) if op == "gelu" else np.where(x > 0, x, rounded(np.exp(x)) - 1)
     assert not ulpwatch.verify(op, {"x": x}, out)
     assert ulpwatch.verify(op, {"x": x}, out, precision={"intermediates": "bfloat16"})
+
+
+@pytest.mark.parametrize("dtype", ["float4_e2m1fn", "float6_e2m3fn", "float8_e4m3fn"])
+def test_a_cast_to_a_quantised_dtype_is_part_of_the_formula(dtype):
+    def reference(x):
+        return x.astype(dtype).astype(F32)
+
+    x = np.abs(normal(999)) + F32(0.3)
+    assert ulpwatch.verify(reference, {"x": x}, reference(x))
+    assert not ulpwatch.verify(reference, {"x": x}, x)
