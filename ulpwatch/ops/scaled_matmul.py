@@ -147,6 +147,13 @@ class ScaledMatmul(BudgetedOp):
     def reference(self, x: Tensors) -> Array:
         return self.finish(self.operand("a", x).dequantised() @ self.operand("b", x).dequantised(), x)
 
+    def usual_steps(self, x: Tensors) -> Array:
+        # NVFP4's alpha is two tensor scales, each of which a kernel may fold into its operand.
+        root = abs(self.alpha) ** 0.5
+        left, right = (self.operand(name, x).dequantised() * root for name in self.inputs)
+        product = left @ right if self.alpha >= 0 else -(left @ right)
+        return product + x["bias"] if "bias" in x else product
+
     def finish(self, sums: Array, x: Tensors) -> Array:
         product = sums if self.alpha == 1 else self.alpha * sums
         return product + x["bias"] if "bias" in x else product
