@@ -151,7 +151,7 @@ class ScaledMatmul(BudgetedOp):
         # NVFP4's alpha is two tensor scales, each of which a kernel may fold into its operand.
         root = abs(self.alpha) ** 0.5
         left, right = (self.operand(name, x).dequantised() * root for name in self.inputs)
-        product = left @ right if self.alpha >= 0 else -(left @ right)
+        product: Array = left @ right if self.alpha >= 0 else -(left @ right)
         return product + x["bias"] if "bias" in x else product
 
     def finish(self, sums: Array, x: Tensors) -> Array:
