@@ -273,15 +273,24 @@ class ConsumerWatchdog:
         self._service = service
         self._worker = worker
         self._idle_since: float | None = None
+        self._found_empty_at = -math.inf
 
     def is_stuck(self, queues: Sequence[str]) -> bool:
         """True once messages have long waited with no case running. A restart then interrupts nothing."""
         since, self._idle_since = self._idle_since or time.monotonic(), None
-        if _has_running_case(self._service, self._worker) or not self._service.broker.holds_messages(queues):
+        if _has_running_case(self._service, self._worker) or not self._has_messages(queues):
             return False
         if time.monotonic() - since < _STUCK_AFTER_S:
             self._idle_since = since
         return self._idle_since is None
+
+    def _has_messages(self, queues: Sequence[str]) -> bool:
+        """An empty broker is asked seldom, since connecting to it would be most of an idle worker's work."""
+        if time.monotonic() - self._found_empty_at < _STUCK_AFTER_S / 6:
+            return False
+        if not (found := self._service.broker.holds_messages(queues)):
+            self._found_empty_at = time.monotonic()
+        return found
 
 
 def _has_running_case(service: Service, worker: str) -> bool:
