@@ -35,6 +35,7 @@ nav:
       - guides/regressions.md
       - guides/import.md
       - guides/plugins.md
+      - guides/gpu.md
       - guides/deploy.md
       - guides/access.md
       - guides/data.md

@@ -130,6 +130,10 @@ def _launch(kernel, shape, *arguments):
     kernel[(triton.cdiv(m, TILE),)](*arguments, m, n, TILE, triton.next_power_of_2(n))
 
 
+def _floats(beside, count):
+    return beside.new_zeros(count, dtype=torch.float32)
+
+
 class TritonKernel(Kernel):
     def load(self, x):
         return x.contiguous()
@@ -139,13 +143,13 @@ class RmsNorm(TritonKernel):
     centre = False
 
     def forward(self, x, weight, eps, bias=None):
-        y, mean, rstd = torch.empty_like(x), torch.zeros(len(x)), torch.empty(len(x))
+        y, mean, rstd = torch.empty_like(x), _floats(x, len(x)), _floats(x, len(x))
         _launch(_norm_forward, x.shape, x, weight, bias, y, mean, rstd, eps, self.centre)
         self.saved = x, weight, mean, rstd
         return y
 
     def backward(self, dy):
-        dx, dweight, dbias = torch.empty_like(dy), torch.zeros(dy.shape[1]), torch.zeros(dy.shape[1])
+        dx, dweight, dbias = torch.empty_like(dy), _floats(dy, dy.shape[1]), _floats(dy, dy.shape[1])
         _launch(_norm_backward, dy.shape, dy, *self.saved, dx, dweight, dbias, self.centre)
         return {"x": dx, "weight": dweight, "bias": dbias}
 
@@ -182,7 +186,7 @@ class CrossEntropy(TritonKernel):
     output_dtype = torch.float32
 
     def forward(self, logits, target, label_smoothing):
-        loss, logsumexp = torch.empty(len(logits)), torch.empty(len(logits))
+        loss, logsumexp = _floats(logits, len(logits)), _floats(logits, len(logits))
         _launch(_cross_entropy_forward, logits.shape, logits, target, loss, logsumexp, label_smoothing)
         self.saved, self.smoothing = (logits, target, logsumexp), label_smoothing
         return loss
