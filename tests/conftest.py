@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from fastapi.testclient import TestClient
@@ -21,6 +22,13 @@ settings.load_profile("seeded")
 
 # SQLite comes with the embedded broker, and PostgreSQL with Redis.
 STACKS = ("sqlite", "postgresql")
+
+
+def pytest_collection_modifyitems(items):
+    """The slow folders go first, so that the run does not end with one process busy and the others idle."""
+    order = {"slow": 0, "service": 1, "browser": 2, "backends": 3}
+    tests = Path(__file__).parent
+    items.sort(key=lambda item: order.get(item.path.relative_to(tests).parts[0], len(order)))
 
 
 def need(present, reason):

@@ -56,10 +56,8 @@ def test_every_bit_pattern_is_read_and_rounded_as_numpy_does(dtype, converts_hal
 
 
 @pytest.mark.parametrize("check", CHECKS, ids=str)
-@pytest.mark.parametrize(
-    ("dtype", "expected_dtype"),
-    [(dtype, other) for dtype in COMPILED_FORMATS for other in dict.fromkeys([dtype, np.dtype(np.float64)])],
-    ids=str,
-)
-def test_both_scans_agree_on_each_check_alone(dtype, expected_dtype, check):
-    assert_scans_agree_throughout(dtype, expected_dtype, [check])
+@pytest.mark.parametrize("dtype", COMPILED_FORMATS, ids=str)
+def test_both_scans_agree_on_each_check_alone(dtype, check):
+    # Each combination is compiled, so the two kinds of reference take turns.
+    is_wide = (CHECKS.index(check) + list(COMPILED_FORMATS).index(dtype)) % 2
+    assert_scans_agree_throughout(dtype, np.dtype(np.float64) if is_wide else dtype, [check])

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tomllib
 import venv
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -71,9 +72,22 @@ def top_level_names(environment, distribution):
     return {name for name in names if name != ".." and not name.endswith(".dist-info")}
 
 
-@pytest.mark.parametrize("package", [built_wheel, git_url])
-def test_the_full_install_runs_the_demo(tmp_path, package):
-    environment, folder = install(tmp_path, package, "", "--no-deps"), tmp_path / "project"
+def installed_files(environment):
+    """The checksum of each file of our packages, and of the entry points, by path."""
+    folder = site_packages(environment)
+    packages = [path for path in folder.glob("ulpwatch*") if path.suffix != ".dist-info"]
+    files = [path for package in packages for path in package.rglob("*") if path.suffix != ".pyc"]
+    files += folder.glob("ulpwatch*.dist-info/entry_points.txt")
+    return {path.relative_to(folder): zlib.crc32(path.read_bytes()) for path in files if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def full(tmp_path_factory):
+    return install(tmp_path_factory.mktemp("full"), built_wheel, "", "--no-deps")
+
+
+def test_the_full_install_runs_the_demo(full, tmp_path):
+    environment, folder = full, tmp_path / "project"
     assert top_level_names(environment, "ulpwatch") == {"ulpwatch", "ulpwatch_server", "ulpwatch_worker"}
     # Dependencies are borrowed. A path listed like this does not activate the editable install.
     (site_packages(environment) / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
@@ -81,7 +95,8 @@ def test_the_full_install_runs_the_demo(tmp_path, package):
         (folder / name).mkdir(parents=True)
         (folder / name / "__init__.py").write_text("raise SystemExit('imported from the current folder')")
     scripts = environment / "bin"
-    program = [scripts / "ulpwatch"] if package is built_wheel else [scripts / "python", "-m", "ulpwatch"]
+    assert ulpwatch.__version__ in run(scripts / "ulpwatch", "--version", cwd=folder)
+    program = [scripts / "python", "-m", "ulpwatch"]
     with Server(folder, "--demo", program=program) as server:
         results = server.results(server.demo_run)
         assert {result["status"] for result in results.values()} == {"passed", "failed"}
@@ -92,10 +107,17 @@ def test_the_full_install_runs_the_demo(tmp_path, package):
         assert Path(server.descendants("ulpwatch_worker.pool")[0].cmdline()[0]).is_relative_to(environment)
 
 
-@pytest.fixture(scope="module", params=[built_wheel, git_url])
-def client(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
     """An environment that holds ulpwatch-client and only what it depends on."""
-    return install(tmp_path_factory.mktemp("client"), request.param, "client")
+    return install(tmp_path_factory.mktemp("client"), built_wheel, "client")
+
+
+@pytest.mark.parametrize(("fixture", "folder"), [("full", ""), ("client", "client")])
+def test_a_git_url_installs_the_same_files_as_the_wheel(fixture, folder, tmp_path, request):
+    from_git = installed_files(install(tmp_path, git_url, folder, "--no-deps", "--no-compile"))
+    assert len(from_git) > 100
+    assert from_git == installed_files(request.getfixturevalue(fixture))
 
 
 def test_the_client_is_light(client):

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tests.conftest import sandbox_shows_tmp
 from tests.kernels import add_case
 from tests.server import ULPWATCH, Server, is_running, ulpwatch, wait_for
 from ulpwatch_worker.serve import _listen
@@ -58,27 +59,35 @@ def test_killing_the_server_leaves_no_process_and_loses_no_case(tmp_path):
         assert restarted.results(run)["add"]["status"] == "passed"
 
 
+@pytest.fixture(scope="module")
+def short_lease(tmp_path_factory, clean_environment):
+    """It recovers from each test's kill."""
+    settings = SHORT_LEASE | sandbox_shows_tmp(tmp_path_factory)
+    with Server(tmp_path_factory.mktemp("killed"), *ONLY_C, env=settings) as running:
+        yield running
+
+
+def test_the_heartbeat_keeps_a_case_that_outlasts_its_lease(short_lease):
+    result = short_lease.verify(add_case(before="sleep(5);"))
+    assert result["status"] == "passed"
+    assert short_lease.sql("SELECT attempt FROM results WHERE id = ?", result["id"]) == [(1,)]
+
+
 @pytest.mark.parametrize(
     "victim", ["kernel", "the kernel's parent", "case process", "pool process", "celery"]
 )
-def test_a_case_survives_the_kill_of_a_process(tmp_path, victim):
-    with Server(tmp_path, *ONLY_C, env=SHORT_LEASE) as server:
-        run = start_stuck_case(server, tmp_path)
-        (kernel,) = stuck_kernels(server)
-        pool, celery = [
-            process for process in kernel.parents() if "ulpwatch_worker.pool" in process.cmdline()
-        ]
-        victims = {"kernel": kernel, "the kernel's parent": kernel.parent(), "pool process": pool}
-        (victims["case process"],) = server.descendants("execution.case_process")
-        victims.get(victim, celery).kill()
-        assert server.results(run)["add"]["status"] == "passed"
-        assert not is_running(kernel)
-
-
-def test_the_heartbeat_keeps_a_case_that_outlasts_its_lease(tmp_path):
-    with Server(tmp_path, *ONLY_C, env=SHORT_LEASE) as server:
-        assert server.verify(add_case(before="sleep(5);"))["status"] == "passed"
-        assert server.sql("SELECT attempt FROM results") == [(1,)]
+def test_a_case_survives_the_kill_of_a_process(short_lease, tmp_path, victim):
+    run = start_stuck_case(short_lease, tmp_path)
+    (kernel,) = stuck_kernels(short_lease)
+    case_process, pool, celery = [
+        process
+        for process in kernel.parents()
+        if {"ulpwatch.execution.case_process", "ulpwatch_worker.pool"} & set(process.cmdline())
+    ]
+    victims = {"kernel": kernel, "the kernel's parent": kernel.parent(), "case process": case_process}
+    (victims | {"pool process": pool, "celery": celery})[victim].kill()
+    assert short_lease.results(run)["add"]["status"] == "passed"
+    assert not is_running(kernel)
 
 
 def test_a_separate_worker_serves_a_server_that_has_none(tmp_path):
