@@ -45,7 +45,7 @@ def _parameters(function):
 
 def python():
     names = {name: getattr(ulpwatch, name) for name in ulpwatch.__all__}
-    for module in (ulpwatch.plugins, ulpwatch.tensile, ulpwatch.tosa):
+    for module in (ulpwatch.ggml, ulpwatch.plugins, ulpwatch.tensile, ulpwatch.tosa):
         names |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
     return {name: _parameters(x) if inspect.isfunction(x) else {} for name, x in names.items()}
 

@@ -2,7 +2,7 @@
 
 from benchmarks import tables
 from benchmarks.options import corpus_parser, start
-from benchmarks.quantised.samples import build, judge
+from benchmarks.quantised.samples import build, is_gross, judge
 
 
 def main() -> None:
@@ -15,6 +15,14 @@ def main() -> None:
     correct = [judge(sample) for sample in samples if not sample.cause]
     sections = tables.scores(options.seed, faulty, correct, len(dropped))
     sections.append(tables.by_family(faulty, correct, lambda name: name.split("/")[1]))
+    gross = [
+        x.caught
+        for x, sample in zip(faulty, (x for x in samples if x.cause), strict=True)
+        if is_gross(sample)
+    ]
+    sections.append(
+        f"Of the {len(gross)} faults with twice a correct kernel's error, {sum(gross)} were caught."
+    )
     notes = list(tables.mistakes(faulty, correct, causes=options.verbose))
     notes += [f"- dropped: `{name}`" for name in dropped if options.verbose]
     print("\n\n".join([*sections, "\n".join(notes)]).rstrip())

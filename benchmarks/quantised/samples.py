@@ -41,6 +41,25 @@ class Sample:
         return self.kernel.cause
 
 
+def is_gross(sample: Sample) -> bool:
+    """Whether a fault's largest or RMS error is at least twice that of the worst correct kernel.
+
+    This is what counts as a fault in `benchmarks.functions`. Quantisers have no rounding noise to hide in.
+    """
+    trial = sample.trial
+    if trial.op == "quantize":
+        return True
+
+    def sizes(output: Output) -> Array:
+        errors = np.nan_to_num(np.abs(trial.numbers(output) - trial.expected), nan=np.inf)
+        return np.array([errors.max(), np.sqrt(np.square(errors).mean())])
+
+    rivals = (x for x in trial.kernels.values() if not x.cause and x.precision == sample.kernel.precision)
+    with np.errstate(all="ignore"):
+        worst = np.max([np.zeros(2), *(sizes(x.run()) for x in rivals)], 0)
+        return bool(np.any(sizes(sample.output) >= 2 * worst))
+
+
 def _kernels(seed: int) -> Iterator[tuple[str, Trial, Kernel]]:
     for family, formats in FAMILIES.items():
         for (form, draw_trial), data in product(formats.items(), DATA):

@@ -4,7 +4,7 @@ NVIDIA's units follow Khattak and Mikaitis, "Accurate Models of NVIDIA Tensor Co
 Xie and others, "MMA-Sim".
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -45,17 +45,17 @@ class MatrixUnit:
         return self.result_bits < _FLOAT32.fraction_bits
 
     def dot(
-        self, a: Array, b: Array, forms: tuple[FloatFormat, FloatFormat], start: Array, half: bool = False
+        self, a: Array, b: Array, forms: Sequence[FloatFormat], start: Array, half: bool = False
     ) -> Array:
         """`start` plus the dot product of each row of a and b, in order. All are float64.
 
         `forms` are the operands' formats. With `half`, the accumulator is float16.
         """
         if self.flushes:
-            a, b, start = _flushed(a, forms[0]), _flushed(b, forms[1]), _flushed(start, _FLOAT32)
+            a, b, start = _flushed(a, forms[0]), _flushed(b, forms[-1]), _flushed(start, _FLOAT32)
         products = self._in_groups(a * b, 0.0)
         # A product's exponent is not normalised, so 1.5 * 1.5 counts as 2.25 * 2**0.
-        exponents = self._in_groups(_exponent(a, forms[0]) + _exponent(b, forms[1]), _NO_EXPONENT)
+        exponents = self._in_groups(_exponent(a, forms[0]) + _exponent(b, forms[-1]), _NO_EXPONENT)
         total = start
         for group, powers in zip(products, exponents, strict=True):
             if self.design == "nvidia":
@@ -64,6 +64,13 @@ class MatrixUnit:
                 total = _cdna2_step(group, total)
             else:
                 total = self._cdna3_step(group, powers, total)
+        return total
+
+    def promoted_dot(self, a: Array, b: Array, forms: Sequence[FloatFormat], span: int | None) -> Array:
+        """As `dot`, from zero, with the sum moved to ordinary float32 after every `span` terms."""
+        total, span = np.zeros(len(a)), span or max(a.shape[1], 1)
+        for run in (np.s_[:, first : first + span] for first in range(0, a.shape[1], span)):
+            total = _nearest(total + self.dot(a[run], b[run], forms, np.zeros(len(a))), "float32")
         return total
 
     def _in_groups(self, values: Array, padding: float) -> Array:

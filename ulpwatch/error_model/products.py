@@ -117,12 +117,12 @@ class RowProfile:
 
         They do so where values are equal, or closer together than their sum can resolve at unit roundoff `u`.
         """
-        return np.asarray(np.maximum(correlated_share(self.repetition), self.crowding(u)))
+        return np.asarray(np.maximum(correlated_share(self.repetition), self.crowding(u, 32)))
 
-    def crowding(self, u: ErrorSize) -> Array:
-        """The share of a row's values that lie closer together than their sum can resolve."""
+    def crowding(self, u: ErrorSize, groups: int) -> Array:
+        """The share of a row's values that its sum cannot tell from one in `groups` of the others."""
         sampled = self._sorted.shape[-1]
-        lag = max(2, sampled // 32)
+        lag = max(2, sampled // groups)
         resolution = np.nansum(self._sorted, -1, keepdims=True) * (self._length / sampled * u / 2)
         close = self._sorted[..., lag:] - self._sorted[..., :-lag] <= resolution
         return np.asarray(close.sum(-1, keepdims=True) / np.maximum(self._count - lag, 1))
@@ -174,7 +174,7 @@ class _ProductModel:
         rows, columns, unit = self.rows.profile, self.columns.profile, self.arithmetic.truncating_unit
         assert unit is not None
         span = min(1.0, (self.arithmetic.promote_every or self.terms) / self.terms)
-        crowded = [x.crowding(2.0**-unit.kept_bits * span) for x in (rows, columns)]
+        crowded = [x.crowding(2.0**-unit.kept_bits * span, 4) for x in (rows, columns)]
         repeated = correlated_share(rows.repetition * columns.repetition.mT)
         return np.asarray(np.maximum(repeated, np.minimum(crowded[0], crowded[1].mT)))
 

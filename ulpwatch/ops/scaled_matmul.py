@@ -330,22 +330,21 @@ class ScaledMatmul(BudgetedOp):
         def times(factor: Array, errors: Array) -> Array:
             return np.asarray(errors @ factor if name == "a" else factor @ errors)
 
-        largest = None
-        for rounded in _dequantised_to(half, weights, self._dtypes[name], self.alpha):
-            errors = rounded - exact
-            errors[~np.isfinite(errors)] = 0
-            if errors.any():
-                moved = np.abs(times(other, errors))
-                largest = moved if largest is None else np.maximum(largest, moved)
-        if largest is None:
+        ways = (
+            np.nan_to_num(x - exact, posinf=0, neginf=0)
+            for x in _dequantised_to(half, weights, self._dtypes[name], self.alpha)
+        )
+        moves = [times(other, errors) for errors in ways if errors.any()]
+        if not (moves and moves[0].size):
             return Budget()
         limits = np.where(exact == 0, 0.0, spacing(exact, FORMATS[half]) / 2)
         worst = times(np.abs(other), limits)
         likely = np.minimum(_FIVE_DEVIATIONS * np.sqrt(times(np.square(other), np.square(limits))), worst)
-        # Every output of a row or column meets the same rounded weights, so their errors do not average out.
+        largest, signs = np.max(np.abs(moves), 0), np.sign(times(other, exact))
+        lean = max(_lean(np.nan_to_num(x / likely) * way, K_AXES[name]) for x in moves for way in (1, signs))
         return Budget(
             intermediate=np.maximum(likely, largest) / 2,
-            correlated_error=largest,
+            correlated_error=np.minimum(lean * likely, np.maximum(likely / 2, largest)),
             reserve=(worst - likely) / 2,
         )
 
@@ -362,6 +361,15 @@ class ScaledMatmul(BudgetedOp):
             repetition = repetition_probability(significand_counts(np.abs(x["bias"])))
             budget += Budget(repetition) + arithmetic.output_rounding(product)
         return budget
+
+
+def _lean(errors: Array, shared_axis: int) -> float:
+    """How far from zero the mean of errors like these may lie.
+
+    The outputs along `shared_axis` meet the same rounded weights, so what they share does not average out.
+    """
+    shared = errors.mean(shared_axis)
+    return float(abs(shared.mean()) + 3 * np.sqrt(np.square(shared).mean() / shared.shape[-1]))
 
 
 def _separate_zero_budget(a: Quantised, b: Quantised, arithmetic: Arithmetic) -> Budget:

@@ -2,7 +2,8 @@
 
 It has two tests. The element test bounds each error. The bias test catches errors that are each allowed but
 lean one way: it fails if their mean is over six standard errors beyond the systematic error of a correct
-kernel. For a function, the tests in `error_model.spread` take the bias test's place.
+kernel. For a function, the tests in `error_model.spread` take the bias test's place. `promotion` adds
+one for float8 products.
 """
 
 import math
@@ -30,9 +31,10 @@ from ulpwatch.rules.base import (
     first_failure,
     smallest_error_beyond,
 )
+from ulpwatch.rules.promotion import SAMPLED_ELEMENTS, PromotionTest
 from ulpwatch.tensors.blocks import Block, ComplexBlock, IntegerBlock, make_block
 from ulpwatch.tensors.compared import ComparedTensors
-from ulpwatch.tensors.dtypes import Array, Shape, format_of, widen
+from ulpwatch.tensors.dtypes import Array, Index, Shape, format_of, widen
 from ulpwatch.tensors.parallel import Slicer, map_pieces
 from ulpwatch.tensors.rounding import round_to, spacing
 
@@ -83,6 +85,7 @@ class Auto(ElementRule):
     _output_shape: Shape = PrivateAttr(())
     _spread: Spread | None = PrivateAttr(None)
     _hardware: Hardware | None = PrivateAttr(None)
+    _promotion: PromotionTest | None = PrivateAttr(None)
 
     def resolve(self, context: CheckContext) -> Self:
         if context.bound_op is None and not context.traced:
@@ -114,10 +117,10 @@ class Auto(ElementRule):
         )
         if (out_of_range := op.out_of_range(evaluated.inputs, evaluated.reference, arithmetic)) is not None:
             aux_tensors["out_of_range"] = out_of_range
-        bound_rule._hardware = arithmetic.hardware
+        bound_rule._hardware, bound_rule._output_shape = arithmetic.hardware, evaluated.reference.shape
+        bound_rule._promotion = PromotionTest.of(evaluated, arithmetic)
         if "intermediate" in budget.parts:
             bound_rule._emulations = partial(op.emulations, evaluated.inputs, arithmetic)
-            bound_rule._output_shape = evaluated.reference.shape
         return bound_rule, aux_tensors
 
     def with_spread(self, spread: Spread | None, hardware: Hardware | None) -> Self:
@@ -148,6 +151,9 @@ class Auto(ElementRule):
             tests[1:] = _spread_tests(evidence.compared, spread)
         elif not failures and (bias := self._least_bias(evidence.compared)):
             tests[1] = Outcome("bias", bias.value, bias.limit, bias.value <= bias.limit)
+        if self._promotion and not first_failure(tests):
+            sample = self._bound_sample(evidence.compared, SAMPLED_ELEMENTS)
+            tests += filter(None, [sample and self._promotion.run(*sample)])
         at_worst, certain = self._worst_element(evidence)
         certainty = ("certain" if failures and certain else "likely") if first_failure(tests) else None
         at_worst |= {"hardware": self._hardware} if self._hardware in MATRIX_UNITS else {}
@@ -168,14 +174,12 @@ class Auto(ElementRule):
 
     def _least_bias(self, compared: ComparedTensors) -> _Bias | None:
         """The bias against the reference. If that fails, against the first emulation that explains it."""
-        numbers = compared.sample_numbers(_BIAS_SAMPLE)
-        block = compared.at(numbers)
-        bias = _bias_of(block)
+        bias = _bias_of(compared.spread_sample(_BIAS_SAMPLE))
         if bias is None or bias.value <= bias.limit or self._emulations is None:
             return bias
-        if compared.index is None and compared.actual.shape != self._output_shape:
+        if (sample := self._bound_sample(compared, _BIAS_SAMPLE)) is None:
             return bias
-        where = compared.coordinates(numbers)
+        block, where = sample
         for values, slack in self._emulations(lambda x: np.broadcast_to(x, self._output_shape)[where]):
             emulated = make_block(
                 block.actual,
@@ -186,6 +190,18 @@ class Auto(ElementRule):
             if against and against.value <= against.limit:
                 return against
         return bias
+
+    def _bound_sample(self, compared: ComparedTensors, count: int) -> tuple[Block, Index] | None:
+        """Up to `count` of the judged elements, and their places in the output that `bind` saw."""
+        shape = self._output_shape
+        if compared.index is not None and shape[1:] == (1, 1):
+            # A sampled product is bound to the first batch of its elements, each a product of its own.
+            first = np.arange(min(shape[0], compared.actual.size, count))
+            return compared.at(first), np.unravel_index(first, shape)
+        if not shape or (compared.index is None and compared.actual.shape != shape):
+            return None
+        numbers = compared.sample_numbers(count)
+        return compared.at(numbers), compared.coordinates(numbers)
 
     def _only_out_of_range(self, compared: ComparedTensors) -> bool:
         """Whether every rejected element is one that a correct kernel may lose to overflow or underflow."""

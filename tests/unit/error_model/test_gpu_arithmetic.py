@@ -78,6 +78,20 @@ def test_a_float8_kernel_must_promote_if_it_says_so(data):
     assert "with no promotion to float32" in message(report)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("sampled", [-1, 500])
+def test_a_short_sum_shows_its_missing_promotion_by_its_bits(dtype, sampled):
+    x, scale = operands(E4M3, 256, "normal", 32), np.float32(0.3)
+    given = {"precision": {"hardware": "h100", "promote_every": 128}, "elements_to_validate": sampled}
+
+    def judged(out):
+        return ulpwatch.verify("scaled_matmul", {**x, "a_scale": scale}, (out * scale).astype(dtype), **given)
+
+    for span, order in ((128, np.s_[:]), (64, np.s_[:]), (128, np.s_[::-1])):
+        assert judged(on_unit(x, "h100", span, order))
+    assert "no promotion to float32" in message(judged(on_unit(x, "h100")))
+
+
 def test_scales_for_each_block_imply_promotion():
     x, scale = operands(E4M3, 1024), np.full((8, 8), 0.3, np.float32)
     given = {

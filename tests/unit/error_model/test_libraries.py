@@ -64,6 +64,7 @@ def test_a_bias_may_be_added_after_the_sum_was_rounded(rng, dtype, one_sign):
     product = widen(a) @ widen(b)
     inputs = {"a": a, "b": b, "bias": bias}
     assert ulpwatch.verify("gemm", inputs, product.astype(dtype) + bias[:, None])
+    assert ulpwatch.verify("gemm", inputs, product.astype(dtype) + bias[:, None], elements_to_validate=3000)
     exact = product + widen(bias)[:, None]
     step = spacing(exact, FORMATS[np.dtype(dtype)])
     assert not ulpwatch.verify("gemm", inputs, (np.trunc(exact / step) * step).astype(dtype))

@@ -28,6 +28,8 @@ from ulpwatch.ops.attention import Attention
 from ulpwatch.ops.convolution import Conv2d
 from ulpwatch.ops.elementwise import Tanh, Unary
 from ulpwatch.ops.gemm import Gemm
+from ulpwatch.ops.matmul import RowProducts
+from ulpwatch.ops.scaled_matmul import ScaledMatmul
 from ulpwatch.reference import OpCall, compute_reference
 from ulpwatch.report.model import Finding, Report
 from ulpwatch.rules.auto import Auto
@@ -181,8 +183,10 @@ class PrecisionAnalysis:
         return None
 
     def other_bits(self) -> Finding | None:
-        """A finding for an output that is accurate, and only lacks the bits that `matrix_unit` demands."""
+        """A finding for an output that is accurate enough, and failed only for the bits that it has."""
         checks, precision = self.op_slice.failure.report.checks, self.op_call.bound_op.precision
+        if any(check.reason == "promotion" for check in checks):
+            return self.confirmed("the output has the very bits of a sum with no promotion to float32")
         if [check.rule for check in checks if not check.passed] != [MatrixUnitBits.name]:
             return None
         changes: list[dict[str, str | int | None]] = [{"hardware": name} for name in MATRIX_UNITS]
@@ -237,6 +241,13 @@ class PrecisionAnalysis:
             # Such a kernel stores values in the dtype that it gets or gives.
             if name not in [x.name for x in (elements.dtype, *self.op_call.bound_op.operand_dtypes)]:
                 return False
+        elif (
+            declaration.kind in ("inputs", "accumulate")
+            and self._is_quantised
+            and name != self._format_of_output
+        ):
+            # A wrong scale or nibble gives errors that look as random, and may have any size.
+            return False
         elif declaration.kind == "inputs" and (name == "float16" or self._has_narrow_operands):
             # By size, float16 cannot be told from tf32. Few kernels narrow what already has 16 bits.
             return False
@@ -265,6 +276,11 @@ class PrecisionAnalysis:
         low, high = (math.sqrt(np.nansum(x**2) / np.sum(~np.isnan(x))) for x in ratios)
         # Unlike an accumulator, rounded operands cost no more in a longer sum.
         return low > 0.1 and (low if declaration.kind == "inputs" else high) < 1.5
+
+    @property
+    def _is_quantised(self) -> bool:
+        """ggml's products are given as dequantised values."""
+        return isinstance(self.op_call.bound_op.op, ScaledMatmul | RowProducts)
 
     @property
     def _has_narrow_operands(self) -> bool:
@@ -327,7 +343,7 @@ class PrecisionAnalysis:
 
 def _rms(errors: Array, elements: Elements) -> float:
     """In units of each element's present allowance."""
-    return float(np.sqrt(np.nanmean(np.square(errors / elements.allowance))))
+    return float(np.sqrt(np.mean(np.square(np.nan_to_num(errors / elements.allowance)))))
 
 
 def _rounded_operands(op_slice: OpSlice) -> Iterator[Hypothesis]:
