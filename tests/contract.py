@@ -9,6 +9,7 @@ import numpy as np
 import typer.main
 
 import ulpwatch
+import ulpwatch.ggml
 from ulpwatch.cli.main import build
 from ulpwatch_server.main import create_app
 from ulpwatch_server.service import Service

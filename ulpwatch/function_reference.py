@@ -1,6 +1,6 @@
 """A user's function as a reference: what a check asks of one, and the answers from this process."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -9,7 +9,7 @@ import numpy as np
 from ulpwatch.error_model.precision import Arithmetic, Precision
 from ulpwatch.error_model.spread import Spread
 from ulpwatch.ops.base import sanitise_noise
-from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Shape, Tensors, dtype_of, format_of, is_integer
+from ulpwatch.tensors.dtypes import DTYPES, Array, Shape, Tensors, dtype_of, format_of, is_integer
 from ulpwatch.tensors.layout import folded_shape
 from ulpwatch.tracing.function import Estimate, TracedFunction
 
@@ -54,7 +54,7 @@ class LocalReference:
         floats = [dtype_of(x) for x in actuals.values() if not is_integer(x.dtype)]
         narrowest = min(floats, key=lambda dtype: format_of(dtype).bits, default=DTYPES["int64"])
         dtypes = [dtype_of(x) for x in function.inputs.values()]
-        arithmetic = Arithmetic.derive(precision, dtypes, narrowest, operand_dtypes(dtypes + function.casts))
+        arithmetic = Arithmetic.derive(precision, dtypes, narrowest)
         outputs = function.estimate(actuals, arithmetic, samples)
         return Estimates(outputs, function.has_choices, function.has_sums, function.caveat if samples else "")
 
@@ -67,19 +67,6 @@ class LocalReference:
         from ulpwatch.diagnose.mutations import MutationSearch
 
         return MutationSearch(self._function, self._upstream)
-
-
-def operand_dtypes(dtypes: Sequence[DType]) -> list[DType]:
-    """What a kernel's matrix products are taken to multiply, of the dtypes that its reference has.
-
-    The reference widens its operands first, so this is the narrowest dtype, and float8 only if two have it.
-    """
-    floats = sorted((x for x in dtypes if not is_integer(x)), key=lambda x: format_of(x).bits)
-    # A scale in e8m0 is no operand.
-    floats = [x for x in floats if format_of(x).fraction_bits]
-    if floats and format_of(floats[0]).bits <= 8:
-        return floats[:2] if format_of(floats[:2][-1]).bits <= 16 else [DTYPES["bfloat16"]]
-    return floats[:1]
 
 
 def blank_estimate_arrays(shape: Shape) -> dict[str, Array]:

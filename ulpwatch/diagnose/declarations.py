@@ -1,7 +1,8 @@
 """The declarations of precision that a failure may be offered, and how a finding words one."""
 
 import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ulpwatch.diagnose.wording import format_number
@@ -11,6 +12,7 @@ from ulpwatch.error_model.precision import OPERAND_FORMATS, Arithmetic, Precisio
 from ulpwatch.tensors.dtypes import DTYPES, DType, format_of, is_integer
 
 _SIXTEEN_BITS = ("float16", "bfloat16")
+_EIGHT_BITS = ("float8_e4m3fn", "float8_e5m2")
 # What DeepGEMM and most blockwise float8 kernels use.
 _USUAL_PROMOTION = 128
 
@@ -35,6 +37,14 @@ class Declaration(NamedTuple):
     def clause(self, checks: str = "") -> str:
         keys = ", ".join(f"{key} = {json.dumps(x)}" for key, x in self.change.items() if x is not None)
         return f"it passes{checks} if {self.subject} declared" + (f" ({keys})" if keys else "")
+
+
+def named_in(text: str, offers: Iterable[Declaration]) -> list[Declaration]:
+    """The offers whose format the text names, with those of the kind that it describes first."""
+    kind = "accumulate" if "accumulator" in text else "intermediates"
+    kind = "inputs" if "inputs" in text or "operands" in text else kind
+    words = re.findall(r"\w+", text)
+    return sorted((x for x in offers if x.value in words), key=lambda x: x.kind != kind)
 
 
 def sensitivity_cost(before: float | None, after: float | None) -> str:
@@ -66,6 +76,7 @@ def declarations(
         *(Declaration(f"{x} parts of a split sum are", {"partials": x}) for x in _SIXTEEN_BITS if sums),
         *(Declaration(f"{x} intermediates are", {"intermediates": x}) for x in _SIXTEEN_BITS),
         *narrowed("bfloat16"),
+        *(Declaration(f"{x} intermediates are", {"intermediates": x}) for x in _EIGHT_BITS if multiplies),
         *(Declaration(f"a {x} accumulator is", {"accumulate": x}) for x in _SIXTEEN_BITS),
     ]
     for declaration in found:
@@ -81,10 +92,13 @@ def _matrix_units(precision: Precision, operands: Sequence[DType]) -> Iterator[D
         if precision.promote_every:
             yield Declaration("no promotion to float32 is", {"promote_every": None})
         return
+    # A function's other inputs, such as its scales, may be wider than what it multiplies.
+    floats = [x for x in operands if not is_integer(x) and format_of(x).fraction_bits]
+    narrowest = sorted(floats, key=lambda dtype: dtype.itemsize)[:2]
     units: dict[MatrixUnit, str] = {}
     for name in ("h100", "a100", "ada", "v100"):
         declared = precision.model_copy(update={"hardware": name})
-        if unit := Arithmetic.derive(declared, operands, DTYPES["float32"]).truncating_unit:
+        if unit := Arithmetic.derive(declared, narrowest, DTYPES["float32"]).truncating_unit:
             units.setdefault(unit, name)
     for unit, name in sorted(units.items(), key=lambda pair: pair[0].is_coarse):
         subject = f"the matrix unit of {name} is"

@@ -73,7 +73,8 @@ def _ranked_findings(
     ):
         # A hypothesis explains the values, so any pattern in the errors' positions only reflects the data.
         only_nonfinite = not np.isfinite(elements.actual[elements.wrong]).any()
-        return [nonfinite, computed] if only_nonfinite else [computed, nonfinite]
+        cut = analysis.cut_by_unit() if analysis and computed.cause in ("scaled", "offset") else None
+        return [nonfinite, computed] if only_nonfinite else [cut, computed, nonfinite]
     observed = _observed_causes(failure, nonfinite, analysis.op_slice.op if analysis else None)
     causes = {found.cause for found in observed if found}
     if explain and causes == {"tile"} and _resembles_widely(elements):

@@ -18,7 +18,7 @@ from ulpwatch.diagnose.hypothesis import (
     least_squares_slope,
 )
 from ulpwatch.diagnose.wording import counted, format_number
-from ulpwatch.error_model.precision import rounding_error
+from ulpwatch.error_model.precision import OPERAND_FORMATS, rounding_error
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, FloatFormat, Tensors, is_complex, is_integer
 from ulpwatch.tensors.rounding import spacing
 from ulpwatch.tracing.function import TracedFunction
@@ -50,7 +50,7 @@ _LOOKALIKES: dict[str, tuple[str, Callable[[Array], Array]]] = {
     "rsqrt": ("a reciprocal", np.reciprocal),
 }
 _NARROW = {name: FORMATS[DTYPES[name]] for name in ("bfloat16", "float16")}
-_TF32 = FloatFormat(19, 10, -126, FORMATS[DTYPES["float32"]].largest)
+_TF32, _FLOAT8 = OPERAND_FORMATS["tf32"], FORMATS[DTYPES["float8_e4m3fn"]]
 
 Compute = Callable[[Step], list[Array]]
 
@@ -159,6 +159,17 @@ class MutationSearch:
             _Mutation(x.cause, f"{x.words}, {place}", x.cost, partial(_MutatedRun, sites))
             for x, place, sites in reversed(distinct.values())
         ]
+        for words in dict.fromkeys(x.words for x, *_ in survey.changes.values() if "tf32" in x.words):
+            # A library narrows the operands of all its products.
+            everywhere = {
+                k: x
+                for change, _, own in survey.changes.values()
+                if change.words == words
+                for k, x in own.items()
+            }
+            if len(everywhere) > 1:
+                clause = words.replace("the matrix product", "every matrix product")
+                mutations.append(_Mutation("low_precision", clause, 2.5, partial(_MutatedRun, everywhere)))
         for form, place in survey.gelus.items():
             other = "the tanh form of GELU" if form == "none" else "the exact GELU"
             mutations.append(_Mutation("formula", f"{other}, {place}", 0, _OtherGeluRun))
@@ -435,6 +446,16 @@ def _tails(length: int) -> list[int]:
 
 def _precision_changes(step: Step, formats: Collection[str]) -> Iterator[_Change]:
     noun = _NOUNS.get("matmul" if step.kind is Kind.MATMUL else step.name, step.name)
+    if step.kind is Kind.MATMUL and not step.operands[0].raw:
+        # As float8 attention does to its weights, before or after it divides them by their sum.
+        for change in (partial(_rounded, _FLOAT8), _rounded_below_maximum):
+            words = f"the first operand of the {noun} rounded to float8_e4m3fn"
+            yield _Change(
+                "low_precision",
+                words + " in each row's own scale" * (change is _rounded_below_maximum),
+                partial(_changed, 0, change),
+                6,
+            )
     if step.nominal.itemsize == 2:
         if step.kind is Kind.CAST:
             truncate = partial(_with_results, partial(_truncated, FORMATS[step.nominal]))
@@ -447,8 +468,10 @@ def _precision_changes(step: Step, formats: Collection[str]) -> Iterator[_Change
         ways = {f"rounded to {name}": partial(_rounded, _NARROW[name]) for name in formats}
         ways |= {"rounded to tf32": partial(_rounded, _TF32), "truncated to tf32": partial(_truncated, _TF32)}
         for words, change in ways.items():
+            # tf32 is a default of libraries, and rounds most values as float16 does.
+            cost = 2.5 if "tf32" in words else 3
             yield _Change(
-                "low_precision", f"the operands of the {noun} {words}", partial(_with_operands, change), 3
+                "low_precision", f"the operands of the {noun} {words}", partial(_with_operands, change), cost
             )
 
 
@@ -523,6 +546,11 @@ def _without_last(count: int, values: Array) -> Array:
 
 def _rounded(form: FloatFormat, values: Array) -> Array:
     return np.where(np.isfinite(values), values + rounding_error(values, form), values)
+
+
+def _rounded_below_maximum(values: Array) -> Array:
+    largest = np.abs(values).max(-1, keepdims=True, initial=1e-300)
+    return np.asarray(_rounded(_FLOAT8, values / largest) * largest)
 
 
 def _truncated(form: FloatFormat, values: Array) -> Array:

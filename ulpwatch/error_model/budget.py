@@ -26,7 +26,7 @@ SYSTEMATIC_SHARES = {
     "intermediate": 0.0,  # a value stored in 16 bits between two steps
     "partials": 0.0,  # the stored parts of a split sum
     "matrix_unit": 2.0,  # what a GPU's matrix unit loses beyond ordinary additions
-    "winograd": 1.0,  # a convolution's transforms
+    "winograd": 0.125,  # a convolution's transforms
     "operands": 2.0,  # operands narrowed to tf32 or to 16 bits
     "flush": 2.0,  # subnormal values flushed to zero
     "ties": 2.0,  # choices, such as top-k, that rounding may decide either way

@@ -81,6 +81,8 @@ class Arithmetic:
     unit: MatrixUnit | None = None
     # The formats in which a product gets its operands. Integers have none.
     operands: tuple[FloatFormat, ...] = ()
+    # The declared `inputs`.
+    narrowing: str | None = None
     promote_every: int | None = None
     partials: FloatFormat | None = None
     winograd: bool = False
@@ -105,28 +107,33 @@ class Arithmetic:
         accumulator = FORMATS.get(DTYPES.get(precision.accumulate or "", default), FORMATS[default])
         narrow = [_BFLOAT16 if form.bits <= 8 else form for form in formats if form.bits <= 16]
         fits = len(formats) == len(inputs) and all(form.bits <= accumulator.bits for form in formats)
-        given, declared = _formats(inputs if operands is None else operands), precision.inputs
-        narrowed = tuple(_narrowed(form, declared) for form in given)
-        operand_error = 0.0
-        if declared and (narrowed != tuple(given) or len(given) < len(operands or inputs)):
-            # tf32 units may truncate their operands, which costs a whole step. Conversions round.
-            operand_error = OPERAND_FORMATS[declared].unit_roundoff * (2 if "tf32" in declared else 1)
-        return cls(
+        derived = cls(
             accumulator=accumulator,
             intermediate=min(narrow, key=lambda form: form.fraction_bits, default=None),
-            operand_error=operand_error,
+            operand_error=0.0,
             rounds_once=fits and output_format == accumulator,
             flush_to_zero=precision.flush_to_zero,
             fast_math=precision.fast_math,
             stored=precision.intermediates and FORMATS[DTYPES[precision.intermediates]],
             output=output_format,
             hardware=precision.hardware,
-            unit=_unit_for(precision.hardware, narrowed) if accumulator.bits <= 32 else None,
-            operands=narrowed,
+            narrowing=precision.inputs,
             promote_every=precision.promote_every,
             partials=precision.partials and FORMATS[DTYPES[precision.partials]],
             winograd=precision.algorithm == "winograd",
         )
+        multiplied = inputs if operands is None else operands
+        return derived.multiplying([None if is_integer(x) else format_of(x) for x in multiplied])
+
+    def multiplying(self, forms: Sequence[FloatFormat | None]) -> Self:
+        """The arithmetic of a product whose operands have these formats. None stands for an integer."""
+        declared, error = self.narrowing, 0.0
+        narrowed = tuple(_narrowed(form, declared) for form in forms if form)
+        if declared and narrowed != tuple(forms):
+            # tf32 units may truncate their operands, which costs a whole step. Conversions round.
+            error = OPERAND_FORMATS[declared].unit_roundoff * (2 if "tf32" in declared else 1)
+        unit = _unit_for(self.hardware, narrowed) if self.accumulator.bits <= 32 else None
+        return replace(self, operands=narrowed, operand_error=error, unit=unit)
 
     @property
     def on_cpu(self) -> bool:
@@ -176,7 +183,11 @@ class Arithmetic:
         # Nothing is known of the unit, but those that take narrow operands truncate their accumulator.
         is_narrow = self.intermediate is not None or self.operand_error > 0
         is_unknown = self.hardware in (None, "other")
-        return self.u * length / 16 if is_unknown and is_narrow and self.accumulator.bits > 16 else 0.0
+        return (
+            self.u * length * self.passes / 16
+            if is_unknown and is_narrow and self.accumulator.bits > 16
+            else 0.0
+        )
 
     def partials_error(self, partial_size: Array, norm: Array) -> Budget:
         """The error of storing the parts of a split sum, whose terms have this root sum of squares.

@@ -64,4 +64,7 @@ def sigmoid_noise(x: Array, result: Array, arithmetic: Arithmetic, argument_erro
     relative = (exp_error(x, arithmetic) + argument_error) * np.abs(1 - result) + arithmetic.function_error
     # exp(-x) overflows where the result is subnormal, and the kernel then gives 0.
     size = np.abs(result)
-    return np.asarray(relative * size + np.minimum(size, arithmetic.accumulator.smallest_normal))
+    lost = np.minimum(size, arithmetic.accumulator.smallest_normal)
+    # Fast GPU kernels, such as CUTLASS's, get it from tanh.approx.
+    from_tanh = approximate_tanh_noise(arithmetic) * np.abs(result - 0.5) if arithmetic.on_gpu else 0.0
+    return np.asarray(relative * size + lost + from_tanh)

@@ -25,8 +25,8 @@ _SCALED_MAXIMUM = 2.0**12
 _QUANTILES = np.array([1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2])
 # This many rows of partial sums stay in the cache, and are still enough for BLAS to run at full speed.
 _STRIP_ROWS = 512
-# How much Winograd's F(6x6, 3x3) and F(4x4, 3x3) magnify a rounding, at the worst place in a tile.
-_WINOGRAD_6, _WINOGRAD_4 = 130, 48
+# How much Winograd's F(6x6, 3x3), F(4x4, 3x3) and F(2x2, 3x3) magnify a rounding, at a tile's worst place.
+_WINOGRAD_6, _WINOGRAD_4, _WINOGRAD_2 = 130, 48, 3
 
 
 def product_budget(
@@ -53,12 +53,12 @@ def winograd_budget(size: ErrorSize, length: ErrorSize, arithmetic: Arithmetic) 
     """
     if not arithmetic.winograd:
         return Budget()
-    # The transformed tiles are stored as the inputs are. Narrow kernels stop at tiles of 4 x 4 outputs.
+    # The transformed tiles are stored as the inputs are. In bfloat16, larger tiles would leave no digit.
     narrow = arithmetic.operand_error or (
         arithmetic.intermediate.unit_roundoff if arithmetic.intermediate else 0
     )
     own = arithmetic.u * _WINOGRAD_6 * np.sqrt(1 + np.asarray(length) / 200)
-    return Budget(winograd=(own + narrow * _WINOGRAD_4) * size)
+    return Budget(winograd=(own + narrow * (_WINOGRAD_4 if narrow < 2.0**-8 else _WINOGRAD_2)) * size)
 
 
 def _subnormal_operands(a: Array, b: Array, arithmetic: Arithmetic, unscaled: bool) -> Budget:

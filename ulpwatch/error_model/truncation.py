@@ -35,8 +35,9 @@ _CHUNKS = 16
 _STRIP_ROWS = 128
 # The chance that some element of a correct output is rejected, at which the limits are set.
 _FALSE_ALARMS = 1e-5
-# A partial sum that is large from the start stays on a grid this much coarser than one that grows steadily.
-_MARGIN = 1.7
+# The margin for a partial sum that grows steadily, and for any other. One that is large from the start stays
+# on a grid that is so much coarser than its size suggests.
+_STEADY_MARGIN, _MARGIN = 1.25, 1.7
 _SIZES = np.exp2(_TOP_EXPONENT - (np.arange(_PER_BINADE * _BINS) + 0.5) / _PER_BINADE)
 
 
@@ -52,7 +53,14 @@ def unit_noise(a: Array, b: Array, norm: Array, start: Array, alike: Array, arit
     span, magnitude = min(length, arithmetic.promote_every or length), np.abs(a) @ np.abs(b)
     strips = (np.s_[..., top : top + _STRIP_ROWS, :] for top in range(0, max(a.shape[-2], 1), _STRIP_ROWS))
     size = np.concatenate([_partial_size(a[x], b, norm[x], span, deviations) for x in strips], -2)
+    runs = _sign_runs(a) * _sign_runs(b.mT).mT
+    # Within a run of one sign the sum grows steadily, though the ends of a chunk may not show it.
+    run_terms = np.where(runs > 0.5, 2 / np.maximum(1 - runs, 1e-9) + 1.5 * unit.terms, 0)
+    size = np.maximum(size, magnitude / length * np.minimum(run_terms, span))
     size = size + math.sqrt(3 * span / length) * start
+    # The total equals the size only if the sum grows steadily.
+    unsteady = np.clip(4 * (size / np.abs(a @ b) - 1), 0, 1) if span == length else 1.0
+    margin = _STEADY_MARGIN + (_MARGIN - _STEADY_MARGIN) * np.nan_to_num(unsteady, nan=1.0)
     size = np.where(np.isfinite(size) & (size > 0), size, 1.0)
     terms = _Terms(a, b, max(x.fraction_bits for x in arithmetic.operands))
     fraction, exponent = np.frexp(size)
@@ -67,7 +75,9 @@ def unit_noise(a: Array, b: Array, norm: Array, start: Array, alike: Array, arit
         weight = step * np.where(below == 0, 1 - edge, edge * _SHARES.take(below + 1, mode="clip"))
         mean, signed, square, spare = terms.losses(grid - 1 - unit.kept_bits)
         worst = (mean + alike * spare) * weight
-        lean += worst * np.minimum((np.abs(signed) + terms.paired_share / 2) / np.maximum(mean, 1e-30), 1)
+        one_sided = (np.abs(signed) + terms.paired_share / 2) / np.maximum(mean, 1e-30)
+        # A run that brings the sum down meets coarser grids than the one that took it up.
+        lean += worst * np.clip(one_sided, runs / 2, 1)
         lost += worst
         squares += square * weight * step
         mean_step += weight
@@ -75,14 +85,14 @@ def unit_noise(a: Array, b: Array, norm: Array, start: Array, alike: Array, arit
     scattered = deviations * np.sqrt(terms.count * squares) * coarsest
     # No sum loses all its terms, since the grid becomes coarse only once the sum has grown.
     most = magnitude * np.fmin((1 + lost / terms.mean_size) / 2, 1)
-    cut_terms = np.fmin(_MARGIN * lean + scattered, most)
+    cut_terms = np.fmin(margin * lean + scattered, most)
     # The sum is cut where it has a coarser grid than the terms, and else only when its exponent changes.
     groups, coarser = (
         math.ceil(length / unit.terms) * arithmetic.passes,
         2 ** (unit.kept_bits - unit.result_bits),
     )
     cut_sums = mean_step * (
-        _MARGIN * (1 + alike) * groups * (coarser - 1) / 2 + 2 * coarser * math.sqrt(groups)
+        margin * (1 + alike) * groups * (coarser - 1) / 2 + 2 * coarser * math.sqrt(groups)
     )
     # The small products of 3xtf32 lie far below the grid, so each loses as much again.
     return np.asarray((arithmetic.passes * cut_terms + cut_sums) / 2)
@@ -169,6 +179,14 @@ def _loss_tables(step: float) -> Array:
         table[:_BINS, :_BINS] = inexact * usual
         table[_BINS:, _BINS:] = np.where(term < 1, if_below - usual, 0.0)
     return tables
+
+
+def _sign_runs(rows: Array) -> Array:
+    """How far neighbours in each row share their sign, from 0 (by chance) to 1 (always)."""
+    signs = np.sign(np.nan_to_num(rows))
+    pairs = signs[..., 1:] * signs[..., :-1]
+    count = np.maximum(np.count_nonzero(pairs, axis=-1, keepdims=True), 1)
+    return np.asarray(np.maximum(pairs.sum(-1, keepdims=True) / count, 0), np.float32)
 
 
 def _paired_signs(a: Array, b: Array) -> Array:

@@ -1,12 +1,12 @@
 """Checks all the outputs of a plan against a function, which gives their references in one go."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from ulpwatch.diagnose.declarations import Declaration, declarations, sensitivity_cost
+from ulpwatch.diagnose.declarations import Declaration, declarations, named_in, sensitivity_cost
 from ulpwatch.diagnose.wording import finding
 from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import NoVerdictError
@@ -17,7 +17,7 @@ from ulpwatch.execution.check import (
     is_diagnosing,
     without_diagnosis,
 )
-from ulpwatch.function_reference import Estimates, FunctionReference, operand_dtypes
+from ulpwatch.function_reference import Estimates, FunctionReference
 from ulpwatch.guards import bit_patterns
 from ulpwatch.kernel_calls import UpstreamLayout, repeated
 from ulpwatch.plan import Plan
@@ -25,7 +25,7 @@ from ulpwatch.reference import Reference
 from ulpwatch.report.model import Finding, Report, Verdict
 from ulpwatch.rules.auto import Auto
 from ulpwatch.rules.closeness import NoCheck
-from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Tensors, format_of, widen
+from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Tensors, widen
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tensors.rounding import round_to
 from ulpwatch.tracing.steps import UnmodelledError
@@ -87,27 +87,25 @@ def check_function(
         return without_verdict(plan, actuals, str(error))
     failed = [name for name, output in checked.items() if output.report.failed and is_diagnosing()]
     checked |= {name: judged(name, estimates) for name in failed}
-    unexplained = [name for name in failed if [x.cause for x in checked[name].report.findings] == ["unknown"]]
-    outputs = [actuals[name] for name in unexplained]
-    for declaration in _declarations(precision, input_dtypes, outputs, estimates.has_sums) if derives else ():
-        if not unexplained:
-            break
+    if not (derives and failed):
+        return checked
+    narrowest = min((actuals[name].dtype for name in failed), key=lambda dtype: dtype.itemsize)
+    offers = list(declarations(precision, input_dtypes, narrowest, estimates.has_sums, estimates.has_sums))
+    wanted = {name: _worth_trying(offers, checked[name], input_dtypes, estimates.has_sums) for name in failed}
+    for declaration in offers:
+        if not (names := [name for name, own in wanted.items() if declaration in own]):
+            continue
         try:
             declared = declaration.applied_to(precision)
-            estimates = function.estimate({x: actuals[x] for x in unexplained}, declared, _FEW_SAMPLES)
+            estimates = function.estimate({name: actuals[name] for name in names}, declared, _FEW_SAMPLES)
         except (NoVerdictError, UnmodelledError):
             # The function may refuse values that are this noisy. The failure stands.
             break
-        with without_diagnosis():
-            reports = {name: judged(name, estimates).report for name in unexplained}
-        for name in (name for name, report in reports.items() if _is_typical(report)):
-            unexplained.remove(name)
-            found = finding(
-                "low_precision", f"{declaration.clause()}: its errors have the size that this gives"
-            )
-            cost = sensitivity_cost(checked[name].report.sensitivity, reports[name].sensitivity)
-            findings = [replace(found, message=f"{found.message} {cost}")]
-            checked[name] = checked[name]._replace(report=replace(checked[name].report, findings=findings))
+        for name in names:
+            with without_diagnosis():
+                report = _with_offer(checked[name].report, declaration, judged(name, estimates).report)
+            if report is not None:
+                checked[name], wanted[name] = checked[name]._replace(report=report), []
     return checked
 
 
@@ -183,35 +181,52 @@ def _is_doubtful(report: Report, estimates: Estimates) -> bool:
     return estimates.has_choices or verdict.value < _CLEAR_FAILURE * verdict.limit
 
 
-def _declarations(
-    precision: Precision, inputs: Sequence[DType], outputs: list[Array], has_sums: bool
-) -> Iterator[Declaration]:
-    """Less precise arithmetic that may have given these outputs, the most precise first."""
-    if not outputs:
-        return
+def _worth_trying(
+    offers: list[Declaration], output: CheckedOutput, inputs: Sequence[DType], has_sums: bool
+) -> list[Declaration]:
+    """Those that may have given this output. Each costs many runs of the function."""
+    first, *others = output.report.findings
+    if first.cause == "low_precision":
+        return named_in(first.message, offers)[:1]
+    if first.cause in ("scaled", "offset"):
+        # What a matrix unit cuts off a sum of one sign looks like either.
+        return [x for x in offers if x.kind in ("hardware", "promote_every")]
     # A kernel that stores all its values in 16 bits gives results that fit those.
-    stored = [x for x in ("float16", "bfloat16") if all(_fits(y, x) for y in outputs)]
-    operands = operand_dtypes(inputs)
-    for declaration in declarations(precision, operands, outputs[0].dtype, has_sums, has_sums):
-        kind, value = declaration.kind, declaration.value
-        if kind in ("intermediates", "partials"):
-            is_plausible = value in stored
-        elif kind == "accumulate":
-            is_plausible = has_sums and value != "float32" and (value == "bfloat16" or stored != ["bfloat16"])
-        elif kind in ("hardware", "promote_every"):
-            is_plausible = not stored or format_of(operands[0]).bits <= 8
-        else:
-            # Each costs many runs of the function, so those that few kernels need are left out.
-            is_plausible = not stored and value in ("True", "tf32")
-        if is_plausible:
-            yield declaration
+    stored = [x for x in ("float16", "bfloat16") if _fits(output.actual, x)]
+
+    def is_plausible(offer: Declaration) -> bool:
+        if offer.kind in ("intermediates", "partials"):
+            return offer.value in stored
+        if offer.kind == "accumulate":
+            loses_range = (offer.value, stored) == ("float16", ["bfloat16"])
+            return has_sums and offer.value != "float32" and not loses_range
+        if offer.kind in ("hardware", "promote_every"):
+            return not stored or any(x.itemsize == 1 for x in inputs)
+        return not stored and (offer.kind == "fast_math" or offer.value == "tf32")
+
+    return list(filter(is_plausible, offers)) if first.cause == "unknown" and not others else []
+
+
+def _with_offer(failure: Report, declaration: Declaration, declared: Report) -> Report | None:
+    """The failure with a finding that offers the declaration, if its report under that bears it out."""
+    first, leans = failure.findings[0], declaration.kind in ("hardware", "promote_every")
+    if first.cause == "low_precision" and declared.passed:
+        reason = first.message[0].lower() + first.message[1:-1]
+    elif _is_typical(declared, leans):
+        reason = "its errors have the size that this gives"
+    else:
+        return None
+    offer = finding("low_precision", f"{declaration.clause()}: {reason}")
+    cost = sensitivity_cost(failure.sensitivity, declared.sensitivity)
+    kept = [x for x in failure.findings if x.cause not in ("low_precision", "unknown")]
+    return replace(failure, findings=[replace(offer, message=f"{offer.message} {cost}"), *kept])
 
 
 def _fits(values: Array, dtype: str) -> bool:
     return np.array_equal(widen(values), widen(round_to(values.real, DTYPES[dtype])), equal_nan=True)
 
 
-def _is_typical(report: Report) -> bool:
+def _is_typical(report: Report, may_lean: bool) -> bool:
     """Whether the output passed, with errors that are as large, as even and as unbiased as rounding's."""
     verdict = _auto(report)
     tests = (
@@ -223,5 +238,7 @@ def _is_typical(report: Report) -> bool:
         tests[name]["value"] if name in tests else 0 for name in ("rms", "bias", "row", "column")
     )
     return bool(
-        rms > _LEAST_TYPICAL_SHARE * tests["rms"]["limit"] and bias < rms / 3 and max(row, column) < 4 * rms
+        rms > _LEAST_TYPICAL_SHARE * tests["rms"]["limit"]
+        and (may_lean or bias < rms / 3)
+        and max(row, column) < 4 * rms
     )

@@ -167,8 +167,8 @@ def _propagate_weight_errors(shifts: Budget, v: Array, result: Array) -> Budget:
 
 def _narrowed_weights(weights: Array, v: Array, arithmetic: Arithmetic, form: FloatFormat) -> Budget:
     """The error of rounding the weights. The errors are independent unless weights are equal."""
-    # Where even shares of 1 would vanish, a kernel must round the weights before it divides them.
-    vanish = weights.shape[-1] * form.smallest_subnormal > 1 / 2
+    # Where even shares of 1 would all but vanish, a kernel rounds the weights before it divides them.
+    vanish = weights.shape[-1] * form.smallest_subnormal > (1 / 2 if arithmetic.stored else 1 / 4)
     scale = weights.max(-1, keepdims=True) if vanish else 1.0
     errors, profile = scale * arithmetic.intermediate_error(weights / scale), RowProfile(weights)
     seen, net = np.maximum(np.count_nonzero(weights, axis=-1, keepdims=True), 1), np.abs(errors @ v)

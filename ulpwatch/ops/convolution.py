@@ -88,7 +88,7 @@ class Conv2d(BudgetedOp):
             piece = product_budget(windows, filters, arithmetic, bias)
             budget.set_region(where, piece.reshaped(region), reference.shape)
         sums = reference - x.get("bias", 0.0)
-        if arithmetic.winograd and image.size:
+        if arithmetic.winograd and image.size and max(weight.shape[1:3]) > 1:
             norms = np.sqrt(self.reference({"x": np.square(image), "weight": np.square(weight)}))
             budget += winograd_budget(
                 self._largest_in_tile(np.maximum(norms, np.abs(sums))), length, arithmetic

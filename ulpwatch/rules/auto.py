@@ -2,8 +2,8 @@
 
 It has two tests. The element test bounds each error. The bias test catches errors that are each allowed but
 lean one way: it fails if their mean is over six standard errors beyond the systematic error of a correct
-kernel. For a function, the tests in `error_model.spread` take the bias test's place. `promotion` adds
-one for float8 products.
+kernel. For a function, the tests in `error_model.spread` take the bias test's place. `lookalikes` adds
+one under some declarations.
 """
 
 import math
@@ -31,7 +31,7 @@ from ulpwatch.rules.base import (
     first_failure,
     smallest_error_beyond,
 )
-from ulpwatch.rules.promotion import SAMPLED_ELEMENTS, PromotionTest
+from ulpwatch.rules.lookalikes import Lookalike, lookalike_of
 from ulpwatch.tensors.blocks import Block, ComplexBlock, IntegerBlock, make_block
 from ulpwatch.tensors.compared import ComparedTensors
 from ulpwatch.tensors.dtypes import Array, Index, Shape, format_of, widen
@@ -85,7 +85,7 @@ class Auto(ElementRule):
     _output_shape: Shape = PrivateAttr(())
     _spread: Spread | None = PrivateAttr(None)
     _hardware: Hardware | None = PrivateAttr(None)
-    _promotion: PromotionTest | None = PrivateAttr(None)
+    _lookalike: Lookalike | None = PrivateAttr(None)
 
     def resolve(self, context: CheckContext) -> Self:
         if context.bound_op is None and not context.traced:
@@ -118,7 +118,7 @@ class Auto(ElementRule):
         if (out_of_range := op.out_of_range(evaluated.inputs, evaluated.reference, arithmetic)) is not None:
             aux_tensors["out_of_range"] = out_of_range
         bound_rule._hardware, bound_rule._output_shape = arithmetic.hardware, evaluated.reference.shape
-        bound_rule._promotion = PromotionTest.of(evaluated, arithmetic)
+        bound_rule._lookalike = lookalike_of(evaluated, arithmetic)
         if "intermediate" in budget.parts:
             bound_rule._emulations = partial(op.emulations, evaluated.inputs, arithmetic)
         return bound_rule, aux_tensors
@@ -151,9 +151,9 @@ class Auto(ElementRule):
             tests[1:] = _spread_tests(evidence.compared, spread)
         elif not failures and (bias := self._least_bias(evidence.compared)):
             tests[1] = Outcome("bias", bias.value, bias.limit, bias.value <= bias.limit)
-        if self._promotion and not first_failure(tests):
-            sample = self._bound_sample(evidence.compared, SAMPLED_ELEMENTS)
-            tests += filter(None, [sample and self._promotion.run(*sample)])
+        lookalike = None if first_failure(tests) else self._lookalike
+        if lookalike and (sample := self._bound_sample(evidence.compared, lookalike.elements)):
+            tests.append(lookalike.run(*sample))
         at_worst, certain = self._worst_element(evidence)
         certainty = ("certain" if failures and certain else "likely") if first_failure(tests) else None
         at_worst |= {"hardware": self._hardware} if self._hardware in MATRIX_UNITS else {}

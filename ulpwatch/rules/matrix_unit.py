@@ -173,7 +173,11 @@ def _arithmetic(bound_op: BoundOp, dtype: DType) -> Arithmetic:
     is_half = (
         accumulate == "float16" and unit and unit.truncates and arithmetic.operands[0].min_exponent > -16
     )
-    if unit is None or len(arithmetic.operands) < 2 or not (accumulate == "float32" or is_half):
+    # Only the float8 formats and narrower ones can be mixed.
+    is_pair = len(forms := arithmetic.operands) == 2 and (
+        forms[0] == forms[1] or max(x.bits for x in forms) <= 8
+    )
+    if unit is None or not is_pair or not (accumulate == "float32" or is_half):
         a, b = (bound_op.types[name].dtype.name for name in "ab")
         advice = '; declare `inputs`, such as "tf32"' if "float32" in (a, b) and not precision.inputs else ""
         raise InputError(

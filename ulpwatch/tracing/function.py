@@ -12,7 +12,7 @@ import numpy as np
 
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.error_model.spread import DEVIATIONS, Spread, SpreadSampler
-from ulpwatch.tensors.dtypes import FORMATS, Array, DType, Tensors, dtype_of, is_integer, part_dtype, widen
+from ulpwatch.tensors.dtypes import FORMATS, Array, Tensors, dtype_of, is_integer, part_dtype, widen
 from ulpwatch.tensors.rounding import round_to
 from ulpwatch.tracing import numpy_tensors
 from ulpwatch.tracing.noise import CHOICES, SUMS, Baseline, NoisyRun
@@ -53,7 +53,6 @@ class _ExactRun(Run):
         self.untraced: list[int] = []
         self.random: list[tuple[str, bytes]] = []
         self.escaped = self.has_sums = False
-        self.casts: list[DType] = []
         self.work = 0
         self._visits: Counter[Site] = Counter()
 
@@ -69,8 +68,6 @@ class _ExactRun(Run):
         if step.kind is Kind.OPAQUE and not all(is_integer(x.dtype) for x in results):
             self.opaque_steps[step.name.strip("_")] = None
         self.has_sums |= step.kind in SUMS
-        if step.kind is Kind.THRESHOLD and step.nominal.itemsize == 1:
-            self.casts.append(step.nominal)
         size = max(np.size(x) for x in (0, *step.arguments, *results))
         length = step.arguments[0].shape[-1] if step.kind is Kind.MATMUL and results[0].size else 0
         self.work += _STEP_OVERHEAD + size + (results[0].size * length // 32 if length else 0)
@@ -123,11 +120,6 @@ class TracedFunction:
     @property
     def has_sums(self) -> bool:
         return self._exact.has_sums
-
-    @property
-    def casts(self) -> list[DType]:
-        """The dtypes to which the function quantises values."""
-        return self._exact.casts
 
     @property
     def has_choices(self) -> bool:

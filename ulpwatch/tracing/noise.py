@@ -301,6 +301,8 @@ def _budget_of_sum(
 ) -> Budget:
     """`which` is the number of `result` among the step's results."""
     on_cpu = step.on_cpu if arithmetic.on_cpu else None
+    if _multiplies(step):
+        arithmetic = arithmetic.multiplying([_operand_format(x, arithmetic) for x in step.operands[:2]])
     if step.kind is Kind.SCATTER and step.nominal.itemsize == 2:
         arithmetic = replace(arithmetic, accumulator=FORMATS[step.nominal])
     elif on_cpu and on_cpu.parts == math.inf:
@@ -337,6 +339,17 @@ def _budget_of_sum(
         budget += accumulation_budget(parts, norm / 2, np.abs(result), floats, False, narrow)
     # Each partial sum inherits the error of those before it.
     return budget + Budget(correlated_error=budget.parts["rounding"]) if step.kind is Kind.SCAN else budget
+
+
+def _operand_format(operand: Value, arithmetic: Arithmetic) -> FloatFormat | None:
+    """The format in which a kernel multiplies this operand, before any declared narrowing."""
+    if operand.held_in is None:
+        return None
+    form, stored = FORMATS[operand.held_in], arithmetic.stored
+    if operand.raw or form.bits <= 8 or arithmetic.narrowing:
+        return form
+    narrow = stored if stored and stored.bits <= 16 else arithmetic.intermediate
+    return narrow if narrow and narrow.bits < form.bits else form
 
 
 def _reordered_budget(step: Step, arithmetic: Arithmetic) -> Budget:

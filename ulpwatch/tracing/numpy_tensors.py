@@ -87,12 +87,14 @@ class TracedArray(np.ndarray[Any, Any]):
     nominal: DType | None = None
     raw = False
     from_sum: SumOrigin | None = None
+    widened_from: DType | None = None
     # For a view of another array's bits: passes a change on to that array.
     write_back: Callable[[], None] | None = None
 
     def __array_finalize__(self, source: Any) -> None:
         if isinstance(source, TracedArray):
             self.nominal, self.raw, self.write_back = source.nominal, source.raw, source.write_back
+            self.widened_from = source.widened_from
             if self.size == source.size and self.flags.c_contiguous and source.flags.c_contiguous:
                 self.from_sum = source.from_sum
 
@@ -178,7 +180,7 @@ class TracedArray(np.ndarray[Any, Any]):
     def __setitem__(self, key: Any, value: Any) -> None:
         is_tensor = isinstance(value, np.ndarray | list | tuple)
         _plain(self)[key] = _plain(_cast(value, self.dtype)) if is_tensor or type(value) is float else value
-        self.raw, self.from_sum = False, None
+        self.raw, self.from_sum, self.widened_from = False, None, None
         if self.write_back:
             self.write_back()
 
@@ -331,7 +333,7 @@ def _value(x: Any, run: Run) -> Value:
     if is_integer(plain.dtype):
         return Value(plain)
     if isinstance(x, TracedArray) and x.nominal and part_dtype(plain.dtype) == FLOAT64:
-        return Value(plain, x.nominal, x.raw, x.from_sum)
+        return Value(plain, x.nominal, x.raw, x.from_sum, x.widened_from)
     if not isinstance(x, TracedArray):
         run.note_untraced(plain)
     return Value(widen(plain), _nominal(plain.dtype), raw=True)
@@ -340,6 +342,7 @@ def _value(x: Any, run: Run) -> Value:
 def _traced(value: Value) -> TracedArray:
     array: TracedArray = np.ndarray.view(value.data, TracedArray)
     array.nominal, array.raw, array.from_sum = value.nominal, value.raw, value.from_sum
+    array.widened_from = value.widened_from
     return array
 
 

@@ -96,6 +96,13 @@ class Value:
     # Whether it holds nothing but input values, moved or converted.
     raw: bool = False
     from_sum: SumOrigin | None = None
+    # A narrower dtype that it was widened from, and since only moved or, if that is float8, scaled.
+    widened_from: DType | None = None
+
+    @property
+    def held_in(self) -> DType | None:
+        """The dtype in which a kernel would give it to a matrix unit."""
+        return self.nominal if self.widened_from is None else self.widened_from
 
     @property
     def is_constant(self) -> bool:
@@ -180,7 +187,11 @@ class Run:
             results = self.results(step)
         floats = [operand for operand in step.operands if operand.is_float]
         raw = step.kind in (Kind.MOVE, Kind.CAST) and bool(floats) and all(x.raw for x in floats)
-        return [Value(x, None if is_integer(x.dtype) else step.nominal, raw) for x in results]
+        source = _widened_from(step, floats)
+        return [
+            Value(x, None, raw) if is_integer(x.dtype) else Value(x, step.nominal, raw, None, source)
+            for x in results
+        ]
 
     def remember_place(self, number: int) -> None:
         """Notes the current line as that of autograd's node `number`."""
@@ -201,6 +212,17 @@ def widest(dtypes: Iterable[DType]) -> DType | None:
     if len(distinct) > 1 and distinct[0].itemsize == distinct[1].itemsize:
         return np.dtype(np.float32)
     return distinct[0] if distinct else None
+
+
+def _widened_from(step: Step, floats: list[Value]) -> DType | None:
+    # A scale in e8m0 is no operand.
+    sources = [x for value in floats if (x := value.held_in) is not None and FORMATS[x].fraction_bits]
+    if step.name in ("mul", "div"):
+        sources = [x for x in sources if x.itemsize == 1]
+    elif step.kind not in (Kind.MOVE, Kind.CAST):
+        return None
+    source = max(sources, key=lambda x: x.itemsize, default=None)
+    return source if source is not None and source.itemsize < step.nominal.itemsize else None
 
 
 def _user_frame() -> FrameType | None:

@@ -266,7 +266,9 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         def wrapped(view: torch.Tensor) -> TracedTensor:
             is_whole = view.numel() == source.numel() and view.is_contiguous() and source.is_contiguous()
             origin = source.value.from_sum if is_whole else None
-            value = Value(view.numpy(), source.value.nominal, source.value.raw, origin)
+            value = Value(
+                view.numpy(), source.value.nominal, source.value.raw, origin, source.value.widened_from
+            )
             return TracedTensor.of(view, value, self._run)
 
         return tree_map(wrapped, views)
@@ -298,6 +300,7 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
             stored = self._step(aten._to_copy.default, Kind.CAST, [result], {"dtype": own.dtype})
             own.wide.copy_(stored.wide)
             is_whole = own.shape == stored.shape and own.is_contiguous()
+            own.value.widened_from = stored.value.widened_from if is_whole else None
             own.value.raw, own.value.from_sum = (
                 stored.value.raw,
                 stored.value.from_sum if is_whole else None,

@@ -118,6 +118,36 @@ def test_an_output_in_host_memory_is_offered_its_hardware(hardware, dtype, promo
     assert "sensitivity" in said
 
 
+def test_a_split_sum_is_offered_its_hardware_and_a_wrong_factor_is_not():
+    x = operands(E4M3, 2048)
+    assert '(hardware = "h100")' in message(ulpwatch.verify("matmul", x, on_unit(x, "h100", 1024)))
+    exact = (widen(x["a"]) @ widen(x["b"])).astype(np.float32)
+    assert "declared" not in ulpwatch.verify("matmul", x, exact * np.float32(0.98)).summary()
+
+
+@pytest.mark.parametrize("run", [16, 32, 64])
+@pytest.mark.parametrize("promote_every", [None, 128])
+def test_signs_may_alternate_in_runs(run, promote_every):
+    x = operands(E4M3, 1024)
+    x["a"] = round_to(widen(x["a"]) * (-1) ** (np.arange(1024) // run), DTYPES[E4M3])
+    declared = {"hardware": "h100", "promote_every": promote_every}
+    assert ulpwatch.verify("matmul", x, on_unit(x, "h100", promote_every), precision=declared)
+
+
+def test_a_function_with_one_float8_operand_gets_no_coarse_unit():
+    def reference(x, first, second):
+        return x.astype(np.float32) @ first.astype(np.float32) + x.astype(np.float32) @ second.astype(
+            np.float32
+        )
+
+    weights, x = operands(E4M3, 2048)["b"], operands("bfloat16", 2048)["a"]
+    inputs = {"x": x, "first": weights, "second": weights}
+    with without_diagnosis():
+        assert not ulpwatch.verify(
+            reference, inputs, reference(**inputs) * 0.995, precision={"hardware": "h100"}
+        )
+
+
 def test_the_hardware_comes_from_the_device_of_the_output_or_of_an_input():
     x = operands("float16", 2048)
     out = on_unit(x, "v100")

@@ -109,6 +109,35 @@ def test_inputs_may_be_narrowed_to_float16_if_declared(rng, scale):
     assert ulpwatch.verify("matmul", x, out, precision={"inputs": "float16"})
 
 
+def test_a_function_is_offered_tf32_though_its_bias_has_16_bits(rng):
+    def linear(a, b, bias):
+        return a @ b + bias
+
+    (a, b), bias = rng.standard_normal((2, 32, 32), dtype=f32), rng.standard_normal(32).astype(f16)
+    x, out = {"a": a, "b": b, "bias": bias}, linear(tf32(a), tf32(b), bias)
+    assert '(inputs = "tf32")' in said(ulpwatch.verify(linear, x, out))
+    assert ulpwatch.verify(linear, x, out, precision={"inputs": "tf32"})
+
+
+@pytest.mark.parametrize("dtype", [f32, f16])
+@pytest.mark.parametrize("temperature", [1.005, 1.44 * math.log(2)])
+def test_a_wrong_softmax_is_offered_no_declaration(rng, dtype, temperature):
+    x = rng.standard_normal((16, 256)).astype(dtype)
+    raw = np.exp(widen(x) * temperature)
+    report = ulpwatch.verify("softmax", {"x": x}, (raw / raw.sum(1, keepdims=True)).astype(dtype))
+    assert not report
+    assert "declared" not in said(report)
+
+
+@pytest.mark.parametrize("dtype", [f32, f16])
+def test_fast_math_does_not_excuse_the_other_gelu(rng, dtype):
+    x = rng.standard_normal(4096).astype(dtype)
+    exact = np.array([value * (1 + math.erf(value / 2**0.5)) / 2 for value in widen(x)], dtype)
+    report = ulpwatch.verify("gelu", {"x": x}, exact, {"approximate": "tanh"}, {"fast_math": True})
+    assert not report
+    assert report.findings[0].cause == "formula"
+
+
 def test_tf32_allows_nothing_for_float16_inputs(rng):
     a, b = rng.standard_normal((2, 48, 48)).astype(f16)
     out = (widen(a) @ widen(b) + 1e-3 * rng.standard_normal((48, 48))).astype(f32)
@@ -126,6 +155,8 @@ def test_winograd_passes_if_declared(rng, dtype, tile, channels, one_sign):
     undeclared = ulpwatch.verify("conv2d", x, out)
     assert undeclared or '(algorithm = "winograd")' in said(undeclared)
     flipped = winograd(x["x"], x["weight"][:, ::-1], tile)
+    with without_diagnosis():
+        assert not ulpwatch.verify("conv2d", x, out * dtype(1.05), precision=declared)
     assert one_sign or not ulpwatch.verify("conv2d", x, flipped, precision=declared)
 
 
@@ -183,7 +214,7 @@ def test_float8_attention_may_round_its_weights_to_float8(rng, keys):
             assert not ulpwatch.verify("attention", x, attend(scale=1 / 7), precision=precision)
             assert not ulpwatch.verify("attention", x, attend(seen=keys - keys // 32), precision=precision)
     wider = {name: values.astype(bfloat16) for name, values in x.items()}
-    assert not ulpwatch.verify("attention", wider, attend())
+    assert '(intermediates = "float8_e4m3fn")' in said(ulpwatch.verify("attention", wider, attend()))
     assert ulpwatch.verify("attention", wider, attend(), precision={"intermediates": "float8_e4m3fn"})
 
 

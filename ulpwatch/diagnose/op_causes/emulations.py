@@ -8,8 +8,9 @@ from ulpwatch.diagnose.declarations import Declaration
 from ulpwatch.diagnose.op_causes.dots import DotFamily
 from ulpwatch.diagnose.op_causes.families import Family
 from ulpwatch.diagnose.op_slice import OpSlice
-from ulpwatch.error_model.precision import Arithmetic, rounding_error
+from ulpwatch.error_model.precision import OPERAND_FORMATS, Arithmetic, rounding_error
 from ulpwatch.ops.activations import Glu
+from ulpwatch.ops.attention import Attention
 from ulpwatch.ops.elementwise import Unary
 from ulpwatch.tensors.dtypes import DTYPES, Array, widen
 from ulpwatch.tensors.rounding import round_to
@@ -27,8 +28,11 @@ def emulate(
     """`arithmetic` already has the declaration applied."""
     if isinstance(family, DotFamily) and declaration.kind == "partials":
         yield from _split_sums(family, declaration.value)
-    elif isinstance(family, DotFamily) and declaration.kind in ("hardware", "promote_every"):
+    elif isinstance(family, DotFamily) and declaration.kind in ("hardware", "promote_every", "inputs"):
         yield from _matrix_unit(family, arithmetic)
+    elif isinstance(op_slice.op, Attention) and "float8" in declaration.value:
+        for weighted in op_slice.op.emulations(op_slice.wide, arithmetic, np.asarray):
+            yield f"weights that are rounded to {declaration.value}", op_slice.at_elements(weighted.values)
     elif isinstance(op_slice.op, Unary | Glu) and declaration.kind == "intermediates":
         steps = TracedFunction(lambda x: {"": op_slice.op.usual_steps(x)}, op_slice.wide, "numpy")
         yield (
@@ -47,22 +51,23 @@ def _split_sums(family: DotFamily, dtype: str) -> Emulations:
 
 
 def _matrix_unit(family: DotFamily, arithmetic: Arithmetic) -> Emulations:
-    elements, unit, sizes = family.op_slice.elements, arithmetic.unit, np.abs(family.terms)
+    elements, unit, sizes = family.op_slice.elements, arithmetic.truncating_unit, np.abs(family.terms)
     length = sizes.shape[1]
     # Simulating is slow, so first see whether the errors are small enough.
-    most = 16 * arithmetic.truncation_error(length + 32) * sizes.sum(1) * np.abs(family.gain)
-    if unit is None or np.mean(elements.block.error <= most + elements.allowance) < 0.9:
+    relative = 16 * arithmetic.truncation_error(length + 32) + 2 * arithmetic.operand_error
+    most = relative * sizes.sum(1) * np.abs(family.gain) + elements.allowance
+    if unit is None or np.mean(elements.block.error <= most) < 0.9:
         return
     a, b = family.op_slice.wide["a"][:, 0], family.op_slice.wide["b"][:, :, 0]
-    forms, stored = (arithmetic.operands[0], arithmetic.operands[-1]), np.abs(a * b)
-    if arithmetic.operand_error:
-        a, b = a + rounding_error(a, forms[0]), b + rounding_error(b, forms[1])
+    stored, forms = np.abs(a * b), arithmetic.operands
     span, sums = arithmetic.promote_every or length, np.zeros(len(a))
     for run in (np.s_[:, first : first + span] for first in range(0, length, span)):
         # A scaled product's unit sums the values as they are stored.
         scale = np.nan_to_num(sizes[run].sum(1) / stored[run].sum(1))
-        sums += scale * unit.dot(a[run], b[run], forms, np.zeros(len(a)))
+        sums += scale * unit.dot(*_as_multiplied(a[run], b[run], arithmetic), forms, np.zeros(len(a)))
     words = f"the matrix unit of {arithmetic.hardware}"
+    if arithmetic.operand_error:
+        words += f" on {arithmetic.narrowing} inputs"
     if unit.is_coarse and length > unit.terms:
         words += (
             f", promoted to float32 every {span:,} terms"
@@ -70,3 +75,19 @@ def _matrix_unit(family: DotFamily, arithmetic: Arithmetic) -> Emulations:
             else " with no promotion to float32"
         )
     yield words, family.finish(sums)
+
+
+def _as_multiplied(a: Array, b: Array, arithmetic: Arithmetic) -> tuple[Array, Array]:
+    """Rows of operands, narrowed as declared. For 3xtf32, each instruction's terms become three in a row."""
+    if not arithmetic.operand_error:
+        return a, b
+    form = OPERAND_FORMATS["tf32"] if arithmetic.passes > 1 else arithmetic.operands[0]
+    high_a, high_b = a + rounding_error(a, form), b + rounding_error(b, form)
+    if arithmetic.passes == 1:
+        return high_a, high_b
+
+    def in_turn(*parts: Array) -> Array:
+        padded = (np.pad(x, ((0, 0), (0, -x.shape[1] % 8))).reshape(len(x), -1, 8) for x in parts)
+        return np.stack(list(padded), 2).reshape(len(a), -1)
+
+    return in_turn(a - high_a, high_a, high_a), in_turn(high_b, b - high_b, high_b)

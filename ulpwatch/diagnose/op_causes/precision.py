@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from ulpwatch.diagnose.causes.values import factor_and_offset
-from ulpwatch.diagnose.declarations import Declaration, declarations, sensitivity_cost
+from ulpwatch.diagnose.declarations import Declaration, declarations, named_in, sensitivity_cost
 from ulpwatch.diagnose.failure import Elements, finite_median
 from ulpwatch.diagnose.hypothesis import NARROW_FORMATS, Hypothesis, description_length, resembles
 from ulpwatch.diagnose.op_causes.attention import AttentionFamily
@@ -29,6 +29,7 @@ from ulpwatch.ops.convolution import Conv2d
 from ulpwatch.ops.elementwise import Tanh, Unary
 from ulpwatch.ops.gemm import Gemm
 from ulpwatch.ops.matmul import RowProducts
+from ulpwatch.ops.normalisation import SoftMax, Softmax
 from ulpwatch.ops.scaled_matmul import ScaledMatmul
 from ulpwatch.reference import OpCall, compute_reference
 from ulpwatch.report.model import Finding, Report
@@ -66,13 +67,9 @@ class PrecisionAnalysis:
 
     def confirmed(self, clause: str) -> Finding:
         """The finding for a hypothesis that matched, with the declaration that passes if there is one."""
-        formats = set(clause.split()) & set(_OPERAND_FORMATS)
-        kind = (
-            "accumulate" if "accumulator" in clause else "inputs" if "inputs" in clause else "intermediates"
-        )
-        named = [x for x in self._declarations if x.value in formats]
         emulated = [x for x, hypothesis in self._emulations if hypothesis.clause == clause]
-        tried = [*emulated, *sorted(named, key=lambda x: x.kind != kind), *self._declarations]
+        others = [x for x in self._declarations if "float8" not in x.value]
+        tried = [*emulated, *named_in(clause, others), *others]
         for number, declaration in enumerate(tried):
             if declaration not in tried[:number] and (report := self._passing(declaration)):
                 return self._finding(declaration, report, f": {clause}")
@@ -149,6 +146,28 @@ class PrecisionAnalysis:
         clause = min(near, key=lambda x: description_length(elements, x)).clause
         return self.confirmed(clause.replace("the output matches", "the errors follow those of"))
 
+    def cut_by_unit(self) -> Finding | None:
+        """A finding if what looks like a factor or an offset is what a matrix unit cuts off."""
+        elements = self.op_slice.elements
+        errors = elements.actual - elements.reference
+
+        def scatter(values: Array) -> float:
+            slope = np.nansum(values * elements.reference) / np.nansum(np.square(elements.reference))
+            return _rms(values - slope * elements.reference, elements)
+
+        for declaration, hypothesis in self._emulations:
+            if declaration.kind in ("hardware", "promote_every") or declaration.value == "3xtf32":
+                own = hypothesis.prediction - elements.reference
+                # A sum in order loses most. A true factor leaves no scatter, since it cuts nothing.
+                is_like = (
+                    0.05 < np.nansum(errors) / np.nansum(own) < 1.5 and scatter(errors) > scatter(own) / 16
+                )
+                if is_like and (report := self._passing(declaration)):
+                    return self._finding(
+                        declaration, report, ": the errors have the sign and size that this gives"
+                    )
+        return None
+
     def by_size(self) -> Finding | None:
         """A finding if the errors are everywhere, have a narrower format's size, and pass under it."""
         elements = self.op_slice.elements
@@ -169,6 +188,8 @@ class PrecisionAnalysis:
         is_systematic = is_systematic or (
             len(grown) >= 16 and grown.mean() > 0.95 and np.ptp(elements.reference) > 0
         )
+        if is_systematic and (cut := self.cut_by_unit()):
+            return cut
         is_systematic = is_systematic or self._sign_follows_argument()
         # A fast function's error may have a trend too, but only the approximate tanh's can be large.
         is_tiny = np.all(elements.excess <= _FAST_FORMS * np.fmax(np.abs(elements.reference), 1))
@@ -191,7 +212,11 @@ class PrecisionAnalysis:
             return None
         changes: list[dict[str, str | int | None]] = [{"hardware": name} for name in MATRIX_UNITS]
         changes += [{"promote_every": span} for span in (None, 32, 64, 128, 256)]
-        for declaration in (Declaration(f"another {next(iter(x))} is", x) for x in changes):
+        for change in changes:
+            subject = (
+                "no promotion to float32" if None in change.values() else f"another {next(iter(change))}"
+            )
+            declaration = Declaration(f"{subject} is", change)
             declared = declaration.applied_to(precision)
             if declared != precision and self._passes_with(declared, [MatrixUnitBits()], may_be_whole=False):
                 return finding("rounding", declaration.clause(), self.op_slice.sample_size)
@@ -203,13 +228,15 @@ class PrecisionAnalysis:
     def _sign_follows_argument(self) -> bool:
         """Whether neighbouring arguments err the same way, which shows through a 16-bit output's rounding."""
         op, x, elements = self.op_slice.op, self.op_slice.wide, self.op_slice.elements
-        if not isinstance(op, Unary | Glu):
+        if not isinstance(op, Unary | Glu | Softmax | SoftMax):
             return False
-        signs = np.sign(elements.actual - elements.reference) * np.sign(
-            self.op_slice.at_elements(x["b"]) if "b" in x else 1
-        )
+        signs = np.sign(elements.actual - elements.reference)
+        signs = signs * np.sign(self.op_slice.at_elements(x["b"])) if isinstance(op, Glu) else signs
+        # A softmax's result says where its argument lies in the row.
+        is_softmax = isinstance(op, Softmax | SoftMax)
+        arguments = elements.reference if is_softmax else self.op_slice.at_elements(x[op.inputs[0]])
         erring = elements.block.error > elements.half_step
-        _, first = np.unique(self.op_slice.at_elements(x[op.inputs[0]])[erring], return_index=True)
+        _, first = np.unique(arguments[erring], return_index=True)
         return len(first) >= 8 and bool(np.mean(np.diff(signs[erring][first]) != 0) < 0.2)
 
     def _is_typical(self, declaration: Declaration, report: Report) -> bool:
@@ -239,7 +266,9 @@ class PrecisionAnalysis:
         elements, name = self.op_slice.elements, declaration.value
         if declaration.kind in ("partials", "intermediates"):
             # Such a kernel stores values in the dtype that it gets or gives.
-            if name not in [x.name for x in (elements.dtype, *self.op_call.bound_op.operand_dtypes)]:
+            dtypes = [x.name for x in (elements.dtype, *self.op_call.bound_op.operand_dtypes)]
+            # Float8 allows so much that most wrong formulas would fit.
+            if name not in dtypes or "float8" in name:
                 return False
         elif (
             declaration.kind in ("inputs", "accumulate")
@@ -269,6 +298,9 @@ class PrecisionAnalysis:
         if held and (name != held or declaration.kind == "inputs"):
             return False
         if not isinstance(self.family, DotFamily):
+            # If more than a sum were narrow, the output would fit the format. A narrow sum is emulated.
+            if declaration.kind == "accumulate" and name not in (held, elements.dtype.name):
+                return False
             error, size = (np.nansum(np.abs(x)) for x in (elements.block.error, elements.reference))
             return bool(error < _AMPLIFIED * _OPERAND_FORMATS[name].unit_roundoff * size)
         least, most = (bound * _OPERAND_FORMATS[name].unit_roundoff for bound in self.family.roundings())
