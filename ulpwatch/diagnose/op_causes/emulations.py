@@ -13,7 +13,7 @@ from ulpwatch.ops.activations import Glu
 from ulpwatch.ops.attention import Attention
 from ulpwatch.ops.elementwise import Unary
 from ulpwatch.tensors.dtypes import DTYPES, Array, widen
-from ulpwatch.tensors.rounding import round_to
+from ulpwatch.tensors.rounding import round_to, spacing
 from ulpwatch.tracing.function import TracedFunction
 
 # The usual numbers of parts in a split sum.
@@ -81,10 +81,10 @@ def _as_multiplied(a: Array, b: Array, arithmetic: Arithmetic) -> tuple[Array, A
     """Rows of operands, narrowed as declared. For 3xtf32, each instruction's terms become three in a row."""
     if not arithmetic.operand_error:
         return a, b
-    form = OPERAND_FORMATS["tf32"] if arithmetic.passes > 1 else arithmetic.operands[0]
-    high_a, high_b = a + rounding_error(a, form), b + rounding_error(b, form)
     if arithmetic.passes == 1:
-        return high_a, high_b
+        return a + rounding_error(a, arithmetic.operands[0]), b + rounding_error(b, arithmetic.operands[-1])
+    steps = [spacing(x, OPERAND_FORMATS["tf32"]) for x in (a, b)]
+    high_a, high_b = (np.trunc(x / step) * step for x, step in zip((a, b), steps, strict=True))
 
     def in_turn(*parts: Array) -> Array:
         padded = (np.pad(x, ((0, 0), (0, -x.shape[1] % 8))).reshape(len(x), -1, 8) for x in parts)
