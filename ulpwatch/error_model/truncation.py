@@ -50,7 +50,8 @@ def unit_noise(a: Array, b: Array, norm: Array, start: Array, alike: Array, arit
     unit, length = arithmetic.truncating_unit, a.shape[-1]
     assert unit is not None
     deviations = math.sqrt(2 * math.log(max(norm.size, 256) / _FALSE_ALARMS)) - 0.7
-    span, magnitude = min(length, arithmetic.promote_every or length), np.abs(a) @ np.abs(b)
+    span = min(length, max(arithmetic.promote_every or length, unit.terms))
+    magnitude = np.abs(a) @ np.abs(b)
     strips = (np.s_[..., top : top + _STRIP_ROWS, :] for top in range(0, max(a.shape[-2], 1), _STRIP_ROWS))
     size = np.concatenate([_partial_size(a[x], b, norm[x], span, deviations) for x in strips], -2)
     runs = _sign_runs(a) * _sign_runs(b.mT).mT
