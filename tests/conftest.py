@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,14 @@ def need(present, reason):
     """A newcomer's machine may lack this. CI's may not."""
     if not present:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def oracle(module):
+    """Imports an implementation that we did not write."""
+    package = module.partition(".")[0]
+    need(importlib.util.find_spec(package), f"{package} is the oracle in this test: make oracles")
+    with warnings.catch_warnings(action="ignore"):
+        return importlib.import_module(module)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -136,6 +136,7 @@ def test_a_launch_goes_through_the_drivers_interface(fake_driver):
     )
     assert right["status"] == "passed"
     assert right["environment"]["device"] == "Fake H100 (sm_90)"
+    assert right["report"]["checks"][0]["details"]["hardware"] == "h100"
     assert "--gpu-architecture=sm_90a" in right["environment"]["flags"]
     assert overrun["report"]["guards"]["after"]["errors"] == 5
     assert [result["error"]["kind"] for result in (short, wide)] == ["input", "input"]

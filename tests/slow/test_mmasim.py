@@ -1,12 +1,10 @@
 """The matrix units against mmasim, an independent simulator."""
 
-import importlib.util
-
 import numpy as np
 import pytest
 
 import ulpwatch
-from tests.conftest import need
+from tests.conftest import oracle
 
 BITS = [{"rule": "matrix_unit"}]
 UNITS = [
@@ -32,12 +30,7 @@ UNITS = [
 
 
 def simulator(kind, *instruction):
-    need(
-        importlib.util.find_spec("mmasim"), "mmasim is the oracle in this test: .venv/bin/pip install mmasim"
-    )
-    return getattr(importlib.import_module("mmasim.amd" if kind == "MFMA" else "mmasim.nv_ptx"), kind)(
-        *instruction
-    )
+    return getattr(oracle("mmasim.amd" if kind == "MFMA" else "mmasim.nv_ptx"), kind)(*instruction)
 
 
 def declared(torch, hardware, unit):

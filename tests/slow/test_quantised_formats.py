@@ -1,13 +1,10 @@
 """float4, float6 and e8m0 against gfloat, torchao and PyTorch."""
 
-import importlib
-import warnings
-
 import numpy as np
 import pytest
 
 import ulpwatch
-from tests.conftest import need
+from tests.conftest import oracle
 from ulpwatch.tensors.convert import as_array, as_torch
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, widen
 from ulpwatch.tensors.files import as_file
@@ -19,13 +16,6 @@ GFLOAT_NAMES = {
     "float6_e3m2fn": "ocp_e3m2",
     "float8_e8m0fnu": "ocp_e8m0",
 }
-
-
-def oracle(module):
-    package = module.partition(".")[0]
-    need(importlib.util.find_spec(package), f"{package} is the oracle in this test: pip install {package}")
-    with warnings.catch_warnings(action="ignore"):
-        return importlib.import_module(module)
 
 
 @pytest.mark.parametrize("name", GFLOAT_NAMES)

@@ -1,14 +1,11 @@
 """scaled_matmul and quantize against kernels that others wrote: torchao's, gfloat's and PyTorch's."""
 
-import importlib
-import importlib.util
-
 import ml_dtypes
 import numpy as np
 import pytest
 
 import ulpwatch
-from tests.conftest import need
+from tests.conftest import oracle
 from ulpwatch.execution.check import without_diagnosis
 
 MX = {"a_block": [1, 32], "b_block": [32, 1]}
@@ -19,12 +16,6 @@ ELEMENTS = {
     "float6_e3m2fn": "fp6_e3m2",
     "float4_e2m1fn": "float4_e2m1fn_x2",
 }
-
-
-def oracle(name):
-    package = name.partition(".")[0]
-    need(importlib.util.find_spec(package), f"{package} is the oracle in this test: pip install {package}")
-    return importlib.import_module(name)
 
 
 @pytest.fixture(scope="module")
