@@ -12,6 +12,7 @@ from ulpwatch.execution.check import CheckedOutput, CheckedOutputs, check_output
 from ulpwatch.execution.quantiser_check import by_output_name, check_op_outputs
 from ulpwatch.ops import bind_op, parse_op
 from ulpwatch.ops.base import Op
+from ulpwatch.ops.scaled_matmul import ScaledMatmul
 from ulpwatch.plan import Operand, OutputPlan, Plan, bind_outputs
 from ulpwatch.reference import Reference
 from ulpwatch.report.model import Report
@@ -148,7 +149,7 @@ def verify(
         if not isinstance(parsed, Op):
             check = _function_check(parsed, inputs, params, declared_precision, checks, selected)
             return _function_comparison(check, check.of_outputs(actual))
-        tensors = named_tensors(inputs)
+        tensors = as_read_by(parsed, inputs, named_tensors(inputs))
         actuals = actual if isinstance(actual, Mapping) else {"out": actual}
         checked = check_op(parsed, tensors, actuals, declared_precision, checks, selected)
         parts = _by_part(checked)
@@ -205,12 +206,11 @@ def verify_kernel(
     left = arguments.arrays | call.changed
     actuals = call.outputs or ({"out": left[op.destination]} if op.destination in left else {})
     declared_precision = declared_precision.on(call.hardware)
-    checked = check_op(op, arguments.arrays, actuals, declared_precision, checks, selected)
+    tensors = as_read_by(op, arguments.given, arguments.arrays)
+    checked = check_op(op, tensors, actuals, declared_precision, checks, selected)
     checked = with_modified_inputs(checked, [name for name in call.changed if name != op.destination])
     parts = _by_part(checked)
-    return announce(
-        Comparison(combined_report(checked), parts, arguments.arrays, checks, op, declared_precision)
-    )
+    return announce(Comparison(combined_report(checked), parts, tensors, checks, op, declared_precision))
 
 
 def assert_close(
@@ -362,6 +362,11 @@ def named_tensors(inputs: object) -> dict[str, Array]:
     if not isinstance(inputs, Mapping):
         raise InputError('expected tensors by name, as in {"a": a, "b": b}', "inputs")
     return {name: as_field_array(f"inputs.{name}", tensor) for name, tensor in inputs.items()}
+
+
+def as_read_by(op: Op, given: Any, tensors: Tensors) -> Tensors:
+    """`tensors` are the inputs `given`, as arrays. An op may know better how they were packed."""
+    return op.with_float4_axes(given, tensors) if isinstance(op, ScaledMatmul) else tensors
 
 
 def parse_precision(precision: object) -> Precision:

@@ -8,7 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from ulpwatch.api import Checks, Comparison, Inputs, announce, check_op, named_tensors, parse_precision
+from ulpwatch.api import (
+    Checks,
+    Comparison,
+    Inputs,
+    announce,
+    as_read_by,
+    check_op,
+    named_tensors,
+    parse_precision,
+)
 from ulpwatch.diagnose.causes.buffers import with_buffer_findings
 from ulpwatch.errors import InputError, within
 from ulpwatch.guards import bit_patterns
@@ -87,15 +96,16 @@ class CpuCompare:
         if parsed.destination:
             sources = {**named_tensors({parsed.destination: output}), **sources}
         copies = {name: tensor.copy(order="K") for name, tensor in sources.items()}
+        tensors = as_read_by(parsed, inputs, copies)
         yield launch
         if checks is None:
             checks = [_default_check(as_array(output).dtype, settings.tolerance)]
-        checked = check_op(parsed, copies, {"out": output}, declared, checks, Selection())["out"]
+        checked = check_op(parsed, tensors, {"out": output}, declared, checks, Selection())["out"]
         report, actual, expected = checked[:3]
         assert expected is not None
         modified = [name for name, tensor in inputs.items() if _was_modified(tensor, copies[name], output)]
         launch.report = report = with_buffer_findings(replace(report, modified_inputs=modified))
-        announce(Comparison(report, {"": checked}, copies, checks, parsed, declared))
+        announce(Comparison(report, {"": checked}, tensors, checks, parsed, declared))
         level = logging.INFO if report.passed else logging.WARNING
         if settings.log_differences and logger.isEnabledFor(level):
             elements = element_log(report, actual, expected, copies, settings.max_log_elements)

@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -10,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    StrictInt,
     ValidationError,
     model_validator,
 )
@@ -29,6 +31,10 @@ def _no_boolean(value: object) -> object:
 
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_no_boolean)]
 Finite = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_no_boolean)]
+# As StrictInt, but it takes NumPy's integers too.
+Whole = Annotated[
+    StrictInt, BeforeValidator(lambda x: int(x) if isinstance(x, Integral) and not isinstance(x, bool) else x)
+]
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ulpwatch
+from tests.unit.ops.quantised import MX, mx_inputs, mx_kernel, packed
 from ulpwatch.tensors.convert import as_array
 from ulpwatch.tensors.dtypes import DTYPES, bits_of, widen
 
@@ -78,3 +79,14 @@ def test_every_stream_of_the_tensors_own_device_ends_before_it_is_copied(torch, 
     # A kernel on a side stream writes its result only when its device is waited for.
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device: memory.fill_(device.index))
     assert as_array(memory.as_subclass(OnSecondGpu)).tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("params", [{}, {"b_pack_axis": "k"}])
+def test_a_contiguous_float4_b_is_unpacked_along_k(torch, params):
+    x = mx_inputs(np.random.default_rng(0), m=4, k=64, n=8)
+    pairs = {name: torch.from_numpy(packed(x[name], axis)) for name, axis in (("a", 1), ("b", 0))}
+    inputs = x | {name: data.view(torch.float4_e2m1fn_x2) for name, data in pairs.items()}
+    ulpwatch.assert_op("scaled_matmul", inputs, mx_kernel(**x), MX | params)
+    ulpwatch.assert_kernel(lambda *_: mx_kernel(**x), "scaled_matmul", inputs, MX | params)
+    with pytest.raises(ulpwatch.InputError, match="unless a_pack_axis or b_pack_axis"):
+        ulpwatch.verify("scaled_matmul", inputs, mx_kernel(**x), MX | {"b_pack_axis": "n"})

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ulpwatch.error_model.precision import Precision
+from ulpwatch.errors import InputError
 from ulpwatch.execution.check import CheckedOutput, CheckedOutputs, check_output, is_diagnosing
 from ulpwatch.ops import bind_op
 from ulpwatch.ops.base import Op, ReferenceRequest
@@ -14,7 +15,8 @@ from ulpwatch.ops.quantisation import Quantisation
 from ulpwatch.ops.quantize import Quantize
 from ulpwatch.plan import Operand, Plan
 from ulpwatch.reference import compute_reference
-from ulpwatch.tensors.dtypes import DTYPES, Tensors, dtype_of
+from ulpwatch.tensors.convert import as_field_array
+from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Tensors, dtype_of
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tensors.rounding import keep_subnormals
 
@@ -24,10 +26,17 @@ _FITTED_CAUSES = ("rounding", "low_precision", "offset")
 
 def by_output_name(op: Op, actuals: Mapping[str, object]) -> Mapping[str, object]:
     """Names the members of a quantiser's tuple, whether it is still whole or already numbered."""
+    if not isinstance(op, Quantize):
+        return actuals
     whole = actuals.get("out")
     members = {str(n): x for n, x in enumerate(whole)} if isinstance(whole, tuple) else actuals
     names = {"0": "out", "1": "scale", "2": "zero"}
-    return {names.get(key, key): x for key, x in members.items()} if isinstance(op, Quantize) else actuals
+    if {"1", "2"} <= members.keys():
+        # Zero points have the shape of the scales, and do not go with NVFP4's scales of one byte.
+        scale, third = (as_field_array("actual", members[key]) for key in "12")
+        if third.size == 1 and dtype_of(third) in FORMATS and (scale.size > 1 or scale.itemsize == 1):
+            names["2"] = "tensor_scale"
+    return {names.get(key, key): x for key, x in members.items()}
 
 
 def check_op_outputs(plan: Plan, actuals: Tensors, inputs: Tensors) -> CheckedOutputs:
@@ -41,14 +50,19 @@ def check_op_outputs(plan: Plan, actuals: Tensors, inputs: Tensors) -> CheckedOu
     call = Quantisation(bound_op.op, inputs, outputs, DTYPES.get(bound_op.precision.intermediates or ""))
     with np.errstate(all="ignore"), keep_subnormals():
         checked = {name: _check(plan, call, name, actuals) for name in plan.outputs}
-    if skipped := int(np.count_nonzero(~call.judged)):
-        message = (
-            f"{skipped:,} of {call.judged.size:,} blocks hold a NaN or an infinity, and were not judged."
-        )
-        checked["out"] = checked["out"]._replace(
-            report=checked["out"].report.with_warning("unchecked", message)
-        )
-    return checked
+        gaps = {"hold a NaN or an infinity": ~call.judged, "are beyond the reach of their scale": call.lost}
+    counts = [
+        f"{np.count_nonzero(blocks):,} of {blocks.size:,} blocks {words}"
+        for words, blocks in gaps.items()
+        if blocks.any()
+    ]
+    if not counts or any(x.report.failed for x in checked.values()):
+        return checked
+    if not np.any(call.live & ~call.lost):
+        raise InputError(f"{' and '.join(counts)}, so there is nothing to judge", "inputs.x")
+    message = f"{' and '.join(counts)}, so the verdict says nothing of their values."
+    report = checked["out"].report.with_warning("unchecked", message)
+    return checked | {"out": checked["out"]._replace(report=report)}
 
 
 def _check(plan: Plan, call: Quantisation, name: str, stored: Tensors) -> CheckedOutput:

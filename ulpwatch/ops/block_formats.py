@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import AfterValidator, StrictInt
+from pydantic import AfterValidator
 
 from ulpwatch.errors import InputError
 from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Shape, bits_of, dtype_of, widen
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tensors.packing import pack, unpack
-from ulpwatch.validation import AnyCase
+from ulpwatch.validation import AnyCase, Whole
 
 
 def _checked_extent(extent: int) -> int:
@@ -23,7 +23,7 @@ def _checked_extent(extent: int) -> int:
     return extent
 
 
-_Extent = Annotated[StrictInt, AfterValidator(_checked_extent)]
+_Extent = Annotated[Whole, AfterValidator(_checked_extent)]
 Block = tuple[_Extent, _Extent]
 ElementName = Annotated[
     Literal[

@@ -5,7 +5,7 @@ otherwise the plainest.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -39,10 +39,14 @@ _SLACK = 2.0**-21
 # A float32 logarithm rounds to a whole number from this near to a power of two.
 _LOG_SLACK = 2.0**-18
 # Nearly every kernel keeps its scale above some epsilon. It need not be declared if it is this small, both
-# by itself and as a share of the tensor's largest scale.
+# by itself and as a share of the tensor's largest scale, and leaves something of every block.
 _LARGEST_EPSILON = 2.0**-17
 _LARGEST_EPSILON_SHARE = 2.0**-8
+# One as small as the usual 1e-10 and 1e-12 may turn a block into zeros.
+_HARMLESS_EPSILON = 2.0**-33
 _SMALLEST_POWER = 2.0**-127
+# The blocks on which every epsilon is tried.
+_PROBES = 24
 
 
 @dataclass(frozen=True)
@@ -56,9 +60,15 @@ class Quantisation:
 
     def expected(self, name: str) -> Array:
         """The nearest right answer for this output, in its shape."""
-        if not self.judged.any():
+        if "tensor_scale" in self.inputs and not 0 < self.tensor_scale < math.inf:
             raise InputError(
-                "every block holds a NaN or an infinity, so there is nothing to judge", "inputs.x"
+                f"expected a positive, finite number, got {self.tensor_scale:g}", "inputs.tensor_scale"
+            )
+        if "tensor_scale" in self.outputs and not self.judged.all():
+            raise InputError(
+                "every block depends on tensor_scale, which has no right value once x holds a NaN or an "
+                "infinity, so there is nothing to judge",
+                "inputs.x",
             )
         if self.recipe == "minmax" and (self.op.qmax or not is_integer(self.element)):
             raise InputError('a zero point from "minmax" needs integer values, and takes no qmax', "params")
@@ -124,7 +134,20 @@ class Quantisation:
     def judged(self) -> Array:
         """The blocks that have a right answer. Kernels differ on those that hold a NaN or an infinity."""
         low, high = self.extremes
-        return np.asarray(np.isfinite(high - low) | ("scale" not in self.outputs))
+        if "scale" not in self.outputs:
+            # With a given scale, each element stands alone.
+            return ~np.isnan(self._reduced(np.fmax))
+        return np.asarray(np.isfinite(high - low))
+
+    @cached_property
+    def lost(self) -> Array:
+        """The blocks that are not zero, but of which a correct kernel keeps nothing."""
+        return self._wiped_by(self.scales() if "scale" in self.outputs else self.scale)
+
+    @cached_property
+    def live(self) -> Array:
+        """The judged blocks that are not zero."""
+        return np.asarray(self.judged & (self._peaks > 0))
 
     @cached_property
     def spans(self) -> Array:
@@ -133,10 +156,45 @@ class Quantisation:
         return np.asarray(high - low if self.recipe == "minmax" else np.maximum(high, -low))
 
     def scales(self, rounding: Rounding = np.rint) -> Array:
-        accepted = self._fits_scale(self.spans, rounding) | self._leaves_out_zero | ~self.judged
+        accepted = self._fits_scale(self.spans, self._added, rounding) | self._leaves_out_zero
         # Any scale dequantises zeros correctly.
         accepted |= (self.spans == 0) & np.isfinite(self.scale) & (self.scale >= 0)
-        return np.where(accepted, self.scale, self.plain_scales)
+        return np.where(accepted, self.scale, self._meant_scales)
+
+    @property
+    def usual_epsilons(self) -> list[float]:
+        """The round numbers that kernels add, to the scale or to the range, in units of the scale."""
+        # Among the few values of a narrow scale, more of them would fit some fault.
+        digits = range(1, 10 if FORMATS[self.scale_dtype].bits > 16 else 2)
+        numbers = [float(f"{digit}e-{power}") for digit in digits for power in range(1, 31)]
+        numbers += [2 * FORMATS[dtype].unit_roundoff for dtype in (DTYPES["float32"], *self._narrow)]
+        numbers = self._with_narrowed(numbers)
+        return [*numbers, *(x / self.qmax / (self.tensor_scale or 1) for x in numbers)]
+
+    def added_epsilon(self, candidates: Sequence[float]) -> float:
+        """The candidate that, added to every scale, fits nearly all and more than none does. Or else 0."""
+        if not (self._is_ratio and any(candidates)):
+            return 0.0
+        ranges = [self.spans[self.live]]
+        if self.recipe == "minmax":
+            ranges.append((self.extremes[1] - self.extremes[0])[self.live])
+        scale = self.scale[self.live]
+
+        def fit(added: Array | float, blocks: Array | slice = slice(None)) -> Array:
+            each = [_within(scale[blocks], self._stored(x[blocks], added), np.array(False)) for x in ranges]
+            return np.asarray(np.any(each, 0))
+
+        without = fit(0.0)
+        if without.all():
+            return 0.0
+        groups = np.flatnonzero(without), np.flatnonzero(~without)
+        probes = np.concatenate([x[:: len(x) // _PROBES + 1] for x in groups])
+        counts = fit(np.array(candidates)[:, None], probes).sum(1)
+        likeliest = [candidates[i] for i in np.argsort(-counts, kind="stable")[:4]]
+        shares = {x: fit(x).mean() for x in likeliest if counts.max() >= 0.75 * len(probes)}
+        return max(
+            (x for x in shares if shares[x] > max(without.mean(), 0.9)), key=shares.__getitem__, default=0.0
+        )
 
     def zeros(self) -> Array:
         """The zero points may follow from the kernel's own scales, or from the right ones."""
@@ -205,7 +263,7 @@ class Quantisation:
             "zero" in self.outputs and np.any(self.zeros() != self.zero)
         ):
             index = np.nonzero(expected != actual)
-            fits = self.values_at(index, actual[index], self.plain_scales, self.plain_zeros, np.rint)
+            fits = self.values_at(index, actual[index], self._meant_scales, self.plain_zeros, np.rint)
             expected[index] = np.where(fits == actual[index], fits, expected[index])
         return expected
 
@@ -215,26 +273,35 @@ class Quantisation:
         span, top = self.spans.max(), self.qmax * FORMATS[self.scale_dtype].largest
         ways = list(self._ratios(np.array(span), top))
         ends = ((_rounded(x * (1 - _SLACK), dtype), _rounded(x * (1 + _SLACK), dtype)) for x in ways)
-        free = np.asarray(~np.isfinite(span) | ((span == 0) & np.isfinite(actual)))
+        free = np.asarray((span == 0) & np.isfinite(actual))
         return np.where(_within(actual, ends, free), actual, _rounded(ways[0], dtype))
 
-    def _fits_scale(self, spans: Array, rounding: Rounding = np.rint) -> Array:
+    def _fits_scale(self, spans: Array, added: float, rounding: Rounding = np.rint) -> Array:
+        return _within(self.scale, self._stored(spans, added, rounding), ~self.judged)
+
+    def _stored(self, spans: Array, added: Array | float, rounding: Rounding = np.rint) -> Iterator[Interval]:
+        """The right scales of a kernel that adds this epsilon, or else may stop at one."""
         form = FORMATS[self.scale_dtype]
 
         def stored(values: Array) -> Array:
             step = spacing(values, form)
             return _rounded(rounding(values / step) * step, self.scale_dtype)
 
-        ends = (
-            (stored(np.maximum(low, floor)), stored(np.maximum(high, floor)))
-            for floor in self._floors
-            for low, high in self._scale_ways(spans)
-        )
-        return _within(self.scale, ends, ~self.judged)
+        def ways() -> Iterator[Interval]:
+            yield from self._scale_ways(spans + added * self.qmax * self.tensor_scale if adds else spans)
+            # Only with 16-bit steps does it matter whether the range or the scale gets the epsilon.
+            for low, high in self._scale_ways(spans) if adds and self._narrow else ():
+                yield low + added, high + added
+                yield from ((_rounded(low + added, x), _rounded(high + added, x)) for x in self._narrow)
+
+        adds = bool(np.any(added))
+        for floor in self._format_floors if adds else self._floors:
+            for low, high in ways():
+                yield stored(np.maximum(low, floor)), stored(np.maximum(high, floor))
 
     def _scale_ways(self, spans: Array) -> Iterator[Interval]:
         """The scales before they are stored. The first way's middle is the plain answer."""
-        if self.recipe in ("absmax", "minmax"):
+        if self._is_ratio:
             for ratio in self._ratios(spans, self.qmax):
                 own = ratio / self.tensor_scale
                 for x in (own, *(_rounded(own, dtype) for dtype in self._narrow if self.tensor_scale != 1)):
@@ -300,10 +367,10 @@ class Quantisation:
             # That is a subnormal float32, which torchao replaces by the smallest normal one, or by 1.
             yield from (np.where(tiny, other, scale) * self.tensor_scale for other in (2 * scale, 1.0))
         halves = {self.scale_dtype, *self._narrow} & set(_HALVES)
-        if not halves or self.recipe not in ("absmax", "minmax") or "scale" not in self.outputs:
+        if not halves or not self._is_ratio or "scale" not in self.outputs:
             return
         spans = np.where(self._leaves_out_zero, self.extremes[1] - self.extremes[0], self.spans)
-        for ratio in self._ratios(spans, self.qmax):
+        for ratio in self._ratios(spans + self._added * self.qmax * self.tensor_scale, self.qmax):
             stored = np.any([_rounded(ratio / self.tensor_scale, dtype) == scale for dtype in halves], 0)
             if np.any(stored & (ratio != scale)):
                 yield np.where(stored, ratio, scale * self.tensor_scale)
@@ -319,18 +386,63 @@ class Quantisation:
         return _rounded(np.maximum((low + high) / 2, self.op.min_scale or 0.0), self.scale_dtype)
 
     @cached_property
+    def _meant_scales(self) -> Array:
+        """The plain scales, with the kernel's epsilon if it adds one."""
+        if not self._added:
+            return self.plain_scales
+        return _rounded(self.spans / self.qmax / self.tensor_scale + self._added, self.scale_dtype)
+
+    @cached_property
     def _floors(self) -> list[float]:
         """The values below which a kernel may not let its scales fall."""
         if self.op.min_scale is not None:
             return [self.op.min_scale * (1 + sign * _SLACK) for sign in (0, -1, 1)]
+        epsilon = float(np.min(self.scale, where=self.live, initial=np.inf))
+        is_free = self._is_ratio and self._is_negligible(epsilon, np.maximum(self.plain_scales, epsilon))
+        return [*self._format_floors, *([epsilon] if is_free else [])]
+
+    @cached_property
+    def _format_floors(self) -> list[float]:
+        """The floors that only keep a scale within a dtype's range."""
         form = FORMATS[self.scale_dtype]
         # torchao stops at the smallest normal number of a float8 scale, or else of x.
         normal = (form if form.bits == 8 else FORMATS[dtype_of(self.inputs["x"])]).smallest_normal
-        floors = [0.0, form.smallest_subnormal, *([normal] if form.bits == 8 or normal < 2.0**-13 else [])]
-        epsilon = float(np.min(self.scale, where=self.judged & (self.spans > 0), initial=np.inf))
+        floors = [0.0, form.smallest_subnormal]
+        if not self._is_ratio:
+            return [*floors, 2 * _SMALLEST_POWER]
+        return [*floors, normal] if form.bits == 8 or normal < 2.0**-13 else floors
+
+    @cached_property
+    def _added(self) -> float:
+        """The epsilon that the kernel adds to every scale, if it is declared or negligible."""
+        if self.op.min_scale is not None:
+            return self.added_epsilon(self._with_narrowed([self.op.min_scale]))
+        epsilon = self.added_epsilon([x for x in self.usual_epsilons if x <= self._largest_epsilon])
+        return epsilon if epsilon and self._is_negligible(epsilon, self.plain_scales + epsilon) else 0.0
+
+    def _with_narrowed(self, numbers: list[float]) -> list[float]:
+        """PyTorch's CPU rounds a number to the dtype of the tensor to which it is added."""
+        narrowed = (x for dtype in self._narrow for x in _rounded(np.array(numbers), dtype).tolist())
+        return [*numbers, *filter(None, narrowed)]
+
+    @cached_property
+    def _largest_epsilon(self) -> float:
         largest = float(np.max(self.plain_scales, where=self.judged, initial=0.0))
-        is_negligible = epsilon <= min(_LARGEST_EPSILON, _LARGEST_EPSILON_SHARE * largest)
-        return [*floors, epsilon] if is_negligible else floors
+        return min(_LARGEST_EPSILON, _LARGEST_EPSILON_SHARE * largest)
+
+    def _is_negligible(self, epsilon: float, scales: Array) -> bool:
+        """Whether the epsilon, which leads to these scales, needs no declaration."""
+        if not epsilon <= self._largest_epsilon:
+            return False
+        return epsilon <= _HARMLESS_EPSILON or not np.any(
+            self._wiped_by(scales) & ~self._wiped_by(self.plain_scales)
+        )
+
+    def _wiped_by(self, scales: Array) -> Array:
+        """The blocks that are not zero, but of which these scales leave nothing."""
+        own = scales * self.tensor_scale
+        smallest = 1.0 if is_integer(self.element) else FORMATS[self.element].smallest_subnormal
+        return np.asarray(self.live & ~((own > 0) & (self._peaks / own > smallest / 2)))
 
     @cached_property
     def _leaves_out_zero(self) -> Array:
@@ -339,7 +451,8 @@ class Quantisation:
         possible = (spans > 0) & (spans < self.spans) & (self.recipe == "minmax")
         if not possible.any():
             return np.asarray(possible)
-        return np.asarray(possible & self._fits_scale(spans) & ~self._fits_scale(self.spans))
+        own, widened = (self._fits_scale(x, self._added) for x in (spans, self.spans))
+        return np.asarray(possible & own & ~widened)
 
     @cached_property
     def _starts(self) -> Array:
@@ -353,6 +466,17 @@ class Quantisation:
     def _narrow(self) -> list[DType]:
         """The 16-bit dtypes in which steps may be computed, as plain PyTorch does for a 16-bit x."""
         return [dtype for dtype in _HALVES if dtype in (dtype_of(self.inputs["x"]), self.stored)]
+
+    @property
+    def _is_ratio(self) -> bool:
+        """Whether the scale is a range over qmax, and not a power of two."""
+        return self.recipe in ("absmax", "minmax")
+
+    @cached_property
+    def _peaks(self) -> Array:
+        """Each block's largest magnitude, NaNs aside."""
+        low, high = self.extremes if "scale" in self.outputs else map(self._reduced, (np.fmin, np.fmax))
+        return np.asarray(np.maximum(high, -low))
 
     @property
     def _middle(self) -> int:

@@ -119,9 +119,11 @@ class BoundQuantize(BoundOp):
         if self.output == "scale" and self.op.scale_layout == "swizzled":
             check_swizzled(output.shape, self.op.grid(x))
         elif _without_ones(output.shape) != _without_ones(self.output_shape):
+            other = self.op.model_copy(update={"block": self.op.block[::-1]})
+            hint = f". That fits block = {list(other.block)}" if other.grid(x) == output.shape else ""
             raise InputError(
                 f"with block = {list(self.op.block)}, {self.output} has shape {list(self.output_shape)}, "
-                f"not {list(output.shape)}"
+                f"not {list(output.shape)}{hint}"
             )
 
     def _check_values(self, output: TensorType, x: Shape) -> None:

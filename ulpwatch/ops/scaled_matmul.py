@@ -1,6 +1,7 @@
 """The product of quantised matrices. docs/reference/ops.md defines its inputs and params."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -28,6 +29,7 @@ from ulpwatch.ops.block_formats import (
     sized_block,
     unswizzled,
 )
+from ulpwatch.tensors.convert import float4_along, is_packed_float4
 from ulpwatch.tensors.dtypes import (
     DTYPES,
     FORMATS,
@@ -139,6 +141,22 @@ class ScaledMatmul(BudgetedOp):
         op._dtypes = {name: dtype_of(plain[name]) for name in self.inputs}
         return op, plain
 
+    def with_float4_axes(self, given: Mapping[str, object], inputs: Tensors) -> Tensors:
+        """Unpacks PyTorch's float4 along the declared axis, or along K if only that makes the shapes fit.
+
+        `inputs` are the tensors `given`, unpacked by their strides.
+        """
+        if any(name not in inputs or inputs[name].ndim < 2 for name in self.inputs):
+            return inputs
+        packed = [name for name in self.inputs if is_packed_float4(given[name])]
+        declared = [name for name in packed if f"{name}_pack_axis" in self.model_fields_set]
+        for names in (declared, packed) if packed else ():
+            tensors = {**inputs, **{x: float4_along(given[x], self.words(x).axis) for x in names}}
+            with suppress(InputError):
+                self._shapes({name: TensorType.of(tensors[name]) for name in self.inputs})
+                return tensors
+        return {**inputs, **{x: float4_along(given[x], self.words(x).axis) for x in declared}}
+
     def operand(self, name: str, x: Tensors) -> Quantised:
         block = self.a_block if name == "a" else self.b_block
         assert block is not None, "the inputs must be decoded first"
@@ -235,6 +253,11 @@ class ScaledMatmul(BudgetedOp):
         )
         if any(shapes[name] != list(types[name].shape) for name in shapes):
             return f"{message} after unpacking"
+        if any(types[name].dtype.name == "float4_e2m1fn" for name in shapes):
+            message += (
+                ". PyTorch's float4_e2m1fn_x2 counts as unpacked along its axis of stride 1, unless "
+                "a_pack_axis or b_pack_axis names another"
+            )
         words = [name for name in shapes if types[name].dtype.kind in "iu"]
         return f"{message}. If {words[-1]} is packed, give {words[-1]}_dtype" if words else message
 
@@ -273,9 +296,14 @@ class ScaledMatmul(BudgetedOp):
             return
         shape, grid = _as_matrix(name, scale.shape), layout.grid
         if shape[-2:] != grid[-2:] or not _broadcasts_to(shape, grid):
-            hint = (
-                "Transpose them" if shape[:-3:-1] == grid[-2:] else f"If swizzled, give {name}_scale_layout"
-            )
+            block = (getattr(self, f"{name}_block") or layout.block)[::-1]
+            other = grid_of(layout.shape, sized_block(block, layout.shape))[-2:]
+            hints = {
+                other[::-1]: f"Transpose them, and give {name}_block = {list(block)}",
+                grid[:-3:-1]: "Transpose them",
+                other: f"They fit {name}_block = {list(block)}",
+            }
+            hint = hints.get(shape[-2:], f"If swizzled, give {name}_scale_layout")
             raise InputError(
                 f"{name} is {list(layout.shape)}, so blocks of {list(layout.block)} need {list(grid)} "
                 f"scales, not {list(scale.shape)}. {hint}"

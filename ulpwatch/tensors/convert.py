@@ -58,6 +58,15 @@ def is_torch(tensor: object) -> bool:
     return torch is not None and isinstance(tensor, torch.Tensor)
 
 
+def is_packed_float4(tensor: Any) -> bool:
+    return is_torch(tensor) and str(tensor.dtype) == f"torch.{_TORCH_FLOAT4}"
+
+
+def float4_along(tensor: Any, axis: int) -> Array:
+    """PyTorch's packed float4, unpacked along this axis whatever its strides."""
+    return unpack(as_array(tensor.detach().view(sys.modules["torch"].uint8)), _FLOAT4, axis)
+
+
 def as_torch(values: Array, like: Any = None) -> Any:
     """A PyTorch copy, on the CPU. Float4 is packed along the same axis as `like`, or else its fastest."""
     import torch

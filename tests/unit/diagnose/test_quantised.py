@@ -34,6 +34,11 @@ def wrong_axis(values):
     return np.stack([data & 15, data >> 4], -1).reshape(values.shape).view(values.dtype)
 
 
+def unmasked(values):
+    data = packed(values, 0)
+    return np.stack([data, data >> 4], 1).reshape(values.shape)
+
+
 def first_finding(report):
     result = report.to_dict()
     failed = next(part for part in (*result["parts"].values(), result) if part["status"] == "failed")
@@ -47,12 +52,23 @@ def plus(values, number):
 MX_FAULTS = [
     ("packing", "a or b read with the two nibbles", lambda x: {"b": swapped(x["b"], 0)}),
     ("packing", "nibbles of each byte swapped, along N", lambda x: {"b": swapped(x["b"], 1)}),
-    ("packing", "b read with its nibbles packed along the wrong axis", lambda x: {"b": wrong_axis(x["b"])}),
+    ("packing", "packed along K but unpacked along N", lambda x: {"b": wrong_axis(x["b"])}),
     ("scale", "a_scale shifted by one block along K", lambda x: {"a_scale": np.roll(x["a_scale"], 1, 1)}),
     ("scale", "b_scale transposed", lambda x: {"b_scale": x["b_scale"].T.reshape(x["b_scale"].shape)}),
     ("scale", "b_scale left out", lambda x: {"b_scale": np.ones(x["b_scale"].shape)}),
     ("scale", "a_scale and b_scale left out", lambda x: {k: np.ones(x[k].shape) for k in x if "scale" in k}),
     ("scale", "every 64 elements along K, not every 32", lambda x: {"a_scale": x["a_scale"].repeat(2, 1)}),
+    (
+        "packing",
+        "b read with the low nibble of each byte used for both",
+        lambda x: {"b": x["b"][::2].repeat(2, 0)},
+    ),
+    ("scale", "b_scale shifted by two blocks along K", lambda x: {"b_scale": np.roll(x["b_scale"], 2, 0)}),
+    (
+        "scale",
+        "a and b with a scale for every 64",
+        lambda x: {"a_scale": x["a_scale"].repeat(2, 1), "b_scale": x["b_scale"].repeat(2, 0)},
+    ),
     ("missing_term", "without the last 32 of", lambda x: {"a": x["a"][:, :-32], "b": x["b"][:-32]}),
 ]
 W4_FAULTS = [
@@ -63,6 +79,9 @@ W4_FAULTS = [
     ),
     ("zero_point", "b_zero left out", lambda x: {"b_zero": np.zeros(x["b_zero"].shape)}),
     ("zero_point", "b_zero too small by one", lambda x: {"b_zero": plus(x["b_zero"], -1)}),
+    ("zero_point", "b_zero too large by 8", lambda x: {"b_zero": plus(x["b_zero"], 8)}),
+    ("zero_point", "b_zero taken to be 3 everywhere", lambda x: {"b_zero": np.full(x["b_zero"].shape, 3)}),
+    ("packing", "left unmasked, along K", lambda x: {"b": unmasked(x["b"])}),
     ("zero_point", "b read as signed", lambda x: {"b": x["b"].view(int4)}),
     ("zero_point", "b_zero read with the two nibbles", lambda x: {"b_zero": swapped(x["b_zero"], 1)}),
     (
@@ -87,6 +106,13 @@ def test_integer_weights(cause, words, fault):
     found = first_finding(ulpwatch.verify("scaled_matmul", x, w4_kernel(**x | fault(x)), W4))
     assert found[0] == cause
     assert words in found[1]
+
+
+def test_a_block_size_taken_from_the_number_of_blocks():
+    x = w4_inputs(np.random.default_rng(0), m=4, k=300, n=16)
+    scale, zero = (x[name].astype(f32).repeat(100, 0) for name in ("b_scale", "b_zero"))
+    out = (x["a"].astype(f32) @ ((x["b"].astype(f32) - zero) * scale)).astype(x["a"].dtype)
+    assert "every 100 elements along K" in first_finding(ulpwatch.verify("scaled_matmul", x, out, W4))[1]
 
 
 def test_swizzled_scales_read_as_plain_in_a_sample():
@@ -139,6 +165,22 @@ QUANTISER_FAULTS = [
     ("scale", "scale is 2 times", MXFP4 | {"scales": lambda s: 2 * s}, {}),
     ("scale", "qmax = 128, not 127", {"dtype": np.int8, "scales": lambda s: s * f32(127 / 128)}, {}),
     ("scale", "min_scale = 0.005", {"dtype": e4m3, "scales": lambda s: np.maximum(s, f32(0.005))}, {}),
+    ("scale", "added, which min_scale = 0.003", {"dtype": e4m3, "scales": lambda s: s + f32(0.003)}, {}),
+    ("scale", "min_scale = 0.5", {"dtype": e4m3, "scales": lambda s: np.maximum(s, f32(0.5))}, {}),
+    ("zeros", "hold zero", {"dtype": e4m3}, {"scale": lambda s: s * (np.arange(16) < 15)[:, None]}),
+    ("zero_point", "too large by 3", {"dtype": np.uint8, "recipe": "minmax"}, {"zero": lambda z: z + 3}),
+    (
+        "zero_point",
+        "same zero point, 7",
+        {"dtype": np.uint8, "recipe": "minmax"},
+        {"zero": lambda z: 0 * z + 7},
+    ),
+    (
+        "zero_point",
+        "too small by 2",
+        {"dtype": uint4, "recipe": "minmax"},
+        {"out": lambda x: plus(x, -2).clip(0).astype(uint4)},
+    ),
     ("scale", "match the scale shifted", MXFP4 | {"used": lambda s: np.roll(s, 1, 1)}, {}),
     ("scale", "blocks of 64 elements", {"dtype": e4m3, "block": 64}, {"scale": lambda s: s.repeat(2, 1)}),
     ("scale", "transposed", MXFP4, {"scale": lambda s: s.T.reshape(s.shape)}),

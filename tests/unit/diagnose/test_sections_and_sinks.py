@@ -52,3 +52,13 @@ def test_a_sink_counts_in_the_denominator(shape, dtype):
     for precision in ({}, {"intermediates": "float16"}):
         ulpwatch.assert_op("soft_max", inputs, right.astype(dtype), precision=precision)
     assert "without its input sinks" in verified("soft_max", inputs, weights / totals, dtype)[0][1]
+
+
+@pytest.mark.parametrize(
+    ("words", "used"),
+    [("multiplied by scale", [0.5, 1.5, 1]), ("next head", [3, 2, 1]), ("first head", [1, 1, 1])],
+)
+def test_wrong_sinks_are_named(words, used):
+    inputs = {"x": normal(3, 5, 20), "sinks": np.float32([1, 3, 2])}
+    actual = reference("soft_max", inputs | {"sinks": np.float32(used)}, scale=0.5)
+    assert words in verified("soft_max", inputs, actual, params={"scale": 0.5})[0][1]

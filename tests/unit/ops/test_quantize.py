@@ -102,6 +102,44 @@ def test_an_epsilon_is_accepted_only_while_it_is_negligible(x):
     assert passes(x / 1e4, floored(x / 1e4), BLOCK | {"min_scale": 1e-6})
 
 
+@pytest.mark.parametrize("options", [*FORMATS[1:], {"dtype": np.uint8, "recipe": "minmax"}])
+@pytest.mark.parametrize("epsilon", [1e-8, 1e-6, 1e-3])
+def test_an_added_epsilon_is_accepted_if_negligible_or_declared(x, options, epsilon):
+    outputs = quantise(x, **options, scales=lambda scale: scale + f32(epsilon))
+    assert passes(x, outputs) == (epsilon < 1e-3)
+    assert passes(x, outputs, BLOCK | {"min_scale": epsilon})
+
+
+@pytest.mark.parametrize("dtype", [f32, f16, bf16])
+def test_an_epsilon_may_be_added_to_the_range(x, dtype):
+    x = (x[1:] / 50).astype(dtype)
+    scale = (np.abs(x).max(-1, keepdims=True) + dtype(1e-4)) / dtype(127)
+    assert passes(x, (np.rint((x / scale).astype(f32)).clip(-127, 127).astype(np.int8), scale), {})
+
+
+def test_every_block_must_have_the_same_epsilon(x):
+    for added in (np.arange(36) == 7, np.arange(36) != 7, np.arange(36) % 2):
+        outputs = quantise(x, np.int8, scales=lambda s, added=added: s + f32(1e-6 * added.reshape(12, 3)))
+        assert not passes(x, outputs)
+
+
+@pytest.mark.parametrize("way", [np.maximum, np.add])
+@pytest.mark.parametrize(("epsilon", "passed"), [(1e-6, False), (1e-12, True)])
+def test_only_the_smallest_epsilons_may_wipe_out_a_block(x, way, epsilon, passed):
+    x[3] *= 1e-15
+    assert passes(x, quantise(x, np.int8, scales=lambda scale: way(scale, f32(epsilon)))) == passed
+
+
+@pytest.mark.parametrize(("dtype", "least"), [(f32, 2.0**-17), (f16, 2.0**-14)])
+@pytest.mark.parametrize("scale_dtype", [e8m0, f32])
+def test_a_clamped_exponent_must_be_declared(x, dtype, least, scale_dtype):
+    x[3] *= 1e-4
+    x, params = x.astype(dtype), BLOCK | {"recipe": "floor"}
+    outputs = quantise(x, e4m3, 32, "floor", scale_dtype, lambda scale: np.maximum(scale, least))
+    assert not passes(x, outputs, params)
+    assert passes(x, outputs, params | {"min_scale": least})
+
+
 def test_a_range_without_zero_needs_a_zero_point_beyond_the_dtype():
     x, scale = f32([10, 17, 25]), f32(1)
     assert passes(x, (np.array([0, 7, 15], uint4), scale, np.int32(-10)), {})
@@ -137,9 +175,36 @@ def test_blocks_with_a_nan_are_not_judged_and_the_report_says_so(x):
         passes(x, (right["out"], f32(1)), {"block": [-1, -1]})
 
 
+def test_nvfp4_as_a_tuple(x):
+    x = x[1:]
+    tensor_scale = np.abs(x).max() / f32(6 * 448)
+    out, scale = quantise(x / tensor_scale, e2m1, scale_dtype=e4m3).values()
+    assert passes(x, (out, scale, tensor_scale))
+    assert not passes(x, (out, scale, f32(0)))
+    x[0, 0] = np.inf
+    with pytest.raises(InputError, match="every block depends on tensor_scale"):
+        passes(x, (out, scale, f32(0)))
+
+
+@pytest.mark.parametrize("tensor_scale", [0, -1, np.nan, np.inf])
+def test_a_given_tensor_scale_must_be_usable(x, tensor_scale):
+    with pytest.raises(InputError, match="positive, finite"):
+        passes(x, np.full(x.shape, 3, e4m3), {}, tensor_scale=f32(tensor_scale))
+
+
+def test_no_pass_rests_on_blocks_that_accept_anything(x):
+    anything = np.full(x.shape, 3, e2m1)
+    with pytest.raises(InputError, match="35 of 36 blocks are beyond the reach of their scale"):
+        passes(x / 1e6, (anything, np.zeros((12, 3), e4m3)))
+    with pytest.raises(InputError, match="nothing to judge"):
+        passes(x * np.nan, anything, {}, tensor_scale=f32(1))
+    assert not passes(x, (anything, np.zeros((12, 3), e4m3)))
+
+
 @pytest.mark.parametrize(
     ("changed", "params", "message"),
     [
+        ({}, {"block": [32, 1]}, r"That fits block = \[1, 32\]"),
         ({"scale": None}, BLOCK, "needs the output 'scale'"),
         ({}, {}, r"scale has shape \[12, 1\], not \[12, 3\]"),
         ({"out": np.zeros((12, 40), np.uint8)}, BLOCK, "give out_dtype"),

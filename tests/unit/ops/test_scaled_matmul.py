@@ -174,3 +174,10 @@ def test_a_coarse_unit_is_taken_to_promote_at_each_scale(rng):
     low = 0.98 * x["a"].astype(f32) @ x["b"].astype(f32)
     assert status(x | {"a_scale": np.ones((8, 1))}, low, precision={"hardware": "h100"}) == "passed"
     assert status(x | {"a_scale": np.ones((8, 32))}, low, precision={"hardware": "h100"}) == "failed"
+
+
+def test_blocks_may_be_numpy_integers_and_a_flipped_one_is_pointed_out():
+    x = mx_inputs(np.random.default_rng(0))
+    ulpwatch.assert_op("scaled_matmul", x, mx_kernel(**x), MX | {"a_block": [1, np.int64(32)]})
+    with pytest.raises(InputError, match=r"They fit b_block = \[32, 1\]"):
+        ulpwatch.verify("scaled_matmul", x, mx_kernel(**x), MX | {"b_block": [1, 32]})

@@ -28,7 +28,7 @@ def repackings(values: Array, names: dict[int, str]) -> Iterator[tuple[str, Arra
     if values.ndim < 2:
         return
     for axis, other in ((-1, -2), (-2, -1)):
-        words = f"its nibbles packed along the wrong axis, {names[axis]} for {names[other]}"
+        words = f"its nibbles on the wrong axis: packed along {names[axis]} but unpacked along {names[other]}"
         for count in (2, 8):
             if not (values.shape[axis] % count or values.shape[other] % count):
                 yield words, _across(values, axis, count)

@@ -24,7 +24,7 @@ from ulpwatch.ops.movement import PadReflect1d
 from ulpwatch.ops.normalisation import LayerNorm, RmsNorm, SoftMax, Softmax
 from ulpwatch.ops.rope import Rope
 from ulpwatch.report.model import Finding
-from ulpwatch.tensors.dtypes import Array, dtype_of
+from ulpwatch.tensors.dtypes import Array, dtype_of, widen
 from ulpwatch.tensors.rounding import flush_to_zero
 
 Family = DotFamily | SoftmaxFamily | NormFamily | AttentionFamily | RopeFamily
@@ -50,6 +50,8 @@ def op_hypotheses(op_slice: OpSlice, family: Family | None) -> Iterator[Hypothes
     yield from _flushed_inputs(op_slice)
     if isinstance(op_slice.op, PadReflect1d):
         yield from _other_paddings(op_slice, op_slice.op)
+    if isinstance(op_slice.op, SoftMax) and "sinks" in op_slice.inputs:
+        yield from _other_sinks(op_slice, op_slice.op)
 
 
 def intermediates_of(op_slice: OpSlice, family: Family | None) -> Iterator[Intermediate]:
@@ -106,6 +108,19 @@ def _flushed_inputs(op_slice: OpSlice) -> Iterator[Hypothesis]:
         yield Hypothesis("flush_to_zero", clause, prediction, -2)
         both = flush_to_zero(prediction, op_slice.elements.dtype)
         yield Hypothesis("flush_to_zero", f"{clause}, and subnormal results too", both, -1)
+
+
+def _other_sinks(op_slice: OpSlice, op: SoftMax) -> Iterator[Hypothesis]:
+    sinks = widen(op_slice.whole.inputs["sinks"])
+    others = {
+        "multiplied by scale": sinks * op.scale,
+        "taken from the first head for all": np.full_like(sinks, sinks[0]),
+        "taken from the next head": np.roll(sinks, -1),
+        "taken from the previous head": np.roll(sinks, 1),
+    }
+    for words, other in others.items():
+        clause = f"the output matches sinks {words}"
+        yield Hypothesis("formula", clause, op_slice.predict_whole(None, sinks=other), 2)
 
 
 def _other_paddings(op_slice: OpSlice, op: PadReflect1d) -> Iterator[Hypothesis]:

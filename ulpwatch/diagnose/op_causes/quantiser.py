@@ -8,7 +8,7 @@ import numpy as np
 
 from ulpwatch.diagnose.causes.packing import axis_names, repackings
 from ulpwatch.diagnose.failure import finite_median, random_subset
-from ulpwatch.diagnose.op_causes.scales import misplaced, read_as_plain, swizzled, wrong_scales
+from ulpwatch.diagnose.op_causes.scales import misplaced, off_by, read_as_plain, swizzled, wrong_scales
 from ulpwatch.diagnose.wording import finding, format_number
 from ulpwatch.ops.quantisation import Quantisation, Rounding
 from ulpwatch.ops.quantize import Recipe
@@ -43,7 +43,7 @@ def find_quantiser_cause(call: Quantisation, name: str, expected: Array, stored:
     elif name == "scale":
         trials = _scale_trials(call, expected.reshape(call.scale.shape), stored)
     else:
-        trials = _zero_trials(call) if name == "zero" else iter(())
+        trials = _zero_trials(call, wrong.reshape(call.zero.shape)) if name == "zero" else iter(())
     with np.errstate(all="ignore"):
         return next((finding(cause, words) for cause, words, fits in trials if fits), None)
 
@@ -81,15 +81,16 @@ def _value_trials(call: Quantisation, wrong: Array) -> Iterator[Trial]:
         right = call.values_at(index, actual, call.scale, call.zero, np.rint) == actual
         clause = "values beyond the range wrap around, and do not saturate"
         yield "saturated", clause, bool(np.all(right | (wrapped == actual)))
-        others = {
-            "left out": 0 * call.zero,
-            "too large by one": call.zero + 1,
-            "too small by one": call.zero - 1,
-        }
-        for words, other in (others | {"subtracted, not added": -call.zero}).items():
+        for words, other in (("left out", 0 * call.zero), ("subtracted, not added", -call.zero)):
             yield "zero_point", f"the values match a zero point that is {words}", fits(zero=other)
         flipped = (actual - low + (high - low + 1) // 2) % (high - low + 1) + low
         yield "zero_point", "the values have their top bit flipped, as if signed for unsigned", fits(flipped)
+        # What the values that were not clamped had added to them.
+        used = np.where((low < actual) & (actual < high), actual - unclamped + zero, np.nan)
+        offset, constant = (round(finite_median(x)) for x in (used - zero, used))
+        clause = "the values match a zero point that is"
+        yield "zero_point", f"{clause} {off_by(offset)}", fits(zero=call.zero + offset)
+        yield "zero_point", f"{clause} {constant} everywhere", fits(zero=0 * call.zero + constant)
     for words, scale, _ in wrong_scales(call.scale, axes):
         yield "scale", f"the values match the scale {words}", fits(scale=scale)
     for factor in (2, 0.5):
@@ -117,7 +118,10 @@ def _scale_trials(call: Quantisation, expected: Array, stored: Array) -> Iterato
         return fits(call.with_output("scale", scale))
 
     if own.size > 1 and not np.ptp(own):
-        yield "scale", f"every block has the same scale, {format_number(own.flat[0])}", True
+        same = format_number(own.flat[0], 7)
+        is_floor = 1.01 * np.max(call.plain_scales, where=call.judged, initial=0) < own.flat[0] < 1
+        also = f", as min_scale = {same} gives for these data" if is_floor else ""
+        yield "scale", f"every block has the same scale, {same}{also}", True
     recipes = [x for x in get_args(Recipe) if x != "minmax" and with_params(recipe=x)]
     for factor in (2, 0.5, 4, 0.25):
         also = f', as the recipe "{recipes[0]}" gives for these data' if recipes else ""
@@ -133,6 +137,10 @@ def _scale_trials(call: Quantisation, expected: Array, stored: Array) -> Iterato
             yield "scale", f"the scales match qmax = {near:g}, not {call.qmax:g}", with_params(qmax=near)
     for words, rounding in _ROUNDINGS.items():
         yield "rounding", f"the scales are {words}, not rounded to nearest", fits(call, rounding)
+    excess = finite_median((own - call.plain_scales)[wrong])
+    if added := call.added_epsilon([*call.usual_epsilons, *([excess] if excess > 0 else [])]):
+        clause = f"every scale has an epsilon added, which min_scale = {format_number(added, 7)} declares"
+        yield "scale", clause, with_params(min_scale=added)
     least = float(own[wrong].min())
     if np.any(own > least) or least < 1:
         yield "scale", f"the scales match min_scale = {format_number(least, 7)}", with_params(min_scale=least)
@@ -146,7 +154,7 @@ def _scale_trials(call: Quantisation, expected: Array, stored: Array) -> Iterato
             if bits_of(dtype_of(call.inputs["x"])) > 16 or bits_of(call.scale_dtype) == 8
             else 2.0**-6
         )
-        return bool(np.mean(np.isclose(own, other, slack, 0)[wrong]) >= 0.98)
+        return _explains(np.isclose(own, other, slack, 0), wrong, call)
 
     for words, other in misplaced(plain, axes):
         yield "scale", f"the scales are {words}", holds(other)
@@ -177,13 +185,20 @@ def _other_ranges(call: Quantisation) -> Iterator[tuple[str, Array]]:
         yield f"blocks of {2 * columns:,} elements, not {columns:,}", sizes.astype(x.dtype)
 
 
-def _zero_trials(call: Quantisation) -> Iterator[Trial]:
+def _zero_trials(call: Quantisation, wrong: Array) -> Iterator[Trial]:
     low, high = call.limits
     half, own = (high - low + 1) // 2, call.zero
-    mended = {"too large by one": own - 1, "too small by one": own + 1, "negated": -own}
-    mended |= {"those of unsigned values": own - half, "those of signed values": own + half}
-    for words, zero in mended.items():
+    offset = round(finite_median((own - call.plain_zeros)[wrong]))
+    mended = {"those of unsigned values": own - half, "those of signed values": own + half}
+    for words, zero in (mended | {off_by(offset): own - offset, "negated": -own}).items():
         right = call.with_output("zero", zero).zeros()
-        yield "zero_point", f"the zero points are {words}", bool(np.mean(right == zero) >= 0.98)
+        yield "zero_point", f"the zero points are {words}", _explains(right == zero, wrong, call)
+    if own.size > 1 and not np.ptp(own):
+        yield "zero_point", f"every block has the same zero point, {format_number(own.flat[0])}", True
     for words, other in misplaced(call.plain_zeros, axis_names(call.x.ndim)):
-        yield "zero_point", f"the zero points are {words}", bool(np.mean(other == own) >= 0.98)
+        yield "zero_point", f"the zero points are {words}", _explains(other == own, wrong, call)
+
+
+def _explains(matches: Array, wrong: Array, call: Quantisation) -> bool:
+    """Whether a guess matches nearly all of the wrong blocks, and of the others that have one answer."""
+    return bool(min(np.mean(matches[blocks]) for blocks in (wrong, wrong | call.live)) >= 0.98)
