@@ -20,6 +20,9 @@ def main() -> int:
     parser.add_argument("--only", default="", metavar="TEXT", help="run the rows whose names contain this")
     parser.add_argument("--small", action="store_true", help="use small tensors, to test this script")
     parser.add_argument("--cpu", action="store_true", help="run the stand-ins even if there is a GPU")
+    parser.add_argument(
+        "--seconds", type=float, default=540, help="give up on the rows that are left by then"
+    )
     options, started = parser.parse_args(), time.monotonic()
     machine = Machine.find(options.small, options.cpu)
     if not (machine.is_gpu or options.cpu) and shutil.which("nvidia-smi"):
@@ -40,9 +43,12 @@ def main() -> int:
     if not rows:
         parser.error(f"no row's name contains {options.only!r}")
     results = []
-    for row, outcome in zip(rows, outcomes(machine, rows), strict=True):
+    for row, outcome in zip(rows, outcomes(machine, rows, started + options.seconds), strict=True):
         results.append((row, outcome))
-        print(f"{len(results)}/{len(rows)} {row.what}: {outcome.verdict}", file=sys.stderr)
+        # At once, so that a run that is cut short has still said what it found.
+        detail = "" if outcome.is_expected(row) else f". {outcome.detail}"
+        progress = f"{len(results)}/{len(rows)} at {time.monotonic() - started:.0f} s"
+        print(f"{progress}, {row.what}: {outcome.verdict}{detail}", file=sys.stderr)
 
     print(table(HEADER, (_cells(machine, *result) for result in results)))
     surprises = [(row, outcome) for row, outcome in results if not outcome.is_expected(row)]
@@ -51,7 +57,10 @@ def main() -> int:
     place = f"{machine.name} (sm_{machine.architecture})" if machine.is_gpu else "stand-ins, and no GPU"
     sizes = " Tensors were smaller than the names say." * machine.small
     took = f"{time.monotonic() - started:.0f} s on {place}"
-    print(f"\n{len(surprises)} surprises in {len(rows)} rows, in {took}. PyTorch {torch.__version__}.{sizes}")
+    not_run = sum(outcome.verdict == "not run" for _, outcome in results)
+    print(
+        f"\n{len(surprises)} surprises in {len(rows)} rows, {not_run} not run, in {took}. PyTorch {torch.__version__}.{sizes}"
+    )
     return 1 if surprises else 0
 
 

@@ -1,8 +1,10 @@
 """Runs the rows in a child process, since after one bad access CUDA fails every call of that process."""
 
+import math
 import multiprocessing
 import os
 import signal
+import time
 import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -26,23 +28,25 @@ class Outcome(NamedTuple):
         return self.verdict in ("compiled", "not run", "failed" if row.is_fault else "passed")
 
 
-def outcomes(machine: Machine, rows: Sequence[Row]) -> Iterator[Outcome]:
+def outcomes(machine: Machine, rows: Sequence[Row], deadline: float = math.inf) -> Iterator[Outcome]:
     """One for each row, whatever the others do. The child is replaced after an error."""
     left = list(rows)
-    while left:
+    while left and time.monotonic() < deadline:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
             pid = child.submit(os.getpid).result()
             while left:
+                limit = max(0, min(ROW_TIMEOUT_S, deadline - time.monotonic()))
                 try:
-                    outcome = child.submit(_judge, machine, left.pop(0)).result(ROW_TIMEOUT_S)
+                    outcome = child.submit(_judge, machine, left.pop(0)).result(limit)
                 except BrokenProcessPool:
                     outcome = Outcome("error", detail="its process died")
                 except TimeoutError:
                     os.kill(pid, signal.SIGKILL)
-                    outcome = Outcome("error", detail=f"it was still running after {ROW_TIMEOUT_S} s")
+                    outcome = Outcome("error", detail=f"it was still running after {limit:.0f} s")
                 yield outcome
                 if outcome.verdict == "error":
                     break
+    yield from (Outcome("error", detail="there was no time left for it") for _ in left)
 
 
 def _judge(machine: Machine, row: Row) -> Outcome:

@@ -163,7 +163,7 @@ def _cudnn_rows() -> Iterator[Row]:
 
 def _attention(machine: Machine, row: Row, backend: str, dtype: str, backward: bool, scale=None) -> Report:
     _set_modes()
-    shape = (1, machine.size(4, 1), machine.size(320, 24), 64)
+    shape = (1, machine.size(1 if backward else 4, 1), machine.size(320, 24), 64)
     inputs = {name: machine.draw(name, shape, dtype) for name in "qkv"}
     if not machine.is_gpu and backend != "MATH":
         backend = "FLASH_ATTENTION"
@@ -175,7 +175,8 @@ def _attention(machine: Machine, row: Row, backend: str, dtype: str, backward: b
     try:
         return row.verify(kernel, "attention", inputs, params={"causal": True}, backward=backward)
     except RuntimeError as error:
-        if "No available kernel" in str(error):
+        # From Ampere on, PyTorch has every backend, so a refusal is the row's mistake.
+        if "No available kernel" in str(error) and machine.architecture < 80:
             raise LackingError("PyTorch has no such kernel for this GPU") from None
         raise
 

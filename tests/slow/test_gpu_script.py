@@ -48,6 +48,8 @@ def test_a_row_that_dies_or_hangs_stops_no_other_and_a_fault_that_passes_is_a_su
     outcomes = list(judge.outcomes(Machine(80, "A100", small=True), rows))
     assert [outcome.verdict for outcome in outcomes] == ["error", "not run", "passed"]
     assert list(map(judge.Outcome.is_expected, outcomes, rows)) == [False, True, False]
+    late = judge.outcomes(Machine(80, "A100", small=True), rows[2:], deadline=0)
+    assert [outcome.verdict for outcome in late] == ["error"]
     monkeypatch.setattr(judge, "ROW_TIMEOUT_S", 0.1)
     (outcome,) = judge.outcomes(Machine(80, "A100", small=True), [Row("hangs", hangs)])
     assert "still running" in outcome.detail

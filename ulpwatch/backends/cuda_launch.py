@@ -5,7 +5,9 @@ The tensors are copied to device memory and back together with their guard zones
 
 import ctypes
 import itertools
+import os
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from cuda.bindings import driver, nvrtc
@@ -85,8 +87,10 @@ def _target_architecture(architecture: int, compiler: str) -> str:
 
 
 def _include_flags() -> list[str]:
-    folders = filter(None, map(find_nvidia_header_directory, ("cudart", "cccl")))
-    return [f"--include-path={folder}" for folder in folders]
+    folders = [find_nvidia_header_directory(name) for name in ("cudart", "cccl")]
+    # PyTorch brings the runtime's wheel without crt/mma.h, which a toolkit on the machine may have.
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")
+    return [f"--include-path={x}" for x in (*folders, toolkit) if x and Path(x).is_dir()]
 
 
 def _compile(program: Any, flags: list[str]) -> None:

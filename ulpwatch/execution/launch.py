@@ -77,11 +77,11 @@ def check_outputs(
             )
         expected = own.outputs()
     if not expected:
-        return check_op_outputs(plan, actuals, inputs)
-    references = {name: Reference(x, plan.outputs[name].rules, given) for name, x in expected.items()}
+        outputs = {name: on_hardware(output, trace.environment) for name, output in plan.outputs.items()}
+        return check_op_outputs(replace(plan, outputs=outputs), actuals, inputs)
     return {
         name: check_output(
-            plan, on_hardware(output, trace.environment), actuals[name], inputs, references.get(name)
+            plan, output, actuals[name], inputs, Reference(expected[name], output.rules, given)
         )
         for name, output in plan.outputs.items()
     }
