@@ -82,6 +82,7 @@ W4_FAULTS = [
     ("zero_point", "b_zero too large by 8", lambda x: {"b_zero": plus(x["b_zero"], 8)}),
     ("zero_point", "b_zero taken to be 3 everywhere", lambda x: {"b_zero": np.full(x["b_zero"].shape, 3)}),
     ("packing", "left unmasked, along K", lambda x: {"b": unmasked(x["b"])}),
+    ("scale", "b_scale spread over blocks twice as long", lambda x: {"b_scale": x["b_scale"].repeat(2, 0)}),
     ("zero_point", "b read as signed", lambda x: {"b": x["b"].view(int4)}),
     ("zero_point", "b_zero read with the two nibbles", lambda x: {"b_zero": swapped(x["b_zero"], 1)}),
     (

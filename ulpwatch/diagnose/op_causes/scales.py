@@ -96,6 +96,11 @@ def _mistakes(op: ScaledMatmul, inputs: Tensors, stored: OpCall) -> Iterator[_Mi
             continue
         for words, other, cost in _wrong_zeros(operand, axes):
             yield _Mistake("zero_point", f"{zero_name} {words}", cost, {zero_name: other})
+        # `_other_blocks` moves the scales and the zero points together.
+        for key in (x for x in (scale_name, zero_name) if x in inputs):
+            halved = inputs[key].take(np.arange(inputs[key].shape[K_AXES[name]]) // 2, K_AXES[name])
+            cause = "scale" if key == scale_name else "zero_point"
+            yield _Mistake(cause, f"{key} spread over blocks twice as long along K", 4, {key: halved})
         if operand.scale is not None and operand.scale.shape == operand.zero.shape:
             pairs = zip(misplaced(operand.scale, axes), misplaced(operand.zero, axes), strict=True)
             for (words, scales), (_, zeros) in pairs:
