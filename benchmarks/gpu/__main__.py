@@ -58,9 +58,8 @@ def main() -> int:
     sizes = " Tensors were smaller than the names say." * machine.small
     took = f"{time.monotonic() - started:.0f} s on {place}"
     not_run = sum(outcome.verdict == "not run" for _, outcome in results)
-    print(
-        f"\n{len(surprises)} surprises in {len(rows)} rows, {not_run} not run, in {took}. PyTorch {torch.__version__}.{sizes}"
-    )
+    counts = f"{len(surprises)} surprises in {len(rows)} rows, {not_run} not run"
+    print(f"\n{counts}, in {took}. PyTorch {torch.__version__}.{sizes}")
     return 1 if surprises else 0
 
 
