@@ -5,7 +5,7 @@ export PATH := $(PATH):$(CURDIR)/$(BIN)
 TORCH := torch==2.13.0 triton==3.7.1
 PACKAGES := ulpwatch app workers migrations benchmarks tests
 # pytest already has a process on each core, and BLAS threads would only spin beside them.
-PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --maxprocesses 4 --dist loadfile
 
 .PHONY: demo quick test gpu lint docs install backends oracles lock
 
@@ -14,12 +14,13 @@ demo: install
 
 # The tests that need no system package and start no server.
 quick: install
-	$(PYTEST) tests/unit $(ARGS)
+	$(PYTEST) --numprocesses auto tests/unit $(ARGS)
 
 # The tests start thousands of processes. A sandboxed one cannot save its bytecode, so that is done first.
+# Many wait for servers, so one more process than cores keeps those busy.
 test: install
 	$(BIN)/python -m compileall -q $(PACKAGES)
-	$(PYTEST) --no-loadscope-reorder $(ARGS)
+	$(PYTEST) --numprocesses $$(($$(nproc) + 1)) --no-loadscope-reorder $(ARGS)
 
 # The cuda extra comes second, since PyTorch's CUDA build brings an older NVRTC than the headers.
 gpu: install

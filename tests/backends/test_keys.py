@@ -43,7 +43,7 @@ def test_a_kernel_keeps_its_keys_and_knows_its_route(keys, route):
         ({**CUDA, "device": "gpu"}, "device", "a GPU's number"),
         ({**PYTHON, "device": "cuda"}, "device", "NumPy runs only"),
         ({"backend": "ggml", "source": ""}, "source", "does not take this key"),
-        ({"backend": "ggml", "quantize": "q4"}, "quantize", "Did you mean 'q4_0'?"),
+        ({"backend": "ggml", "quantize": "q40"}, "quantize", "Did you mean 'q4_0'?"),
         ({"backend": "command", "command": "cp {a} {out}"}, "command", "no shell"),
         ({"backend": "command", "command": ["cp", "{a"]}, "command[1]", "for a brace"),
     ],

@@ -53,6 +53,8 @@ def test_unrelated_tensors_of_any_dtype_get_no_computed_cause(dtype, shape):
     random = np.random.default_rng(1)
     expected = random.integers(1, 8, shape)
     actual = (expected + random.integers(0, 6, shape)) % 7 + 1
+    if dtype == "float8_e8m0fnu":
+        actual, expected = 2.0**actual, 2.0**expected
     if dtype == "bool":
         actual, expected = np.asarray(expected % 2 == 0), np.asarray(expected % 2 == 1)
     found = compared(np.asarray(actual).astype(dtype), np.asarray(expected).astype(dtype), EXACT)

@@ -7,6 +7,7 @@ import ulpwatch
 from tests.contract import assert_holds
 from ulpwatch.rules import RULES
 from ulpwatch.scan import scanner
+from ulpwatch.tensors import compared
 
 PARAMS = {
     "ulp": {"max": 2},
@@ -17,7 +18,7 @@ PARAMS = {
     "tosa_dot_2023": {"ks": 64},
     "tosa_dot_v1": {"abs_bound": 64, "variance_bound": 9},
 }
-CASES = [(rule, "float32") for rule in RULES]
+CASES = [(rule, "float32") for rule in RULES if rule != "matrix_unit"]
 CASES += [
     (rule, dtype) for rule in ("exact", "allclose", "almost_equal", "rms") for dtype in ("int64", "complex64")
 ]
@@ -49,3 +50,15 @@ def test_many_small_blocks_give_the_report_of_one(monkeypatch, rule, dtype, faul
     split = report()
     assert_holds(split.to_dict(), whole.to_dict(), "report", is_close)
     np.testing.assert_array_equal(split.heatmap.cells, whole.heatmap.cells)
+
+
+def test_matrix_unit_counts_and_places_its_failures_across_blocks(monkeypatch):
+    a, b = np.random.default_rng(0).integers(-9, 9, (2, 31, 31)).astype(np.float16)
+    actual = a.astype(np.float32) @ b.astype(np.float32)
+    actual[[2, 27], [30, 4]] += [0.25, 64]
+    monkeypatch.setattr(scanner, "BLOCK_ELEMENTS", 16)
+    monkeypatch.setattr(compared, "_BLOCK_ELEMENTS", 16)
+    report = ulpwatch.verify(
+        "matmul", {"a": a, "b": b}, actual, None, {"hardware": "h100"}, [{"rule": "matrix_unit"}]
+    )
+    assert (report.checks[0].failures, report.checks[0].details["worst_index"]) == (2, [27, 4])
