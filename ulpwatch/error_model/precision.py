@@ -41,7 +41,7 @@ class Precision(Model):
     # The dtype of sums. None means float64 if the data are float64, and otherwise float32.
     accumulate: Annotated[Literal["float64", Narrow, "int32"], AnyCase] | None = None
     # A matrix unit's sum moves to ordinary float32 after this many terms.
-    promote_every: Annotated[int, Field(gt=0, strict=True)] | None = None
+    promote_every: Annotated[int, Field(gt=0)] | None = None
     # The dtype in which the parts of a split sum are stored.
     partials: Annotated[Narrow, AnyCase] | None = None
     # The format to which a matrix unit narrows the operands of a product.
