@@ -72,7 +72,9 @@ def _compute_whole(
     bound_rules = [rule.bind(computed) for rule in rules]
     shape = computed.reference.shape
     aux_tensors = {name: np.broadcast_to(aux, shape) for _, own in bound_rules for name, aux in own.items()}
-    return Reference(computed.reference, [rule for rule, _ in bound_rules], aux_tensors)
+    demanded = rules[0].demanded(aux_tensors) if len(rules) == 1 else None
+    expected = computed.reference if demanded is None else demanded
+    return Reference(expected, [rule for rule, _ in bound_rules], aux_tensors)
 
 
 def _compute_sample(

@@ -114,6 +114,10 @@ class Rule(Model):
         """
         return self, {}
 
+    def demanded(self, aux_tensors: Tensors) -> Array | None:
+        """The one output that the rule accepts, if that is not the op's reference. A report shows it."""
+        return None
+
     def fit(self, compared: ComparedTensors) -> Self:
         """Derives what depends on the tensors' values."""
         return self.with_unrounded(

@@ -14,7 +14,7 @@ from ulpwatch.ops.base import BoundOp
 from ulpwatch.ops.gemm import Gemm
 from ulpwatch.ops.matmul import Matmul, MulMat
 from ulpwatch.report.model import Verdict
-from ulpwatch.rules.base import CheckContext, ElementRule, EvaluatedOp, Evidence
+from ulpwatch.rules.base import CheckContext, ElementRule, EvaluatedOp, Evidence, smallest_error_beyond
 from ulpwatch.tensors.blocks import Block
 from ulpwatch.tensors.dtypes import (
     DTYPES,
@@ -76,6 +76,12 @@ class MatrixUnitBits(ElementRule):
             _PREFIX + way: widen(round_to(sums, evaluated.dtype)).reshape(shape)
             for way, sums in results.items()
         }
+
+    def demanded(self, aux_tensors: Tensors) -> Array | None:
+        return np.array(*aux_tensors.values()) if len(aux_tensors) == 1 else None
+
+    def first_rejected(self, sample: Block) -> float:
+        return smallest_error_beyond(sample, np.zeros(()))
 
     def judge(self, block: Block) -> tuple[Array, Array]:
         distances = np.min(list(_distances(block).values()), 0)

@@ -206,7 +206,9 @@ def test_matrix_unit_demands_the_very_bits():
     assert ulpwatch.verify("matmul", {"a": x["a"][0], "b": x["b"]}, out[0], precision=declared, checks=BITS)
     assert ulpwatch.verify("mul_mat", {"a": x["b"].T, "b": x["a"]}, out, precision=declared, checks=BITS)
     right, out[2, 3] = out[2, 3], np.nextafter(out[2, 3], 0)
-    [check] = ulpwatch.verify("matmul", x, out, precision=declared, checks=BITS).to_dict()["checks"]
+    report = ulpwatch.verify("matmul", x, out, precision=declared, checks=BITS).to_dict()
+    assert report["mismatches"][0]["expected"] == right
+    [check] = report["checks"]
     assert (check["failures"], check["value"]) == (1, 1)
     assert (check["details"]["worst_index"], check["details"]["hardware_value"]) == ([2, 3], right)
 
