@@ -77,7 +77,11 @@ class Server:
         self.url = wait_for(self._address, "the server's address")
         self.token = (env or {}).get("ULPWATCH_ADMIN_TOKEN") or (self.data / "token").read_text().strip()
         headers = {"Authorization": f"Bearer {self.token}"}
-        self.api = httpx.Client(base_url=f"{self.url}/api/v1", headers=headers, timeout=60, trust_env=False)
+        # The server closes an idle connection after 5 s. With httpx's own 5 s, a request could cross that.
+        limits = httpx.Limits(keepalive_expiry=2)
+        self.api = httpx.Client(
+            base_url=f"{self.url}/api/v1", headers=headers, timeout=60, limits=limits, trust_env=False
+        )
 
     def _address(self):
         assert self.process.poll() is None, self.log.read_text()
