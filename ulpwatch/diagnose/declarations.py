@@ -34,6 +34,11 @@ class Declaration(NamedTuple):
     def value(self) -> str:
         return str(self.change[self.kind])
 
+    @property
+    def changes_unit(self) -> bool:
+        """Whether it changes what a matrix unit cuts off a sum."""
+        return self.kind in ("hardware", "promote_every")
+
     def clause(self, checks: str = "") -> str:
         keys = ", ".join(f"{key} = {json.dumps(x)}" for key, x in self.change.items() if x is not None)
         return f"it passes{checks} if {self.subject} declared" + (f" ({keys})" if keys else "")

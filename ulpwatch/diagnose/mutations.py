@@ -18,9 +18,8 @@ from ulpwatch.diagnose.hypothesis import (
     least_squares_slope,
 )
 from ulpwatch.diagnose.wording import counted, format_number
-from ulpwatch.error_model.precision import OPERAND_FORMATS, rounding_error
+from ulpwatch.error_model.precision import OPERAND_FORMATS, round_to_format, rounding_error
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, FloatFormat, Tensors, is_complex, is_integer
-from ulpwatch.tensors.rounding import spacing
 from ulpwatch.tracing.function import TracedFunction
 from ulpwatch.tracing.steps import Kind, Run, Site, Step
 
@@ -554,5 +553,4 @@ def _rounded_below_maximum(values: Array) -> Array:
 
 
 def _truncated(form: FloatFormat, values: Array) -> Array:
-    step = spacing(values, form)
-    return np.where(np.isfinite(values), np.trunc(values / step) * step, values)
+    return round_to_format(values, form, np.trunc)

@@ -7,13 +7,12 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from ulpwatch.error_model.matrix_units import MatrixUnit
+from ulpwatch.tensors.convert import DLPACK_CPU, is_torch
 
 # `other` is any device that has no model of its own.
 Hardware = Literal["v100", "a100", "ada", "h100", "b200", "mi200", "mi300", "cpu", "other"]
 # What a unit multiplies. It also takes anything narrower.
 OperandKind = Literal["tf32", "bfloat16", "float16", "float8"]
-
-_DLPACK_CPU = 1
 
 
 def _units(sixteen: MatrixUnit, float8: MatrixUnit | None = None) -> dict[OperandKind, MatrixUnit]:
@@ -80,8 +79,8 @@ def hardware_of(*tensors: object) -> Hardware | None:
 
 def device_architecture(tensor: Any) -> str | None:
     """Such as "sm_90". It is empty if it is not known, and None for a tensor in host memory."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(tensor, torch.Tensor):
+    if is_torch(tensor):
+        torch = sys.modules["torch"]
         if tensor.device.type != "cuda":
             return None if tensor.device.type == "cpu" else ""
         if torch.version.hip:
@@ -92,7 +91,7 @@ def device_architecture(tensor: Any) -> str | None:
         device = next(iter(tensor.devices()))
         if device.platform == "cpu":
             return None
-    elif hasattr(tensor, "__dlpack_device__") and tensor.__dlpack_device__()[0] != _DLPACK_CPU:
+    elif hasattr(tensor, "__dlpack_device__") and tensor.__dlpack_device__()[0] != DLPACK_CPU:
         device = getattr(tensor, "device", None)
     else:
         return None

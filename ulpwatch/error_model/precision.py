@@ -1,7 +1,7 @@
 """The arithmetic that a kernel declares (`Precision`), and the errors that follow from it (`Arithmetic`)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal, Self
 
@@ -260,6 +260,12 @@ def rounding_error(values: Array, form: FloatFormat) -> Array:
     """The signed error of rounding each value to nearest, ignoring overflow."""
     step = spacing(values, form)
     return np.asarray(np.rint(values / step) * step - values)
+
+
+def round_to_format(values: Array, form: FloatFormat, way: Callable[[Array], Array]) -> Array:
+    """The values in this format, ignoring overflow. `way` rounds a number of steps, as `np.trunc` does."""
+    step = spacing(values, form)
+    return np.where(np.isfinite(values), way(values / step) * step, values)
 
 
 def rint_away(values: Array) -> Array:

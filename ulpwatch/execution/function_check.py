@@ -190,7 +190,7 @@ def _worth_trying(
         return named_in(first.message, offers)[:1]
     if first.cause in ("scaled", "offset"):
         # What a matrix unit cuts off a sum of one sign looks like either.
-        return [x for x in offers if x.kind in ("hardware", "promote_every")]
+        return [x for x in offers if x.changes_unit]
     # A kernel that stores all its values in 16 bits gives results that fit those.
     stored = [x for x in ("float16", "bfloat16") if _fits(output.actual, x)]
 
@@ -200,7 +200,7 @@ def _worth_trying(
         if offer.kind == "accumulate":
             loses_range = (offer.value, stored) == ("float16", ["bfloat16"])
             return has_sums and offer.value != "float32" and not loses_range
-        if offer.kind in ("hardware", "promote_every"):
+        if offer.changes_unit:
             return not stored or any(x.itemsize == 1 for x in inputs)
         return not stored and (offer.kind == "fast_math" or offer.value == "tf32")
 
@@ -209,7 +209,7 @@ def _worth_trying(
 
 def _with_offer(failure: Report, declaration: Declaration, declared: Report) -> Report | None:
     """The failure with a finding that offers the declaration, if its report under that bears it out."""
-    first, leans = failure.findings[0], declaration.kind in ("hardware", "promote_every")
+    first, leans = failure.findings[0], declaration.changes_unit
     if first.cause == "low_precision" and declared.passed:
         reason = first.message[0].lower() + first.message[1:-1]
     elif _is_typical(declared, leans):

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from ulpwatch.error_model.hardware import MATRIX_UNITS
-from ulpwatch.error_model.precision import Arithmetic, rint_away
+from ulpwatch.error_model.precision import Arithmetic, rint_away, round_to_format
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
 from ulpwatch.ops.base import BoundOp
@@ -21,7 +21,6 @@ from ulpwatch.tensors.dtypes import (
     FORMATS,
     Array,
     DType,
-    FloatFormat,
     Tensors,
     format_of,
     is_complex,
@@ -114,7 +113,7 @@ def unit_results(
     """Each result that the hardware can give for the dot products of these rows, and the way to get it."""
     zeros = np.zeros(len(a))
     for narrowing, way in _narrowings(arithmetic).items():
-        x, y = (_narrowed(x, form, way) for x, form in zip((a, b), arithmetic.operands, strict=True))
+        x, y = (round_to_format(x, form, way) for x, form in zip((a, b), arithmetic.operands, strict=True))
         for instruction, total in _sums(x, y, zeros, arithmetic):
             words = instruction + narrowing
             yield (words, total) if addend is None else (f"{words}, addend last", _added(total, addend))
@@ -149,11 +148,6 @@ def _widened_float8(a: Array, b: Array) -> Array:
 
 def _added(first: Array, second: Array) -> Array:
     return widen(round_to(first + second, DTYPES["float32"]))
-
-
-def _narrowed(values: Array, form: FloatFormat, way: Callable[[Array], Array]) -> Array:
-    step = spacing(values, form)
-    return np.where(np.isfinite(values), way(values / step) * step, values)
 
 
 def _narrowings(arithmetic: Arithmetic) -> dict[str, Callable[[Array], Array]]:

@@ -11,7 +11,7 @@ from ulpwatch.tensors.dtypes import DTYPES, Array, dtype_of, without_spare_bits
 from ulpwatch.tensors.layout import Layout
 from ulpwatch.tensors.packing import pack, require_one_per_byte, unpack
 
-_DLPACK_CPU = 1
+DLPACK_CPU = 1
 _DLPACK_UNSIGNED = 1
 # The DLPack type codes that NumPy refuses.
 _DLPACK_NAMES = {
@@ -147,7 +147,7 @@ def _from_dlpack(tensor: Any) -> Array:
     for method in _TORCH_PREPARATIONS:
         if hasattr(tensor, method):
             tensor = getattr(tensor, method)()
-    on_host = tensor.__dlpack_device__()[0] == _DLPACK_CPU
+    on_host = tensor.__dlpack_device__()[0] == DLPACK_CPU
     relabelled: Any = _Relabelled(tensor)
     array = np.from_dlpack(relabelled, device=None if on_host else "cpu")
     return array.view(DTYPES[relabelled.true_dtype]) if relabelled.true_dtype else array

@@ -8,12 +8,12 @@ from ulpwatch.diagnose.declarations import Declaration
 from ulpwatch.diagnose.op_causes.dots import DotFamily
 from ulpwatch.diagnose.op_causes.families import Family
 from ulpwatch.diagnose.op_slice import OpSlice
-from ulpwatch.error_model.precision import OPERAND_FORMATS, Arithmetic, rounding_error
+from ulpwatch.error_model.precision import OPERAND_FORMATS, Arithmetic, round_to_format, rounding_error
 from ulpwatch.ops.activations import Glu
 from ulpwatch.ops.attention import Attention
 from ulpwatch.ops.elementwise import Unary
 from ulpwatch.tensors.dtypes import DTYPES, Array, widen
-from ulpwatch.tensors.rounding import round_to, spacing
+from ulpwatch.tensors.rounding import round_to
 from ulpwatch.tracing.function import TracedFunction
 
 # The usual numbers of parts in a split sum.
@@ -28,7 +28,7 @@ def emulate(
     """`arithmetic` already has the declaration applied."""
     if isinstance(family, DotFamily) and declaration.kind == "partials":
         yield from _split_sums(family, declaration.value)
-    elif isinstance(family, DotFamily) and declaration.kind in ("hardware", "promote_every", "inputs"):
+    elif isinstance(family, DotFamily) and (declaration.changes_unit or declaration.kind == "inputs"):
         yield from _matrix_unit(family, arithmetic)
     elif isinstance(op_slice.op, Attention) and "float8" in declaration.value:
         for weighted in op_slice.op.emulations(op_slice.wide, arithmetic, np.asarray):
@@ -51,12 +51,14 @@ def _split_sums(family: DotFamily, dtype: str) -> Emulations:
 
 
 def _matrix_unit(family: DotFamily, arithmetic: Arithmetic) -> Emulations:
-    elements, unit, sizes = family.op_slice.elements, arithmetic.truncating_unit, np.abs(family.terms)
+    if (unit := arithmetic.truncating_unit) is None:
+        return
+    elements, sizes = family.op_slice.elements, np.abs(family.terms)
     length = sizes.shape[1]
     # Simulating is slow, so first see whether the errors are small enough.
     relative = 16 * arithmetic.truncation_error(length + 32) + 2 * arithmetic.operand_error
     most = relative * sizes.sum(1) * np.abs(family.gain) + elements.allowance
-    if unit is None or np.mean(elements.block.error <= most) < 0.9:
+    if np.mean(elements.block.error <= most) < 0.9:
         return
     a, b = family.op_slice.wide["a"][:, 0], family.op_slice.wide["b"][:, :, 0]
     stored, forms = np.abs(a * b), arithmetic.operands
@@ -83,8 +85,7 @@ def _as_multiplied(a: Array, b: Array, arithmetic: Arithmetic) -> tuple[Array, A
         return a, b
     if arithmetic.passes == 1:
         return a + rounding_error(a, arithmetic.operands[0]), b + rounding_error(b, arithmetic.operands[-1])
-    steps = [spacing(x, OPERAND_FORMATS["tf32"]) for x in (a, b)]
-    high_a, high_b = (np.trunc(x / step) * step for x, step in zip((a, b), steps, strict=True))
+    high_a, high_b = (round_to_format(x, OPERAND_FORMATS["tf32"], np.trunc) for x in (a, b))
 
     def in_turn(*parts: Array) -> Array:
         padded = (np.pad(x, ((0, 0), (0, -x.shape[1] % 8))).reshape(len(x), -1, 8) for x in parts)

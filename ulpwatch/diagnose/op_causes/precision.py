@@ -131,7 +131,7 @@ class PrecisionAnalysis:
     def cut_by_unit(self) -> Finding | None:
         """A finding if what looks like a factor or an offset is what a matrix unit cuts off."""
         for declaration, in_order in self._emulations:
-            truncates = declaration.kind in ("hardware", "promote_every") or declaration.value == "3xtf32"
+            truncates = declaration.changes_unit or declaration.value == "3xtf32"
             is_like = truncates and self._plausibility.is_cut_off(in_order.prediction)
             if is_like and (report := self._passing(declaration)):
                 return self._finding(declaration, report, ": the errors have the sign and size of that")
