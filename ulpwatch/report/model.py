@@ -74,11 +74,28 @@ class Caveat:
     message: str
 
 
+@dataclass(frozen=True)
+class Layer:
+    """Where a part of a model's report comes from: one call of a module, or its backward pass."""
+
+    module: str
+    # The module's class.
+    type: str
+    # How many of the model's other parts enclose it.
+    depth: int
+    # Which of its tensors the part's figures describe, as in "the output" or "the input of mlp.fc2".
+    tensor: str
+    backward: bool = False
+    # RMS errors, relative to the reference's RMS: that tensor's own, and the error built up in the output.
+    own_error: float | None = None
+    accumulated_error: float | None = None
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Report:
     """The result of a comparison. It is true only if it passed.
 
-    Its public members are `passed`, `status`, `to_dict()` and `summary()`.
+    Its public members are `passed`, `status`, `first_failure`, `to_dict()` and `summary()`.
     """
 
     shape: Shape
@@ -97,11 +114,12 @@ class Report:
     shrunk: Json | None = None
     sampling: Json | None = None
     listing: Json | None = None
-    # In a graph: this node's output against the reference of the whole graph up to it.
+    # In a graph or a model: this output against the reference of everything up to it.
     accumulated: Stats | None = None
     parts: dict[str, "Report"] = field(default_factory=dict)
     # The part whose figures the report repeats, if it has no output of its own.
     shows: str | None = None
+    layer: Layer | None = None
 
     @classmethod
     def gathered(cls, members: Mapping[str, "Report"]) -> "Report":
@@ -135,6 +153,11 @@ class Report:
     def failed(self) -> bool:
         part_failed = any(part.failed for part in self.parts.values())
         return not all(check.passed for check in self.checks) or part_failed or self.has_stray_write
+
+    @property
+    def first_failure(self) -> str | None:
+        """In a model's report, the first module whose own code is wrong."""
+        return next((part.layer.module for part in self.parts.values() if part.layer and part.failed), None)
 
     @property
     def has_stray_write(self) -> bool:
@@ -172,6 +195,8 @@ class Report:
                 "listing": self.listing,
                 "accumulated": self.accumulated and self.accumulated.to_dict(),
                 "shows": self.shows,
+                "layer": self.layer and vars(self.layer),
+                "first_failure": self.first_failure,
             }
         )
         report["parts"] = {name: part.to_dict() for name, part in self.parts.items()}

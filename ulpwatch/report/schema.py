@@ -173,6 +173,16 @@ class ListingIn(Model):
     omitted: Count
 
 
+class LayerIn(Model):
+    module: Label
+    type: Label
+    depth: Count
+    tensor: Label
+    backward: StrictBool = False
+    own_error: Magnitude | None = None
+    accumulated_error: Magnitude | None = None
+
+
 class ReportIn(Model):
     """A report in the form that `Report.to_dict()` gives."""
 
@@ -198,6 +208,8 @@ class ReportIn(Model):
     listing: ListingIn | None = None
     accumulated: StatsIn | None = None
     shows: Label | None = None
+    layer: LayerIn | None = None
+    first_failure: Label | None = None
     parts: dict[Label, "ReportIn"] = Field(default_factory=dict)
 
     @model_validator(mode="after")
