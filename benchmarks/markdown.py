@@ -1,8 +1,17 @@
 """Tables, as the docs show them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+
+
+def _line(cells: Sequence[object]) -> str:
+    return "| " + " | ".join(map(str, cells)) + " |"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+    return "\n".join(map(_line, [header, ["---"] * len(header), *rows]))
+
+
+def print_table(header: Sequence[str]) -> Callable[[Sequence[object]], None]:
+    """Prints the header now, and returns a function that prints a row."""
+    print(table(header, []), flush=True)
+    return lambda cells: print(_line(cells), flush=True)
