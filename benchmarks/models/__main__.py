@@ -49,8 +49,8 @@ def _correct(ports: Sequence[correct.CorrectPort], options: argparse.Namespace) 
             mistakes.append((port.name, verdict))
     print(
         f"\nPassed: {len(ports) - len(mistakes)} of {len(ports)}. `assert_close` has its default tolerance "
-        "for the port's dtype, and compares forward passes only. The final error is the last compared layer's "
-        "RMS error over its RMS.\n"
+        "for the port's dtype, and compares forward passes only. The final error is the last compared "
+        "layer's RMS error over its RMS.\n"
     )
     _explain(mistakes, options)
 

@@ -1,14 +1,13 @@
 """The correct ports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
 from torch import nn
 
-from benchmarks.models.onnx_runtime import onnx_dumps
 from benchmarks.models.outputs import record, rejected_by_assert_close, rms
-from benchmarks.models.port import Setup, Verdict, judge
+from benchmarks.models.port import Setup, Verdict, judge, layer_outputs
 from benchmarks.models.pretrained import HUB_NAMES, converted
 
 
@@ -50,17 +49,12 @@ class CorrectPort:
         inputs = setup.inputs(port.to(setup.dtype), seed)
         verdict = judge(setup.form, port, inputs, reference)
 
-        if setup.form == "onnx":
-            actual = onnx_dumps(port, inputs)
-        else:
-            actual = record(port, inputs, compiled=setup.form == "compiled")
+        actual = layer_outputs(setup.form, port, inputs)
         if self.folded:
             # A folded convolution has no counterpart, and nobody would compare it.
             modules = dict(port.named_modules())
             actual = {name: x for name, x in actual.items() if not isinstance(modules[name], nn.Conv2d)}
-        expected = record(
-            reference, Setup(setup.model, torch.float32, usage=setup.usage).inputs(reference, seed)
-        )
+        expected = record(reference, replace(setup, dtype=torch.float32).inputs(reference, seed))
         last = next(reversed(actual))
         error = rms(actual[last] - expected[last]) / rms(expected[last])
         return Result(verdict, len(actual), rejected_by_assert_close(actual, expected), error)

@@ -15,7 +15,7 @@ from torch import nn
 import ulpwatch
 from benchmarks.models import pretrained
 from benchmarks.models.onnx_runtime import onnx_dumps
-from benchmarks.models.outputs import call, record
+from benchmarks.models.outputs import Dumps, call, record
 from benchmarks.models.pretrained import Inputs
 
 Form = Literal[
@@ -69,6 +69,15 @@ class Verdict:
     message: str = ""
 
 
+def layer_outputs(form: Form, port: nn.Module, inputs: Inputs) -> Dumps:
+    if form == "onnx":
+        return onnx_dumps(port, inputs)
+    dumps = record(port, inputs, compiled=form.startswith("compiled"))
+    if form == "dumps-blocks":
+        return {name: x for name, x in dumps.items() if re.fullmatch(r"(transformer\.)?(drop|h\.\d+)", name)}
+    return dumps
+
+
 def _handed_over(form: Form, port: nn.Module, inputs: Inputs, folder: Path) -> Any:
     if form in ("live", "backward"):
         return port
@@ -79,9 +88,7 @@ def _handed_over(form: Form, port: nn.Module, inputs: Inputs, folder: Path) -> A
             with torch.no_grad():
                 call(compiled, inputs)
         return compiled
-    dumps = onnx_dumps(port, inputs) if form == "onnx" else record(port, inputs)
-    if form == "dumps-blocks":
-        return {name: x for name, x in dumps.items() if re.fullmatch(r"(transformer\.)?(drop|h\.\d+)", name)}
+    dumps = layer_outputs(form, port, inputs)
     if form == "dumps-file":
         merged = {name: (x.flatten(0, 1) if x.ndim == 3 else x).contiguous() for name, x in dumps.items()}
         safetensors.torch.save_file(merged, folder / "dumps.safetensors")
