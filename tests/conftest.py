@@ -35,7 +35,9 @@ def pytest_collection_modifyitems(items):
 def need(present, reason):
     """A newcomer's machine may lack this. CI's may not."""
     if not present:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+        if os.environ.get("CI") == "true":
+            pytest.fail(reason)
+        pytest.skip(reason, allow_module_level=True)
 
 
 def oracle(module):

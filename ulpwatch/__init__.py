@@ -7,7 +7,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ulpwatch.api import assert_close, assert_kernel, assert_op, compare, verify, verify_kernel
+    from ulpwatch.api import (
+        assert_close,
+        assert_kernel,
+        assert_model,
+        assert_op,
+        compare,
+        verify,
+        verify_kernel,
+        verify_model,
+    )
     from ulpwatch.errors import InputError
     from ulpwatch.hook import CpuCompare
     from ulpwatch.report.model import Report
@@ -20,6 +29,7 @@ __all__ = [
     "Report",
     "assert_close",
     "assert_kernel",
+    "assert_model",
     "assert_op",
     "compare",
     "ggml",
@@ -29,6 +39,7 @@ __all__ = [
     "tosa",
     "verify",
     "verify_kernel",
+    "verify_model",
 ]
 
 # Imported on first use, so that `ulpwatch --help` and a kernel's process start without NumPy.
@@ -38,11 +49,13 @@ _MODULE_OF = {
     "Report": "report.model",
     "assert_close": "api",
     "assert_kernel": "api",
+    "assert_model": "api",
     "assert_op": "api",
     "compare": "api",
     "load": "tensors.files",
     "verify": "api",
     "verify_kernel": "api",
+    "verify_model": "api",
 }
 
 

@@ -1,8 +1,9 @@
-"""The public functions: `compare`, `verify` and `verify_kernel`, and the assertions built on them."""
+"""The public functions: `compare`, `verify`, `verify_kernel` and `verify_model`, and their assertions."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from ulpwatch.error_model.hardware import hardware_of
@@ -213,6 +214,52 @@ def verify_kernel(
     return announce(Comparison(combined_report(checked), parts, tensors, checks, op, declared_precision))
 
 
+def verify_model(
+    model: object,
+    inputs: object,
+    reference: object = None,
+    *,
+    names: Mapping[str, str] | None = None,
+    backward: bool = False,
+    precision: Mapping[str, Any] | None = None,
+) -> Report:
+    """Judges each module of a port on the inputs that it really got, against the reference's code in float64.
+
+    Args:
+        model: A PyTorch module. Or its dumps from any runtime: `{module name: its output}`, or the path of a
+            file or a folder of such tensors.
+        inputs: A tuple or a dict of the arguments of `forward`.
+        reference: The PyTorch module that is trusted. By default, the model's own code.
+        names: The reference's name for each module that the model calls otherwise. It renames children too.
+        backward: Whether to judge each module's gradients too, as a part `<module>.grad`.
+        precision: The arithmetic that the port declares, as for `verify`.
+
+    Returns:
+        The report. Its parts are the modules in the order in which they finished, and `first_failure` names
+        the first one whose own code is wrong.
+    """
+    return announce(
+        model_comparison(model, inputs, reference, names=names, backward=backward, precision=precision)
+    )
+
+
+def model_comparison(
+    model: object,
+    inputs: object,
+    reference: object = None,
+    *,
+    names: Mapping[str, str] | None = None,
+    backward: bool = False,
+    precision: Mapping[str, Any] | None = None,
+) -> Comparison:
+    if find_spec("torch") is None:
+        raise InputError("a model's reference is a PyTorch module, so this needs `pip install torch`")
+    from ulpwatch.models.check import check_model
+
+    checked = check_model(model, inputs, reference, names, backward, parse_precision(precision))
+    return Comparison(checked.report, checked.outputs, checked.inputs, None, None, checked.precision)
+
+
 def assert_close(
     actual: object,
     expected: object,
@@ -286,6 +333,21 @@ def assert_kernel(
     report = verify_kernel(
         kernel, reference, inputs, params, precision, checks, backward=backward, **selection
     )
+    return _raise_unless_passed(report)
+
+
+def assert_model(
+    model: object,
+    inputs: object,
+    reference: object = None,
+    *,
+    names: Mapping[str, str] | None = None,
+    backward: bool = False,
+    precision: Mapping[str, Any] | None = None,
+) -> Report:
+    """Like `verify_model`, but raises AssertionError with the report's summary unless it passes."""
+    __tracebackhide__ = True
+    report = verify_model(model, inputs, reference, names=names, backward=backward, precision=precision)
     return _raise_unless_passed(report)
 
 

@@ -41,6 +41,8 @@ class Hypothesis(NamedTuple):
     prediction: Array
     cost: float = 0.0
     yields_to: float | None = None
+    # In a model, the module's call whose step it changes.
+    scope: str = ""
 
 
 def likeliest(elements: Elements, hypotheses: Iterable[Hypothesis]) -> Hypothesis | None:

@@ -71,6 +71,7 @@ class _Mutation(NamedTuple):
     cost: float
     make_run: Callable[[], Run] = Run
     inputs: Tensors | None = None
+    scope: str = ""
 
 
 class _Constant(NamedTuple):
@@ -126,7 +127,8 @@ class _Survey(Run):
         if site in self._seen or not results or not results[0].size or is_complex(results[0].dtype):
             return results
         self._seen.add(site)
-        keys: list[object] = [site, (*site[:2], bool(site.gradient)), site[:2]]
+        expression = site.scope, site.line, site.columns
+        keys: list[object] = [site, (expression, bool(site.gradient)), expression]
         place = _place(step)
         for change in (*_changes(step, results[0], self._formats), *_eps_changes(step, eps)):
             for key in keys:
@@ -155,7 +157,9 @@ class MutationSearch:
             (x.words, *sites): (x, place, sites) for x, place, sites in reversed(survey.changes.values())
         }
         mutations = [
-            _Mutation(x.cause, f"{x.words}, {place}", x.cost, partial(_MutatedRun, sites))
+            _Mutation(
+                x.cause, f"{x.words}, {place}", x.cost, partial(_MutatedRun, sites), None, _scope(sites)
+            )
             for x, place, sites in reversed(distinct.values())
         ]
         for words in dict.fromkeys(x.words for x, *_ in survey.changes.values() if "tf32" in x.words):
@@ -192,7 +196,7 @@ class MutationSearch:
             for x in mutations:
                 prediction = self._predict(id(x), x.make_run(), x.inputs, name, elements)
                 if prediction is not None:
-                    yield _hypothesis(x.cause, x.clause, prediction, x.cost, elements)
+                    yield _hypothesis(x.cause, x.clause, prediction, x.cost, elements)._replace(scope=x.scope)
 
         # The likeliest mistakes come first, since a large function has time for only some.
         yield from mutated([x for x in self._mutations if x.cost <= 2])
@@ -248,7 +252,8 @@ class MutationSearch:
             rounded = float(f"{value:.{digits}g}")
             if rounded != constant.value and (prediction := predict(rounded)) is not None:
                 clause = f"{_in_place_of(rounded, constant.value)}, {constant.place}"
-                yield _hypothesis("formula", clause, prediction, FITTED_COST + 2 * (digits - 1), elements)
+                fitted = _hypothesis("formula", clause, prediction, FITTED_COST + 2 * (digits - 1), elements)
+                yield fitted._replace(scope=_scope(constant.uses))
 
 
 def _hypothesis(cause: str, words: str, prediction: Array, cost: float, elements: Elements) -> Hypothesis:
@@ -257,6 +262,10 @@ def _hypothesis(cause: str, words: str, prediction: Array, cost: float, elements
         clause = f"the output is the reference times {format_number(factor, 5)}, as it is with {words}"
         return Hypothesis("scaled", clause, prediction, cost)
     return Hypothesis(cause, f"the output matches the reference with {words}", prediction, cost)
+
+
+def _scope(sites: Collection[Site]) -> str:
+    return next(iter(sites)).scope
 
 
 def _factor(elements: Elements, prediction: Array) -> float | None:

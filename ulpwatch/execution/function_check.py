@@ -1,8 +1,9 @@
 """Checks all the outputs of a plan against a function, which gives their references in one go."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -20,11 +21,14 @@ from ulpwatch.execution.check import (
 from ulpwatch.function_reference import Estimates, FunctionReference
 from ulpwatch.guards import bit_patterns
 from ulpwatch.kernel_calls import UpstreamLayout, repeated
-from ulpwatch.plan import Plan
+from ulpwatch.plan import Operand, OutputPlan, Plan
 from ulpwatch.reference import Reference
 from ulpwatch.report.model import Finding, Report, Verdict
+from ulpwatch.rules import resolve_checks
 from ulpwatch.rules.auto import Auto
+from ulpwatch.rules.base import CheckContext
 from ulpwatch.rules.closeness import NoCheck
+from ulpwatch.scan.sampling import Selection
 from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Tensors, widen
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tensors.rounding import round_to
@@ -107,6 +111,17 @@ def check_function(
             if report is not None:
                 checked[name], wanted[name] = checked[name]._replace(report=report), []
     return checked
+
+
+def function_plan(
+    actuals: Tensors, checks: Sequence[Mapping[str, Any]] | None = None, selection: Selection | None = None
+) -> Plan:
+    outputs = {}
+    for name, actual in actuals.items():
+        operand = Operand.of(actual)
+        rules = resolve_checks(checks, CheckContext(operand.type.dtype, traced=True))
+        outputs[name] = OutputPlan(operand, None, rules)
+    return Plan(inputs={}, outputs=outputs, selection=selection or Selection())
 
 
 def derives_tolerance(plan: Plan) -> bool:

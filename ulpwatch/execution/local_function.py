@@ -16,6 +16,7 @@ from ulpwatch.execution.check import CheckedOutputs
 from ulpwatch.execution.function_check import (
     check_function,
     check_upstream_layouts,
+    function_plan,
     same_bits,
     without_verdict,
 )
@@ -31,10 +32,7 @@ from ulpwatch.kernel_calls import (
     upstream_gradient,
     with_backward,
 )
-from ulpwatch.plan import Operand, OutputPlan, Plan
 from ulpwatch.report.model import Finding
-from ulpwatch.rules import resolve_checks
-from ulpwatch.rules.base import CheckContext
 from ulpwatch.scan.judge import check_comparable
 from ulpwatch.scan.sampling import Selection
 from ulpwatch.tensors.convert import as_array, as_field_array, as_torch, is_torch
@@ -139,7 +137,7 @@ class FunctionCheck:
             function = self._traced(call.upstream)
         except UnmodelledError as error:
             actuals = call.outputs or call.changed
-            return without_verdict(self._plan(actuals), actuals, str(error))
+            return without_verdict(function_plan(actuals, self.checks, self.selection), actuals, str(error))
         returned = [name for name in function.outputs if not name.startswith(_AFTER)]
         _require_same_names(call.outputs, returned)
         inputs = self.arguments.arrays
@@ -157,7 +155,7 @@ class FunctionCheck:
                     TensorType.of(actual), TensorType.of(function.outputs[name]), "the reference"
                 )
         checked = check_function(
-            self._plan(actuals),
+            function_plan(actuals, self.checks, self.selection),
             LocalReference(function, upstream),
             actuals,
             self.precision.on(call.hardware),
@@ -174,14 +172,6 @@ class FunctionCheck:
             )
             checked = _with_warning(checked, "detached", message)
         return with_modified_inputs(checked, [name for name in call.changed if name not in updated])
-
-    def _plan(self, actuals: Tensors) -> Plan:
-        outputs = {}
-        for name, actual in actuals.items():
-            operand = Operand.of(actual)
-            rules = resolve_checks(self.checks, CheckContext(operand.type.dtype, traced=True))
-            outputs[name] = OutputPlan(operand, None, rules)
-        return Plan(inputs={}, outputs=outputs, selection=self.selection)
 
     def _traced(self, upstream: Tensors) -> TracedFunction:
         """In the inputs' own framework, unless the reference is written in the other one."""

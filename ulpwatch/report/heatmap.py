@@ -26,6 +26,12 @@ class Heatmap:
     cell_shape: tuple[int, int]
     cells: Array
 
+    def coarsened(self, most_cells: int) -> "Heatmap":
+        """With at most this many cells to a side."""
+        rows, columns = (cell_extent(length, most_cells) for length in self.cells.shape)
+        cell_shape = self.cell_shape[0] * rows, self.cell_shape[1] * columns
+        return Heatmap(self.metric, cell_shape, max_pool(self.cells, (rows, columns), maximum=np.fmax))
+
     def to_dict(self) -> Json:
         return {"metric": self.metric, "shape": self.cells.shape, "cell_shape": self.cell_shape}
 

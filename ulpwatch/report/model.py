@@ -225,11 +225,11 @@ def _part_warnings(parts: Mapping[str, Report]) -> Iterator[Caveat]:
             names.setdefault(warning.code, {}).setdefault(warning.message, []).append(name)
     for code, by_message in names.items():
         for message, where in list(by_message.items())[:_PARTS_NAMED]:
-            yield Caveat(code, f"In {_join_names(where)}: {message}")
+            yield Caveat(code, f"In {join_names(where)}: {message}")
         if others := [name for where in list(by_message.values())[_PARTS_NAMED:] for name in where]:
-            yield Caveat(code, f"The warning `{code}` also applies to {_join_names(others)}.")
+            yield Caveat(code, f"The warning `{code}` also applies to {join_names(others)}.")
 
 
-def _join_names(names: list[str]) -> str:
+def join_names(names: list[str]) -> str:
     more = f" and {len(names) - _PARTS_NAMED:,} more" if len(names) > _PARTS_NAMED else ""
     return ", ".join(names[:_PARTS_NAMED]) + more

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from ulpwatch.jsonable import Json, jsonable
 
 _MISMATCHES_SHOWN = 5
+_FAILURES_SHOWN = 4
 _RATIO_RULES = ("auto", "allclose", "almost_equal")
 # Enough to tell any two values of the dtype apart.
 _DIGITS = {"float64": 17, "complex128": 17, "float32": 9, "complex64": 9}
@@ -22,6 +23,9 @@ def headline(report: Json) -> str:
         return _why_unchecked(report)
     if report["shows"] is not None:
         failed = _failed_parts(report)
+        if failed and (layer := report["parts"][failed[0]].get("layer")):
+            where = f"the backward pass of {layer['module']}" if layer["backward"] else failed[0]
+            return f"The first wrong module is {where} ({layer['type']}), in {layer['tensor']}: {headline(report['parts'][failed[0]])}"
         if not failed:
             return f"None of the {len(report['parts'])} parts fails."
         first = headline(report["parts"][failed[0]])
@@ -175,6 +179,8 @@ def _describe_checks(report: Json) -> str:
 
 
 def _summary_lines(report: Json) -> list[str]:
+    if any(part.get("layer") for part in report["parts"].values()):
+        return _model_lines(report)
     further = failed_further_output(report)
     lines = [headline(report)] if further or report["shows"] is not None else _own_lines(report)
     if report["shrunk"]:
@@ -184,6 +190,25 @@ def _summary_lines(report: Json) -> list[str]:
         lines += [f"{name}: {first}", *(f"  {line}" for line in rest)]
     if further:
         lines.append(f"main output: {_describe_checks(report)}")
+    return lines
+
+
+def _model_lines(report: Json) -> list[str]:
+    """A model has hundreds of parts, so only its first failure is described in full."""
+    parts, failed = report["parts"], _failed_parts(report)
+    passed = sum(part["status"] == "passed" for part in parts.values())
+    lines = [headline(report)]
+    if failed:
+        lines += [f"  {line}" for line in _own_lines(parts[failed[0]]) if not lines[0].endswith(line)]
+    lines += [f"{name} fails too: {headline(parts[name])}" for name in failed[1:_FAILURES_SHOWN]]
+    if passed < len(parts):
+        lines.append(f"Of {len(parts):,} parts, {passed:,} passed and {len(failed):,} failed.")
+    forward = [x["layer"] for x in parts.values() if x["layer"] and not x["layer"]["backward"]]
+    if forward and forward[-1]["accumulated_error"] is not None:
+        error = figure(forward[-1]["accumulated_error"], 2)
+        lines.append(
+            f"The relative error that has built up in the output of {forward[-1]['module']} is {error}."
+        )
     return lines
 
 

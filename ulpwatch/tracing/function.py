@@ -86,7 +86,8 @@ class TracedFunction:
     """Calls the function once, exactly. Whatever it raises is passed on.
 
     `framework` is "torch", "numpy", or "numpy64" for arrays whose `dtype` is float64. The inputs named in
-    `requires_grad` start as leaves of autograd. `source` is the user's own callable, for messages.
+    `requires_grad` start as leaves of autograd. `source` is the user's own callable, for messages. A kernel
+    may have had the inputs named in `inexact` before they were rounded.
     """
 
     def __init__(
@@ -96,15 +97,19 @@ class TracedFunction:
         framework: str,
         requires_grad: Collection[str] = (),
         source: object = None,
+        inexact: Collection[str] = (),
     ) -> None:
-        self.inputs = inputs
+        self.inputs, self._inexact = inputs, inexact
         self._function, self._framework, self._requires_grad = function, framework, requires_grad
         self._source = source
         self._exact, self._is_reproducible, self._refusal = _ExactRun(), False, ""
         self.outputs = {name: value.data for name, value in self.evaluate(self._exact).items()}
 
     def evaluate(self, run: Run, inputs: Tensors | None = None) -> dict[str, Value]:
-        values = {name: run.enter(Value.of_input(x)) for name, x in (inputs or self.inputs).items()}
+        values = {
+            name: run.enter(Value.of_input(x, name in self._inexact))
+            for name, x in (inputs or self.inputs).items()
+        }
         with np.errstate(all="ignore"):
             if self._framework != "torch":
                 return numpy_tensors.evaluate(self._function, values, run, self._framework == "numpy")

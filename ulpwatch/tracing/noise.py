@@ -78,6 +78,9 @@ class NoisyRun(Run):
             return value
         if self._flushes:
             value.data[np.abs(value.data) < FORMATS[value.nominal].smallest_normal] = 0
+        if value.inexact:
+            unit = _ROUNDING_DEVIATION * FORMATS[value.nominal].unit_roundoff
+            value.data[...] = self._scattered(value.data, unit * np.abs(value.data))
         if self._baseline.opaque:
             value.data[...] = self._opaque_operand(value, self._baseline.longest_axis)
         return value

@@ -3,6 +3,7 @@
 import linecache
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import lru_cache
@@ -17,6 +18,8 @@ from ulpwatch.tensors.dtypes import FORMATS, Array, DType, is_integer, part_dtyp
 FLOAT64 = np.dtype(np.float64)
 _LIBRARIES = ("ulpwatch", "numpy", "torch", "contextlib", "functools")
 _LONGEST_QUOTE = 100
+# A traced function may set this, for the `scope` of its steps' sites.
+SCOPE = ContextVar("scope", default="")
 
 
 class Kind(Enum):
@@ -74,6 +77,8 @@ class Site(NamedTuple):
     gradient: str
     # Counts the steps into which the expression is broken.
     ordinal: int
+    # The module's call that it belongs to, in a model. Layers share their lines.
+    scope: str = ""
 
 
 class SumOrigin(NamedTuple):
@@ -98,6 +103,8 @@ class Value:
     from_sum: SumOrigin | None = None
     # A narrower dtype that it was widened from, and since only moved or, if that is float8, scaled.
     widened_from: DType | None = None
+    # Whether it is an input of which a kernel may have had more digits, or another rounding.
+    inexact: bool = False
 
     @property
     def held_in(self) -> DType | None:
@@ -114,13 +121,13 @@ class Value:
         return not self.is_constant and not is_integer(self.data.dtype)
 
     @classmethod
-    def of_input(cls, tensor: Array) -> "Value":
+    def of_input(cls, tensor: Array, inexact: bool = False) -> "Value":
         """A float64 copy of a tensor that comes from outside the function."""
         if is_integer(tensor.dtype):
             return cls(np.array(tensor), raw=True)
         with np.errstate(invalid="ignore"):
             wide = tensor.astype(np.complex128 if tensor.dtype.kind == "c" else FLOAT64)
-        return cls(wide, part_dtype(tensor.dtype.newbyteorder("=")), raw=True)
+        return cls(wide, part_dtype(tensor.dtype.newbyteorder("=")), raw=True, inexact=inexact)
 
 
 class CpuRounding(NamedTuple):
@@ -174,6 +181,9 @@ class Run:
     def note_untraced(self, tensor: Array | None) -> None:
         """Called with a float tensor whose history is unknown, or with None where values leave the trace."""
 
+    def note_outside(self, tensor: object) -> None:
+        """Called with each PyTorch tensor that is no input, such as a weight, before its first use."""
+
     def note_random(self, name: str, state: bytes) -> None:
         """Called with the state of the generator, before a random op."""
 
@@ -201,9 +211,9 @@ class Run:
     def _next_site(self) -> Site:
         frame, node = _user_frame(), self.gradient_of()
         line, columns = _place(frame) if frame else self._places.get(node[1] if node else -1, (None, ()))
-        here = line, columns, node
+        here = line, columns, node, SCOPE.get()
         self._ordinal, self._last = self._ordinal + 1 if here == self._last else 0, here
-        return Site(line, columns, node[0] if node and not frame else "", self._ordinal)
+        return Site(line, columns, node[0] if node and not frame else "", self._ordinal, here[-1])
 
 
 def widest(dtypes: Iterable[DType]) -> DType | None:

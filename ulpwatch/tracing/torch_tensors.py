@@ -102,7 +102,7 @@ def evaluate(
 ) -> dict[str, Value]:
     tracer = _Tracer(run)
     run.gradient_of = _current_node
-    with _plain_ops():
+    with plain_ops():
         tensors = {name: tracer.given(x).requires_grad_(name in requires_grad) for name, x in inputs.items()}
         with tracer.keeping_gradients(), tracer:
             try:
@@ -119,7 +119,7 @@ def evaluate(
 
 
 @contextmanager
-def _plain_ops() -> Iterator[None]:
+def plain_ops() -> Iterator[None]:
     """Turns off what would hide a function's steps: compilation, and fused ops that take no float64."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
@@ -232,6 +232,7 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         if isinstance(tensor, TracedTensor) and tensor.run is self._run:
             return tensor
         if id(tensor) not in self._outside:
+            self._run.note_outside(tensor)
             if tensor.dtype not in _OURS or tensor.layout != torch.strided or tensor.is_nested:
                 raise UnmodelledError(f"The reference uses a {tensor.layout} tensor of {tensor.dtype}.")
             self._outside[id(tensor)] = tensor, tensor.grad if tensor.is_leaf else None, self._copied(tensor)

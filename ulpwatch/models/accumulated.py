@@ -1,0 +1,117 @@
+"""The error that has built up: each of the port's outputs against a float64 run of the whole reference."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from ulpwatch.models.calls import Call, Slot, run_reference
+from ulpwatch.models.live import MASKED_BELOW, Inputs
+from ulpwatch.models.modules import leaves
+from ulpwatch.models.recording import Stored
+from ulpwatch.models.verdicts import relative_error
+from ulpwatch.models.weights import Weight, installed
+from ulpwatch.report.stats import Stats
+from ulpwatch.rules.closeness import NoCheck
+from ulpwatch.scan.judge import judge
+from ulpwatch.tensors.convert import as_array
+from ulpwatch.tensors.dtypes import Array, widen
+
+# A second run of a correct port may be this much further from the reference than the first, by chance.
+_RERUN_MARGIN = 2
+
+
+class Accumulated(NamedTuple):
+    port: Stored
+    stats: Stats
+    error: float | None
+    # The reference's values, if the port has NaN or infinity where they are finite.
+    overflowed: Array | None
+
+
+@dataclass
+class FreeRun:
+    """`unobserved` has the port's outputs from its run without hooks, by their paths."""
+
+    root: Call
+    unobserved: dict[str, Stored]
+    errors: dict[Call, Accumulated] = field(default_factory=dict)
+    # Those of them that are further from the reference than the ones that were checked module by module.
+    worse: dict[Slot, Stored] = field(default_factory=dict)
+
+    def run(self, inputs: Inputs, weights: list[Weight]) -> None:
+        self._calls = {(x.module, x.number): x for x in self.root.finished()}
+        self._counts: Counter[Module] = Counter()
+        self._has_overflow = False
+        outputs = {x: self.unobserved.get(x.port_path) for x in self.root.outputs.values() if x.port}
+        self.worse = {
+            slot: x for slot, x in outputs.items() if x and x is not slot.port and x.shape == slot.shape
+        }
+        # Parameters are widened as they are used, so that no copy of the whole model is held.
+        buffers = {
+            x: _widened(x.tensor if x.is_state else x.holder[x.key]).clone()
+            for x in weights
+            if not x.is_parameter
+        }
+        with installed(buffers):
+            run_reference(self.root.module, inputs, self._intercept, torch.float64)
+
+    def _intercept(self, module: Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        call = self._calls.get((module, self._counts[module]))
+        self._counts[module] += 1
+        with _InFloat64() if call is self.root else torch.no_grad():
+            output = run(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            tensors = leaves(output)
+            for path, slot in call.outputs.items() if call else ():
+                if slot.port and path in tensors and tensors[path].shape == slot.shape:
+                    self._measure(slot, slot.port, tensors[path])
+        return output
+
+    def _measure(self, slot: Slot, port: Stored, tensor: Tensor) -> None:
+        if slot is not slot.call.main_output and slot not in self.worse:
+            return
+        actual, expected = port.array(), as_array(tensor)
+        if slot in self.worse and _is_as_near(self.worse[slot].array(), actual, expected):
+            self.worse.pop(slot)
+        if slot is slot.call.main_output:
+            spoiled = (
+                np.isfinite(expected)
+                & ~np.isfinite(actual)
+                & ~((expected.real < MASKED_BELOW) & (actual.real < 0))
+            )
+            overflowed = None
+            if spoiled.any():
+                overflowed, self._has_overflow = np.zeros(0) if self._has_overflow else expected.copy(), True
+            stats = judge(actual, expected, [NoCheck()], {}).stats
+            self.errors[slot.call] = Accumulated(port, stats, relative_error(actual, expected), overflowed)
+
+
+def _is_as_near(other: Array, actual: Array, expected: Array) -> bool:
+    with np.errstate(all="ignore"):
+        first, second = (
+            np.abs(np.where(widen(x) == expected, 0, widen(x) - expected)) for x in (actual, other)
+        )
+    return bool(
+        np.linalg.norm(second) <= _RERUN_MARGIN * np.linalg.norm(first)
+        and second.max(initial=0) <= 2 * _RERUN_MARGIN * first.max(initial=0)
+    )
+
+
+class _InFloat64(TorchFunctionMode):  # type: ignore[misc]
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), options: Any = None) -> Any:
+        args, options = tree_map_only(Tensor, _widened, (args, options or {}))
+        result = function(*args, **options)
+        return _widened(result) if isinstance(result, Tensor) else result
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """A cast to float8 is what the code means to compute, and stays."""
+    return tensor.double() if tensor.is_floating_point() and tensor.itemsize > 1 else tensor

@@ -1,0 +1,227 @@
+"""Reads a port's dumps: the outputs of its modules by name, from any runtime."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import Module
+
+from ulpwatch.error_model.hardware import hardware_of
+from ulpwatch.errors import InputError, MismatchError, unknown, within
+from ulpwatch.models.calls import run_reference
+from ulpwatch.models.live import Inputs
+from ulpwatch.models.modules import ROOT, joined, leaves, named_arguments, named_modules, plain_name
+from ulpwatch.models.recording import PortCall, Recording, Stored, TensorStore, renamed
+from ulpwatch.models.verdicts import relative_error
+from ulpwatch.report.model import join_names
+from ulpwatch.tensors.convert import as_array
+from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Shape, is_integer, widen
+from ulpwatch.tensors.file_formats.base import StatedType
+from ulpwatch.tensors.files import label_errors, open_file
+from ulpwatch.tensors.rounding import round_to
+
+Reader = Callable[[], Array]
+_SUFFIXES = (".npy", ".npz", ".safetensors", ".gguf", ".csv", ".tsv", ".txt", ".bin", ".raw")
+# Fewer values might all fit 16 bits by chance.
+_FEWEST_TO_INFER_DTYPE = 256
+
+
+class _Dump(NamedTuple):
+    label: str
+    # The call's number from 0, if the name gives one, and the rest of the name after the module's.
+    number: int | None
+    member: str
+    read: Reader
+
+
+class _Seen(NamedTuple):
+    """One of the reference's calls of a module that has dumps."""
+
+    inputs: dict[str, Shape]
+    outputs: dict[str, Shape]
+    # How far its first output is from the module's first dump.
+    distance: float
+
+
+def read_dumps(
+    source: object, inputs: Inputs, reference: Module, names: Mapping[str, str], store: TensorStore
+) -> Recording:
+    modules = named_modules(reference)
+    known = set(modules.values())
+    own_dtype = next((x.dtype for x in reference.parameters() if x.is_floating_point()), torch.float32)
+    widest = DTYPES[str(own_dtype).removeprefix("torch.")]
+    dumps: dict[str, list[_Dump]] = defaultdict(list)
+    strays, readers = [], dict(_readers(source, widest))
+    for label, read in readers.items():
+        if found := _parse_name(label, known, names):
+            dumps[found[0]].append(_Dump(label, *found[1:], read))
+        else:
+            strays.append(label)
+    seen = _survey(reference, inputs, dumps)
+    placed = {}
+    for name, own in dumps.items():
+        for dump in own:
+            if place := _place(dump, seen[name]):
+                if (key := (name, *place[:3])) in placed:
+                    raise InputError(
+                        f"the dumps {placed[key][0].label!r} and {dump.label!r} are of one tensor", "model"
+                    )
+                placed[key] = dump, place[3]
+            else:
+                strays.append(dump.label)
+    if all(is_input for _, _, is_input, _ in placed):
+        example = (
+            f" There is an {unknown('module', strays[0], [x for x in modules.values() if x]):.300}"
+            if strays
+            else ""
+        )
+        raise InputError(f"no dump is the output of one of the reference's modules.{example}", "model")
+    dtype, is_inferred = _computed_in([dump.read for dump, _ in placed.values()], widest)
+    calls: dict[str, list[PortCall | None]] = {
+        name: [PortCall({}) for _ in seen[name]] for name, *_ in placed
+    }
+    for (name, number, is_input, path), (dump, shape) in placed.items():
+        call = calls[name][number]
+        assert call
+        with within(f"the dump {dump.label!r}"):
+            (call.arguments if is_input else call.outputs)[path] = _fitted(
+                dump.read(), shape, dtype, is_inferred, store
+            )
+    recording = Recording(calls, getattr(torch, dtype.name), is_inexact=True, hardware=hardware_of(source))
+    if strays:
+        recording.warnings["unpaired"] = (
+            f"These dumps are of no tensor that the reference computes: {join_names(strays)}."
+        )
+    if is_inferred:
+        recording.warnings["dtype"] = (
+            f"Every dump holds {dtype.name} values, so the port is judged as one in {dtype.name}."
+        )
+    return recording
+
+
+def _readers(source: object, dtype: DType) -> Iterator[tuple[str, Reader]]:
+    """Each dump by its name. A file is read only when it is needed. Text and raw bytes are taken to be `dtype`."""
+    if isinstance(source, Mapping):
+        for name, value in source.items():
+            if not isinstance(name, str):
+                raise InputError(f"expected the names of modules as keys, got {name!r:.60}", "model")
+            yield from _members(name, value)
+        return
+    assert isinstance(source, str | os.PathLike)
+    path = Path(source)
+    files = sorted(x for x in path.iterdir() if x.suffix.lower() in _SUFFIXES) if path.is_dir() else [path]
+    for each in files:
+        with label_errors(str(each)):
+            count = each.stat().st_size // dtype.itemsize
+        is_raw = each.suffix.lower() in (".bin", ".raw")
+        file = open_file(
+            each, StatedType.parse(*((dtype.name, [count]) if is_raw else (None, None))), str(each)
+        )
+        # In a folder, a file of one tensor is named for its module, whatever it calls the tensor.
+        is_named = file.has_names and (
+            each is path or len(file.entries) > 1 or each.suffix.lower() == ".gguf"
+        )
+        for name in file.entries:
+            yield (name if is_named else each.stem), (file.pick(name) if file.has_names else file).read
+
+
+def _members(name: str, value: Any) -> Iterator[tuple[str, Reader]]:
+    if isinstance(value, Mapping | tuple) or (
+        isinstance(value, list) and any(hasattr(x, "shape") for x in value)
+    ):
+        for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _members(joined(name or ROOT, key), member)
+    elif hasattr(value, "shape") or isinstance(value, list | int | float | str):
+        with within(f"the dump {name!r}"):
+            as_array(value)
+        yield name, lambda: as_array(value)
+
+
+def _parse_name(label: str, known: set[str], names: Mapping[str, str]) -> tuple[str, int | None, str] | None:
+    """The module, the call's number and the member, for a name such as `h.0.attn #2.1`."""
+    match = re.fullmatch(r"(.*?)\s*#([1-9]\d*)(\..*)?", label := plain_name(label.strip()))
+    name, number = (match[1] + (match[3] or ""), int(match[2]) - 1) if match else (label, None)
+    parts = renamed(name, names)[0].removeprefix(ROOT).strip(".").split(".")
+    for length in range(len(parts), -1, -1):
+        if (module := ".".join(parts[:length])) in known:
+            return module, number, ".".join(parts[length:])
+    return None
+
+
+def _survey(reference: Module, inputs: Inputs, dumps: Mapping[str, list[_Dump]]) -> dict[str, list[_Seen]]:
+    names, seen = named_modules(reference), defaultdict[str, list[_Seen]](list)
+
+    def intercept(module: Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        taken = {path: tuple(x.shape) for path, x in leaves(named_arguments(module, args, kwargs)).items()}
+        output = run(*args, **kwargs)
+        if (name := names[module]) in dumps and (outputs := leaves(output)):
+            dump, own = dumps[name][0].read(), as_array(next(iter(outputs.values())))
+            distance = relative_error(dump.reshape(own.shape), own) if dump.size == own.size else np.inf
+            seen[name].append(
+                _Seen(taken, {path: tuple(x.shape) for path, x in outputs.items()}, distance or 0.0)
+            )
+        return output
+
+    run_reference(reference, inputs, intercept)
+    return seen
+
+
+def _place(dump: _Dump, calls: list[_Seen]) -> tuple[int, bool, str, Shape] | None:
+    """The call's number, whether the dump is of an input, and the tensor's path and shape."""
+    number, member = dump.number, dump.member
+    head, _, rest = member.partition(".")
+    if number is None and len(calls) > 1:
+        if head.isdigit() and member not in calls[0].outputs:
+            # A list with an entry for each call.
+            number, member = int(head), rest
+            head, _, rest = member.partition(".")
+        else:
+            # A hook that overwrites its entry leaves the last call's, and a file of numbered ones the first's.
+            number = min((0, len(calls) - 1), key=lambda x: calls[x].distance)
+    if (number := number or 0) >= len(calls):
+        return None
+    is_input = head == "input" and member not in calls[number].outputs
+    shapes = calls[number].inputs if is_input else calls[number].outputs
+    member = rest if is_input or (head == "output" and member not in shapes) else member
+    path = member if member in shapes else next(iter(shapes), None) if member in ("", "0") else None
+    return None if path is None else (number, is_input, path, shapes[path])
+
+
+def _computed_in(readers: list[Reader], widest: DType) -> tuple[DType, bool]:
+    """The port's dtype, and whether only the values show it. NumPy has no bfloat16, so dumps are often widened."""
+    dtypes, count = {widest}, 0
+    fitting = [x for x in (DTYPES["bfloat16"], DTYPES["float16"]) if x.itemsize < widest.itemsize]
+    for values in (read() for read in readers):
+        if not is_integer(values.dtype) and values.dtype.kind != "c" and values.dtype.itemsize > 1:
+            dtypes.add(values.dtype)
+            fitting = [x for x in fitting if _fits(values, x)]
+            count += np.count_nonzero(widen(values) % 1) if fitting else 0
+    narrowest = min(dtypes, key=lambda x: (x.itemsize, x == widest))
+    if fitting and narrowest.itemsize > 2 and count >= _FEWEST_TO_INFER_DTYPE:
+        return fitting[0], True
+    return narrowest, False
+
+
+def _fits(values: Array, dtype: DType) -> bool:
+    return np.array_equal(widen(round_to(widen(values), dtype)), widen(values), equal_nan=True)
+
+
+def _fitted(values: Array, shape: Shape, dtype: DType, narrows: bool, store: TensorStore) -> Stored:
+    """Runtimes drop and merge axes, and text has no dtype. Any other shape may hide a transposition."""
+    if values.shape != shape and not _merges(values.shape, shape):
+        raise MismatchError(f"its shape is {list(values.shape)}, but the reference's is {list(shape)}")
+    if not is_integer(values.dtype) and values.dtype.kind != "c" and values.dtype.itemsize > dtype.itemsize:
+        if narrows or values.dtype.itemsize == 8 or _fits(values, dtype):
+            values = round_to(widen(values), dtype)
+    return store.keep(values.reshape(shape))
+
+
+def _merges(first: Shape, second: Shape) -> bool:
+    """Whether one shape is the other with some neighbouring axes merged."""
+    coarse, fine = sorted(({1, *np.cumprod(x, dtype=int).tolist()} for x in (first, second)), key=len)
+    return coarse <= fine and int(np.prod(first)) == int(np.prod(second))

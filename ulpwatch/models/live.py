@@ -1,0 +1,293 @@
+"""Runs a live port, and records each call of its modules."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ulpwatch.error_model.hardware import hardware_of
+from ulpwatch.errors import InputError
+from ulpwatch.kernel_calls import upstream_gradient
+from ulpwatch.models.modules import (
+    SCALARS,
+    copied,
+    joined,
+    leaves,
+    map_leaves,
+    named_arguments,
+    named_modules,
+    plain_name,
+    replaced,
+    scalar_arguments,
+    state_restored,
+    uncompiled,
+)
+from ulpwatch.models.recording import PortCall, Recording, Stored, TensorStore, by_reference_name, renamed
+from ulpwatch.tensors.convert import as_torch
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+# Values below this stand for minus infinity. BERT's -10,000 is -9,984 in bfloat16.
+MASKED_BELOW = -9000.0
+
+
+def record(
+    model: Any, inputs: Inputs, names: Mapping[str, str], backward: bool, store: TensorStore
+) -> Recording:
+    """Runs the model twice, with and without hooks. It is left as it was found."""
+    modules = named_modules(model)
+    with state_restored(model), torch.no_grad():
+        args, kwargs = copied(inputs)
+        outputs = leaves(model(*args, **kwargs))
+        hardware, unobserved = hardware_of(outputs), store.keep_all(outputs)
+        del args, kwargs, outputs
+    is_compiled = _is_compiled(model)
+    recorder = _Recorder(store, _device_type(model, inputs), backward, within_modules=not is_compiled)
+    with (
+        state_restored(model) as changed,
+        torch.inference_mode(False),
+        torch.set_grad_enabled(backward),
+        _compiled_afresh() if is_compiled else ExitStack(),
+    ):
+        recorder.run(model, copied(inputs))
+    by_name = {name: module for module, name in modules.items()}
+    paired = {theirs: by_name[own] for theirs, own in by_reference_name(list(by_name), names).items()}
+    calls: dict[str, list[PortCall | None]] = {name: [*recorder.calls[x]] for name, x in paired.items()}
+    sizes: Counter[torch.dtype] = Counter()
+    for weight in (x for module in modules for x in module.parameters(recurse=False)):
+        sizes[weight.dtype] += weight.numel() if weight.is_floating_point() and weight.itemsize > 1 else 0
+    floats = [getattr(torch, x.dtype.name) for x in unobserved.values() if x.is_float]
+    recording = Recording(
+        {name: x for name, x in calls.items() if x} | {"": [recorder.root]},
+        next(iter([*(x for x, _ in (+sizes).most_common()), *floats]), torch.float32),
+        is_inexact=recorder.was_compiled,
+        hardware=hardware,
+        modules=paired,
+        state={renamed(name, names)[0] for name in changed},
+        unobserved=unobserved,
+    )
+    if backward and is_compiled:
+        recording.warnings["compiled"] = (
+            "A compiled backward pass shows no gradients between modules, so it is judged as a whole, with a "
+            "looser tolerance."
+        )
+    return recording
+
+
+class _Frame(NamedTuple):
+    """A call that has begun."""
+
+    call: PortCall
+    module: Any
+    # Undoes the call's views of its parameters.
+    undo: ExitStack[Any]
+    # Each argument whose gradient is watched, with the copy that the module got.
+    copies: list[tuple[Tensor, Tensor, int]]
+
+
+class _Recorder:
+    """For `backward`, each module gets its own copies of its tensors, so that their gradients are its own."""
+
+    def __init__(self, store: TensorStore, device: str, backward: bool, within_modules: bool) -> None:
+        self._store, self._device = store, device
+        self._backward, self._within_modules = backward, within_modules
+        self._frames: list[_Frame] = []
+        # What compiled hooks saw. They can only hand tensors out of their graph.
+        self._deferred: list[tuple[Any, ...]] = []
+        self._parameters: dict[Module, dict[str, Tensor]] = {}
+        self._leaves: list[Tensor] = []
+        self.calls: dict[Module, list[PortCall]] = defaultdict(list)
+        self.was_compiled = False
+        self.root = PortCall({})
+
+    def run(self, model: Any, inputs: Inputs) -> None:
+        root = uncompiled(model)
+        modules = named_modules(model)
+        if self._backward:
+            self._parameters = {
+                x: dict(x.named_parameters(recurse=False, remove_duplicate=False)) for x in modules
+            }
+            self._leaves = [x for own in self._parameters.values() for x in own.values() if x.requires_grad]
+        with ExitStack() as stack:
+            stack.callback(lambda: [frame.undo.close() for frame in reversed(self._frames)])
+            for module in (x for x in modules if x is not root and not isinstance(x, torch.jit.ScriptModule)):
+                stack.enter_context(
+                    module.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True)
+                )
+                stack.enter_context(module.register_forward_hook(self._after, with_kwargs=True))
+            args, kwargs = self._begin(root, *inputs, self._autocast(), self._backward)
+            output = model(*args, **kwargs)
+            self._catch_up()
+            self.root = self._frames[0].call
+            output = self._end(root, args, kwargs, output, self._backward)
+        if self._backward:
+            self._differentiate(output)
+
+    def _autocast(self) -> torch.dtype | None:
+        return torch.get_autocast_dtype(self._device) if torch.is_autocast_enabled(self._device) else None
+
+    def _before(self, module: Module, args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            self._deferred.append((True, module, _cloned(args), _cloned(kwargs), self._autocast()))
+            return None
+        return self._eagerly(self._begin, module, args, kwargs, self._autocast())
+
+    def _after(self, module: Module, args: Any, kwargs: Any, output: Any) -> Any:
+        if torch.compiler.is_compiling():
+            self._deferred.append((False, module, (), {}, _cloned(output)))
+            return None
+        return self._eagerly(self._end, module, args, kwargs, output)
+
+    def _eagerly(self, step: Any, *arguments: Any) -> Any:
+        self._catch_up()
+        return step(*arguments, self._backward and self._within_modules)
+
+    def _catch_up(self) -> None:
+        self.was_compiled |= bool(self._deferred)
+        while self._deferred:
+            begins, *arguments = self._deferred.pop(0)
+            (self._begin if begins else self._end)(*arguments, False)  # type: ignore[call-arg]
+
+    def _begin(self, module: Any, args: Any, kwargs: Any, autocast: Any, watches: bool) -> Inputs:
+        arguments = named_arguments(module, args, kwargs)
+        call = PortCall(
+            {},
+            self._store.keep_all(leaves(arguments)),
+            list(arguments),
+            scalar_arguments(module, arguments),
+            autocast=autocast,
+        )
+        frame = _Frame(call, module, ExitStack(), [])
+        is_root = not self._frames
+        if not is_root:
+            self._frames[-1].call.children.append(call)
+        self._frames.append(frame)
+        if not watches:
+            return args, kwargs
+        for leaf in _differentiated(arguments) if is_root else ():
+            self._leaves.append(leaf.requires_grad_())
+        watched = self._watched(arguments, call.argument_gradients, frame.copies)
+        self._watch_parameters(frame)
+        values = list(watched.values())
+        return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
+
+    def _end(self, module: Any, args: Any, kwargs: Any, output: Any, watches: bool) -> Any:
+        # The port may have caught an exception of a module that it called.
+        while (frame := self._frames.pop()).module is not module:
+            frame.undo.close()
+        frame.undo.close()
+        call = frame.call
+        call.outputs = self._store.keep_all(leaves(output))
+        call.after = self._store.keep_all(leaves(named_arguments(module, args, kwargs)))
+        buffers = module.named_buffers() if isinstance(module, Module) else ()
+        call.buffers = self._store.keep_all({plain_name(name): x for name, x in buffers})
+        self.calls[module].append(call)
+        if not watches:
+            return output
+        watched = self._watched(output, call.output_gradients, [])
+        for original, own, version in frame.copies:
+            if own._version != version and self._frames:
+                original.copy_(watched if own is output else own)
+                watched = original if own is output else watched
+        return watched
+
+    def _watched(
+        self, tensors: Any, gradients: dict[str, Stored | None], copies: list[tuple[Tensor, Tensor, int]]
+    ) -> Any:
+        """Copies of the tensors that autograd follows, whose gradients will be recorded."""
+
+        def watch(path: str, tensor: Tensor) -> Tensor:
+            if earlier := [own for original, own, _ in copies if original is tensor]:
+                return earlier[0]
+            if not (tensor.requires_grad and torch.is_grad_enabled()):
+                gradients.update({path: None} if tensor.is_floating_point() or tensor.is_complex() else {})
+                return tensor
+            own = tensor.clone()
+            gradients[path] = self._store.keep(torch.zeros_like(own))
+            own.register_hook(partial(self._keep_gradient, gradients, path))
+            copies.append((tensor, own, own._version))
+            return own
+
+        return map_leaves(tensors, watch, objects=False)
+
+    def _watch_parameters(self, frame: _Frame) -> None:
+        """Also those of its children, which a fused module uses without calling them."""
+        views: dict[int, Tensor] = {}
+        for module in named_modules(frame.module):
+            for name, parameter in self._parameters[module].items():
+                if parameter.requires_grad and id(parameter) not in views:
+                    view = views[id(parameter)] = parameter.view_as(parameter)
+                    if view.requires_grad:
+                        view.register_hook(
+                            partial(self._keep_gradient, frame.call.weight_gradients, id(parameter))
+                        )
+                if id(parameter) in views:
+                    frame.undo.enter_context(replaced(module._parameters, name, views[id(parameter)]))
+
+    def _keep_gradient(self, gradients: dict[Any, Any], key: object, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            gradients[key] = self._store.keep(gradient.to_dense())
+
+    def _differentiate(self, output: Any) -> None:
+        outputs = {path: x for path, x in leaves(output, objects=False).items() if x.requires_grad}
+        if not (outputs and self._leaves):
+            raise InputError("autograd cannot differentiate any output of the model", "backward")
+        upstream = [
+            as_torch(upstream_gradient(joined("out", path), tuple(x.shape), _dtype_name(x))).to(x.device)
+            for path, x in outputs.items()
+        ]
+        # Not `backward`, which would add to the parameters' own gradients.
+        unique = list({id(x): x for x in self._leaves}.values())
+        torch.autograd.grad(list(outputs.values()), unique, upstream, allow_unused=True)
+
+
+def _differentiated(arguments: Mapping[str, Any]) -> list[Tensor]:
+    """The floating-point inputs, apart from masks."""
+    floats = [x for x in leaves(arguments, objects=False).values() if x.is_floating_point()]
+    return [x for x in floats if not ((x == 0) | (x == 1) | (x < MASKED_BELOW)).all()]
+
+
+def _cloned(value: Any) -> Any:
+    """Copies of the tensors, by code that is simple enough to be compiled. Objects are left out."""
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if isinstance(value, list | tuple):
+        return [_cloned(member) for member in value]
+    if isinstance(value, dict):
+        return {key: _cloned(member) for key, member in value.items()}
+    return value if isinstance(value, SCALARS) else ...
+
+
+def _is_compiled(model: Any) -> bool:
+    modules = list(model.modules()) if isinstance(model, Module) else []
+    return any(
+        uncompiled(x) is not x
+        or getattr(x, "_compiled_call_impl", None)
+        or hasattr(x.forward, "_torchdynamo_orig_callable")
+        for x in modules
+        if type(x).forward is not Module.forward or uncompiled(x) is not x
+    )
+
+
+@contextmanager
+def _compiled_afresh() -> Iterator[None]:
+    """Code that was compiled earlier would ignore the hooks, and blocks that share code each need their own."""
+    torch.compiler.reset()
+    try:
+        with torch._dynamo.config.patch(recompile_limit=10_000, accumulated_recompile_limit=100_000):
+            yield
+    finally:
+        torch.compiler.reset()
+
+
+def _device_type(model: Any, inputs: Inputs) -> str:
+    tensors = [*(model.parameters() if isinstance(model, Module) else ()), *leaves(inputs).values()]
+    return next((x.device.type for x in tensors if x.device.type != "cpu"), "cpu")
+
+
+def _dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")

@@ -1,0 +1,103 @@
+"""Pairs the reference's parameters and buffers with the port's."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ulpwatch.models.modules import joined, named_modules, replaced, same_values
+from ulpwatch.models.recording import Recording
+
+
+@dataclass(eq=False)
+class Weight:
+    """A parameter or a buffer of the reference, under one of its names."""
+
+    name: str
+    module_name: str
+    # The module's `_parameters` or `_buffers`, and the key in it.
+    holder: dict[str, Any] = field(repr=False)
+    key: str
+    is_parameter: bool
+    # Whether the port's run changes it, as it does a cache. The port's values are then an input.
+    is_state: bool
+    # The reference's values in the port's dtype.
+    tensor: Tensor = field(repr=False)
+    # The port's own, if it has one of that shape and kind.
+    port: Tensor | None = field(repr=False)
+    differs: bool
+    # Whether the port's module is of another class, which may lay the same weights out in another way.
+    has_other_class: bool
+
+    @property
+    def is_inexact(self) -> bool:
+        """Whether the port may have rounded it in another way, or folded it into other weights."""
+        return self.port is None or self.differs
+
+
+def pair_weights(reference: Module, recording: Recording) -> list[Weight]:
+    weights = []
+    for module, module_name in named_modules(reference).items():
+        other = recording.modules.get(module_name)
+        for kind in ("_parameters", "_buffers"):
+            holder = getattr(module, kind)
+            for key, own in holder.items():
+                if own is None:
+                    continue
+                name, port = joined(module_name, key), getattr(other, key, None)
+                port = port if _is_alike(port, own) else None
+                tensor = own.detach().to(port.dtype if port is not None else _dtype_for(own, recording.dtype))
+                is_state = name in recording.state
+                differs = port is not None and not is_state and not _is_rounded(port, own)
+                tensor = tensor if port is None or differs else port.detach()
+                is_parameter, other_class = kind == "_parameters", type(other) is not type(module)
+                weights.append(
+                    Weight(
+                        name,
+                        module_name,
+                        holder,
+                        key,
+                        is_parameter,
+                        is_state,
+                        tensor,
+                        port,
+                        differs,
+                        other_class,
+                    )
+                )
+    return weights
+
+
+@contextmanager
+def installed(tensors: dict[Weight, Tensor]) -> Iterator[None]:
+    """The reference has these tensors as its weights, for a while."""
+    with ExitStack() as stack:
+        for weight, tensor in tensors.items():
+            stack.enter_context(replaced(weight.holder, weight.key, tensor))
+        yield
+
+
+def _is_alike(port: Any, own: Tensor) -> bool:
+    """A quantised or packed weight is not. Its module's output then decides."""
+    is_plain = type(port) in (Tensor, torch.nn.Parameter) and not port.is_quantized
+    return bool(
+        is_plain
+        and (port.shape, port.is_floating_point()) == (own.shape, own.is_floating_point())
+        and (port.itemsize > 1 or port.dtype == own.dtype or not own.is_floating_point())
+    )
+
+
+def _dtype_for(own: Tensor, dtype: torch.dtype) -> torch.dtype:
+    return dtype if own.is_floating_point() and own.itemsize > 1 else own.dtype
+
+
+def _is_rounded(port: Tensor, own: Tensor) -> bool:
+    """Whether either is the other, rounded to its dtype."""
+    own = own.detach().to(port.device)
+    if not own.is_floating_point() or port.dtype == own.dtype:
+        return port is own or same_values(port, own)
+    return same_values(port, own.to(port.dtype)) or same_values(port.to(own.dtype), own)
