@@ -1,7 +1,8 @@
-"""Child processes that cannot outlive their parent."""
+"""Child processes that cannot outlive their parent, and that start quickly."""
 
 import contextlib
 import ctypes
+import gc
 import os
 import signal
 import subprocess
@@ -69,6 +70,20 @@ def reaping_orphans() -> Iterator[None]:
         while time.monotonic() < deadline:
             if os.waitpid(-1, os.WNOHANG)[0] == 0:
                 time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def loading_for_good() -> Iterator[None]:
+    """For a process's large imports, a third of whose time would go to searching them for garbage.
+
+    No cycle that exists at the block's end is ever collected, so use it only as a process of ours starts.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def kernel_environment(folder: Path) -> dict[str, str]:

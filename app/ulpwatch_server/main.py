@@ -64,9 +64,20 @@ _PAGE_ROUTERS = (
 )
 
 
+class _App(AppWithSecurityHeaders):
+    def openapi(self) -> Json:
+        """Gives error responses their media type. FastAPI lists them all as application/json."""
+        document = super().openapi()
+        for methods in document["paths"].values():
+            for operation in methods.values():
+                refusal = operation["responses"]["4XX"]
+                refusal["content"] = {errors.MEDIA_TYPE: next(iter(refusal["content"].values()))}
+        return document
+
+
 def create_app(service: Service, listens_on: str = "127.0.0.1") -> FastAPI:
     """`listens_on` is the address that the server binds. It decides whether reading needs a sign-in."""
-    app = AppWithSecurityHeaders(title="ulpwatch", version=version("ulpwatch"), docs_url=None, redoc_url=None)
+    app = _App(title="ulpwatch", version=version("ulpwatch"), docs_url=None, redoc_url=None)
     app.state.service = service
     app.state.admin_token = admin_token(service.settings)
     app.state.exposure = Exposure.of(service.settings, listens_on)
@@ -82,16 +93,7 @@ def create_app(service: Service, listens_on: str = "127.0.0.1") -> FastAPI:
     app.add_api_route("/healthz", HealthCheck(service).report, include_in_schema=False)
     app.add_api_route("/metrics", metrics, include_in_schema=False)
     app.mount("/static", StaticFiles(packages=[("ulpwatch.templates", "static")]))
-    _label_problems(app)
     return app
-
-
-def _label_problems(app: FastAPI) -> None:
-    """Gives error responses their media type. FastAPI lists them all as application/json."""
-    for methods in app.openapi()["paths"].values():
-        for operation in methods.values():
-            content = operation["responses"]["4XX"]["content"]
-            operation["responses"]["4XX"]["content"] = {errors.MEDIA_TYPE: next(iter(content.values()))}
 
 
 def _reference_page(request: Request, base_url: BaseUrl) -> HTMLResponse:

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from ulpwatch.processes import loading_for_good
+
 DataOption = Annotated[
     Path | None,
     typer.Option(
@@ -37,7 +39,8 @@ def serve(
     no_sandbox: NoSandboxOption = False,
 ) -> None:
     """Start the API, the dashboard and a Celery worker."""
-    from ulpwatch_worker.serve import run_server, worker_options
+    with loading_for_good():
+        from ulpwatch_worker.serve import run_server, worker_options
 
     run_server(host, port, data, worker_options(workers, backends, labels, no_sandbox), demo)
 
@@ -50,13 +53,15 @@ def worker(
     no_sandbox: NoSandboxOption = False,
 ) -> None:
     """Start a worker for the database and broker of a server."""
-    from ulpwatch_worker.serve import run_worker, worker_options
+    with loading_for_good():
+        from ulpwatch_worker.serve import run_worker, worker_options
 
     run_worker(data, worker_options(workers, backends, labels, no_sandbox))
 
 
 def migrate(data: DataOption = None) -> None:
     """Create the database, or bring it up to this version. `serve` and `worker` do so too."""
-    from ulpwatch_worker.serve import run_migration
+    with loading_for_good():
+        from ulpwatch_worker.serve import run_migration
 
     run_migration(data)

@@ -12,7 +12,6 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from fsspec.core import split_protocol, strip_protocol
-from pydantic import TypeAdapter
 from sqlalchemy import make_url
 from sqlalchemy.exc import ArgumentError
 
@@ -26,9 +25,6 @@ from ulpwatch_server.auth.exposure import Exposure
 from ulpwatch_server.settings import Settings
 
 logger = logging.getLogger(__name__)
-
-# For handing the decision to the Celery worker's process.
-SANDBOX_JSON = TypeAdapter(Sandbox)
 
 _RISK = "a submitted kernel can do whatever this user can, such as read the database and the admin token"
 _NO_PROC = (

@@ -4,18 +4,21 @@ import sys
 import warnings
 from pathlib import Path
 
-from celery.exceptions import SecurityWarning
-from celery.signals import setup_logging
+from ulpwatch.processes import loading_for_good
 
-from ulpwatch.sandbox.policy import Sandbox
-from ulpwatch_server.broker import QUEUE_PREFIX, TASK_NAME
-from ulpwatch_server.logs import start_logging
-from ulpwatch_server.service import Service
-from ulpwatch_server.settings import Settings
-from ulpwatch_worker.isolation import SANDBOX_JSON
-from ulpwatch_worker.queue import STOPPING_FILE
-from ulpwatch_worker.tasks import Slot
-from ulpwatch_worker.verifier import VerifierProcess
+with loading_for_good():
+    from celery.exceptions import SecurityWarning
+    from celery.signals import setup_logging
+    from pydantic import TypeAdapter
+
+    from ulpwatch.sandbox.policy import Sandbox
+    from ulpwatch_server.broker import QUEUE_PREFIX, TASK_NAME
+    from ulpwatch_server.logs import start_logging
+    from ulpwatch_server.service import Service
+    from ulpwatch_server.settings import Settings
+    from ulpwatch_worker.queue import STOPPING_FILE
+    from ulpwatch_worker.tasks import Slot
+    from ulpwatch_worker.verifier import VerifierProcess
 
 
 def main(name: str, slots: int, builds: Path, sandbox: Sandbox, queues: list[str]) -> None:
@@ -54,6 +57,6 @@ if __name__ == "__main__":
         sys.argv[1],
         int(sys.argv[2]),
         Path(sys.argv[3]),
-        SANDBOX_JSON.validate_json(sys.argv[4]),
+        TypeAdapter(Sandbox).validate_json(sys.argv[4]),
         sys.argv[5:],
     )

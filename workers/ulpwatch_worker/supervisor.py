@@ -18,6 +18,7 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
+from pydantic import TypeAdapter
 from sqlalchemy import select
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -31,7 +32,6 @@ from ulpwatch_server.monitoring.totals import fold_totals
 from ulpwatch_server.retention.pruning import Retention
 from ulpwatch_server.service import Service
 from ulpwatch_server.workers.queues import all_workers
-from ulpwatch_worker.isolation import SANDBOX_JSON
 from ulpwatch_worker.queue import STOPPING_FILE, release
 from ulpwatch_worker.sweeper import Sweeper
 
@@ -177,7 +177,7 @@ class _Pool:
             self._name,
             str(slots),
             str(self._builds),
-            SANDBOX_JSON.dump_json(sandbox).decode(),
+            TypeAdapter(Sandbox).dump_json(sandbox).decode(),
             *queues,
         ]
         # Celery announces its shutdown on stdout, which would bypass the log's format.
