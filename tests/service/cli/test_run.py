@@ -196,7 +196,9 @@ expected = {{ values = [1] }}
 """)
     options = [] if place == "here" else ["--server", server.url, "--data", server.data]
     options += ["--gate", "new"] if place == "gate" else []
-    code, results = run_json(tmp_path / "suite.toml", *options, "--junit", tmp_path / "junit.xml")
+    code, results = run_json(
+        tmp_path / "suite.toml", *options, "--junit", tmp_path / "junit.xml", cwd=tmp_path
+    )
     assert (code, results["zeros"]["status"], results["zeros"]["error"]) == (2, "unchecked", None)
     assert ElementTree.parse(tmp_path / "junit.xml").getroot().get("errors") == "1"
     if place == "server":
