@@ -3,6 +3,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
+import ulpwatch
 from tests.conftest import need
 
 CAUSES = {
@@ -46,10 +47,18 @@ def test_the_corpus_is_large_and_covers_every_dtype_cause_and_length(torch):
 
 def test_the_detection_rates_hold(torch):
     from benchmarks.corpus import build
-    from benchmarks.judges import judge
+    from benchmarks.judges import AUTO, Judgement, judge
+
+    def by_default(sample):
+        problem = sample.problem
+        report = ulpwatch.verify(problem.op, problem.inputs, sample.actual, problem.params)
+        return Judgement(sample, report.to_dict(), {AUTO: report.passed})
 
     corpus = build(seed=101)
-    faulty, correct = ([judge(sample) for sample in samples] for samples in (corpus.faulty, corpus.correct))
+    faulty, correct = (list(map(by_default, samples)) for samples in (corpus.faulty, corpus.correct))
+    # The benchmark also asks other tools' rules, which takes as long again. Here they need only work.
+    for each in {(each.sample.problem.op, each.sample.problem.dtype): each for each in faulty}.values():
+        assert judge(each.sample).report == each.report
     assert [each.sample.name for each in correct if each.caught] == []
     assert sum(not each.caught for each in faulty) <= 2
     assert sum(each.named for each in faulty) >= 278
