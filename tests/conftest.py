@@ -1,3 +1,5 @@
+import ctypes
+import gc
 import importlib.util
 import os
 import shutil
@@ -23,6 +25,23 @@ settings.load_profile("seeded")
 
 # SQLite comes with the embedded broker, and PostgreSQL with Redis.
 STACKS = ("sqlite", "postgresql")
+
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def pytest_configure():
+    """Tunes this process only. Those that the tests start run as a user's would."""
+    # Each full collection walks PyTorch and thousands of tests, so there should be few.
+    gc.set_threshold(20_000)
+    # glibc would give each large temporary array back to the system, and fault its pages in again.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_TRIM_THRESHOLD, 2**28)
+        mallopt(M_MMAP_THRESHOLD, 2**25)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):
@@ -120,14 +139,21 @@ def server(request, stack):
 
 
 @pytest.fixture(scope="session")
-def browser():
+def chromium():
+    """The headless shell is the same engine without a window, which takes most of a second to open."""
+    names = "chromium-headless-shell", "chromium", "chromium-browser", "google-chrome"
+    program = next(filter(None, map(shutil.which, names)), None)
+    need(program, "the pages are tested in Chromium: install the package chromium-headless-shell")
+    return program
+
+
+@pytest.fixture(scope="session")
+def browser(chromium):
     from playwright.sync_api import sync_playwright
 
-    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    need(program, "the pages are tested in Chromium: install the package chromium")
     with sync_playwright() as playwright:
         flags = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-        yield playwright.chromium.launch(executable_path=program, args=flags)
+        yield playwright.chromium.launch(executable_path=chromium, args=flags)
 
 
 @pytest.fixture

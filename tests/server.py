@@ -22,10 +22,12 @@ ULPWATCH = str(Path(sys.executable).with_name("ulpwatch"))
 
 
 def wait_for(condition, what, timeout=120):
-    deadline = time.monotonic() + timeout
+    started = time.monotonic()
     while not (found := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
+        waited = time.monotonic() - started
+        assert waited < timeout, f"gave up waiting for {what}"
+        # Asking takes the processor from the work that is waited for, so a long wait asks less often.
+        time.sleep(min(0.03 + waited / 10, 0.25))
     return found
 
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from contextlib import closing, suppress
 from itertools import product
 from xml.etree import ElementTree
@@ -186,11 +185,12 @@ def test_a_huge_sweep_comes_in_parts_and_opens_on_its_failure(server, page):
 
 
 @pytest.mark.parametrize("cached", [True, False])
-def test_after_back_the_controls_agree_with_the_list(red, browser, cached):
-    # Playwright turns off the cache of whole pages that people's browsers have.
-    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])))
+def test_after_back_the_controls_agree_with_the_list(red, browser, chromium, cached):
+    # Playwright turns off the cache of whole pages that people's browsers have, and the shell leaves it off.
     own = browser.browser_type.launch(
-        executable_path=program, ignore_default_args=["--disable-back-forward-cache"] * cached
+        executable_path=chromium,
+        args=["--enable-bfcache"] * cached,
+        ignore_default_args=["--disable-back-forward-cache"] * cached,
     )
     with closing(own):
         page = own.new_page()
@@ -201,7 +201,7 @@ def test_after_back_the_controls_agree_with_the_list(red, browser, cached):
         page.get_by_label("Status").select_option("failed")
         page.get_by_role("button", name="Filter").click()
         page.wait_for_url("**status=failed*")
-        page.evaluate("history.back()")
+        page.evaluate("setTimeout(() => history.back())")
         state = """() => location.search === "?q=gemm" && document.readyState === "complete" && [
             ...["q", "status", "y"].map(name => document.querySelector(`label [name=${name}]`).value),
             Boolean(window.marker),

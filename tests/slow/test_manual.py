@@ -119,7 +119,9 @@ class Shell:
         self.saved_variables = folder / "variables"
         self.url = None
         programs = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        self.variables = os.environ | {"PATH": programs, "no_proxy": "127.0.0.1"}
+        # A reader's pytest does not have these plugins of ours, which take seconds to load.
+        plugins = "-p no:schemathesis -p no:hypothesispytest -p no:anyio"
+        self.variables = os.environ | {"PATH": programs, "no_proxy": "127.0.0.1", "PYTEST_ADDOPTS": plugins}
 
     def use(self, server):
         self.url = server.url

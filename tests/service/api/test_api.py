@@ -34,7 +34,8 @@ def stored(server):
 @pytest.fixture
 def stores_nothing(server):
     for run in server.get("/runs", limit=500)["items"]:
-        server.results(run["id"])
+        if run["status"] in ("queued", "running"):
+            server.results(run["id"])
     before = stored(server)
     yield
     assert stored(server) == before
