@@ -15,6 +15,8 @@ MAX_CHECKS = 32
 MAX_REPEATS = 1000
 SHRINK_TIME_S = 60
 MAX_PARTS = 64
+# The parts of a report that was made elsewhere. A model has one for each call of a module.
+MAX_REPORTED_PARTS = 10_000
 MAX_LISTED_ELEMENTS = 10_000
 MAX_NAME_LENGTH = 300
 MAX_SOURCE_LENGTH = 2**20

@@ -20,6 +20,7 @@ from ulpwatch.limits import (
     MAX_KEYS,
     MAX_LIST_ITEMS,
     MAX_RANK,
+    MAX_REPORTED_PARTS,
 )
 from ulpwatch.tensors.dtypes import parse_dtype
 from ulpwatch.validation import Label, Model, printable_key
@@ -128,11 +129,12 @@ class FileFree(Model):
         return data
 
 
-def check_document(value: Any, depth: int = MAX_DEPTH, is_tensor: bool = False) -> None:
+def check_document(value: Any, depth: int = MAX_DEPTH, key: str = "") -> None:
     """Refuses JSON or TOML that is too deep or too long, or holds text that a database cannot store.
 
     It runs before any schema, since Pydantic builds an error for each bad item of a list, and since free-form
-    values such as `params` have no schema. Only a tensor's `values` may be a longer list.
+    values such as `params` have no schema. `key` is the one that the value is under: a tensor's `values` may
+    be a longer list, and a report's `parts` and their `evidence` larger objects.
     """
     if isinstance(value, int):
         if value.bit_length() > MAX_INTEGER_BITS:
@@ -144,18 +146,18 @@ def check_document(value: Any, depth: int = MAX_DEPTH, is_tensor: bool = False) 
         if not depth:
             raise InputError(TOO_DEEP)
         if isinstance(value, dict):
-            _check_table(value, depth - 1)
+            _check_table(value, depth - 1, MAX_REPORTED_PARTS if key in ("parts", "evidence") else MAX_KEYS)
         else:
-            _check_list(value, depth - 1, is_tensor)
+            _check_list(value, depth - 1, key == "values")
 
 
-def _check_table(table: dict[Any, Any], depth: int) -> None:
-    if len(table) > MAX_KEYS:
-        raise InputError(f"an object has at most {MAX_KEYS:,} keys, got {len(table):,}")
+def _check_table(table: dict[Any, Any], depth: int, most_keys: int) -> None:
+    if len(table) > most_keys:
+        raise InputError(f"an object has at most {most_keys:,} keys, got {len(table):,}")
     for key, item in table.items():
         try:
             check_document(key, 0)
-            check_document(item, depth, key == "values")
+            check_document(item, depth, key)
         except InputError as error:
             raise _prefixed(printable_key(key), error) from None
 
@@ -166,7 +168,7 @@ def _check_list(items: list[Any] | tuple[Any, ...], depth: int, is_tensor: bool)
     for number, item in enumerate(items):
         try:
             if type(item) is not float:
-                check_document(item, depth, is_tensor)
+                check_document(item, depth, "values" if is_tensor else "")
         except InputError as error:
             raise _prefixed(f"[{number}]", error) from None
 

@@ -1,13 +1,17 @@
 """Terminal output for the commands: errors, JSON, plain tables, progress bars and the exit status."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import typer
+
+from ulpwatch.errors import InputError
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -35,6 +39,19 @@ def print_json(document: object) -> None:
 
 def exit_with(status: str) -> NoReturn:
     raise typer.Exit(_EXIT_CODES.get(status, EXIT_NO_VERDICT))
+
+
+def check_writable(page: Path, inputs: list[Path]) -> None:
+    """Fails early if the page cannot be written. An existing page is left as it is."""
+    existed = os.path.lexists(page)
+    try:
+        if page.exists() and any(path.exists() and page.samefile(path) for path in inputs):
+            raise InputError(f"{page} is one of the files to compare, and would be overwritten", "--html")
+        page.open("a").close()
+    except OSError as error:
+        raise InputError(f"cannot write {page}: {error.strerror}", "--html") from None
+    if not existed:
+        page.unlink()
 
 
 def one_line(value: object) -> str:

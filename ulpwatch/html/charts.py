@@ -5,6 +5,7 @@ size.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -89,6 +90,34 @@ class LogAxis:
     def _within(self, exponents: range, factors: tuple[int, ...]) -> list[float]:
         values = (float(f"{factor}e{exponent}") for exponent in exponents for factor in factors)
         return [value for value in values if self.low <= value <= self.high]
+
+
+class BandedScale:
+    """A log axis that is `height` pixels high, with a band for each kind of value that has no logarithm."""
+
+    def __init__(self, values: Sequence[float | None], top: float, height: float, band_height: float) -> None:
+        present = {_band(value) for value in values}
+        above = [band for band in ("n/a", "∞") if band in present]
+        self.top = top
+        self.bands: dict[str, float] = {band: top + band_height * number for number, band in enumerate(above)}
+        self.bottom = top = top + band_height * len(above)
+        self.axis = None
+        if sizes := [math.log10(value) for value in values if value and _band(value) is None]:
+            low, high = math.floor(min(sizes) - 0.01), math.ceil(max(sizes) + 0.01)
+            self.bottom += height
+            self.axis = LogAxis(float(f"1e{max(low, -323)}"), float(f"1e{min(high, 308)}"), self.bottom, top)
+        if "0" in present:
+            self.bands["0"] = self.bottom = self.bottom + (band_height if self.axis else 0)
+
+    def position(self, value: float | None) -> float:
+        band = _band(value)
+        return self.axis.position(value) if self.axis and value and not band else self.bands[band or ""]
+
+
+def _band(value: float | None) -> str | None:
+    if value is None:
+        return "n/a"
+    return "0" if value <= 0 else "∞" if math.isinf(value) else None
 
 
 def _tick_label(value: float) -> str:

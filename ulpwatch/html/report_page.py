@@ -1,22 +1,24 @@
-"""What the templates need to draw a report, and the self-contained page of `ulpwatch compare --html`."""
+"""What the templates need to draw a report, and the self-contained pages of `--html`."""
 
 import base64
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from itertools import islice
+from typing import NamedTuple, Self, TypeVar
 from urllib.parse import urlencode
 
 from markupsafe import Markup
 
-from ulpwatch.api import Checks
+from ulpwatch.api import Checks, Comparison
 from ulpwatch.execution.check import CheckedOutput
 from ulpwatch.file_comparison import judge_pair
 from ulpwatch.html.charts import GuardDiagram, Histogram, Scatter, guard_diagram_of, histogram_of, scatter_of
 from ulpwatch.html.explorer.embedding import element_query, offline_embedding
 from ulpwatch.html.explorer.layers import elements_of
 from ulpwatch.html.heatmap import ColourScale, render_png
+from ulpwatch.html.model_view import ModelView
 from ulpwatch.html.rendering import STATUS_ORDER, render_text
 from ulpwatch.jsonable import Json
 from ulpwatch.report.summary import element_figures
@@ -26,6 +28,8 @@ from ulpwatch.tensors.pairing import FilePair
 MAX_REPORTS = 50
 MAX_REPORTS_BYTES = 2**23
 _THUMBNAIL_SIZE = 512
+
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,8 @@ def render_offline_page(files: FilePair, checks: Checks | None, found: CheckedOu
     results = sorted(found["results"], key=lambda result: STATUS_ORDER.index(result["status"]))
     failed = [result["name"] for result in results if result["status"] == "failed"]
     counts = Counter(result["status"] for result in results)
+    # Each pair is judged again, so that only one is in memory at a time.
+    judged = ((name, judge_pair(files.pick(name).read(), checks)) for name in failed)
     return render_text(
         "result/files.html",
         offline=True,
@@ -78,34 +84,42 @@ def render_offline_page(files: FilePair, checks: Checks | None, found: CheckedOu
         status=found["status"],
         results=results,
         tally={"counts": counts},
-        reports=dict(_failure_sections(files, checks, failed)),
+        reports=dict(_sections(judged, is_file=True)),
     )
 
 
-def _failure_sections(
-    files: FilePair, checks: Checks | None, names: list[str]
-) -> Iterator[tuple[str, Markup]]:
-    """Renders each named failure. Only the first gets an explorer, and the others a thumbnail.
+def render_model_page(title: str, comparison: Comparison) -> str:
+    """The page for a model: its layers, and the reports of those that failed."""
+    report = comparison.report.to_dict()
+    model = ModelView.of(report)
+    failed = ((row.number, comparison.outputs[row.name]) for row in model.with_status("failed"))
+    reports = dict(_sections(failed, is_file=False))
+    return render_text(
+        "result/model_file.html", offline=True, title=title, report=report, model=model, reports=reports
+    )
 
-    Each pair is judged again, so that only one is in memory at a time.
-    """
+
+def _sections(failures: Iterable[tuple[Key, CheckedOutput]], is_file: bool) -> Iterator[tuple[Key, Markup]]:
+    """Renders the first failures. Only one gets an explorer, and the others a thumbnail."""
     total_bytes = 0
-    for number, name in enumerate(names[:MAX_REPORTS]):
-        if total_bytes > MAX_REPORTS_BYTES:
-            return
-        judged = judge_pair(files.pick(name).read(), checks)
+    for number, (key, judged) in enumerate(islice(failures, MAX_REPORTS)):
         context = _report_context(judged, with_explorer=number == 0)
-        picture = _thumbnail(judged, context.report) if number and judged.report.stats.count else None
-        text = render_text("result/tensor.html", offline=True, report_context=context, picture=picture)
-        total_bytes += len(text)
-        yield name, Markup(text)
+        has_picture = judged.report.stats.count and not context.embedding
+        picture = _thumbnail(judged, context.report) if has_picture else None
+        text = render_text(
+            "result/tensor.html", offline=True, report_context=context, picture=picture, is_file=is_file
+        )
+        yield key, Markup(text)
+        if (total_bytes := total_bytes + len(text)) > MAX_REPORTS_BYTES:
+            return
 
 
 def _report_context(judged: CheckedOutput, with_explorer: bool) -> ReportContext:
     report, actual, expected = judged[:3]
-    assert expected is not None, "two files are never sampled"
-    embedding = offline_embedding(report, actual, expected) if with_explorer else None
     described = report.to_dict()
+    if expected is None:
+        return ReportContext.of(described, None, None)
+    embedding = offline_embedding(report, actual, expected) if with_explorer else None
     return ReportContext.of(described, embedding, scatter_of(elements_of(judged, described)))
 
 

@@ -237,7 +237,14 @@ class ReportIn(Model):
             raise InputError(f"the report says that {claim}", "passed")
         if self.status not in (None, self.verdict):
             raise InputError(f"the rest of the report says {self.verdict!r}", "status")
+        if "first_failure" in self.model_fields_set and self.first_failure != self._first_failed_module():
+            module = self._first_failed_module()
+            found = f"the first layer that failed is in {module!r}" if module else "no layer failed"
+            raise InputError(f"the parts say that {found}", "first_failure")
         return self
+
+    def _first_failed_module(self) -> str | None:
+        return next((part.layer.module for part in self.parts.values() if part.layer and part._fault()), None)
 
     def _has_no_verdict(self) -> bool:
         return any("unchecked" in check.details for x in (self, *self.parts.values()) for check in x.checks)
@@ -259,4 +266,5 @@ class ReportIn(Model):
 
     def to_dict(self) -> Json:
         parts = {name: part.to_dict() for name, part in self.parts.items()}
-        return {**self.model_dump(exclude={"parts"}), "status": self.verdict, "parts": parts}
+        derived = {"status": self.verdict, "first_failure": self._first_failed_module()}
+        return {**self.model_dump(exclude={"parts"}), **derived, "parts": parts}

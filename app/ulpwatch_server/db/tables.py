@@ -273,6 +273,13 @@ class Part(ReportColumns, Base):
     result_id: Mapped[int] = mapped_column(ForeignKey("results.id"), primary_key=True, sort_order=-1)
     name: Mapped[str] = mapped_column(primary_key=True, sort_order=-1)
     status: Mapped[str]
+    # Only for a layer of a model: see `report.model.Layer`.
+    own_error: Mapped[float | None]
+    accumulated_error: Mapped[float | None]
+
+    @property
+    def is_layer(self) -> bool:
+        return self.own_error is not None or self.accumulated_error is not None
 
 
 class Acknowledgement(Base):

@@ -3,6 +3,7 @@
 from datetime import datetime
 from http import HTTPStatus
 from typing import Annotated, Literal, Self
+from urllib.parse import urlencode
 
 from fastapi import APIRouter, Query
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer
@@ -17,6 +18,7 @@ from ulpwatch_server.db.tables import Acknowledgement, AcknowledgementKind, Resu
 from ulpwatch_server.history.acknowledgements import acknowledge, list_acknowledgements, withdraw
 from ulpwatch_server.history.changes import Changes, changes_of, changes_of_result
 from ulpwatch_server.history.drift import Drift
+from ulpwatch_server.history.parts import latest_part
 from ulpwatch_server.history.timeline import Blame, Step, Timeline, drifted_at, timeline_of
 from ulpwatch_server.history.transitions import Change
 from ulpwatch_server.web.dependencies import (
@@ -182,7 +184,7 @@ class StepOut(BaseModel):
     acknowledgement: AcknowledgementOut | None
 
     @classmethod
-    def of(cls, step: Step, base_url: str) -> Self:
+    def of(cls, step: Step, part: str | None, base_url: str) -> Self:
         sample, record = step.sample, step.acknowledgement
         return cls(
             commit=step.commit.sha,
@@ -193,7 +195,7 @@ class StepOut(BaseModel):
             tolerance_used=sample.tolerance_used,
             result_id=sample.id,
             run_id=sample.run_id,
-            url=f"{base_url}/results/{sample.id}",
+            url=f"{base_url}/results/{sample.id}" + (f"?{urlencode({'part': part})}" if part else ""),
             results=[RerunOut(id=each.id, run_id=each.run_id, status=each.status) for each in step.reruns],
             changed=step.changed,
             drift=DriftOut.of(step.drift) if step.drift else None,
@@ -211,6 +213,7 @@ class BreakOut(BaseModel):
 
 class HistoryOut(Page[StepOut]):
     case: str
+    part: str | None
     device: str
     branch: str | None
     first_bad: str | None
@@ -223,9 +226,10 @@ class HistoryOut(Page[StepOut]):
         is_fixed = timeline.blame.fixed_at is not None
         present = Blame() if is_fixed else timeline.blame
         return cls(
-            items=[StepOut.of(step, base_url) for step in timeline.steps],
+            items=[StepOut.of(step, timeline.part, base_url) for step in timeline.steps],
             next=timeline.next,
             case=timeline.series.name,
+            part=timeline.part,
             device=timeline.series.device,
             branch=timeline.branch,
             first_bad=present.first_bad,
@@ -250,11 +254,16 @@ def read_history(
     base_url: BaseUrl,
     device: Annotated[QueryText | None, Query(description="Needed if the case runs on several.")] = None,
     branch: Annotated[QueryText | None, Query(description="The default branch, if left out.")] = None,
+    part: Annotated[
+        QueryText | None, Query(description="Follow only this part, such as a model's layer.")
+    ] = None,
 ) -> HistoryOut:
     """One case over commits, newest first, and the commit at which its present failure began."""
     found = get_project(session, project)
     series = get_series(session, found, case, device)
-    return HistoryOut.of(timeline_of(session, found, series, branch, paging), base_url)
+    if part:
+        latest_part(session, [series], part)
+    return HistoryOut.of(timeline_of(session, found, series, branch, paging, part or None), base_url)
 
 
 @writes.post("/results/{result_id:id}/acknowledgements", status_code=HTTPStatus.CREATED)

@@ -2,20 +2,20 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import null, select
 from sqlalchemy.orm import Session
 
-from ulpwatch.html.charts import LogAxis
+from ulpwatch.html.charts import BandedScale
 from ulpwatch.jsonable import Json
 from ulpwatch.report.summary import figure
 from ulpwatch_server.commits.lineage import branch_lineage
 from ulpwatch_server.db.engine import in_ids
-from ulpwatch_server.db.tables import Commit, Project, Result, Series
+from ulpwatch_server.db.tables import Commit, Part, Project, Result, Series
 from ulpwatch_server.history.samples import Sample
 from ulpwatch_server.history.timeline import Step, Timeline, timeline_of
 from ulpwatch_server.web.dependencies import Paging
@@ -27,6 +27,11 @@ METRICS = {
     "max_rel": "Max rel error",
     "max_ulp": "Max ULPs",
 }
+LAYER_METRICS = {
+    "own_error": "Own error",
+    "accumulated_error": "Built-up error",
+    **{name: METRICS[name] for name in ("tolerance_used", "max_abs", "rmse")},
+}
 _RERUNS_SHOWN = 8
 _TOP, _PLOT, _BAND, _FOOT = 30, 230, 30, 40
 _LABELS = 9
@@ -36,7 +41,7 @@ _DODGE = 1.3
 
 @dataclass(frozen=True)
 class Measured:
-    """A sample with its value for each of METRICS, and the limits that its checks set."""
+    """A sample with its value for each metric, and the limits that its checks set."""
 
     sample: Sample
     figures: dict[str, float | None]
@@ -75,23 +80,32 @@ class Row:
 
 
 def timelines_of(
-    session: Session, project: Project, series: Sequence[Series], branch: str | None, paging: Paging
+    session: Session,
+    project: Project,
+    series: Sequence[Series],
+    branch: str | None,
+    paging: Paging,
+    part: str | None,
 ) -> list[Timeline]:
     """Returns the timelines of one and the same branch. By default each device would choose its own."""
-    found = [timeline_of(session, project, each, branch, paging) for each in series]
+    found = [timeline_of(session, project, each, branch, paging, part) for each in series]
     named = [timeline.branch for timeline in found if timeline.branch]
     shared = (
         project.trunk if any(each.branch == project.trunk for each in found) else min(named, default=None)
     )
     found = [
-        each if each.branch == shared else timeline_of(session, project, each.series, shared, paging)
+        each if each.branch == shared else timeline_of(session, project, each.series, shared, paging, part)
         for each in found
     ]
     return [each for each in found if each.branch == shared]
 
 
 def rows_of(
-    session: Session, project: Project, timelines: Sequence[Timeline], paging: Paging
+    session: Session,
+    project: Project,
+    timelines: Sequence[Timeline],
+    paging: Paging,
+    metrics: Collection[str],
 ) -> tuple[list[Row], int | None]:
     """Returns a page of commits, newest first, and the cursor of the next."""
     tested = {step.commit for timeline in timelines for step in timeline.steps}
@@ -100,7 +114,7 @@ def rows_of(
         return [], None
     steps = [step for timeline in timelines for step in timeline.steps if step.commit in commits]
     entries: dict[Commit, dict[str, Entry]] = {commit: {} for commit in commits}
-    for entry in _entries(session, steps):
+    for entry in _entries(session, steps, timelines[0].part, metrics):
         entries[entry.step.commit][entry.step.sample.device] = entry
     lineage = branch_lineage(session, project, timelines[0].branch)
     if paging.cursor is not None:
@@ -124,15 +138,21 @@ def likely_picks(rows: Sequence[Row]) -> list[int]:
     return [samples[0].run_id, others[0].run_id] if others else []
 
 
-def _entries(session: Session, steps: Sequence[Step]) -> Iterator[Entry]:
+def _entries(
+    session: Session, steps: Sequence[Step], part: str | None, metrics: Collection[str]
+) -> Iterator[Entry]:
     shown = [
         [step.sample, *[other for other in step.reruns if other != step.sample][-_RERUNS_SHOWN:]]
         for step in steps
     ]
     wanted = in_ids(Result.id, (sample.id for samples in shown for sample in samples))
-    query = select(Result.id, Result.report["checks"], *(getattr(Result, name) for name in METRICS))
+    columns = [getattr(Part if part else Result, name) for name in metrics]
+    # A part's checks are not read, since they lie deep in a report that may have thousands of parts.
+    query = select(Result.id, null() if part else Result.report["checks"], *columns)
+    if part:
+        query = query.join(Part).where(Part.name == part)
     found = {
-        result_id: (dict(zip(METRICS, figures, strict=True)), limits_of(checks or []))
+        result_id: (dict(zip(metrics, figures, strict=True)), limits_of(checks or []))
         for result_id, checks, *figures in session.execute(query.where(wanted))
     }
     for step, samples in zip(steps, shown, strict=True):
@@ -174,33 +194,6 @@ class Stroke(NamedTuple):
     dashed: bool = False
 
 
-class Scale:
-    """A log axis, with a band of its own for each kind of value that has no logarithm."""
-
-    def __init__(self, values: Sequence[float | None]) -> None:
-        present = {_band(value) for value in values}
-        above = [band for band in ("n/a", "∞") if band in present]
-        self.bands: dict[str, float] = {band: _TOP + _BAND * number for number, band in enumerate(above)}
-        self.bottom = top = _TOP + _BAND * len(above)
-        self.axis = None
-        if sizes := [math.log10(value) for value in values if value and _band(value) is None]:
-            low, high = math.floor(min(sizes) - 0.01), math.ceil(max(sizes) + 0.01)
-            self.bottom += _PLOT
-            self.axis = LogAxis(float(f"1e{max(low, -323)}"), float(f"1e{min(high, 308)}"), self.bottom, top)
-        if "0" in present:
-            self.bands["0"] = self.bottom = self.bottom + (_BAND if self.axis else 0)
-
-    def position(self, value: float | None) -> float:
-        band = _band(value)
-        return self.axis.position(value) if self.axis and value and not band else self.bands[band or ""]
-
-
-def _band(value: float | None) -> str | None:
-    if value is None:
-        return "n/a"
-    return "0" if value <= 0 else "∞" if math.isinf(value) else None
-
-
 class Chart:
     """The layout of the chart. x is in percent of its width, and y in pixels.
 
@@ -214,7 +207,7 @@ class Chart:
         entries = [entry for row in rows for entry in row.entries.values()]
         self._limits = {entry.worst.limits.get(metric) for entry in entries}
         values = [each.figures[metric] for entry in entries for each in (entry.worst, *entry.reruns)]
-        self.scale = Scale(values + [limit for limit in self._limits if limit is not None])
+        self.scale = BandedScale([*values, *(x for x in self._limits if x is not None)], _TOP, _PLOT, _BAND)
         self.height = self.scale.bottom + _FOOT
         self.marks = {mark for entry in entries for mark in entry.marks}
         self.has_reruns = any(entry.reruns for entry in entries)

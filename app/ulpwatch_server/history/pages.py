@@ -18,7 +18,8 @@ from ulpwatch_server.db.engine import MAX_ID
 from ulpwatch_server.db.lookups import get_project, get_series, word_pattern
 from ulpwatch_server.db.tables import Project, Result, Run, Series
 from ulpwatch_server.history.api import HistoryOut
-from ulpwatch_server.history.chart import METRICS, Chart, likely_picks, rows_of, timelines_of
+from ulpwatch_server.history.chart import LAYER_METRICS, METRICS, Chart, likely_picks, rows_of, timelines_of
+from ulpwatch_server.history.parts import latest_part
 from ulpwatch_server.history.state import State, home_branch, recent_on_branch, states_of
 from ulpwatch_server.history.timeline import MAX_UNTESTED, Blame
 from ulpwatch_server.web.dependencies import BaseUrl, Paging, QueryText, SessionDep, render
@@ -44,6 +45,7 @@ def history_page(
     case: QueryText = "",
     device: QueryText = "",
     branch: QueryText = "",
+    part: QueryText = "",
     metric: str = "",
     cursor: Cursor = None,
     q: QueryText = "",
@@ -54,20 +56,29 @@ def history_page(
         return _list_cases(session, found, q, after, branch)
     if not (all_series := _series(session, found, case)):
         return _suggest_cases(session, found, case, branch)
-    metric = metric.lower() or "tolerance_used"
+    is_layer = bool(part) and latest_part(session, all_series, part).is_layer
+    metrics = LAYER_METRICS if is_layer else METRICS
+    metric = metric.lower() or next(iter(metrics))
     with within("metric"):
-        look_up("metric", metric, METRICS)
+        look_up("metric", metric, metrics)
     series = [get_series(session, found, case, device)] if device else all_series[:_DEVICES_DRAWN]
     paging = Paging(COMMITS_SHOWN, cursor)
-    timelines = timelines_of(session, found, series, branch or None, paging)
-    rows, older = rows_of(session, found, timelines, paging)
+    timelines = timelines_of(session, found, series, branch or None, paging, part or None)
+    rows, older = rows_of(session, found, timelines, paging, metrics)
     drawn = sorted({name for row in rows for name in row.entries})
     broken = [each for each in timelines if each.blame.first_bad]
     broken.sort(key=lambda each: each.blame.fixed_at is not None)
     return render(
         "history/case.html",
         project=found,
-        asked={"case": case, "device": device, "branch": branch, "metric": metric, "cursor": cursor},
+        asked={
+            "case": case,
+            "device": device,
+            "branch": branch,
+            "part": part,
+            "metric": metric,
+            "cursor": cursor,
+        },
         branch=timelines[0].branch,
         branches=_recent_branches(session, found),
         devices=[each.device for each in all_series],
@@ -80,7 +91,7 @@ def history_page(
         chart=Chart(rows, drawn, metric) if rows else None,
         latest=None if rows else _latest_result(session, series),
         bisect_command=bisect_command,
-        METRICS=METRICS,
+        METRICS=metrics,
         MAX_UNTESTED=MAX_UNTESTED,
         COMMITS_DOWNLOADED=_COMMITS_DOWNLOADED,
     )
@@ -95,14 +106,18 @@ def download_history(
     base_url: BaseUrl,
     device: QueryText = "",
     branch: QueryText = "",
+    part: QueryText = "",
     cursor: Cursor = None,
 ) -> Response:
     """Gives the API's answer for each device, as a JSON list or as one table."""
     found = get_project(session, project)
     series = (not device and _series(session, found, case)) or [get_series(session, found, case, device)]
-    timelines = timelines_of(session, found, series, branch or None, Paging(_COMMITS_DOWNLOADED, cursor))
+    if part:
+        latest_part(session, series, part)
+    paging = Paging(_COMMITS_DOWNLOADED, cursor)
+    timelines = timelines_of(session, found, series, branch or None, paging, part or None)
     histories = [HistoryOut.of(timeline, base_url).model_dump(mode="json") for timeline in timelines]
-    stem = "-".join(re.findall(r"[A-Za-z0-9_]+", f"history {case} {device}"))[:100]
+    stem = "-".join(re.findall(r"[A-Za-z0-9_]+", f"history {case} {part} {device}"))[:100]
     headers = {"Content-Disposition": f'attachment; filename="{stem}.{kind}"'}
     if kind == "json":
         return JSONResponse(histories, headers=headers)

@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, and_, or_, select
+from sqlalchemy import ColumnElement, and_, null, or_, select
 from sqlalchemy.orm import Session
 
 from ulpwatch.execution.result import run_status
@@ -57,6 +57,8 @@ class Sample(NamedTuple):
     kernel_digest: str | None
     output_digest: str | None
     commit_id: int | None
+    # Only where the sample is of one layer of a model.
+    own_error: float | None = None
 
     @property
     def detailed_status(self) -> str:
@@ -95,15 +97,18 @@ class Sample(NamedTuple):
 
     @property
     def observation(self) -> Observation:
+        """A layer's inputs change with the layers before it, so only its relative error can be followed."""
+        if self.own_error is not None:
+            return Observation(None, self.own_error, self.element_count, self.inputs_digest)
         return Observation(self.max_abs, self.rmse, self.element_count, self.inputs_digest)
 
 
-_SAMPLE_COLUMNS = (*(getattr(Result, name) for name in Sample._fields[:-1]), Run.commit_id)
+SAMPLE_COLUMNS = (*(getattr(Result, name) for name in Sample._fields[:-2]), Run.commit_id)
 
 
 def read_samples(session: Session, *conditions: ColumnElement[bool]) -> list[Sample]:
     """Returns the matching results, oldest first."""
-    query = select(*_SAMPLE_COLUMNS).select_from(Result).join(Result.run).where(*conditions)
+    query = select(*SAMPLE_COLUMNS, null()).select_from(Result).join(Result.run).where(*conditions)
     return sorted(map(Sample._make, session.connection().execute(query).all()))
 
 
@@ -204,4 +209,5 @@ def drift_of(earlier: Sequence[Sample], current: Sample) -> Drift | None:
     if previous is None or not could_drift(previous, current):
         return None
     passing = [sample for sample in earlier[-WINDOW:] if sample.status == "passed"] or [previous]
-    return find_drift([sample.observation for sample in passing], current.observation)
+    drift = find_drift([sample.observation for sample in passing], current.observation)
+    return drift._replace(statistic="own_error") if drift and current.own_error is not None else drift

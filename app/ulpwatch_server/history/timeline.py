@@ -1,9 +1,9 @@
-"""One series over the commits of a branch, and the commit at which it broke."""
+"""One series, or one part of its results, over the commits of a branch, and the commit at which it broke."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from sqlalchemy import ColumnElement, SQLColumnExpression, case, exists, func, select
+from sqlalchemy import ColumnElement, SQLColumnExpression, and_, case, exists, func, select
 from sqlalchemy.orm import Session
 
 from ulpwatch.errors import InputError
@@ -14,17 +14,14 @@ from ulpwatch_server.db.engine import in_ids
 from ulpwatch_server.db.tables import Acknowledgement, Commit, Part, Project, Result, Run, Series
 from ulpwatch_server.history.acknowledgements import acknowledgements_for
 from ulpwatch_server.history.drift import WINDOW, Drift
+from ulpwatch_server.history.parts import Followed, stats_of
 from ulpwatch_server.history.samples import (
-    BROKEN,
     SETTLED,
     Sample,
     at_commits,
     contradiction,
     drift_of,
-    ever_passed,
     grouped,
-    passes,
-    read_samples,
     representative,
     what_changed,
 )
@@ -65,6 +62,7 @@ class Blame:
 @dataclass(frozen=True)
 class Timeline:
     series: Series
+    part: str | None
     branch: str | None
     steps: list[Step]
     next: str | None
@@ -77,10 +75,15 @@ class Timeline:
 
 
 def timeline_of(
-    session: Session, project: Project, series: Series, branch: str | None, paging: Paging
+    session: Session,
+    project: Project,
+    series: Series,
+    branch: str | None,
+    paging: Paging,
+    part: str | None = None,
 ) -> Timeline:
     """Returns a page of commits, newest first."""
-    span = span_of(session, series.id)
+    span, followed = span_of(session, series.id), Followed(series.id, part)
     branch = branch or _home_branch(session, project, series, span)
     lineage = rest = branch_lineage(session, project, branch).within(*span)
     if paging.cursor is not None:
@@ -88,10 +91,10 @@ def timeline_of(
         if last_seen is None or last_seen.project_id != project.id:
             raise InputError("expected the `next` of the page before", "cursor")
         rest = lineage.before(last_seen.position)
-    tested = rest.commits(has_result(Result.series_id == series.id)).limit(paging.limit + 1)
+    tested = rest.commits(has_result(followed.results)).limit(paging.limit + 1)
     commits, cursor = paging.split(session.scalars(tested).all())
-    steps = _steps(session, series, lineage, commits) if commits else []
-    return Timeline(series, branch, steps, cursor, blame(session, lineage, series.id))
+    steps = _steps(session, followed, lineage, commits) if commits else []
+    return Timeline(series, part, branch, steps, cursor, blame(session, lineage, followed))
 
 
 def _home_branch(session: Session, project: Project, series: Series, span: tuple[int, int]) -> str | None:
@@ -104,26 +107,15 @@ def _home_branch(session: Session, project: Project, series: Series, span: tuple
     return latest.branch if latest else project.trunk
 
 
-def _steps(session: Session, series: Series, lineage: Lineage, page: Sequence[Commit]) -> list[Step]:
-    of_series = Result.series_id == series.id
+def _steps(session: Session, followed: Followed, lineage: Lineage, page: Sequence[Commit]) -> list[Step]:
     past = lineage.before(page[-1].position)
-    older = session.scalars(past.commits(has_result(of_series, SETTLED)).limit(WINDOW))
+    older = session.scalars(past.commits(has_result(followed.results, SETTLED)).limit(WINDOW))
     # A drift can span a break of any length.
-    last_good = session.scalars(past.commits(ever_passed(of_series), passes(of_series)).limit(1))
+    last_good = session.scalars(past.commits(*followed.passes).limit(1))
     commits = list(dict.fromkeys([*page, *older, *last_good]))
-    reruns = grouped(
-        read_samples(session, of_series, at_commits(commit.id for commit in commits)), "commit_id"
-    )
+    reruns = grouped(followed.samples(session, at_commits(commit.id for commit in commits)), "commit_id")
     samples = [representative(reruns[commit.id]) for commit in commits]
-    # Reports are large, so one is read whole only if a part may stand for it.
-    part_failed = exists().where(Part.result_id == Result.id, Part.status == "failed")
-    whole = case((part_failed, Result.report))
-    details = select(Result.id, Run.branch, Result.report["stats"], whole).join(Result.run)
-    shown = in_ids(Result.id, (sample.id for sample in samples[: len(page)]))
-    detail = {
-        result_id: (name, headline_report(report)["stats"] if report else stats)
-        for result_id, name, stats, report in session.execute(details.where(shown))
-    }
+    detail = _details(session, samples[: len(page)], followed.part)
     oldest_first = list(zip(reversed(commits), reversed(samples), strict=True))
     earlier = [sample for _, sample in oldest_first[: -len(page)]]
     steps = []
@@ -135,28 +127,47 @@ def _steps(session: Session, series: Series, lineage: Lineage, page: Sequence[Co
         )
         if sample.settled:
             earlier.append(sample)
-    records = acknowledgements_for(
-        session, [step.sample for step in steps if step.sample.broken or step.drift]
-    )
+    # An acknowledgement is of a whole result, and need not be about this part.
+    notable = [step.sample for step in steps if step.sample.broken or step.drift]
+    records = {} if followed.part else acknowledgements_for(session, notable)
     return [replace(step, acknowledgement=records.get(step.sample.id)) for step in reversed(steps)]
 
 
-def blame(session: Session, lineage: Lineage, series_id: int) -> Blame:
+def _details(
+    session: Session, samples: Sequence[Sample], part: str | None
+) -> dict[int, tuple[str | None, Json | None]]:
+    """Returns each result's branch and statistics."""
+    shown = in_ids(Result.id, (sample.id for sample in samples))
+    if part:
+        parts = select(Run.branch, Part).select_from(Result).join(Result.run).join(Part)
+        found = session.execute(parts.where(shown, Part.name == part))
+        return {row.result_id: (branch, stats_of(row)) for branch, row in found}
+    # Reports are large, so one is read whole only if a part may stand for it.
+    part_failed = exists().where(Part.result_id == Result.id, Part.status == "failed")
+    whole = case((and_(part_failed, Result.report["shows"].as_string().is_(None)), Result.report))
+    details = select(Result.id, Run.branch, Result.report["stats"], whole).join(Result.run)
+    return {
+        result_id: (branch, headline_report(report)["stats"] if report else stats)
+        for result_id, branch, stats, report in session.execute(details.where(shown))
+    }
+
+
+def blame(session: Session, lineage: Lineage, followed: Followed) -> Blame:
     """Finds the series' newest break on the lineage, whether or not it was fixed. A crash is a break too."""
-    of_series, position = Result.series_id == series_id, Commit.position
+    position = Commit.position
 
     def first(order: SQLColumnExpression[int], *conditions: ColumnElement[bool]) -> ColumnElement[int]:
         found = lineage.commits(*conditions).with_only_columns(position).correlate_except(Commit)
         return found.order_by(None).order_by(order).limit(1).scalar_subquery()
 
     # The limits keep a planner from repeating one search inside the next.
-    last_bad = lineage.results(of_series, BROKEN).with_only_columns(position).limit(1).subquery().c.position
-    passed = ever_passed(of_series), passes(of_series)
+    last_bad = lineage.results(followed.broken).with_only_columns(position).limit(1).subquery().c.position
+    passed = followed.passes
     before = first(position.desc(), position < last_bad, *passed)
     after = first(position, position > last_bad, *passed)
     ends = select(func.coalesce(before, 0).label("good"), after.label("fixed")).select_from(last_bad.table)
     good, fixed = ends.limit(1).subquery().c
-    first_bad = first(position, position > good, has_result(of_series, BROKEN))
+    first_bad = first(position, position > good, has_result(followed.broken))
     good_at, bad_at, fixed_at = session.execute(select(good, first_bad, fixed)).first() or (0, 0, None)
     between = lineage.within(good_at + 1 if good_at else bad_at, bad_at - 1).commits().limit(MAX_UNTESTED)
     ids = between.with_only_columns(Commit.id).subquery().select()
@@ -173,4 +184,4 @@ def drifted_at(session: Session, run: Run, series: Series) -> bool:
     if run.commit is None:
         return False
     lineage = branch_lineage(session, run.project, run.project.trunk if run.commit.on_trunk else run.branch)
-    return _steps(session, series, lineage, [run.commit])[0].drift is not None
+    return _steps(session, Followed(series.id), lineage, [run.commit])[0].drift is not None

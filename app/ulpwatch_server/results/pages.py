@@ -13,6 +13,7 @@ from ulpwatch.errors import InputError, unknown
 from ulpwatch.html.charts import scatter_of
 from ulpwatch.html.explorer.planes import Plane
 from ulpwatch.html.heatmap import ColourScale, render_png
+from ulpwatch.html.model_view import ModelView, is_model
 from ulpwatch.html.report_page import ReportContext
 from ulpwatch_server.auth.callers import TokenName
 from ulpwatch_server.commits.lineage import commit_lineage
@@ -20,6 +21,7 @@ from ulpwatch_server.db.lookups import NotFoundError, get_result
 from ulpwatch_server.db.tables import Acknowledgement, Part, Result
 from ulpwatch_server.history.api import AcknowledgementIn, create_acknowledgement, withdraw_acknowledgement
 from ulpwatch_server.history.changes import changes_of_result
+from ulpwatch_server.history.parts import Followed, drifted_layers
 from ulpwatch_server.history.timeline import Blame, blame
 from ulpwatch_server.history.transitions import Change
 from ulpwatch_server.results.api import OutputDep
@@ -70,6 +72,7 @@ def result_page(
     waiting = result.status in ("queued", "running")
     result_history = None if waiting or view.uploaded else _result_history_of(session, result)
     baseline = result_history and _baseline_view(session, result_history, view)
+    model = _model_view(session, result, result_history)
     return render(
         "result.html",
         result=result,
@@ -81,7 +84,8 @@ def result_page(
         result_history=result_history,
         baseline=baseline,
         legend=ColourScale.of(view.report).legend() if baseline and view.report else None,
-        with_heatmaps=_parts_with_heatmaps(session, result),
+        model=model,
+        with_heatmaps=set() if model else _parts_with_heatmaps(session, result),
         unserved=unserved_queues(session, result.run_id) if waiting else {},
         rules=rules_to_try(session, view),
         asked={"rule": rule, "settings": settings},
@@ -98,6 +102,13 @@ def _report_context(session: Session, store: TensorStore, view: OutputView) -> R
         # A lost or damaged tensor costs one chart, and not the verdict.
         scatter = None
     return ReportContext.of(view.report, explorer_context(session, store, view), scatter, view.part)
+
+
+def _model_view(session: Session, result: Result, result_history: ResultHistory | None) -> ModelView | None:
+    if result.report is None or not is_model(result.report):
+        return None
+    baseline = result_history and result_history.baseline
+    return ModelView.of(result.report, drifted_layers(session, baseline, result) if baseline else ())
 
 
 def _parts_with_heatmaps(session: Session, result: Result) -> set[str]:
@@ -150,7 +161,7 @@ def _result_history_of(session: Session, result: Result) -> ResultHistory:
     offer = "known_failure" if broken else "accepted_drift" if "drifted" in changes else None
     since = Blame()
     if broken and run.commit:
-        since = blame(session, commit_lineage(session, run.commit), result.series_id)
+        since = blame(session, commit_lineage(session, run.commit), Followed(result.series_id))
     before = next((change.before for change in changes.values() if change.before), at_baseline)
     return ResultHistory(
         changes, since, record, before and get_result(session, before.id), None if record else offer

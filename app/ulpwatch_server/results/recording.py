@@ -1,6 +1,5 @@
 """Turns a worker's or a client's outcome into stored tensors and a row, and a row into its plan."""
 
-import math
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -14,6 +13,7 @@ from ulpwatch.cases.schema import NO_BACKEND, Case
 from ulpwatch.cases.sweep import Point
 from ulpwatch.execution.result import CaseResult, has_no_verdict
 from ulpwatch.jsonable import Json
+from ulpwatch.report.allowance import defined, tolerance_used
 from ulpwatch.report.model import Report
 from ulpwatch.report.summary import headline, headline_report
 from ulpwatch.tensors.dtypes import Array
@@ -122,32 +122,16 @@ def _statistics_columns(report: Json) -> Json:
     """Returns the columns that hold a report's statistics, or those of the further output that failed it."""
     report = headline_report(report)
     stats, checks, guards = report["stats"], report["checks"], report["guards"]
-    shares = [share for check in checks if (share := _sql_float(tolerance_used(check))) is not None]
     return {
-        **{name: _sql_float(stats[name]) for name in _STATISTICS},
+        **{name: defined(stats[name]) for name in _STATISTICS},
         "element_count": stats["count"],
         "nonfinite_mismatches": stats["nonfinite_mismatches"],
         "failures": max(
             (check["failures"] for check in checks if check["failures"] is not None), default=None
         ),
         "guard_errors": sum(zone["errors"] for zone in guards.values()) if guards else None,
-        "tolerance_used": max(shares, default=None),
+        "tolerance_used": tolerance_used(report),
     }
-
-
-def tolerance_used(check: Json) -> float | None:
-    """Returns a check's value as a share of its limit. A failure with no finite share is infinite."""
-    value, limit = _sql_float(check["value"]), _sql_float(check["limit"])
-    if value is None or limit is None:
-        return None if check["passed"] else math.inf
-    if "min" in check["params"]:
-        value, limit = 1 - value, 1 - limit
-    share = value / limit if limit else 0.0
-    return share if check["passed"] or share >= 1 else math.inf
-
-
-def _sql_float(value: float | str | None) -> float | None:
-    return None if value is None or math.isnan(float(value)) else float(value)
 
 
 def record_reported(case: ReportedCase, store: TensorStore) -> Record:
@@ -180,8 +164,14 @@ def record_reported(case: ReportedCase, store: TensorStore) -> Record:
     }
     shown = {key: value for key, value in columns[report["shows"] or ""].items() if key.endswith("_id")}
     record.columns |= {"report": report, **cause_columns(report), **columns.pop(""), **shown}
-    record.parts = [{"name": name, **part} for name, part in columns.items()]
+    record.parts = [
+        {"name": name, **part, **_layer_columns(report["parts"][name])} for name, part in columns.items()
+    ]
     return record
+
+
+def _layer_columns(part: Json) -> Json:
+    return {name: defined((part["layer"] or {}).get(name)) for name in ("own_error", "accumulated_error")}
 
 
 def _bare_verdict(case: ReportedCase) -> Json:

@@ -1,14 +1,13 @@
 """`ulpwatch compare`."""
 
-import os
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from ulpwatch.cli.output import exit_with, plain_text, print_json, scan_progress_bars
-from ulpwatch.errors import InputError, within
+from ulpwatch.cli.output import check_writable, exit_with, plain_text, print_json, scan_progress_bars
+from ulpwatch.errors import within
 
 if TYPE_CHECKING:
     from ulpwatch.api import Checks
@@ -52,7 +51,7 @@ def compare(
         wide = stated if expected_dtype is None else StatedType(parse_dtype(expected_dtype), stated.shape)
     paths = [path for path in (actual, expected, bound) if path]
     if html:
-        _check_writable(html, paths)
+        check_writable(html, paths)
     opened = (
         open_file(path, given, str(path)) for path, given in zip(paths, (stated, wide, wide), strict=False)
     )
@@ -91,19 +90,6 @@ def _compare_many(files: "FilePair", checks: "Checks | None", as_json: bool, htm
     if html:
         _write_page(html, files, checks, finished)
     exit_with(finished["status"])
-
-
-def _check_writable(page: Path, inputs: list[Path]) -> None:
-    """Fails early if the page cannot be written. An existing page is left as it is."""
-    existed = os.path.lexists(page)
-    try:
-        if page.exists() and any(path.exists() and page.samefile(path) for path in inputs):
-            raise InputError(f"{page} is one of the files to compare, and would be overwritten", "--html")
-        page.open("a").close()
-    except OSError as error:
-        raise InputError(f"cannot write {page}: {error.strerror}", "--html") from None
-    if not existed:
-        page.unlink()
 
 
 def _write_page(

@@ -50,6 +50,7 @@ def history(
     project: ProjectOption = None,
     device: Annotated[str | None, typer.Option(help="The device label.", show_default="the only one")] = None,
     branch: Annotated[str | None, typer.Option(help="The branch.", show_default="the default one")] = None,
+    part: Annotated[str | None, typer.Option(help="Follow only this part, such as a model's layer.")] = None,
     server: ServerOption = LOCAL_SERVER,
     limit: Annotated[
         int | None,
@@ -66,12 +67,16 @@ def history(
 
     if as_csv and (as_json or not case):
         raise InputError("choose this or --json" if as_json else "name the case to export", "--csv")
+    if part and not case:
+        raise InputError("name the case that has this part", "--part")
     if case and not (as_json or as_csv or limit):
         limit = _COMMITS_SHOWN
     with closing(Client(server, data or default_data_folder(), writes=False)) as client:
         path = f"/projects/{choose_project(client, project)}"
         if case:
-            found = client.joined_pages(f"{path}/history", limit, case=case, device=device, branch=branch)
+            found = client.joined_pages(
+                f"{path}/history", limit, case=case, device=device, branch=branch, part=part
+            )
         else:
             found = client.joined_pages(f"{path}/series", limit, device=device)
     if as_json:
@@ -86,7 +91,8 @@ def history(
 
 def _describe_history(history: Json) -> str:
     branch = f", branch {history['branch']}" if history["branch"] else ""
-    title = one_line(f"{history['case']} on {history['device']}{branch}")
+    part = f"{history['part']} in " if history.get("part") else ""
+    title = one_line(f"{part}{history['case']} on {history['device']}{branch}")
     if not history["items"]:
         return f"{title}\nNo commit here has a result. A run joins the history when it names its commit."
     table = format_table(_HISTORY_HEADER, [_history_row(history, item) for item in history["items"]])

@@ -1,0 +1,97 @@
+"""Follows one part of a series' results, such as a model's layer, as if it were a series of its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import ColumnElement, and_, select
+from sqlalchemy.orm import Session
+
+from ulpwatch.jsonable import Json, jsonable
+from ulpwatch_server.commits.lineage import has_result
+from ulpwatch_server.db.lookups import NotFoundError
+from ulpwatch_server.db.tables import Part, Result, Series
+from ulpwatch_server.history.samples import (
+    BROKEN,
+    SAMPLE_COLUMNS,
+    Sample,
+    drift_of,
+    ever_passed,
+    passes,
+    read_samples,
+)
+
+_STATISTICS = (
+    *("nonfinite_mismatches", "max_abs", "mean_abs", "mean_signed", "max_rel", "max_ulp", "rmse", "cosine"),
+    *("own_error", "accumulated_error"),
+)
+# The part's own verdict and figures, with its result's identity and digests.
+_PART_COLUMNS = (
+    *(column if column.key == "name" else getattr(Part, column.key, column) for column in SAMPLE_COLUMNS),
+    Part.own_error,
+)
+
+
+@dataclass(frozen=True)
+class Followed:
+    """A series, or one part of its results. Where a result lacks that part, it is untested."""
+
+    series_id: int
+    part: str | None = None
+
+    @property
+    def results(self) -> ColumnElement[bool]:
+        """A condition on results, as `broken` is."""
+        return self._with_part() if self.part else Result.series_id == self.series_id
+
+    @property
+    def broken(self) -> ColumnElement[bool]:
+        return self._with_part(Part.status == "failed") if self.part else and_(self.results, BROKEN)
+
+    @property
+    def passes(self) -> tuple[ColumnElement[bool], ...]:
+        """Conditions on commits: it passed there, and no rerun disagrees."""
+        if self.part:
+            return has_result(self._with_part(Part.status == "passed")), ~has_result(self.broken)
+        return ever_passed(self.results), passes(self.results)
+
+    def samples(self, session: Session, *conditions: ColumnElement[bool]) -> list[Sample]:
+        """Oldest first."""
+        of_series = Result.series_id == self.series_id
+        if self.part:
+            found = _part_samples(session, of_series, Part.name == self.part, *conditions)
+            return sorted(sample for _, sample in found)
+        return read_samples(session, of_series, *conditions)
+
+    def _with_part(self, *conditions: ColumnElement[bool]) -> ColumnElement[bool]:
+        part = select(Part.name).where(Part.result_id == Result.id, Part.name == self.part, *conditions)
+        return and_(Result.series_id == self.series_id, part.correlate_except(Part).exists())
+
+
+def latest_part(session: Session, series: Sequence[Series], name: str) -> Part:
+    """Raises NotFoundError if no result of these series has such a part."""
+    parts = select(Part).join(Result).where(Result.series_id.in_(x.id for x in series), Part.name == name)
+    if found := session.scalar(parts.order_by(Result.id.desc()).limit(1)):
+        return found
+    raise NotFoundError(f"No result of {series[0].name} has a part {name!r:.100}.")
+
+
+def stats_of(part: Part) -> Json:
+    """Those of a part's statistics that are columns, which saves reading a report of thousands of parts."""
+    stats: Json = jsonable({name: getattr(part, name) for name in _STATISTICS})
+    return {"count": part.element_count, **stats}
+
+
+def drifted_layers(session: Session, before: Result, after: Result) -> set[str]:
+    """The names of the layers that pass in both results, but whose own error has drifted."""
+    old, new = (
+        dict(_part_samples(session, Result.id == result.id, Part.own_error.is_not(None)))
+        for result in (before, after)
+    )
+    return {name for name in old.keys() & new.keys() if drift_of([old[name]], new[name])}
+
+
+def _part_samples(session: Session, *conditions: ColumnElement[bool]) -> list[tuple[str, Sample]]:
+    query = select(Part.name, *_PART_COLUMNS).select_from(Result).join(Result.run).join(Part)
+    rows = session.connection().execute(query.where(*conditions))
+    # A result's `error_kind` may say that another of its parts gave no verdict.
+    return [(name, Sample._make(row)._replace(error_kind=None)) for name, *row in rows]

@@ -1,0 +1,87 @@
+"""A model's result on the server: its size, its `first_failure`, and the history of each layer."""
+
+import csv
+
+import pytest
+from sqlalchemy import update
+
+from tests.layers import DRIFTED, WRONG, blocks, model_case
+from ulpwatch.cases.reported import ReportedCase
+from ulpwatch.errors import InputError
+from ulpwatch.limits import MAX_KEYS, MAX_REPORTED_PARTS
+from ulpwatch_server.db.tables import Result
+
+NAMES = ["norm", 'a "b" #2', "fc", "(model)"]
+
+
+def post(watched, case, number=1):
+    labels = {
+        "commit": f"c{number}",
+        "ancestors": [f"c{n}" for n in range(number - 1, 0, -1)],
+        "branch": "main",
+    }
+    return watched.api.post("/runs", json={"project": watched.name, "cases": [case], **labels})
+
+
+def result_of(watched, case):
+    (result_id,) = watched.result_ids(post(watched, case).raise_for_status().json()["id"])
+    return watched.get(f"/results/{result_id}")
+
+
+def test_each_layer_has_its_own_verdicts_drift_and_blame(watched):
+    cases = [
+        model_case(NAMES),
+        model_case(NAMES, {"norm": DRIFTED}),
+        {"name": "port", "status": "error"},
+        model_case(NAMES, {"norm": DRIFTED, NAMES[1]: WRONG}),
+    ]
+    for number, case in enumerate(cases, start=1):
+        post(watched, case, number).raise_for_status()
+    drifting, broken, later = (watched.history("port", part=name) for name in NAMES[:3])
+    assert [
+        (x["commit"], x["status"], x["drift"] and x["drift"]["statistic"]) for x in drifting["items"]
+    ] == [
+        ("c4", "passed", None),
+        ("c2", "passed", "own_error"),
+        ("c1", "passed", None),
+    ]
+    assert drifting["items"][1]["drift"]["factor"] == pytest.approx(4, rel=0.01)
+    assert [broken[key] for key in ("first_bad", "untested", "last_good")] == ["c4", ["c3"], "c2"]
+    assert (later["first_bad"], [x["drift"] for x in later["items"]]) == (None, [None] * 3)
+    address = f"http://testserver/projects/{watched.name}/history.csv"
+    table = watched.api.get(address, params={"case": "port", "part": "fc"}).text
+    newest = next(csv.DictReader(table.splitlines()))
+    assert (newest["part"], newest["url"][-8:]) == ("fc", "?part=fc")
+    errors = [float(newest[key]) for key in ("own_error", "accumulated_error")]
+    assert errors == pytest.approx([1e-6, 0.08], rel=0.01)
+    unknown = watched.api.get(f"/projects/{watched.name}/history", params={"case": "port", "part": "fc2"})
+    assert (unknown.status_code, unknown.json()["detail"]) == (404, "No result of port has a part 'fc2'.")
+
+
+@pytest.mark.parametrize(
+    ("errors", "claim"), [({}, "fc"), ({"norm": WRONG, "fc": WRONG}, "fc"), ({"fc": WRONG}, None)]
+)
+def test_a_first_failure_that_contradicts_the_parts_is_refused(watched, errors, claim):
+    case = model_case(NAMES, errors)
+    case["report"]["first_failure"] = claim
+    refused = post(watched, case)
+    assert (refused.status_code, "first_failure" in refused.text) == (422, True)
+    del case["report"]["first_failure"]
+    assert result_of(watched, case)["report"]["first_failure"] == next(iter(errors), None)
+
+
+def test_a_report_that_was_stored_without_the_keys_for_layers_still_opens(watched):
+    result = result_of(watched, model_case(NAMES, {"fc": WRONG}))
+    for report in (result["report"], *result["report"]["parts"].values()):
+        del report["layer"], report["first_failure"]
+    with watched.service.database.writing() as session:
+        session.execute(update(Result).filter_by(id=result["id"]).values(report=result["report"]))
+    assert "Parts PartVerdict" in watched.words(f"/results/{result['id']}")
+
+
+def test_a_model_may_have_more_parts_than_other_objects_have_keys():
+    case = model_case(blocks(MAX_KEYS // 4))
+    assert len(case["report"]["parts"]) > MAX_KEYS
+    case["report"]["parts"] = dict.fromkeys(map(str, range(MAX_REPORTED_PARTS + 1)), 0)
+    with pytest.raises(InputError, match=r"report\.parts: an object has at most 10,000 keys"):
+        ReportedCase.parse(case)
