@@ -34,10 +34,10 @@ def point_at(page, name):
 def test_the_page_leads_from_the_first_wrong_layer_to_its_elements(url, page):
     page.goto(url)
     assert shown_names(page) == NAMES
-    expect(page.locator("#layers")).to_contain_text("The first wrong layer is blocks.2.mlp.fc.")
+    expect(page.locator(".verdict").first).to_contain_text("blocks.2.mlp.fc")
     cells = page.locator("tr[aria-current] td").all_text_contents()
     assert cells[3:7] == ["failed", "0.0801", "50,000", "0.0801"]
-    page.get_by_role("link", name="See its cause").click()
+    page.get_by_role("link", name="See its heatmap").click()
     expect(page.locator("#layer")).to_be_in_viewport()
     expect(page.locator("#layer ~ .verdict")).to_contain_text("Only the last column is wrong")
     page.get_by_role("link", name="The worst element, [").click()
@@ -78,7 +78,7 @@ def test_the_file_has_the_same_view_and_needs_nothing_else(tmp_path, page):
     assert open_alone(page, path) == []
     expect(page.locator(".layers tbody tr")).to_have_count(len(NAMES))
     assert shown_names(page) == ["blocks.2.mlp.fc", MARKUP]
-    page.get_by_role("link", name="See its cause").click()
+    page.get_by_role("link", name="See its heatmap").click()
     first, second = page.locator("article").all()
     expect(first.locator("h2").first).to_be_in_viewport()
     expect(first.locator(".explorer-live")).to_contain_text("rejected")

@@ -13,6 +13,7 @@ from ulpwatch.cli.commands.compare import compare
 from ulpwatch.cli.commands.devices import devices
 from ulpwatch.cli.commands.history import acknowledge, compare_runs, history
 from ulpwatch.cli.commands.importing import import_results
+from ulpwatch.cli.commands.model import model
 from ulpwatch.cli.commands.repro import repro
 from ulpwatch.cli.commands.run import run
 from ulpwatch.cli.output import EXIT_NO_VERDICT, print_error
@@ -68,6 +69,7 @@ def build() -> typer.Typer:
             cli.command(entry.name)(command)
     cli.command()(run)
     cli.command()(compare)
+    cli.command()(model)
     cli.command()(compare_runs)
     cli.command()(history)
     cli.command()(acknowledge)

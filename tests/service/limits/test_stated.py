@@ -39,6 +39,7 @@ NAMED_ROWS = {
     "seconds to compile": "COMPILE_TIMEOUT_S",
     "depth": "MAX_DEPTH",
     "keys": "MAX_KEYS",
+    "`parts` of": "MAX_REPORTED_PARTS",
     "items": "MAX_LIST_ITEMS",
     "bits": "MAX_INTEGER_BITS",
     "tensors in a file": "MAX_TENSORS_PER_FILE",
