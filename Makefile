@@ -10,7 +10,7 @@ PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --maxprocesses 
 .PHONY: demo quick test gpu lint docs install backends oracles lock
 
 demo: install
-	@exec $(BIN)/ulpwatch serve --demo $(ARGS)
+	@exec $(BIN)/ulpwatch serve --demo --demo-model $(ARGS)
 
 # The tests that need no system package and start no server.
 quick: install

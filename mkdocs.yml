@@ -23,6 +23,7 @@ nav:
       - start/first-assertion.md
       - start/find-a-bug.md
       - start/triton-backward.md
+      - start/check-a-model.md
       - start/concepts.md
   - Guides:
       - guides/read-a-failure.md

@@ -3,20 +3,28 @@
 The commits and their times are made up. The results are not: workers run each version, like any other case.
 """
 
+import logging
+import sys
+import threading
 from collections.abc import Iterator
 from datetime import timedelta
 from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
 
 from sqlalchemy import select
 
 from ulpwatch.cases.suite import Suite, read_suite
+from ulpwatch.execution.case_process import CaseKilledError
 from ulpwatch.jsonable import Json
+from ulpwatch_server import demo_model
 from ulpwatch_server.db.engine import now
-from ulpwatch_server.db.tables import Project, Run
+from ulpwatch_server.db.tables import Commit, Project, Run
 from ulpwatch_server.runs.schemas import RunIn
 from ulpwatch_server.runs.submit import submit_run
 from ulpwatch_server.service import Service
+
+logger = logging.getLogger(__name__)
 
 _EXAMPLES = Path(str(files("ulpwatch_server.examples")))
 _FLAGS = {"c": [], "c-debug": ["-O0"]}
@@ -41,6 +49,29 @@ def queue_demo(service: Service) -> int:
     for body in _earlier_runs(suite):
         _queue_once(service, body)
     return _queue_once(service, {**_labels(suite, _HEAD), "cases": suite.cases})
+
+
+def start_model_demo(service: Service, address: str) -> str:
+    """Checks the example model in the background, unless that was done. Returns what to tell the user."""
+    page = f"{address}/projects/{demo_model.PROJECT}"
+    last = select(Run.id).join(Run.project).join(Run.commit)
+    with service.database.reading() as session:
+        if session.scalar(
+            last.where(Project.name == demo_model.PROJECT, Commit.sha == demo_model.LAST_COMMIT)
+        ):
+            return page
+    if not find_spec("torch"):
+        return f"needs PyTorch. Run `{sys.executable} -m pip install torch`, and start again."
+    threading.Thread(target=_post_model_runs, args=[service], daemon=True).start()
+    return f"{page} (in about half a minute)"
+
+
+def _post_model_runs(service: Service) -> None:
+    try:
+        for body in demo_model.model_runs():
+            _queue_once(service, body)
+    except CaseKilledError as killed:
+        logger.warning("The example model was not checked: %s", killed)
 
 
 def _earlier_runs(suite: Suite) -> Iterator[Json]:

@@ -38,6 +38,22 @@ def load_reference(text: str) -> Any:
 
 def load_inputs(text: str, model: Any) -> tuple[Any, ...] | dict[str, Any]:
     """The arguments of `forward`. Those from a file are put on the model's device."""
+    inputs = _read_inputs(text, model)
+    args, kwargs = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
+    try:
+        signature = inspect.signature(getattr(model, "forward", model))
+    except ValueError:  # TorchScript has none
+        return inputs
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        given = ", ".join(kwargs) or f"{len(args)} by position"
+        takes = ", ".join(signature.parameters)
+        raise InputError(f"they do not fit forward({takes:.300}): {error}. Given: {given:.300}.") from None
+    return inputs
+
+
+def _read_inputs(text: str, model: Any) -> tuple[Any, ...] | dict[str, Any]:
     if _names_code(text):
         found = _object_in(text)
         inputs = _called(found, text) if callable(found) else found
@@ -90,7 +106,7 @@ def _model_in(text: str, may_be_dumps: bool) -> Any:
     if callable(found) or (may_be_dumps and isinstance(found, Mapping)):
         return found
     raise InputError(
-        f"{text} gives a {type(found).__name__}; expected a module, or a function that returns one"
+        f"{text} is of type {type(found).__name__}; expected a module, or a function that returns one"
     )
 
 

@@ -119,7 +119,7 @@ def _report_context(judged: CheckedOutput, with_explorer: bool) -> ReportContext
     described = report.to_dict()
     if expected is None:
         return ReportContext.of(described, None, None)
-    embedding = offline_embedding(report, actual, expected) if with_explorer else None
+    embedding = offline_embedding(report, actual, expected, judged.reference) if with_explorer else None
     return ReportContext.of(described, embedding, scatter_of(elements_of(judged, described)))
 
 

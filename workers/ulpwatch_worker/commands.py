@@ -36,13 +36,16 @@ def serve(
     backends: BackendsOption = None,
     labels: LabelsOption = None,
     demo: Annotated[bool, typer.Option("--demo", help="Queue the example suite.")] = False,
+    demo_model: Annotated[
+        bool, typer.Option("--demo-model", help="Check the example model, in PyTorch.")
+    ] = False,
     no_sandbox: NoSandboxOption = False,
 ) -> None:
     """Start the API, the dashboard and a Celery worker."""
     with loading_for_good():
         from ulpwatch_worker.serve import run_server, worker_options
 
-    run_server(host, port, data, worker_options(workers, backends, labels, no_sandbox), demo)
+    run_server(host, port, data, worker_options(workers, backends, labels, no_sandbox), demo, demo_model)
 
 
 def worker(

@@ -17,7 +17,7 @@ from ulpwatch.backends import BACKENDS
 from ulpwatch.client.data_folder import TOKEN_FILE
 from ulpwatch.errors import InputError, look_up, within
 from ulpwatch_server.db.outages import outage_of
-from ulpwatch_server.demo import queue_demo
+from ulpwatch_server.demo import queue_demo, start_model_demo
 from ulpwatch_server.logs import RequestLog, start_logging, without_secrets
 from ulpwatch_server.main import create_app
 from ulpwatch_server.service import Service
@@ -40,7 +40,9 @@ def worker_options(
     return WorkerOptions(slots, names or None, labels or [], no_sandbox)
 
 
-def run_server(host: str, port: int, data: Path | None, options: WorkerOptions, demo: bool) -> None:
+def run_server(
+    host: str, port: int, data: Path | None, options: WorkerOptions, demo: bool, demo_model: bool
+) -> None:
     with (
         contextlib.suppress(KeyboardInterrupt),
         _listen(host, port) as listener,
@@ -56,6 +58,8 @@ def run_server(host: str, port: int, data: Path | None, options: WorkerOptions, 
         ]
         if demo:
             lines.append(f"  demo:  {address}/runs/{queue_demo(service)}")
+        if demo_model:
+            lines.append(f"  model: {start_model_demo(service, address)}")
         if not app.state.exposure.is_open:
             lines.append("Reading needs a token, unless a project is public: see `ulpwatch token --help`.")
         _announce(settings, *lines)

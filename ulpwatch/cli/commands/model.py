@@ -1,5 +1,6 @@
 """`ulpwatch model`."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, redirect_stdout
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ulpwatch.cli.options import DataOption, NoDetect
+from ulpwatch.cli.options import LOCAL_SERVER, DataOption, NoDetect
 from ulpwatch.cli.output import check_writable, exit_with, plain_text, print_json
 from ulpwatch.errors import InputError, within
 from ulpwatch.jsonable import Json
@@ -43,11 +44,11 @@ def model(
     precision: Annotated[list[str] | None, typer.Option(help="Such as 'inputs=tf32,hardware=a100'.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     html: Annotated[Path | None, typer.Option(help="Also write a page that opens offline.")] = None,
+    project: Annotated[str | None, typer.Option(help="Post the result to this project.")] = None,
     server: Annotated[
-        str | None, typer.Option(envvar="ULPWATCH_SERVER", help="Post the result to this server.")
+        str | None,
+        typer.Option(help="The server to post to.", show_default=f"ULPWATCH_SERVER, or {LOCAL_SERVER}"),
     ] = None,
-    local: Annotated[bool, typer.Option("--local", help="Post nothing, even with ULPWATCH_SERVER.")] = False,
-    project: Annotated[str | None, typer.Option(help="The project to post to.")] = None,
     case: Annotated[str | None, typer.Option(help="The result's name.", show_default="the port's")] = None,
     commit: Annotated[
         str | None, typer.Option(help="The commit under test.", show_default="detected")
@@ -80,7 +81,7 @@ def model(
         ReportedCase.parse({"name": case, "status": "passed"})
     with ExitStack() as stack:
         client, labels = None, {"project": project, "commit": commit, "branch": branch, "device": device}
-        if server and not local:
+        if project or server:
             labels = _run_labels(labels, no_detect)
             client = stack.enter_context(_connected(server, data))
         with _users_code():
@@ -88,6 +89,8 @@ def model(
                 checked = arguments.load_port(port)
             with within("--reference"):
                 trusted = None if reference is None else arguments.load_reference(reference)
+                if trusted is None and not callable(checked):
+                    raise InputError("dumps need one, to say what each module should compute")
             with within("--inputs"):
                 given = arguments.load_inputs(inputs, checked if callable(checked) else trusted)
             comparison = model_comparison(
@@ -101,6 +104,8 @@ def model(
             html.write_text(render_model_page(case, comparison), "utf-8", errors="backslashreplace")
         if client:
             _post(client, labels, case, comparison)
+        elif os.environ.get("ULPWATCH_SERVER"):
+            print("To post this to ULPWATCH_SERVER, give --project.", file=sys.stderr)
     exit_with(comparison.report.status)
 
 
@@ -119,18 +124,19 @@ def _run_labels(given: Json, no_detect: bool) -> Json:
     from ulpwatch.client.ci import detect
 
     if not given["project"]:
-        raise InputError("a server needs a project. Give one, or --local to post nothing.", "--project")
+        raise InputError("a server needs a project to post to", "--project")
     # An unset variable in a CI script arrives as empty text.
     labels = RunLabels.parse({key: value for key, value in given.items() if value}).model_dump()
     return labels if no_detect else labels | detect(Path(), labels["commit"], labels["branch"])
 
 
 @contextmanager
-def _connected(server: str, data: Path | None) -> Iterator["Client"]:
+def _connected(server: str | None, data: Path | None) -> Iterator["Client"]:
     from ulpwatch.client.data_folder import default_data_folder
     from ulpwatch.client.http import Client
 
-    with closing(Client(server, data or default_data_folder())) as client:
+    address = server or os.environ.get("ULPWATCH_SERVER") or LOCAL_SERVER
+    with closing(Client(address, data or default_data_folder())) as client:
         client.ping()
         yield client
 

@@ -25,6 +25,7 @@ from ulpwatch.html.explorer.layers import (
 from ulpwatch.html.explorer.planes import Plane, Region
 from ulpwatch.html.heatmap import heatmap_frame, render_png
 from ulpwatch.jsonable import Json, jsonable
+from ulpwatch.reference import Reference
 from ulpwatch.report.model import Report
 from ulpwatch.report.summary import element_figures
 from ulpwatch.tensors.blocks import Block
@@ -47,12 +48,14 @@ _MAX_EXACT_ELEMENTS = 2**16
 _ELEMENTS_AROUND_WORST = 2**14
 
 
-def offline_embedding(report: Report, actual: Array, expected: Array) -> Json:
+def offline_embedding(
+    report: Report, actual: Array, expected: Array, reference: Reference | None = None
+) -> Json:
     """An embedding that holds its own data, for a page with no server. Empty for an empty tensor."""
     if not report.stats.count:
         return {}
     described = report.to_dict()
-    elements = elements_of(CheckedOutput(report, actual, expected), described)
+    elements = elements_of(CheckedOutput(report, actual, expected, reference), described)
     views, (sheets, notes) = elements.views, _offline_sheets(elements)
     if report.heatmap.metric not in views:
         sheets.insert(0, heatmap_sheet(described, report.heatmap.cells))
