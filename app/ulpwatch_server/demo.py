@@ -20,6 +20,7 @@ from ulpwatch.jsonable import Json
 from ulpwatch_server import demo_model
 from ulpwatch_server.db.engine import now
 from ulpwatch_server.db.tables import Commit, Project, Run
+from ulpwatch_server.demo_suite import unedited_suite_runs
 from ulpwatch_server.runs.schemas import RunIn
 from ulpwatch_server.runs.submit import submit_run
 from ulpwatch_server.service import Service
@@ -44,11 +45,14 @@ _HEAD = len(_COMMITS) + 1
 
 
 def queue_demo(service: Service) -> int:
-    """Returns the id of the whole suite's run, which is queued last so that every list has it on top."""
+    """Returns the id of the whole suite's run, which is queued last in its project, to be on top of its lists."""
     suite = read_suite(_EXAMPLES / "demo.toml")
     for body in _earlier_runs(suite):
         _queue_once(service, body)
-    return _queue_once(service, {**_labels(suite, _HEAD), "cases": suite.cases})
+    whole_suite = _queue_once(service, {**_labels(suite, _HEAD), "cases": suite.cases})
+    for body in unedited_suite_runs():
+        _queue_once(service, body)
+    return whole_suite
 
 
 def start_model_demo(service: Service, address: str) -> str:

@@ -20,7 +20,6 @@ from ulpwatch.cases.reported import (
     pack,
     storable_text,
 )
-from ulpwatch.client.http import IDEMPOTENCY_KEY
 from ulpwatch.errors import InputError
 from ulpwatch.execution.check import CheckedOutput
 from ulpwatch.jsonable import Json, jsonable
@@ -40,6 +39,8 @@ _LARGEST_CELL = np.float32(1.75 * 2.0**127)
 
 # A server's default limit on a request's size, less room for the labels.
 _MAX_RUN_BYTES = 2**25 - 2**20
+# How many of an audit's tests a run holds.
+MAX_WEAK_TESTS = 200
 _URGENCY = {"passed": 1, "error": 2, "failed": 3}
 
 
@@ -47,14 +48,18 @@ class Reporter:
     """Builds cases from comparisons.
 
     Until `budget_bytes` is spent, a failure gets its full heatmap, and a small one its whole tensors. After
-    that it gets a coarse heatmap and a window around the worst element.
+    that it gets a coarse heatmap and a window around the worst element. With no budget, the cases are not
+    for a server, and have no evidence at all.
     """
 
-    def __init__(self, budget_bytes: int) -> None:
-        self._budget_bytes = budget_bytes
+    def __init__(self, budget_bytes: int | None) -> None:
+        self._for_server = budget_bytes is not None
+        self._budget_bytes = budget_bytes or 0
 
     def case_of(self, comparison: Comparison) -> Json:
         """The case for a comparison. The caller adds its name."""
+        if not self._for_server:
+            return {"report": comparison.report.to_dict(), "digests": _digests(comparison)}
         heatmaps, evidence = {}, {}
         for part, output in comparison.outputs.items():
             heatmaps[part], evidence[part] = self._evidence(output)
@@ -102,14 +107,24 @@ def status_of(case: Json) -> str:
 
 
 def split_into_runs(
-    labels: Json, cases: Sequence[Json], key: str, tests: Mapping[str, str] | None = None
+    labels: Json,
+    cases: Sequence[Json],
+    key: str,
+    tests: Mapping[str, str] | None = None,
+    audit: Json | None = None,
 ) -> list[Json]:
     """Splits cases into as few runs as the server's limits allow. `tests` maps test names to outcomes.
 
-    If there are several runs, the last has the failures, since the newest run is seen first.
+    If there are several runs, the last has the failures and the audit, since the newest run is seen first.
     """
+    # Imported here, so that a pytest session with no server does not load httpx.
+    from ulpwatch.client.http import IDEMPOTENCY_KEY
+
     listed = dict(islice((tests or {}).items(), MAX_TESTS_PER_RUN))
-    room = _MAX_RUN_BYTES - len(json.dumps(listed))
+    audited = (
+        {"audit": {**audit, "tests": audit["tests"][:MAX_WEAK_TESTS]}} if audit and audit["audited"] else {}
+    )
+    room = _MAX_RUN_BYTES - len(json.dumps(listed)) - len(json.dumps(audited))
     batches = list(_batches(cases, room))
     if len(batches) > 1:
         urgent_first = sorted(cases, key=lambda case: -_URGENCY.get(status_of(case), 0))
@@ -124,6 +139,8 @@ def split_into_runs(
         # A test whose result is in another run must not get a second one in this.
         elsewhere = {case["name"] for batch in batches[:-1] for case in batch}
         runs[-1]["tests"] = {name: outcome for name, outcome in listed.items() if name not in elsewhere}
+    if runs:
+        runs[-1] |= audited
     return runs
 
 

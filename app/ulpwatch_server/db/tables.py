@@ -147,6 +147,8 @@ class Run(Base):
     idempotency_key: Mapped[str | None]
     request_digest: Mapped[str]
     created_at: Mapped[datetime] = mapped_column(default=now)
+    # The weakest tests of a pytest session. Deferred, since only the run's own page reads it.
+    audit: Mapped[Json | None] = mapped_column(deferred=True)
 
     project: Mapped[Project] = relationship(lazy="joined", innerjoin=True)
     commit: Mapped[Commit | None] = relationship(lazy="joined")

@@ -8,6 +8,7 @@ from fastapi.responses import HTMLResponse
 from sqlalchemy import case, func, select
 from sqlalchemy.orm import Session
 
+from ulpwatch.assertions.audit import audit_headline, percent, shortlist
 from ulpwatch.errors import ErrorKind
 from ulpwatch.report.summary import headline
 from ulpwatch_server.auth.callers import CallerDep
@@ -56,6 +57,9 @@ def run_page(
         neighbours=_neighbours(session, run, _NEIGHBOURS),
         reruns=count_reruns(session, run),
         rerun_refusals=rerun_refusals(session, service, caller, run),
+        audit_headline=audit_headline,
+        percent=percent,
+        shortlist=shortlist,
         usage_class=usage_class,
         usage_figure=usage_figure,
         CHANGE_LABELS=CHANGE_LABELS,

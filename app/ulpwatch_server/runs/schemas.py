@@ -15,6 +15,7 @@ from ulpwatch.limits import MAX_COMMITS_LISTED, MAX_RESULTS_PER_RUN, MAX_TESTS_P
 from ulpwatch.validation import Label
 from ulpwatch_server.db.lookups import Tally
 from ulpwatch_server.db.tables import Run
+from ulpwatch_server.runs.audit import AuditIn
 from ulpwatch_server.web.dependencies import WebLink
 from ulpwatch_server.workers.queues import unserved_queues
 
@@ -54,6 +55,7 @@ class RunIn(RunLabels):
     tests: Annotated[dict[Label, Literal["passed", "xfailed"]], Field(max_length=MAX_TESTS_PER_RUN)] = Field(
         default_factory=dict, description="Each gets a result if it has none in the run, but has a history."
     )
+    audit: AuditIn | None = Field(None, description="The weakest tests, as `pytest --ulpwatch` ranks them.")
     committed_at: Annotated[datetime, AfterValidator(_in_utc)] | None = None
     pull_request: Annotated[Label, BeforeValidator(_number_as_text)] | None = None
     build_url: WebLink | None = Field(None, description="The CI job that posted this run.")

@@ -131,6 +131,7 @@ def _insert_run(
             commit=commit,
             builds_on_id=builds_on.id if builds_on else None,
             suite=request.suite,
+            audit=request.audit.model_dump() if request.audit else None,
             branch=request.branch,
             device=request.device,
             pull_request=request.pull_request,

@@ -48,4 +48,4 @@ def test_a_restart_queues_nothing_again(service):
             return session.scalar(select(func.count(Run.id)))
 
     first = queue_demo(service), count_runs()
-    assert first == (queue_demo(service), count_runs()) == (12, 12)
+    assert first == (queue_demo(service), count_runs()) == (12, 14)

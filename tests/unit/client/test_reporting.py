@@ -8,13 +8,14 @@ import ulpwatch
 from ulpwatch import api
 from ulpwatch.cases.reported import ReportedCase, check_evidence
 from ulpwatch.client.reporting import Reporter, round_up_cells, split_into_runs
-from ulpwatch.pytest_plugin.posting import SessionResults
+from ulpwatch.pytest_plugin.results import SessionResults
 
 
 def test_a_rerun_hides_no_earlier_attempt():
     results = SessionResults()
     for name, status in [("t\n\ud800", "failed"), ("t\n\ud800", "passed"), ("t\n\ud800 #repeat 2", "passed")]:
-        results.add(json.dumps([{"case": {"name": name, "status": status}, "shared": False}]), "t")
+        entry = {"case": {"name": name, "status": status}, "status": status, "shared": False}
+        results.add(json.dumps({"cases": [entry], "counts": {}, "audit": None}), "t")
     assert [(case["name"], case["status"]) for case in results.cases()] == [
         (r"t\n\ud800", "failed"),
         (r"t\n\ud800 #repeat 2", "passed"),

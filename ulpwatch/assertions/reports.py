@@ -1,0 +1,136 @@
+"""Judges a recorded assertion with its own tolerance. The verdict stays that of its library."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import numpy as np
+
+from ulpwatch.api import Comparison
+from ulpwatch.assertions.log import Assertion
+from ulpwatch.assertions.operands import Pair
+from ulpwatch.client.reporting import Reporter, case_without_report
+from ulpwatch.execution.check import CheckedOutput, check_output, without_diagnosis
+from ulpwatch.jsonable import Json
+from ulpwatch.plan import Operand, OutputPlan, Plan
+from ulpwatch.reference import Reference
+from ulpwatch.report.model import Finding, Report
+from ulpwatch.rules import resolve_checks
+from ulpwatch.rules.base import CheckContext
+from ulpwatch.scan.sampling import Selection
+from ulpwatch.tensors.convert import as_array
+from ulpwatch.tensors.dtypes import dtype_of
+
+_EVERY_ELEMENT = Selection.parse({})
+_REASON_LENGTH = 300
+_COMMON_BYTES, _CASES_KNOWN = 2**13, 1024
+
+
+class Judge:
+    """Makes the cases for assertions, without their names."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        # Suites repeat the same small comparison a great deal, and a report costs a millisecond.
+        self._known: dict[object, Json] = {}
+
+    def case_of(self, assertion: Assertion) -> Json:
+        """If the assertion cannot be judged, the case has only its verdict."""
+        unread = assertion.unread
+        if assertion.pairs:
+            try:
+                return self._with_figures(assertion)
+            # The verdict must be recorded, whatever became of the figures.
+            except Exception as error:
+                unread = str(error)
+        verdict = f"{assertion.site.assertion} {assertion.status}. There are no figures: {unread}."
+        return {
+            **case_without_report(assertion.status, f"{verdict}\n{assertion.message}".strip()),
+            "digests": {},
+        }
+
+    def _with_figures(self, assertion: Assertion) -> Json:
+        is_common = assertion.passed and not assertion.inputs and assertion.nbytes <= _COMMON_BYTES
+        key = is_common and (assertion.site.assertion, *map(_identity, assertion.pairs))
+        if key in self._known:
+            return self._known[key]
+        with np.errstate(all="ignore"):
+            case = self._reporter.case_of(_comparison(assertion))
+        if assertion.inputs:
+            case["digests"]["inputs"] = assertion.inputs
+        if key:
+            if len(self._known) == _CASES_KNOWN:
+                del self._known[next(iter(self._known))]
+            self._known[key] = case
+        return case
+
+
+def _identity(pair: Pair) -> object:
+    tensors = ((x.dtype, x.shape, x.tobytes()) for x in (pair.actual, pair.expected))
+    return pair.path, pair.tolerance, pair.note, *tensors
+
+
+def _comparison(assertion: Assertion) -> Comparison:
+    with without_diagnosis() if assertion.passed else nullcontext():
+        outputs = {pair.path: _checked(pair) for pair in assertion.pairs}
+    if assertion.passed:
+        outputs = {path: x._replace(report=_as_passed(x.report)) for path, x in outputs.items()}
+    elif not any(output.report.failed for output in outputs.values()):
+        path, first = next(iter(outputs.items()))
+        outputs[path] = first._replace(report=_as_failed(first.report, assertion))
+    reports = {path: output.report for path, output in outputs.items()}
+    report = reports[""] if "" in reports else Report.gathered(reports)
+    if assertion.calls > 1:
+        which = "came closest to its limit" if assertion.passed else "failed"
+        message = (
+            f"This stands for {assertion.calls:,} further calls from its line, and is the one that {which}."
+        )
+        report = report.with_warning("loop", message)
+    inputs = {f"{pair.path}.expected": pair.expected for pair in assertion.pairs}
+    return Comparison(report, outputs, inputs, None, params={"assertion": assertion.site.assertion})
+
+
+def _checked(pair: Pair) -> CheckedOutput:
+    actual, expected = as_array(pair.actual), as_array(pair.expected)
+    if expected.dtype.kind == "c" and actual.dtype.kind != "c":
+        actual = actual.astype(np.complex64 if actual.dtype == np.float32 else np.complex128)
+    rules = resolve_checks([_check_of(pair)], CheckContext(dtype_of(actual)))
+    plan = Plan(
+        inputs={}, outputs={"out": OutputPlan(Operand.of(actual), None, rules)}, selection=_EVERY_ELEMENT
+    )
+    checked = check_output(plan, plan.main, actual, {}, Reference(expected, rules, {}))
+    # The test chose its own tolerance, so a narrow expected value sets none.
+    report = replace(
+        checked.report, warnings=[x for x in checked.report.warnings if x.code != "narrow_reference"]
+    )
+    return checked._replace(report=report.with_warning("converted", pair.note) if pair.note else report)
+
+
+def _check_of(pair: Pair) -> Json:
+    keyword, rtol, atol, equal_nan, value = pair.tolerance
+    if pair.tolerance.in_ulps:
+        return {"rule": "ulp", "max": value}
+    # `exact` would first round the expected value to the actual one's dtype.
+    if not keyword and pair.actual.dtype == pair.expected.dtype:
+        return {"rule": "exact"}
+    return {"rule": "allclose", "rtol": rtol, "atol": atol, "equal_nan": equal_nan}
+
+
+def _as_passed(report: Report) -> Report:
+    """The libraries compute in the tensors' dtype and we in float64, so at the limit the two can differ."""
+    if report.passed:
+        return report
+    (check,) = report.checks
+    message = (
+        f"The assertion passed. In exact arithmetic its tolerance rejects {check.failures:,} of "
+        f"{report.stats.count:,} elements."
+    )
+    passed = replace(check, passed=True, failures=0, reason=None)
+    return replace(report, checks=[passed], mismatches=[]).with_warning("borderline", message)
+
+
+def _as_failed(report: Report, assertion: Assertion) -> Report:
+    """It failed at the very limit, or for another reason, such as a dtype or a zero's sign."""
+    reason = " ".join(assertion.message.split())[:_REASON_LENGTH]
+    message = f"The values are within the tolerance, but {assertion.site.assertion} failed: {reason}"
+    failed = replace(report.checks[0], passed=False, reason="assertion")
+    return replace(report, checks=[failed], findings=[Finding("assertion", message)])
