@@ -24,6 +24,7 @@ nav:
       - start/find-a-bug.md
       - start/triton-backward.md
       - start/check-a-model.md
+      - start/audit-a-suite.md
       - start/concepts.md
   - Guides:
       - guides/read-a-failure.md

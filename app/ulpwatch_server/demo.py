@@ -45,7 +45,7 @@ _HEAD = len(_COMMITS) + 1
 
 
 def queue_demo(service: Service) -> int:
-    """Returns the id of the whole suite's run, which is queued last in its project, to be on top of its lists."""
+    """Returns the id of the whole suite's run, which is queued last so that its project lists it first."""
     suite = read_suite(_EXAMPLES / "demo.toml")
     for body in _earlier_runs(suite):
         _queue_once(service, body)

@@ -25,6 +25,7 @@ RESULTS_PER_LINE = 32
 # Past this many bytes of copies, an assertion is judged at once.
 _HELD_BYTES = 2**27
 _MESSAGE_LENGTH = 2000
+_PLAIN_TYPES = frozenset({int, bool, str, type})
 
 
 @dataclass(eq=False)
@@ -93,7 +94,7 @@ class AssertionLog:
         with self._lock:
             line = self._lines.get(site) or self._lines.setdefault(site, _Line())
             self.passes += error is None
-            if error is None and not self._keeps_passes and line.audit.is_strong:
+            if error is None and not self._keeps_passes and (line.audit.is_strong or _is_plain(site, args)):
                 return None
             assertion = Assertion(site, error is None)
             try:
@@ -184,6 +185,13 @@ class AssertionLog:
         else:
             assertion.pairs = [pair.copy() for pair in assertion.pairs]
             self._held_bytes += assertion.nbytes
+
+
+def _is_plain(site: Site, args: Sequence[Any]) -> bool:
+    """A quick test for the commonest calls that the audit ignores: equal counts, shapes or text."""
+    if site.assertion != "numpy.testing.assert_equal" or not args:
+        return False
+    return _PLAIN_TYPES.issuperset(map(type, args[0] if type(args[0]) is tuple else args[:1]))
 
 
 @cache

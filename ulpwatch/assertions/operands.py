@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 _MAX_MEMBERS = 256
 _MAX_DENSIFIED_ELEMENTS = 2**24
 _PIECE_ELEMENTS = 2**18
+# Up to this many, a loop in Python is quicker than calling NumPy.
+_FEW_ELEMENTS = 32
 _NUMBERS = (int, float, complex, np.number, np.bool)
+_PLAIN_TYPES = frozenset({np.ndarray, float, int, np.float64, np.float32})
 _EXACT = Tolerance("", 0.0, 0.0, True)
 _PLAIN_UFUNCS = np.ndarray.__array_ufunc__
 
@@ -36,7 +39,7 @@ class Pair(NamedTuple):
     actual: "Array"
     expected: "Array"
     tolerance: Tolerance
-    # False for a lone integer or a list of them, such as a shape or a count: not a kernel's output.
+    # False for Python's integers and lists of them, such as a shape or a count: not a kernel's output.
     is_output: bool = True
     note: str = ""
 
@@ -50,6 +53,10 @@ class Pair(NamedTuple):
         """The largest finite magnitude that is expected, and whether all are finite."""
         if not np.count_nonzero(self.expected):
             return 0.0, True
+        if self.expected.size <= _FEW_ELEMENTS and self.expected.dtype.char in "fd":
+            values = self.expected.ravel().tolist()
+            if math.isfinite(sum(values)):
+                return max(max(values), -min(values)), True
         peak, all_finite = 0.0, True
         with np.errstate(all="ignore"):
             for piece in _wide_pieces(self.expected):
@@ -62,6 +69,18 @@ class Pair(NamedTuple):
     def errors(self) -> Errors:
         """Of a pair that passed. Its NaN and infinities match, so their differences are NaN and left out."""
         absolute = relative = 0.0
+        if (
+            self.actual.size <= _FEW_ELEMENTS
+            and self.actual.dtype.char in "fd"
+            and self.expected.dtype.char in "fdl"
+        ):
+            for found, wanted in zip(
+                self.actual.ravel().tolist(), self.expected.ravel().tolist(), strict=True
+            ):
+                if found != wanted and (error := abs(found - wanted)) > 0:
+                    absolute = max(absolute, error)
+                    relative = max(relative, error / abs(wanted) if wanted else math.inf)
+            return Errors(absolute, relative)
         with np.errstate(all="ignore"):
             for actual, expected in zip(_wide_pieces(self.actual), _wide_pieces(self.expected), strict=True):
                 errors = np.abs(actual - expected)
@@ -201,6 +220,8 @@ _READERS: dict[str, Callable[..., Iterator[Pair]]] = {
 
 
 def _limit(given: Any) -> float:
+    if type(given) in (float, int) and 0 <= given < math.inf:
+        return float(given)
     if getattr(given, "ndim", 0) or isinstance(given, list | tuple):
         raise UnreadableError("its tolerance is an array")
     limit = float(given.item() if hasattr(given, "item") else given)
@@ -241,7 +262,7 @@ def _pair(path: str, given: Any, wanted: Any, tolerance: Tolerance, broadcast: b
     actual, expected, note = _as_numbers(given), _as_numbers(wanted), ""
     if actual is None or expected is None:
         return
-    is_output = actual.dtype.kind not in "iub" or (actual.ndim > 0 and not isinstance(given, list | tuple))
+    is_output = actual.dtype.kind not in "iub" or not isinstance(given, (int, list, tuple))
     if actual.shape != expected.shape:
         if not broadcast or (actual.ndim and expected.ndim):
             raise UnreadableError(f"the shapes differ: {list(actual.shape)} and {list(expected.shape)}")
@@ -252,7 +273,7 @@ def _pair(path: str, given: Any, wanted: Any, tolerance: Tolerance, broadcast: b
             actual = np.ndarray(expected.shape, actual.dtype, actual.copy(), 0, (0,) * expected.ndim)
     if not actual.size:
         return
-    if hasattr(type(given), "mask") or hasattr(type(wanted), "mask"):
+    if hasattr(given, "_mask") or hasattr(wanted, "_mask"):
         masks = [np.ma.getmaskarray(x) for x in (given, wanted) if np.ma.isMaskedArray(x)]
         if masks and (masked := np.logical_or(masks[0], masks[-1])).any():
             actual, expected = (np.where(masked, np.zeros((), x.dtype), x) for x in (actual, expected))
@@ -268,7 +289,9 @@ def _pair(path: str, given: Any, wanted: Any, tolerance: Tolerance, broadcast: b
 
 def _as_numbers(value: Any) -> "Array | None":
     """None for what holds no numbers, such as text, a date or a dtype."""
-    if isinstance(value, np.ndarray):
+    if type(value) in _PLAIN_TYPES:
+        array = np.asarray(value)
+    elif isinstance(value, np.ndarray):
         if type(value).__array_ufunc__ is not _PLAIN_UFUNCS:
             raise UnreadableError(f"a {type(value).__name__} has arithmetic of its own")
         array = np.asarray(value)

@@ -67,7 +67,7 @@ class _Pending:
 
 def plain_node_id(node_id: str) -> str:
     """A node id without the group that `--dist loadgroup` appends."""
-    return re.sub(r"(::.*)@[^\]@]*$", r"\1", node_id)
+    return re.sub(r"(::.*)@[^\]@]*$", r"\1", node_id) if "@" in node_id else node_id
 
 
 class Recorder:
@@ -156,6 +156,8 @@ class Recorder:
             failures.append(failure)
 
     def _log_of(self, owner: _Owner) -> AssertionLog:
+        if owner in self._active and owner.log:
+            return owner.log
         with self._lock:
             self._active.add(owner)
             if owner.log is None:
@@ -188,7 +190,9 @@ class Recorder:
         return json.dumps(
             {
                 "cases": list(self._named_cases(pending)) if self._wants_results else [],
-                "counts": {x.name: x.counts + Counter(passed=log.passes) for x, log in logs.items()},
+                "counts": {
+                    x.name: {**x.counts, "passed": x.counts["passed"] + log.passes} for x, log in logs.items()
+                },
                 "audit": test and test.audit(self._root),
             }
         )

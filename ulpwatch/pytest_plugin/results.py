@@ -34,7 +34,7 @@ class SessionResults:
         # Tests marked xfail that did fail, with the reason and the traceback.
         self._xfailed: dict[str, tuple[str, str]] = {}
         self._passed: set[str] = set()
-        self._counts: dict[str, Counter[str]] = {}
+        self._counts: dict[tuple[str, str], int] = {}
         self._audits: dict[str, Json] = {}
 
     def add(self, carried: str | None, test: str | None = None) -> None:
@@ -44,8 +44,8 @@ class SessionResults:
         taken = json.loads(carried)
         # These are running totals, so that a fixture that every worker repeats counts once.
         for owner, counts in taken["counts"].items():
-            totals: Counter[str] = Counter(counts)
-            self._counts[owner] = totals | self._counts[owner] if owner in self._counts else totals
+            for status, count in counts.items():
+                self._counts[owner, status] = max(count, self._counts.get((owner, status), 0))
         if test is not None and taken["audit"]:
             self._audits[test] = taken["audit"]
         for entry in taken["cases"]:
@@ -60,7 +60,10 @@ class SessionResults:
 
     def counts(self) -> Counter[str]:
         """The number of comparisons with each status."""
-        return sum(self._counts.values(), Counter())
+        totals: Counter[str] = Counter()
+        for (_, status), count in self._counts.items():
+            totals[status] += count
+        return totals
 
     def audit(self) -> Json:
         """Of the tests that passed. Any other may have stopped before its strongest assertion."""

@@ -36,7 +36,7 @@ class Session:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         test = plain_node_id(report.nodeid)
         self._results.add(vars(report).pop(CASES_KEY, None), test)
-        if report.when == "setup":
+        if report.when == "setup" and self._poster:
             # The test's folders, module and class were collected. xdist reports only failed collections.
             for end in re.finditer("/|::", test.partition("[")[0]):
                 self._results.add_pass(test[: end.start()])

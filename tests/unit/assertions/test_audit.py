@@ -73,6 +73,7 @@ def test_an_output_that_is_zero_by_mistake_is_no_residual():
     [
         (lambda: npt.assert_allclose(A, A), False),
         (lambda: npt.assert_array_equal(A.argsort(), np.arange(12)), False),
+        (lambda: npt.assert_equal(SMALL.argmax(), 11), False),
         (lambda: npt.assert_array_less(0, SMALL), False),
         (lambda: npt.assert_equal(SMALL.shape, (12,)), True),
         (lambda: npt.assert_equal(SMALL.dtype, float), True),
