@@ -46,11 +46,11 @@ def _run_tests(suite: dict[str, Any]) -> Json:
     for function in (name for name in suite if name.startswith("test_")):
         test = f"{_SUITE.name}::{function}"
         kept: list[Assertion] = []
-        log = AssertionLog(kept.append, lambda assertion: assertion.judged_by(judge), keeps_passes=True)
+        log = AssertionLog(kept.append, judge.case_of, keeps_passes=True)
         with intercepting(log.add):
             suite[function]()
         for number, assertion in enumerate(kept, 1):
-            cases.append({"name": test if number == 1 else f"{test} #{number}", **assertion.judged_by(judge)})
+            cases.append({"name": test if number == 1 else f"{test} #{number}", **judge.case_of(assertion)})
         if audit := log.audit(str(_SUITE.parent)):
             audits[test] = audit
     return {"cases": cases, "audit": audit_of_suite(audits)}

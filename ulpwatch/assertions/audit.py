@@ -7,13 +7,10 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from ulpwatch.assertions.interception import Site
 from ulpwatch.jsonable import Json
-
-if TYPE_CHECKING:
-    from ulpwatch.assertions.operands import Pair
 
 # A line that catches this relative error is strong, and its further calls need not be read.
 _STRONG = 1e-3
@@ -64,6 +61,17 @@ class Errors(NamedTuple):
 _NO_ERRORS = Errors(0.0, 0.0)
 
 
+class Measurable(Protocol):
+    """What the audit asks of two compared tensors. `operands.Pair` answers, with NumPy."""
+
+    @property
+    def tolerance(self) -> Tolerance: ...
+    def peak(self) -> tuple[float, bool]: ...
+    def errors(self) -> Errors: ...
+    def step_at(self, value: int) -> float: ...
+    def is_zero(self) -> bool: ...
+
+
 @dataclass
 class LineAudit:
     """All the calls that one test makes from one line. Together they are as strong as the strongest."""
@@ -75,24 +83,24 @@ class LineAudit:
     peak: float = 0.0
     errors: Errors = _NO_ERRORS
     # The coarsest steps of any call's dtype, at 1 and at 0.
-    epsilon: float = 0.0
+    epsilon: float = math.ulp(1)
     smallest: float = 0.0
 
     @property
     def is_strong(self) -> bool:
         return self.lets_through < _STRONG
 
-    def add(self, pair: "Pair") -> None:
+    def add(self, pair: Measurable) -> None:
         """Adds a pair that passed."""
         tolerance = pair.tolerance
         # An expected value of zero, as for a residual, says nothing of how strong the test is.
-        peak, all_finite = pair.peak() if pair.is_output else (0.0, True)
+        peak, all_finite = pair.peak()
         lets_through = tolerance.lets_through(peak) if peak else math.inf
         if lets_through >= _STRONG and (tolerance.rtol or tolerance.atol):
             errors = pair.errors()
             self.errors = Errors(*map(max, self.errors, errors))
             # Nor does a zero that float64 missed, in which the two sides share no digit.
-            if peak / 8 <= errors.absolute and peak <= _RESIDUE and (peak <= _ROUNDING or pair.actual.any()):
+            if peak / 8 <= errors.absolute and peak <= _RESIDUE and (peak <= _ROUNDING or not pair.is_zero()):
                 return
             self.epsilon = max(self.epsilon, pair.step_at(1))
             self.smallest = max(self.smallest, pair.step_at(0))

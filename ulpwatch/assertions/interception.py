@@ -15,6 +15,8 @@ from pathlib import PurePath
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from ulpwatch.limits import MAX_NAME_LENGTH
+
 # By the module that defines them. PyTorch's `assert_allclose` is seen when it calls `assert_close`.
 ASSERTIONS = {
     "numpy.testing._private.utils": (
@@ -43,7 +45,9 @@ class Site(NamedTuple):
     def location(self, root: str) -> str:
         """`file:line`, relative to the folder `root`. A file elsewhere has only its name."""
         path = PurePath(self.file)
-        return f"{path.relative_to(root) if path.is_relative_to(root) else path.name}:{self.line}"
+        file = str(path.relative_to(root) if path.is_relative_to(root) else path.name)
+        # A server takes one line of limited length, and would refuse the whole run.
+        return f"{file if file.isprintable() else ascii(file)}:{self.line}"[-MAX_NAME_LENGTH:]
 
 
 # Takes a call's site, its arguments, and the error if it failed. It must keep no reference to the last three.
@@ -83,8 +87,7 @@ def intercepting(listener: Listener) -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(when_imported("torch._dynamo", messenger.hide_from))
 
-        def intercept(names: Sequence[str], module: ModuleType) -> None:
-            library = module.__name__.partition(".")[0]
+        def intercept(library: str, names: Sequence[str], module: ModuleType) -> None:
             for name in names:
                 function = getattr(module, name, None)
                 # New code must have as many free variables as the old, and a decorator's wrapper has some.
@@ -94,7 +97,7 @@ def intercepting(listener: Listener) -> Iterator[None]:
                     undo.enter_context(_rerouted(function, f"{library}.testing.{name}", messenger))
 
         for module, names in ASSERTIONS.items():
-            undo.enter_context(when_imported(module, partial(intercept, names)))
+            undo.enter_context(when_imported(module, partial(intercept, module.partition(".")[0], names)))
         yield
 
 

@@ -18,7 +18,6 @@ from ulpwatch.jsonable import Json
 if TYPE_CHECKING:
     from ulpwatch.api import Comparison
     from ulpwatch.assertions.operands import Pair
-    from ulpwatch.assertions.reports import Judge
 
 # A line's further calls share one result. Further failures get their own, but only the latest has figures.
 RESULTS_PER_LINE = 32
@@ -54,11 +53,6 @@ class Assertion:
     @property
     def nbytes(self) -> int:
         return sum(pair.actual.nbytes + pair.expected.nbytes for pair in self.pairs)
-
-    def judged_by(self, judge: "Judge") -> Json:
-        if self.case is None:
-            self.case, self.pairs = judge.case_of(self), ()
-        return self.case
 
 
 @dataclass(eq=False)
@@ -182,9 +176,12 @@ class AssertionLog:
         """The test may change its tensors, or count the references to them."""
         if self._held_bytes + assertion.nbytes > _HELD_BYTES:
             self._judge(assertion)
-        else:
+            return
+        try:
             assertion.pairs = [pair.copy() for pair in assertion.pairs]
-            self._held_bytes += assertion.nbytes
+        except MemoryError:
+            assertion.pairs, assertion.unread = (), "there was no memory for a copy"
+        self._held_bytes += assertion.nbytes
 
 
 def _is_plain(site: Site, args: Sequence[Any]) -> bool:

@@ -49,9 +49,12 @@ class Pair(NamedTuple):
     def step_at(self, value: int) -> float:
         return max(_step_at(self.actual.dtype, value), _step_at(self.expected.dtype, value))
 
+    def is_zero(self) -> bool:
+        return not np.count_nonzero(self.actual)
+
     def peak(self) -> tuple[float, bool]:
-        """The largest finite magnitude that is expected, and whether all are finite."""
-        if not np.count_nonzero(self.expected):
+        """The largest finite magnitude that is expected, and whether all are finite. It is 0 if no output."""
+        if not (self.is_output and np.count_nonzero(self.expected)):
             return 0.0, True
         if self.expected.size <= _FEW_ELEMENTS and self.expected.dtype.char in "fd":
             values = self.expected.ravel().tolist()

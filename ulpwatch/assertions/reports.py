@@ -34,6 +34,12 @@ class Judge:
         self._known: dict[object, Json] = {}
 
     def case_of(self, assertion: Assertion) -> Json:
+        """Judges the assertion once, and drops its tensors."""
+        if assertion.case is None:
+            assertion.case, assertion.pairs = self._judged(assertion), ()
+        return assertion.case
+
+    def _judged(self, assertion: Assertion) -> Json:
         """If the assertion cannot be judged, the case has only its verdict."""
         unread = assertion.unread
         if assertion.pairs:
@@ -50,7 +56,7 @@ class Judge:
 
     def _with_figures(self, assertion: Assertion) -> Json:
         is_common = assertion.passed and not assertion.inputs and assertion.nbytes <= _COMMON_BYTES
-        key = is_common and (assertion.site.assertion, *map(_identity, assertion.pairs))
+        key = is_common and tuple(map(_identity, assertion.pairs))
         if key in self._known:
             return self._known[key]
         with np.errstate(all="ignore"):
@@ -86,7 +92,7 @@ def _comparison(assertion: Assertion) -> Comparison:
         )
         report = report.with_warning("loop", message)
     inputs = {f"{pair.path}.expected": pair.expected for pair in assertion.pairs}
-    return Comparison(report, outputs, inputs, None, params={"assertion": assertion.site.assertion})
+    return Comparison(report, outputs, inputs, None)
 
 
 def _checked(pair: Pair) -> CheckedOutput:

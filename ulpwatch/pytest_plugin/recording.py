@@ -139,7 +139,9 @@ class Recorder:
         )
         self._add(owner, record)
         if report.passed:
-            log.audit_comparison(comparison)
+            # The audit must not change the test's outcome.
+            with suppress(Exception):
+                log.audit_comparison(comparison)
         else:
             self._note_failure(record)
 
@@ -215,7 +217,7 @@ class Recorder:
                 "message": _EXPECTED_FAILURE,
                 "digests": (record.case or {}).get("digests", {}),
             }
-        return record.judged_by(self._judge) if isinstance(record, Assertion) else record.case or {}
+        return self._judge.case_of(record) if isinstance(record, Assertion) else record.case or {}
 
     def _add_diagnosis(self, report: pytest.TestReport, records: list[Assertion | _OwnComparison]) -> None:
         """Adds it after the traceback. The error of one of ulpwatch's own assertions has it already."""
@@ -227,7 +229,7 @@ class Recorder:
         texts = [
             f"{failure.site.location(self._root)}: {failure.site.assertion}, {summarise(case['report'])}"
             for failure in failures[-_DIAGNOSES_SHOWN:]
-            if "report" in (case := failure.judged_by(self._judge))
+            if "report" in (case := self._judge.case_of(failure))
         ]
         if texts and (add_section := getattr(report.longrepr, "addsection", None)):
             add_section("ulpwatch diagnosis", "\n".join(texts))

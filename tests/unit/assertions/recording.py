@@ -12,11 +12,11 @@ from ulpwatch.client.reporting import Reporter
 class Recorded:
     def __init__(self):
         self.kept, self.judge = [], Judge(Reporter(2**20))
-        self.log = AssertionLog(self.kept.append, lambda x: x.judged_by(self.judge), keeps_passes=True)
+        self.log = AssertionLog(self.kept.append, self.judge.case_of, keeps_passes=True)
 
     @cached_property
     def cases(self):
-        return [assertion.judged_by(self.judge) for assertion in self.kept]
+        return [self.judge.case_of(assertion) for assertion in self.kept]
 
     @property
     def statuses(self):
