@@ -11,6 +11,7 @@ from ulpwatch_server.db.tables import Result, Run
 from ulpwatch_server.history.acknowledgements import acknowledgements_for
 from ulpwatch_server.history.baseline import Baseline, Doubt, find_baseline, find_doubts, sharing_series
 from ulpwatch_server.history.drift import Drift
+from ulpwatch_server.history.parts import model_drifts
 from ulpwatch_server.history.samples import (
     Sample,
     contradiction,
@@ -158,6 +159,7 @@ def _lists(
 ) -> dict[str, list[Change]]:
     reruns = grouped(same_code, "series_id")
     drifts = {key: drift for key, past in before.pasts.items() if (drift := drift_of(past, own[key]))}
+    drifts |= model_drifts(session, ((past[-1], own[key]) for key, past in before.pasts.items()))
     worse = worsened(session, before.old_failures)
     reasons_new = {own[key].id: _DOUBT_MESSAGES[doubt] for key, doubt in before.doubts.items()}
     reasons_new |= {result_id: _describe_far_worse(how) for (_, result_id), how in worse.items()}

@@ -14,7 +14,7 @@ _DOUBLED = 1.98
 # The least rise that counts when inputs vary. A maximum moves in whole ULPs and binades, so it doubles by
 # chance.
 _LEAST_FACTORS = {"rmse": 1.5, "max_abs": 4.5}
-_LEAST_STEP = 1.2
+LEAST_STEP = 1.2
 _SPREADS = 5.0
 _RECENT = 5
 # The spread of the log of an error that has no history to show its own.
@@ -47,7 +47,7 @@ class Drift(NamedTuple):
 
 def may_drift(previous: Observation, current: Observation) -> bool:
     """False means that `find_drift` would say no whatever came earlier, which then need not be read."""
-    step = 1 if _same_inputs(previous, current) else _LEAST_STEP
+    step = 1 if _same_inputs(previous, current) else LEAST_STEP
     return any(
         before is not None and after is not None and after > step * before
         for before, after in ((previous.max_abs, current.max_abs), (previous.rmse, current.rmse))
@@ -101,7 +101,7 @@ def _doubled_from(errors: Sequence[float], after: float) -> float | None:
 
 def _stands_out_from(errors: Sequence[float], after: float, elements: int, least: float) -> float | None:
     """Returns the recent median, if `after` is further above it than the series' own noise explains."""
-    if after <= _LEAST_STEP * max(errors[-3:]):
+    if after <= LEAST_STEP * max(errors[-3:]):
         return None
     logs = [math.log(error) for error in errors if 0 < error < math.inf]
     if not logs:

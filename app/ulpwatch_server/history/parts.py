@@ -1,15 +1,18 @@
 """Follows one part of a series' results, such as a model's layer, as if it were a series of its own."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, and_, select
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, aliased
 
 from ulpwatch.jsonable import Json, jsonable
 from ulpwatch_server.commits.lineage import has_result
+from ulpwatch_server.db.engine import in_ids
 from ulpwatch_server.db.lookups import NotFoundError
 from ulpwatch_server.db.tables import Part, Result, Series
+from ulpwatch_server.history.drift import LEAST_STEP, Drift
 from ulpwatch_server.history.samples import (
     BROKEN,
     SAMPLE_COLUMNS,
@@ -18,6 +21,7 @@ from ulpwatch_server.history.samples import (
     ever_passed,
     passes,
     read_samples,
+    same_output,
 )
 
 _STATISTICS = (
@@ -81,13 +85,35 @@ def stats_of(part: Part) -> Json:
     return {"count": part.element_count, **stats}
 
 
-def drifted_layers(session: Session, before: Result, after: Result) -> set[str]:
-    """The names of the layers that pass in both results, but whose own error has drifted."""
-    old, new = (
-        dict(_part_samples(session, Result.id == result.id, Part.own_error.is_not(None)))
-        for result in (before, after)
-    )
-    return {name for name in old.keys() & new.keys() if drift_of([old[name]], new[name])}
+def drifted_layers(session: Session, before_id: int, after_id: int) -> dict[str, Drift]:
+    """By name, the layers that pass in both results, but whose own error has drifted."""
+    old = aliased(Part)
+    risen = select(Part.name).join(old, and_(old.result_id == before_id, old.name == Part.name))
+    risen = risen.where(Part.result_id == after_id, Part.own_error > LEAST_STEP * old.own_error)
+    pairs: dict[str, dict[int, Sample]] = defaultdict(dict)
+    both = Result.id.in_([before_id, after_id])
+    for name, sample in _part_samples(session, both, Part.name.in_(risen.correlate(None))):
+        pairs[name][sample.id] = sample
+    return {name: drift for name, x in pairs.items() if (drift := drift_of([x[before_id]], x[after_id]))}
+
+
+def model_drifts(session: Session, pairs: Iterable[tuple[Sample, Sample]]) -> dict[int, Drift]:
+    """By series, the largest drift of a layer from one passing result to the next.
+
+    A model's own figures are those of one part, and the rounding of all the others hides one layer's drift.
+    """
+    changed = {
+        after.id: before
+        for before, after in pairs
+        if before.status == after.status == "passed" and not same_output(before, after)
+    }
+    models = select(Part.result_id).where(in_ids(Part.result_id, changed), Part.own_error.is_not(None))
+    found = {}
+    for after_id in session.scalars(models.distinct()).all() if changed else ():
+        if drifts := drifted_layers(session, changed[after_id].id, after_id):
+            name = max(drifts, key=lambda name: (drifts[name].factor, name))
+            found[changed[after_id].series_id] = drifts[name]._replace(statistic=f"own_error of {name}")
+    return found
 
 
 def _part_samples(session: Session, *conditions: ColumnElement[bool]) -> list[tuple[str, Sample]]:

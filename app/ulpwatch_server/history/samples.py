@@ -190,9 +190,13 @@ def contradiction(sample: Sample, reruns: Iterable[Sample]) -> Sample | None:
     return None
 
 
+def same_output(before: Sample, after: Sample) -> bool:
+    return after.output_digest is not None and after.output_digest == before.output_digest
+
+
 def could_drift(previous: Sample, current: Sample) -> bool:
     """With the same output, a larger error comes from another reference and not from the kernel."""
-    if current.output_digest is not None and current.output_digest == previous.output_digest:
+    if same_output(previous, current):
         return False
     return previous.status == current.status == "passed" and may_drift(
         previous.observation, current.observation

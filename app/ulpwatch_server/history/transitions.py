@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from ulpwatch_server.db.engine import in_ids
 from ulpwatch_server.db.tables import Acknowledgement, Part
 from ulpwatch_server.history.drift import Drift
-from ulpwatch_server.history.samples import Sample, contradiction, what_changed
+from ulpwatch_server.history.samples import Sample, contradiction, same_output, what_changed
 
 _FAR_WORSE = 10
 
@@ -55,7 +55,7 @@ def same_failure_in(past: Sequence[Sample], after: Sample) -> Sample | None:
 def worsened(session: Session, pairs: Collection[tuple[Sample, Sample]]) -> dict[tuple[int, int], str]:
     """For pairs of failures, by their ids: says in what way the second is far worse, if it is."""
     parts: dict[int, dict[str, Part]] = defaultdict(dict)
-    if ids := {each.id for pair in pairs if not _same_output(*pair) for each in pair}:
+    if ids := {each.id for pair in pairs if not same_output(*pair) for each in pair}:
         for part in session.scalars(select(Part).where(in_ids(Part.result_id, ids))):
             parts[part.result_id][part.name] = part
     reasons = {
@@ -72,7 +72,7 @@ def _how_much_worse(before: Sample | Part, after: Sample | Part) -> str | None:
         return None
     if after.guard_errors and before.guard_errors == 0:
         return "it now writes outside its output"
-    if isinstance(before, Sample) and isinstance(after, Sample) and _same_output(before, after):
+    if isinstance(before, Sample) and isinstance(after, Sample) and same_output(before, after):
         return None
     for field, words in (("nonfinite_mismatches", "NaN or infinite"), ("failures", "wrong")):
         old, new = getattr(before, field), getattr(after, field)
@@ -104,10 +104,6 @@ def _transition(past: Sequence[Sample], after: Sample) -> str | None:
     if not after.judged:
         return "missing"
     return "fixed" if past[-1].broken else None
-
-
-def _same_output(before: Sample, after: Sample) -> bool:
-    return after.output_digest is not None and after.output_digest == before.output_digest
 
 
 def _worse_part(before: dict[str, Part], after: dict[str, Part]) -> str | None:

@@ -71,8 +71,15 @@ def result_page(
     view = view_of(session, result, part)
     waiting = result.status in ("queued", "running")
     result_history = None if waiting or view.uploaded else _result_history_of(session, result)
-    baseline = result_history and _baseline_view(session, result_history, view)
     model = _model_view(session, result, result_history)
+    if (
+        model
+        and part is None
+        and result.status == "passed"
+        and (notable := next(iter(model.drifted), model.closest))
+    ):
+        view = view_of(session, result, notable.name)
+    baseline = result_history and _baseline_view(session, result_history, view)
     return render(
         "result.html",
         result=result,
@@ -108,7 +115,7 @@ def _model_view(session: Session, result: Result, result_history: ResultHistory 
     if result.report is None or not is_model(result.report):
         return None
     baseline = result_history and result_history.baseline
-    return ModelView.of(result.report, drifted_layers(session, baseline, result) if baseline else ())
+    return ModelView.of(result.report, drifted_layers(session, baseline.id, result.id) if baseline else ())
 
 
 def _parts_with_heatmaps(session: Session, result: Result) -> set[str]:

@@ -12,6 +12,7 @@ from ulpwatch.cases.reported import Evidence, ReportedCase
 from ulpwatch.cases.schema import NO_BACKEND, Case
 from ulpwatch.cases.sweep import Point
 from ulpwatch.execution.result import CaseResult, has_no_verdict
+from ulpwatch.html.model_view import is_model
 from ulpwatch.jsonable import Json
 from ulpwatch.report.allowance import defined, tolerance_used
 from ulpwatch.report.model import Report
@@ -167,6 +168,10 @@ def record_reported(case: ReportedCase, store: TensorStore) -> Record:
     record.parts = [
         {"name": name, **part, **_layer_columns(report["parts"][name])} for name, part in columns.items()
     ]
+    if report["passed"] and is_model(report):
+        # The part that it shows is the last, which often computes nothing itself.
+        shares = [part["tolerance_used"] for part in record.parts if part["tolerance_used"] is not None]
+        record.columns["tolerance_used"] = max(shares, default=None)
     return record
 
 

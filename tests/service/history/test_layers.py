@@ -35,8 +35,10 @@ def test_each_layer_has_its_own_verdicts_drift_and_blame(watched):
         {"name": "port", "status": "error"},
         model_case(NAMES, {"norm": DRIFTED, NAMES[1]: WRONG}),
     ]
-    for number, case in enumerate(cases, start=1):
-        post(watched, case, number).raise_for_status()
+    runs = [post(watched, case, number).json()["id"] for number, case in enumerate(cases, start=1)]
+    (change,) = watched.changes(runs[1])["drifted"]
+    assert change["message"] == "It still passes, but own_error of norm rose from 1e-06 to 4e-06."
+    assert change["tolerance_used"] == pytest.approx(DRIFTED / 1e-5, rel=0.02)
     drifting, broken, later = (watched.history("port", part=name) for name in NAMES[:3])
     assert [
         (x["commit"], x["status"], x["drift"] and x["drift"]["statistic"]) for x in drifting["items"]
