@@ -63,7 +63,10 @@ def reported_checks_digest(case: ReportedCase) -> str:
     derived = DERIVED_FROM_INPUTS if case.op else set()
     asked = {
         name: {
-            "rules": [[x.rule, asked_params(x.params, x.details, derived)] for x in part.checks],
+            # Nobody chooses a layer's rule: it depends on which of its tensors is the worst.
+            "rules": [
+                [x.rule, asked_params(x.params, x.details, derived)] for x in part.checks if not part.layer
+            ],
             "step": part.sampling and part.sampling.step,
         }
         for name, part in reports.items()

@@ -60,6 +60,13 @@ def test_each_layer_has_its_own_verdicts_drift_and_blame(watched):
     assert (unknown.status_code, unknown.json()["detail"]) == (404, "No result of port has a part 'fc2'.")
 
 
+def test_a_fix_counts_though_the_layer_then_has_another_rule(watched):
+    broken = model_case(NAMES, {"fc": WRONG})
+    broken["report"]["parts"]["fc"]["checks"][0] |= {"rule": "exact", "params": {}}
+    post(watched, broken).raise_for_status()
+    assert watched.lists(post(watched, model_case(NAMES), 2).json()["id"]) == {"fixed": "port"}
+
+
 @pytest.mark.parametrize(
     ("errors", "claim"), [({}, "fc"), ({"norm": WRONG, "fc": WRONG}, "fc"), ({"fc": WRONG}, None)]
 )

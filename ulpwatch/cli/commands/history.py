@@ -145,7 +145,7 @@ def _describe_break(history: Json) -> Iterator[str]:
     if "fixed_at" in found:
         yield f"It was broken, and passed again at {found['fixed_at']}."
     yield f"{'First seen failing' if found['untested'] else 'First bad'}: {found['first_bad']}"
-    yield f"Last good: {found['last_good'] or 'none is acknowledgement'}"
+    yield f"Last good: {found['last_good'] or 'none is known'}"
     if untested := found["untested"]:
         listed = " ".join(map(_short_commit, untested[:_UNTESTED_SHOWN]))
         more = f" and {len(untested) - _UNTESTED_SHOWN:,} more" if len(untested) > _UNTESTED_SHOWN else ""
