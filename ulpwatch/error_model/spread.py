@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulpwatch.tensors.dtypes import Array
+from ulpwatch.error_model.sums import squared
+from ulpwatch.tensors.dtypes import Array, DType, Shape, part_dtype
 from ulpwatch.tensors.layout import folded_shape
+from ulpwatch.tensors.parallel import PIECE_ELEMENTS, parallel_map
 
 # Every limit, that of single elements too, lies this many standard deviations out. The deviations are
 # themselves estimates, and Student's t with 32 degrees of freedom exceeds 8 with a probability of 4e-9.
@@ -39,18 +41,49 @@ class Spread(NamedTuple):
 
 def error_statistics(error: Array, reference: Array, deviation: Array) -> dict[str, Array]:
     """The RMS of the errors, overall and by row and column, and their mean, upwards and away from zero."""
-    shape = folded_shape(reference.shape)
-    usable = ((deviation > 0) & np.isfinite(error)).reshape(shape)
-    z = np.where(usable, (error / deviation).reshape(shape), 0.0)
-    size = np.minimum(np.abs(z), _CLIP)
-    z, squares, count = np.sign(z) * size, size * size, max(int(usable.sum()), 1)
-    outwards = np.where(usable, z * np.sign(reference).conj().reshape(shape), 0.0)
+    rows, columns = folded_shape(reference.shape)
+    tensors = [np.reshape(x, (rows, columns)) for x in (error, reference, deviation)]
+    height = max(PIECE_ELEMENTS // max(columns, 1), 1, rows // 64)
+    strips = ([x[top : top + height] for x in tensors] for top in range(0, max(rows, 1), height))
+    bias, by_row, in_row, by_column, in_column = zip(
+        *parallel_map(_sums, strips, rows * columns), strict=True
+    )
+    squares, counts = np.concatenate(by_row), np.concatenate(in_row)
+    count = max(int(counts.sum()), 1)
     return {
-        "bias": np.abs([z.real.sum(), outwards.real.sum()]) / count,
+        "bias": np.abs(sum(bias)) / count,
         "rms": np.sqrt(squares.sum() / count).reshape(1),
-        "row": np.sqrt(squares.sum(1) / np.maximum(usable.sum(1), 1)),
-        "column": np.sqrt(squares.sum(0) / np.maximum(usable.sum(0), 1)),
+        "row": np.sqrt(squares / np.maximum(counts, 1)),
+        "column": np.sqrt(sum(by_column) / np.maximum(sum(in_column), 1)),
     }
+
+
+def _sums(strip: list[Array]) -> tuple[Array, ...]:
+    """For some rows: the sums of the errors, and the sums of their squares with their counts, both ways."""
+    error, reference, deviation = strip
+    usable = (deviation > 0) & np.isfinite(error)
+    z = np.where(usable, error / deviation, 0.0)
+    z = np.sign(z) * np.minimum(np.abs(z), _CLIP) if z.dtype.kind == "c" else np.clip(z, -_CLIP, _CLIP, out=z)
+    outwards, squares = (z * np.sign(reference).conj()).real.sum(where=usable), squared(z)
+    return np.array([z.real.sum(), outwards]), squares.sum(1), usable.sum(1), squares.sum(0), usable.sum(0)
+
+
+class RootSum:
+    """The root of the sum of the squares of many samples, for each element."""
+
+    def __init__(self, shape: Shape, dtype: DType) -> None:
+        # Squares are several times faster than `hypot`, but those of a float64 output's errors may overflow.
+        self._uses_squares = part_dtype(dtype).itemsize < 8
+        self._total = np.zeros(shape)
+
+    def add(self, error: Array) -> None:
+        if self._uses_squares:
+            self._total += squared(error)
+        else:
+            np.hypot(self._total, np.abs(error), out=self._total)
+
+    def rms(self, count: int) -> Array:
+        return np.asarray((np.sqrt(self._total) if self._uses_squares else self._total) / math.sqrt(count))
 
 
 class SpreadSampler:
@@ -59,21 +92,19 @@ class SpreadSampler:
     A kernel's error played no part in the deviation, so neither may the samples that stand in for it.
     """
 
-    def __init__(self, reference: Array, count: int) -> None:
+    def __init__(self, reference: Array, dtype: DType, count: int) -> None:
         self._reference, self._half, self._seen = reference, count // 2, 0
-        self._root_sum = np.zeros(reference.shape)
         self._statistics: list[dict[str, Array]] = []
+        self._deviation = np.zeros(reference.shape)
+        self.errors = RootSum(reference.shape, dtype)
 
     def add(self, error: Array) -> None:
         self._seen += 1
-        if self._seen <= self._half:
-            self._root_sum = np.hypot(self._root_sum, np.abs(error))
-        else:
+        self.errors.add(error)
+        if self._seen == self._half:
+            self._deviation = self.errors.rms(self._half)
+        elif self._seen > self._half:
             self._statistics.append(error_statistics(error, self._reference, self._deviation))
-
-    @property
-    def _deviation(self) -> Array:
-        return np.asarray(self._root_sum / np.sqrt(self._half))
 
     def spread(self, rounded: Array) -> Spread:
         """`rounded` is the reference in the output's dtype. Its own bias is always allowed."""

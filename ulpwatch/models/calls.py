@@ -98,6 +98,10 @@ class Call:
         """The first output that the port has too. A call without one is checked as a part of its parent."""
         return next((x for x in self.outputs.values() if x.port), None)
 
+    @property
+    def main_port(self) -> Stored:
+        return next(x.port for x in self.outputs.values() if x.port)
+
     def ancestors(self) -> Iterator["Call"]:
         call = self.parent
         while call:

@@ -26,7 +26,7 @@ from ulpwatch.models.verdicts import Judge, Verdict, compared, has_own_gradients
 from ulpwatch.models.weights import installed, pair_weights
 from ulpwatch.report.model import Finding, Layer, Report, join_names
 from ulpwatch.tensors.convert import as_torch
-from ulpwatch.tensors.dtypes import Tensors
+from ulpwatch.tensors.dtypes import Tensors, format_of
 
 
 class CheckedModel(NamedTuple):
@@ -110,7 +110,8 @@ def _check_results(root: Call, verdicts: blame.Verdicts, free_run: FreeRun, judg
         call = call if call in verdicts else next(x for x in call.ancestors() if x in verdicts)
         actual = free_run.errors[next(iter(spoiled))].port.array()
         with without_diagnosis():
-            checked = compared(actual, np.where(np.isfinite(actual), actual, expected))
+            largest = format_of(actual.dtype).largest
+            checked = compared(actual, np.where(np.isfinite(actual), actual, expected.real.clip(-largest, largest)))
         message = (
             "It is the first to give NaN or infinity where the float64 reference is finite, and that reaches the "
             f"model's output. Its code is right for its inputs, but they or its results leave {actual.dtype.name}'s range."
@@ -119,8 +120,8 @@ def _check_results(root: Call, verdicts: blame.Verdicts, free_run: FreeRun, judg
         verdicts[call] = Verdict(call, "the output", report, None, lambda: actual, checked)
     elif free_run.worse and not (whole := judge.whole(root, free_run.worse)).report:
         message = (
-            "Each module is right while hooks watch it, but the model gives another output without them. Hooks "
-            "change what is compiled or fused, so look there, or for state that one call leaves to the next."
+            "Each module is right while it is watched, but the model gives another output when it is not. Watching "
+            "changes what the compiler fuses, and which tensors share memory."
         )
         findings = [Finding("unobserved", message)] if whole.report.failed else []
         verdicts[root] = replace(whole, report=prepend_findings(whole.report, findings))
@@ -129,9 +130,8 @@ def _check_results(root: Call, verdicts: blame.Verdicts, free_run: FreeRun, judg
 def _backward_verdicts(root: Call, judge: Judge) -> Iterator[Verdict]:
     boundaries = {call for call in root.finished() if has_own_gradients(call)}
     if root not in boundaries:
-        assert root.main_output and root.main_output.port
         reason = "The port differentiates an input or an output that the reference does not have."
-        yield replace(unchecked(root, "the gradients", root.main_output.port.array, reason), backward=True)
+        yield replace(unchecked(root, "the gradients", root.main_port.array, reason), backward=True)
         return
     budget = blame.MOST_DIAGNOSED
     for call in _backwards(root):

@@ -1,7 +1,7 @@
 """Runs a live port, and records each call of its modules."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ulpwatch.error_model.hardware import hardware_of
+from ulpwatch.error_model.hardware import Hardware, hardware_of
 from ulpwatch.errors import InputError
 from ulpwatch.kernel_calls import upstream_gradient
 from ulpwatch.models.modules import (
     SCALARS,
     copied,
+    intercepted,
     joined,
     leaves,
     map_leaves,
@@ -38,34 +39,27 @@ MASKED_BELOW = -9000.0
 def record(
     model: Any, inputs: Inputs, names: Mapping[str, str], backward: bool, store: TensorStore
 ) -> Recording:
-    """Runs the model twice, with and without hooks. It is left as it was found."""
-    modules = named_modules(model)
-    with state_restored(model), torch.no_grad():
-        args, kwargs = copied(inputs)
-        outputs = leaves(model(*args, **kwargs))
-        hardware, unobserved = hardware_of(outputs), store.keep_all(outputs)
-        del args, kwargs, outputs
-    is_compiled = _is_compiled(model)
-    recorder = _Recorder(store, _device_type(model, inputs), backward, within_modules=not is_compiled)
-    with (
-        state_restored(model) as changed,
-        torch.inference_mode(False),
-        torch.set_grad_enabled(backward),
-        _compiled_afresh() if is_compiled else ExitStack(),
-    ):
-        recorder.run(model, copied(inputs))
+    """Runs the model, and leaves it as it was found. Where watching changes the run, it also runs unwatched."""
+    modules, is_compiled, unobserved = named_modules(model), _is_compiled(model), {}
+    if backward or is_compiled:
+        with state_restored(model), torch.no_grad():
+            args, kwargs = copied(inputs)
+            unobserved = store.keep_all(leaves(model(*args, **kwargs)))
+    recorder = _Recorder(store, _device_type(model, inputs), backward)
+    with state_restored(model) as changed, torch.inference_mode(False), torch.set_grad_enabled(backward):
+        recorder.run(model, copied(inputs), is_compiled)
     by_name = {name: module for module, name in modules.items()}
     paired = {theirs: by_name[own] for theirs, own in by_reference_name(list(by_name), names).items()}
     calls: dict[str, list[PortCall | None]] = {name: [*recorder.calls[x]] for name, x in paired.items()}
     sizes: Counter[torch.dtype] = Counter()
     for weight in (x for module in modules for x in module.parameters(recurse=False)):
         sizes[weight.dtype] += weight.numel() if weight.is_floating_point() and weight.itemsize > 1 else 0
-    floats = [getattr(torch, x.dtype.name) for x in unobserved.values() if x.is_float]
+    floats = [getattr(torch, x.dtype.name) for x in recorder.root.outputs.values() if x.is_float]
     recording = Recording(
         {name: x for name, x in calls.items() if x} | {"": [recorder.root]},
         next(iter([*(x for x, _ in (+sizes).most_common()), *floats]), torch.float32),
-        is_inexact=recorder.was_compiled,
-        hardware=hardware,
+        is_inexact=is_compiled,
+        hardware=recorder.hardware,
         modules=paired,
         state={renamed(name, names)[0] for name in changed},
         unobserved=unobserved,
@@ -92,19 +86,18 @@ class _Frame(NamedTuple):
 class _Recorder:
     """For `backward`, each module gets its own copies of its tensors, so that their gradients are its own."""
 
-    def __init__(self, store: TensorStore, device: str, backward: bool, within_modules: bool) -> None:
-        self._store, self._device = store, device
-        self._backward, self._within_modules = backward, within_modules
+    def __init__(self, store: TensorStore, device: str, backward: bool) -> None:
+        self._store, self._device, self._backward = store, device, backward
         self._frames: list[_Frame] = []
         # What compiled hooks saw. They can only hand tensors out of their graph.
         self._deferred: list[tuple[Any, ...]] = []
         self._parameters: dict[Module, dict[str, Tensor]] = {}
         self._leaves: list[Tensor] = []
         self.calls: dict[Module, list[PortCall]] = defaultdict(list)
-        self.was_compiled = False
+        self.hardware: Hardware | None = None
         self.root = PortCall({})
 
-    def run(self, model: Any, inputs: Inputs) -> None:
+    def run(self, model: Any, inputs: Inputs, is_compiled: bool) -> None:
         root = uncompiled(model)
         modules = named_modules(model)
         if self._backward:
@@ -114,15 +107,13 @@ class _Recorder:
             self._leaves = [x for own in self._parameters.values() for x in own.values() if x.requires_grad]
         with ExitStack() as stack:
             stack.callback(lambda: [frame.undo.close() for frame in reversed(self._frames)])
-            for module in (x for x in modules if x is not root and not isinstance(x, torch.jit.ScriptModule)):
-                stack.enter_context(
-                    module.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True)
-                )
-                stack.enter_context(module.register_forward_hook(self._after, with_kwargs=True))
+            inner = [x for x in modules if x is not root and not isinstance(x, torch.jit.ScriptModule)]
+            # Only hooks reach into a compiled graph. Elsewhere they would turn PyTorch's fused paths off.
+            stack.enter_context(self._hooked(inner) if is_compiled else intercepted(inner, self._intercept))
             args, kwargs = self._begin(root, *inputs, self._autocast(), self._backward)
             output = model(*args, **kwargs)
             self._catch_up()
-            self.root = self._frames[0].call
+            self.root, self.hardware = self._frames[0].call, hardware_of(leaves(output))
             output = self._end(root, args, kwargs, output, self._backward)
         if self._backward:
             self._differentiate(output)
@@ -130,27 +121,44 @@ class _Recorder:
     def _autocast(self) -> torch.dtype | None:
         return torch.get_autocast_dtype(self._device) if torch.is_autocast_enabled(self._device) else None
 
-    def _before(self, module: Module, args: Any, kwargs: Any) -> Any:
+    def _intercept(self, module: Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        args, kwargs = self._begin(module, args, kwargs, self._autocast(), self._backward)
+        return self._end(module, args, kwargs, run(*args, **kwargs), self._backward)
+
+    @contextmanager
+    def _hooked(self, modules: list[Module]) -> Iterator[None]:
+        """Code that was compiled earlier would ignore the hooks, and blocks that share code each need their own."""
+        with ExitStack() as stack:
+            torch.compiler.reset()
+            stack.callback(torch.compiler.reset)
+            stack.enter_context(
+                torch._dynamo.config.patch(recompile_limit=10**4, accumulated_recompile_limit=10**5)
+            )
+            for module in modules:
+                stack.enter_context(
+                    module.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True)
+                )
+                stack.enter_context(module.register_forward_hook(self._after, with_kwargs=True))
+            yield
+
+    def _before(self, module: Module, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling():
             self._deferred.append((True, module, _cloned(args), _cloned(kwargs), self._autocast()))
-            return None
-        return self._eagerly(self._begin, module, args, kwargs, self._autocast())
+        else:
+            self._catch_up()
+            self._begin(module, args, kwargs, self._autocast(), False)
 
-    def _after(self, module: Module, args: Any, kwargs: Any, output: Any) -> Any:
+    def _after(self, module: Module, args: Any, kwargs: Any, output: Any) -> None:
         if torch.compiler.is_compiling():
             self._deferred.append((False, module, (), {}, _cloned(output)))
-            return None
-        return self._eagerly(self._end, module, args, kwargs, output)
-
-    def _eagerly(self, step: Any, *arguments: Any) -> Any:
-        self._catch_up()
-        return step(*arguments, self._backward and self._within_modules)
+        else:
+            self._catch_up()
+            self._end(module, args, kwargs, output, False)
 
     def _catch_up(self) -> None:
-        self.was_compiled |= bool(self._deferred)
         while self._deferred:
-            begins, *arguments = self._deferred.pop(0)
-            (self._begin if begins else self._end)(*arguments, False)  # type: ignore[call-arg]
+            begins, module, args, kwargs, last = self._deferred.pop(0)
+            (self._begin if begins else self._end)(module, args, kwargs, last, False)
 
     def _begin(self, module: Any, args: Any, kwargs: Any, autocast: Any, watches: bool) -> Inputs:
         arguments = named_arguments(module, args, kwargs)
@@ -263,25 +271,13 @@ def _cloned(value: Any) -> Any:
 
 
 def _is_compiled(model: Any) -> bool:
-    modules = list(model.modules()) if isinstance(model, Module) else []
+    modules = model.modules() if isinstance(model, Module) else ()
     return any(
         uncompiled(x) is not x
-        or getattr(x, "_compiled_call_impl", None)
-        or hasattr(x.forward, "_torchdynamo_orig_callable")
+        or x._compiled_call_impl
+        or hasattr(vars(x).get("forward") or vars(type(x)).get("forward"), "_torchdynamo_orig_callable")
         for x in modules
-        if type(x).forward is not Module.forward or uncompiled(x) is not x
     )
-
-
-@contextmanager
-def _compiled_afresh() -> Iterator[None]:
-    """Code that was compiled earlier would ignore the hooks, and blocks that share code each need their own."""
-    torch.compiler.reset()
-    try:
-        with torch._dynamo.config.patch(recompile_limit=10_000, accumulated_recompile_limit=100_000):
-            yield
-    finally:
-        torch.compiler.reset()
 
 
 def _device_type(model: Any, inputs: Inputs) -> str:

@@ -250,19 +250,17 @@ class _Sampler:
     def __init__(self, reference: Array, actual: Array, count: int) -> None:
         self._reference, self._count, self._dtype = reference, count, dtype_of(actual)
         self._wide, self._actual = widen(reference), widen(actual)
-        self._root_sum = np.zeros(reference.shape)
-        self._spread = SpreadSampler(self._wide, count)
+        self._spread = SpreadSampler(self._wide, self._dtype, count)
+        self._errors = self._spread.errors
         self._ties: Outcomes | None = None
 
     def add(self, sample: Array) -> None:
-        error = self._error(sample)
-        self._root_sum = np.hypot(self._root_sum, np.abs(error))
-        self._spread.add(error)
+        self._spread.add(self._error(sample))
 
     def add_with_ties(self, sample: Array | None) -> None:
         if self._ties is None:
-            self._ties = Outcomes(self._reference, self._actual, self._root_sum / np.sqrt(self._count))
-            self._spread = SpreadSampler(self._wide, self._count)
+            self._ties = Outcomes(self._reference, self._actual, self._errors.rms(self._count))
+            self._spread = SpreadSampler(self._wide, self._dtype, self._count)
         sample = sample if sample is not None and sample.shape == self._wide.shape else self._reference
         error = self._error(sample)
         self._ties.add(sample, error)
@@ -272,10 +270,11 @@ class _Sampler:
         if sample.shape != self._wide.shape:
             raise UnmodelledError("The shape of the reference's output changes with rounding error.")
         error = widen(sample) - self._wide
-        return np.where(np.isfinite(error), error, 0.0)
+        usable = np.isfinite(error)
+        return np.asarray(error if usable.all() else np.where(usable, error, 0.0))
 
     def estimate(self, rankings: list[Ranking]) -> Estimate:
-        expected, deviation, tie_noise = self._reference, self._root_sum / np.sqrt(self._count), np.zeros(())
+        expected, deviation, tie_noise = self._reference, self._errors.rms(self._count), np.zeros(())
         if self._ties:
             expected, deviation, tie_noise = self._ties.resolve(self._count)
         for ranking in rankings if is_integer(expected.dtype) and is_integer(self._dtype) else ():

@@ -9,6 +9,7 @@ import random
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,8 @@ from ulpwatch.error_model.products import product_budget, winograd_budget
 from ulpwatch.error_model.spread import DEVIATIONS
 from ulpwatch.error_model.sums import accumulation_budget, sum_budget
 from ulpwatch.tensors.dtypes import FORMATS, Array, DType, FloatFormat, is_complex, is_integer
-from ulpwatch.tensors.parallel import map_pieces
-from ulpwatch.tracing.steps import Kind, Run, Site, Step, SumOrigin, Value
+from ulpwatch.tensors.parallel import SPLIT_FROM_ELEMENTS, map_pieces
+from ulpwatch.tracing.steps import FLOAT64, Kind, Run, Site, Step, SumOrigin, Value
 
 CHOICES = (Kind.THRESHOLD, Kind.KINK, Kind.ORDER)
 SUMS = (Kind.SUM, Kind.MATMUL, Kind.LINEAR, Kind.SCAN, Kind.SCATTER)
@@ -52,6 +53,8 @@ class Baseline:
     longest_axis: int
     # Each sum's independent and shared standard deviations, which are too costly to derive for every sample.
     sums: dict[Visit, tuple[Array, Array]] = field(default_factory=dict)
+    # The results of products of inputs, which are the same in every sample, by their operands' checksums.
+    products: dict[tuple[Visit, tuple[int, ...]], list[Array]] = field(default_factory=dict)
     # How far noise alone has moved each argument of each choice.
     reach: dict[tuple[Visit, int], Array] = field(default_factory=dict)
 
@@ -71,6 +74,7 @@ class NoisyRun(Run):
         self._flushes = arithmetic.flush_to_zero and sample % 2 == 0
         self._visits: Counter[Site] = Counter()
         self._from_sum: SumOrigin | None = None
+        self._has_changed_inputs = self._flushes or baseline.opaque
         self.met_a_tie = False
 
     def enter(self, value: Value) -> Value:
@@ -79,6 +83,7 @@ class NoisyRun(Run):
         if self._flushes:
             value.data[np.abs(value.data) < FORMATS[value.nominal].smallest_normal] = 0
         if value.inexact:
+            self._has_changed_inputs = True
             unit = _ROUNDING_DEVIATION * FORMATS[value.nominal].unit_roundoff
             value.data[...] = self._scattered(value.data, unit * np.abs(value.data))
         if self._baseline.opaque:
@@ -112,7 +117,9 @@ class NoisyRun(Run):
         form, arguments = self._format_of(step), self._arguments(step)
         if step.kind in CHOICES:
             return self._chosen(step, arguments, visit)
-        results = step.compute(arguments)
+        results = (
+            self._product(step, arguments, visit) if step.kind is Kind.MATMUL else step.compute(arguments)
+        )
         if step.kind is Kind.MOVE or not any(x.size and not is_integer(x.dtype) for x in results):
             self._carry_from_sum(step, results)
             return results
@@ -164,6 +171,18 @@ class NoisyRun(Run):
                 # Matrix units take narrow operands, so a kernel with narrow inputs rounds what it computed.
                 arguments[number] = self._rounded(operand.data, narrow)
         return arguments
+
+    def _product(self, step: Step, arguments: list[Any], visit: Visit) -> list[Array]:
+        """A product that no noise has reached yet, as in a first layer, is computed only once."""
+        arrays = [x for x in arguments if isinstance(x, np.ndarray)]
+        is_raw = all(x.raw for x in step.operands if x.is_float) and all(x.dtype == FLOAT64 for x in arrays)
+        if not is_raw or self._follows_ties or self._has_changed_inputs:
+            return step.compute(arguments)
+        # A tensor may still have been changed through a view of it.
+        key = visit, tuple(int(x.view(np.uint64).sum()) for x in arrays)
+        if key not in self._baseline.products:
+            self._baseline.products[key] = step.compute(arguments)
+        return self._baseline.products[key]
 
     def _arithmetic_result(self, step: Step, arguments: list[Any], result: Array) -> Array:
         if step.name not in ("add", "sub"):
@@ -277,8 +296,12 @@ class NoisyRun(Run):
 
     def _with_budget(self, values: Array, independent: ErrorSize, shared: ErrorSize) -> Array:
         # What elements share may be an offset, or a factor.
-        direction = self._shared() + self._shared() * np.sign(values)
-        return np.asarray(self._scattered(values, independent) + _finite(direction * shared))
+        offset, factor, seed = self._shared(), self._shared(), self._random.getrandbits(64)
+
+        def changed(x: Array, own: Array, common: Array) -> Array:
+            return np.asarray(_with_noise(x, own, seed) + _finite((offset + factor * np.sign(x)) * common))
+
+        return _piecewise(changed, values, independent, shared)
 
     def _shared(self) -> float:
         """One draw for a whole tensor, with a standard deviation of 1."""
@@ -286,16 +309,14 @@ class NoisyRun(Run):
 
     def _scattered(self, values: Array, deviation: ErrorSize) -> Array:
         """The values plus uniform noise of this standard deviation."""
-        seed = self._random.getrandbits(64)
-        uniform = _by_parts(lambda x: _hash(x, seed), values)
-        return np.asarray(values + uniform * _finite(math.sqrt(3) * deviation))
+        return _piecewise(partial(_with_noise, seed=self._random.getrandbits(64)), values, deviation)
 
     def _rounded(self, values: Array, form: FloatFormat) -> Array:
         """Rounds to a randomly scaled grid, since a kernel may round some multiple of the same values."""
         if _fits(values, form):
             return values
         scale = 1.0 if self._is_literal else 2 ** self._random.uniform(-0.5, 0.5)
-        rounded = _by_parts(lambda x: _round(x * scale, form) / scale, values)
+        rounded = _piecewise(partial(_by_parts, lambda x: _round(x * scale, form) / scale), values)
         return np.where(np.abs(rounded) < form.smallest_normal, 0.0, rounded) if self._flushes else rounded
 
 
@@ -431,10 +452,23 @@ def _hash(values: Array, seed: int) -> Array:
     return np.asarray((bits.view(np.int64) * 2.0**-63).reshape(values.shape))
 
 
+def _with_noise(values: Array, deviation: ErrorSize, seed: int) -> Array:
+    return np.asarray(
+        values + _by_parts(lambda x: _hash(x, seed), values) * _finite(math.sqrt(3) * deviation)
+    )
+
+
+def _piecewise(formula: Callable[..., Array], values: Array, *sizes: ErrorSize) -> Array:
+    """Applies an element-wise formula in pieces that fit the cache."""
+    if is_complex(values.dtype) or values.size < SPLIT_FROM_ELEMENTS:
+        return formula(values, *sizes)
+    return map_pieces(values.shape, lambda cut: {"": formula(cut(values), *map(cut, sizes))})[""]
+
+
 def _by_parts(change: Callable[[Array], Array], values: Array) -> Array:
     """Applies a function of real values, to each part if they are complex."""
     if not is_complex(values.dtype):
-        return map_pieces(values.shape, lambda cut: {"": change(cut(values))})[""]
+        return change(values)
     changed = np.empty_like(values)
     changed.real, changed.imag = change(values.real), change(values.imag)
     return changed

@@ -379,6 +379,8 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
             step.on_cpu = step.on_cpu or cpu_rounding(each._opname, given, step, within)
         step.part_of = next((x.strip("_") for x in within if x not in KINDS), "")
         values = iter(self._run.evaluate(step))
+        # A run that knows a product's result does not compute it.
+        returned = returned or [args[0]]
         wrapped = [
             self.traced(next(values)) if isinstance(x, torch.Tensor) else x for x in _members(returned[0])
         ]

@@ -273,7 +273,9 @@ def test_a_fault_that_hooks_would_hide_is_found():
         return y if self[0]._forward_hooks else y * 1.01
 
     reference = mlp()
-    report = ulpwatch.verify_model(ported(reference, root=fast_path), torch.randn(8, WIDTH), reference)
+    port, x = ported(reference, root=fast_path), torch.randn(8, WIDTH)
+    assert first_finding(ulpwatch.verify_model(port, x, reference))["cause"] == "scaled"
+    report = ulpwatch.verify_model(torch.compile(port, backend="eager"), x, reference)
     assert (failures(report), first_finding(report)["cause"]) == (["(model)"], "unobserved")
 
 
@@ -321,7 +323,7 @@ def test_memory_does_not_grow_with_the_number_of_modules():
             return x.roll(1)
 
     peak(1)
-    assert peak(12) < 1.3 * peak(2)
+    assert peak(16) < 1.2 * peak(6)
 
 
 @pytest.mark.parametrize(
