@@ -111,7 +111,9 @@ def _check_results(root: Call, verdicts: blame.Verdicts, free_run: FreeRun, judg
         actual = free_run.errors[next(iter(spoiled))].port.array()
         with without_diagnosis():
             largest = format_of(actual.dtype).largest
-            checked = compared(actual, np.where(np.isfinite(actual), actual, expected.real.clip(-largest, largest)))
+            checked = compared(
+                actual, np.where(np.isfinite(actual), actual, expected.real.clip(-largest, largest))
+            )
         message = (
             "It is the first to give NaN or infinity where the float64 reference is finite, and that reaches the "
             f"model's output. Its code is right for its inputs, but they or its results leave {actual.dtype.name}'s range."

@@ -200,4 +200,7 @@ def refill(holder: Any, contents: Any) -> None:
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
+    """NaN equals NaN."""
+    if first.shape != second.shape or first.equal(second):
+        return bool(first.shape == second.shape)
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())

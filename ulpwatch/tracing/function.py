@@ -5,6 +5,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -101,21 +102,31 @@ class TracedFunction:
     ) -> None:
         self.inputs, self._inexact = inputs, inexact
         self._function, self._framework, self._requires_grad = function, framework, requires_grad
-        self._source = source
+        self._source, self._unchanged = source, dict[str, Value]()
         self._exact, self._is_reproducible, self._refusal = _ExactRun(), False, ""
         self.outputs = {name: value.data for name, value in self.evaluate(self._exact).items()}
 
     def evaluate(self, run: Run, inputs: Tensors | None = None) -> dict[str, Value]:
-        values = {
-            name: run.enter(Value.of_input(x, name in self._inexact))
-            for name, x in (inputs or self.inputs).items()
-        }
+        inputs = inputs or self.inputs
+        wide = {name: self._widened(name, x) for name, x in inputs.items()}
+        values = {name: run.enter(replace(x)) for name, x in wide.items()}
         with np.errstate(all="ignore"):
             if self._framework != "torch":
                 return numpy_tensors.evaluate(self._function, values, run, self._framework == "numpy")
             from ulpwatch.tracing import torch_tensors
 
-            return torch_tensors.evaluate(self._function, values, run, self._requires_grad)
+            outputs = torch_tensors.evaluate(self._function, values, run, self._requires_grad)
+        if run is not self._exact:
+            unchanged = (
+                name for name, x in values.items() if not x.is_written and inputs[name] is self.inputs[name]
+            )
+            self._unchanged |= {name: wide[name] for name in unchanged}
+        return outputs
+
+    def _widened(self, name: str, tensor: Array) -> Value:
+        """Converting a large weight can take longer than using it, so a run passes its copy on to the next."""
+        kept = self._unchanged.pop(name, None) if tensor is self.inputs[name] else None
+        return kept or Value.of_input(tensor, name in self._inexact)
 
     @property
     def work(self) -> int:

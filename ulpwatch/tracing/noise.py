@@ -81,13 +81,17 @@ class NoisyRun(Run):
         if value.nominal is None:
             return value
         if self._flushes:
-            value.data[np.abs(value.data) < FORMATS[value.nominal].smallest_normal] = 0
+            is_tiny = np.abs(value.data) < FORMATS[value.nominal].smallest_normal
+            value.data = _alike(value.data, np.where(is_tiny, 0, value.data))
         if value.inexact:
             self._has_changed_inputs = True
             unit = _ROUNDING_DEVIATION * FORMATS[value.nominal].unit_roundoff
-            value.data[...] = self._scattered(value.data, unit * np.abs(value.data))
+            seed = self._random.getrandbits(64)
+            value.data = _alike(
+                value.data, _piecewise(lambda x: _with_noise(x, unit * np.abs(x), seed), value.data)
+            )
         if self._baseline.opaque:
-            value.data[...] = self._opaque_operand(value, self._baseline.longest_axis)
+            value.data = _alike(value.data, self._opaque_operand(value, self._baseline.longest_axis))
         return value
 
     def leave(self, value: Value, dtype: DType) -> Array:
@@ -456,6 +460,15 @@ def _with_noise(values: Array, deviation: ErrorSize, seed: int) -> Array:
     return np.asarray(
         values + _by_parts(lambda x: _hash(x, seed), values) * _finite(math.sqrt(3) * deviation)
     )
+
+
+def _alike(model: Array, values: Array) -> Array:
+    """The values with the strides of `model`, on which a function's views may count."""
+    if values.strides == model.strides:
+        return values
+    laid_out = np.empty_like(model)
+    laid_out[...] = values
+    return laid_out
 
 
 def _piecewise(formula: Callable[..., Array], values: Array, *sizes: ErrorSize) -> Array:

@@ -105,6 +105,8 @@ class Value:
     widened_from: DType | None = None
     # Whether it is an input of which a kernel may have had more digits, or another rounding.
     inexact: bool = False
+    # Whether the function may have changed this input. Only PyTorch can tell that it did not.
+    is_written: bool = True
 
     @property
     def held_in(self) -> DType | None:
@@ -167,12 +169,14 @@ class Run:
     def __init__(self) -> None:
         # For a step that autograd runs: the node's name, and the number of the step that it differentiates.
         self.gradient_of: Callable[[], tuple[str, int] | None] = lambda: None
+        # Whether the function got a NumPy view of a PyTorch tensor, through which it may write unseen.
+        self.has_lent_memory = False
         self._places: dict[int, tuple[Line | None, tuple[int | None, ...]]] = {}
         self._last: object = None
         self._ordinal = 0
 
     def enter(self, value: Value) -> Value:
-        """Called with each input. The value is this run's own copy."""
+        """Called with each input. It may give the value other data, but must not change the array."""
         return value
 
     def results(self, step: Step) -> list[Array]:

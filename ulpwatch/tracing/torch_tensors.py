@@ -70,6 +70,7 @@ class TracedTensor(torch.Tensor):  # type: ignore[misc]
 
     def numpy(self, *, force: bool = False) -> Any:
         self.run.note_untraced(None) if self.value.nominal else None
+        self.run.has_lent_memory = True
         return self.value.data
 
     @property
@@ -104,6 +105,7 @@ def evaluate(
     run.gradient_of = _current_node
     with plain_ops():
         tensors = {name: tracer.given(x).requires_grad_(name in requires_grad) for name, x in inputs.items()}
+        memory = {name: x.wide for name, x in tensors.items() if isinstance(x, TracedTensor)}
         with tracer.keeping_gradients(), tracer:
             try:
                 outputs = call_traced(function, tensors)
@@ -111,6 +113,8 @@ def evaluate(
                 if "its data is not allocated" not in str(error):
                     raise
                 raise UnmodelledError(_READS_MEMORY) from None
+    for name, wide in memory.items():
+        inputs[name].is_written = tracer.may_have_written(wide)
     values = {}
     for name, output in outputs.items():
         is_own = isinstance(output, TracedTensor) and output.run is run
@@ -153,6 +157,7 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         self._storages: dict[tuple[int, torch.dtype], Value] = {}
         # For the memory of each view of a tensor's bits: passes a change on to that tensor.
         self._bit_views: dict[int, Callable[[], object]] = {}
+        self._written: set[int] = set()
         # The ops that are being broken up, outermost first, with their arguments.
         self._open: dict[Any, Sequence[Any]] = {}
 
@@ -170,6 +175,9 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
             for tensor, gradient, _ in self._outside.values():
                 if tensor.is_leaf and tensor.grad is not gradient:
                     tensor.grad = gradient
+
+    def may_have_written(self, wide: torch.Tensor) -> bool:
+        return self._run.has_lent_memory or wide.untyped_storage().data_ptr() in self._written
 
     def given(self, value: Value) -> Any:
         dtype = value.data.dtype if value.nominal is None else value.nominal
@@ -252,6 +260,7 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
     def _view(self, op: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
         source = self._own(args[0])
         if op is aten.view.dtype and args[1] != source.dtype:
+            self._written.add(source.wide.untyped_storage().data_ptr())
             # The bits that the author means are those of the nominal dtype.
             bits = self._converted(source, lambda x: x.to(source.dtype).view(args[1]), args[1])
             self._bit_views[bits.wide.untyped_storage().data_ptr()] = lambda: source.wide.copy_(
@@ -300,6 +309,7 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
                 self._rebind(own, own.wide.new_zeros(result.shape))
             stored = self._step(aten._to_copy.default, Kind.CAST, [result], {"dtype": own.dtype})
             own.wide.copy_(stored.wide)
+            self._written.add(own.wide.untyped_storage().data_ptr())
             is_whole = own.shape == stored.shape and own.is_contiguous()
             own.value.widened_from = stored.value.widened_from if is_whole else None
             own.value.raw, own.value.from_sum = (
