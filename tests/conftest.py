@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import gc
 import importlib.util
@@ -186,7 +187,13 @@ def service(tmp_path, request, stack):
 @pytest.fixture(scope="module")
 def idle_api(tmp_path_factory, clean_environment, request, stack):
     """The application with no worker, so that a test decides what each result is."""
-    service = Service(Settings(data=tmp_path_factory.mktemp("idle"), **settings_on(stack, request)))
+    with api_without_worker(tmp_path_factory.mktemp("idle"), settings_on(stack, request)) as client:
+        yield client
+
+
+@contextlib.contextmanager
+def api_without_worker(data, settings):
+    service = Service(Settings(data=data, **settings))
     service.prepare()
     app = create_app(service)
     headers = {"Authorization": f"Bearer {app.state.admin_token}"}

@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 import ulpwatch
-from tests.conftest import STACKS
+from tests.conftest import STACKS, api_without_worker, settings_on
 from tests.pages import PHONE, assert_usable
 from tests.server import Server
 
@@ -95,10 +95,11 @@ NAMES = ("k[N=1]", "k[N=16]", "k[N=1.5]", "k[BLOCK_N=1]", "k[M=2,N=1,K=3]", "k[M
 
 
 @pytest.fixture(scope="module", params=STACKS)
-def lists(request):
-    server = request.getfixturevalue(f"{request.param}_server")
-    run = server.submit(*({"name": name, "status": "passed"} for name in NAMES), project="search")
-    return server, [f"/runs/{run}", "/projects/search/history"]
+def lists(request, tmp_path_factory, clean_environment):
+    with api_without_worker(tmp_path_factory.mktemp("search"), settings_on(request.param, request)) as api:
+        body = {"project": "search", "cases": [{"name": name, "status": "passed"} for name in NAMES]}
+        run = api.post("/runs", json=body).raise_for_status().json()["id"]
+        yield api, [f"/runs/{run}", "/projects/search/history"]
 
 
 @pytest.mark.parametrize(
@@ -114,7 +115,7 @@ def lists(request):
     ],
 )
 def test_a_point_is_found_by_its_whole_key_and_number(lists, words, found):
-    server, paths = lists
+    api, paths = lists
     for path in paths:
-        text = server.api.get(server.url + path, params={"q": words}).raise_for_status().text
+        text = api.get(f"http://testserver{path}", params={"q": words}).raise_for_status().text
         assert set(re.findall(r">(k\[[^<]*\])</a>", text)) == found, path

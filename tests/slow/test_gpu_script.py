@@ -1,13 +1,12 @@
 """`make gpu`, on its stand-ins."""
 
-import os
 import subprocess
 import sys
-import time
 from importlib.util import find_spec
 
 from tests.conftest import need
 from tests.server import ROOT
+from tests.slow.gpu_rows import dies, hangs, passes
 
 
 def test_every_row_gets_its_expected_verdict_and_says_where_it_ran(torch):
@@ -22,18 +21,6 @@ def test_every_row_gets_its_expected_verdict_and_says_where_it_ran(torch):
         judged = "failed" if what.startswith("FAULT") else "passed"
         assert (verdict, expected) == ("compiled" if "CUDA example" in what else judged, "yes")
         assert place.startswith("stand-in: ")
-
-
-def dies(*_):
-    os._exit(1)
-
-
-def hangs(*_):
-    time.sleep(600)
-
-
-def passes(*_):
-    return {"status": "passed", "checks": [], "parts": {}, "findings": []}
 
 
 def test_a_row_that_dies_or_hangs_stops_no_other_and_a_fault_that_passes_is_a_surprise(torch, monkeypatch):

@@ -14,26 +14,24 @@ def colour(status):
     return ElementTree.fromstring(draw_badge("x", status)).findall(".//{*}rect")[-1].get("fill")
 
 
-def test_the_badge_follows_the_branch_and_the_device(server):
+def test_the_badge_follows_the_branch_and_the_device(watched):
+    address = f"/projects/{watched.name}/badge.svg"
+
     def badge(**query):
-        response = server.api.get("/projects/badge/badge.svg", params=query).raise_for_status()
+        response = watched.api.get(address, params=query).raise_for_status()
         assert response.headers["content-type"] == "image/svg+xml"
         assert "no-cache" in response.headers["cache-control"]
         return words(response.text)
 
-    def post(value, **labels):
-        case = {"name": "one", "actual": {"values": [value]}, "expected": {"values": [1.0]}}
-        server.results(server.submit(case, project="badge", **labels))
-
-    post(1.0, commit="a", branch="main", device="<gpu>")
-    post(2.0, commit="b", ancestors=["a"], branch="topic", device="<gpu>")
+    watched.run("a", passed(), device="<gpu>")
+    watched.run("b a", failed(), branch="topic", device="<gpu>")
     assert badge() == ["ulpwatch", "passed"]
     assert badge(branch="topic") == ["ulpwatch", "failed"]
     assert badge(device="<gpu>") == ["<gpu>", "passed"]
     assert badge(branch="unheard-of") == ["ulpwatch", "no runs"]
     assert badge(device="tpu") == ["tpu", "no runs"]
-    assert server.api.get("/projects/no-badge/badge.svg").status_code == 404
-    assert server.api.get("/projects/badge/badge.svg", params={"device": "a\0"}).status_code == 422
+    assert watched.api.get("/projects/no-badge/badge.svg").status_code == 404
+    assert watched.api.get(address, params={"device": "a\0"}).status_code == 422
 
 
 def test_a_quick_devices_pass_hides_no_failure_of_a_slow_one(watched, monkeypatch):
