@@ -47,6 +47,7 @@ def test_zeros_are_not_a_long_signed_sum(rng):
 
 @pytest.mark.parametrize("dtype", [F, np.float16])
 @pytest.mark.parametrize("values", [(0.1, 0.3), (0.7, 1.1), (1 / 3, 0.05), (1.9, 0.013)])
+@pytest.mark.usefixtures("seldom_diagnosed")
 def test_a_long_product_of_constants_may_not_drop_a_tile(values, dtype):
     a, b = np.full((1, 65536), values[0], dtype), np.full((65536, 1), values[1], dtype)
     for order in ORDERS.values():
@@ -71,6 +72,7 @@ def test_waves_and_runs_of_one_sign_may_pile_up(rng):
 
 @pytest.mark.parametrize("shape", [(1, 4096), (3, 1024), (48, 256)])
 @pytest.mark.parametrize("op", ["rms_norm", "layer_norm"])
+@pytest.mark.usefixtures("seldom_diagnosed")
 def test_a_norm_may_keep_its_scale_in_16_bits(op, shape, dtype, draw, stored):
     for size in (0.3, 0.9, 1.7, 5):
         x, weight = draw(*shape, scale=size), draw(shape[1])

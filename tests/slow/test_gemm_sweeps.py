@@ -58,5 +58,6 @@ def test_the_two_paths_agree_up_to_rounding(problem):
 
 @each_case("gemm")
 @pytest.mark.parametrize("checks", [None, test_gemm.TENSILE], ids=["auto", "almost_equal"])
+@pytest.mark.usefixtures("seldom_diagnosed")
 def test_tensiles_answers_pass_and_a_wrong_element_fails(case, checks):
     test_gemm.test_tensiles_answers_pass_and_a_wrong_element_fails(case, checks)

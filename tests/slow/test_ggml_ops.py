@@ -47,6 +47,7 @@ ROPE |= {"ext_factor": 0.0, "attn_factor": 1.0, "beta_fast": 32.0, "beta_slow": 
         {"ext_factor": 1.0, "freq_scale": 0.1, "n_ctx_orig": 128, "beta_fast": 8.0, "beta_slow": 2.0},
     ],
 )
+@pytest.mark.usefixtures("seldom_diagnosed")
 def test_rope(ggml, dtype, mode, with_factors, changes):
     params = {**ROPE, "mode": mode, **changes}
     inputs = {"x": normal(2, 7, 3, 64, dtype=dtype), "positions": np.int32([0, 1, -9, 50, 511, 300, 2047])}
@@ -79,6 +80,7 @@ SECTIONED = [
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("changes", SECTIONED)
 @pytest.mark.parametrize("scaling", [{}, {"ext_factor": 0.75, "freq_scale": 0.25, "n_ctx_orig": 512}])
+@pytest.mark.usefixtures("seldom_diagnosed")
 def test_rope_in_sections_and_its_inverse(ggml, dtype, changes, scaling):
     params = {"n_dims": 64, "sections": None, **ROPE, **changes, **scaling}
     positions = np.random.default_rng(0).integers(0, 4000, 28, np.int32)

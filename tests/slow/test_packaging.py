@@ -2,6 +2,7 @@
 
 import html
 import json
+import os
 import shutil
 import site
 import subprocess
@@ -29,7 +30,9 @@ kernel = { backend = "python", entry = "f", source = "import numpy\\ndef f(x): r
 
 
 def run(*command, cwd=None, status=0):
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    # Without bytecode, each step of a build would compile setuptools anew.
+    env = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr
 
@@ -158,7 +161,7 @@ def test_the_client_runs_a_suite_and_posts_from_pytest(client, server, tmp_path)
     assert "PASSED" in run(program, "run", suite, cwd=tmp_path)
     assert server.url in run(program, "run", suite, *target, "--project", "light", cwd=tmp_path)
 
-    pip_install(client, "pytest")
+    pip_install(client, "--no-compile", "pytest")
     test = "import ulpwatch\n\ndef test_exp():\n    ulpwatch.assert_op('exp', {'x': [0.0]}, [1.0])\n"
     (tmp_path / "test_exp.py").write_text(test)
     options = [f"--ulpwatch-server={server.url}", f"--ulpwatch-data={server.data}"]

@@ -159,6 +159,7 @@ def test_auto_passes_pytorchs_kernels(torch, op, shapes, params, dtype, scale):
 
 @each_problem
 @pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-3), ("float16", 0.02), ("bfloat16", 0.1)])
+@pytest.mark.usefixtures("seldom_diagnosed")
 def test_auto_finds_one_slightly_wrong_element(torch, op, shapes, params, dtype, error):
     inputs, output = solved_by_pytorch(torch, op, shapes, params, getattr(torch, dtype))
     index = np.unravel_index(int(output.abs().argmax()), output.shape)

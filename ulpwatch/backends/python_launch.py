@@ -16,6 +16,7 @@ from ulpwatch.error_model.hardware import device_architecture
 from ulpwatch.errors import ErrorKind, InputError, NoVerdictError, UnsupportedError
 from ulpwatch.jsonable import Json
 from ulpwatch.kernel_calls import gradient_name, gradients, laid_out, require_differentiable
+from ulpwatch.processes import loading_for_good
 from ulpwatch.tensors.convert import as_array, synchronise
 from ulpwatch.tensors.dtypes import DTYPES, Array, bits_of
 
@@ -95,7 +96,8 @@ class TorchDevice:
     """Moves a call's buffers to a PyTorch device and back, together with their guard zones."""
 
     def __init__(self, name: str) -> None:
-        self._torch = require("torch", "torch")
+        with loading_for_good():
+            self._torch = require("torch", "torch")
         try:
             self._device = self._torch.device(name)
             self._torch.zeros(1, device=self._device).cpu()
