@@ -30,6 +30,7 @@ nav:
       - guides/read-a-failure.md
       - guides/own-reference.md
       - guides/quantised.md
+      - guides/models.md
       - guides/files.md
       - guides/sweeps.md
       - guides/pytest.md
@@ -61,6 +62,7 @@ nav:
       - explanation/tolerance.md
       - explanation/matrix-units.md
       - explanation/functions.md
+      - explanation/models.md
       - explanation/diagnosis.md
       - explanation/history.md
       - explanation/security.md

@@ -9,6 +9,7 @@ from typing import Any
 from ulpwatch.diagnose.causes.buffers import prepend_findings
 from ulpwatch.diagnose.wording import counted
 from ulpwatch.models.calls import Call, Slot
+from ulpwatch.models.modules import map_leaves
 from ulpwatch.models.verdicts import Judge, Verdict, compared, relative_error, unchecked
 from ulpwatch.models.weights import Weight
 from ulpwatch.report.model import Finding
@@ -146,7 +147,7 @@ def _has_cause(verdict: Verdict, cause: str) -> bool:
 
 
 def blame_arguments(verdicts: Verdicts, judge: Judge) -> None:
-    """A module that is right for the flags and masks that it got passes, and the one that chose them fails."""
+    """A module that is right for the flags and masks that it got passes. The one that chose them fails."""
     for call in [x for x in verdicts if x.parent]:
         failure, differences = verdicts[call], _differences(call)
         if not (failure.report.failed and differences) or _has_cause(failure, "arguments"):
@@ -173,6 +174,29 @@ def blame_arguments(verdicts: Verdicts, judge: Judge) -> None:
                 failure if _diagnoses(verdicts) >= MOST_DIAGNOSED else judge.forward(call, diagnoses=True)
             )
             verdicts[chooser] = _moved(diagnosed, chooser, [finding])
+
+
+def blame_overwrites(verdicts: Verdicts, judge: Judge) -> None:
+    """A module that overwrites an argument fails, if that is all that is wrong in its parent."""
+    for parent in [x for x in verdicts if verdicts[x].report.failed]:
+        for call in (x for x in parent.children if x in verdicts and not verdicts[x].report.failed):
+            left = call.port.after if call.port else {}
+            overwritten = {
+                path: replace(slot, port=left[slot.port_path], source=None)
+                for path, slot in call.inputs.items()
+                if slot.port
+                and path not in call.changes
+                and left.get(slot.port_path, slot.port) is not slot.port
+            }
+            if not overwritten:
+                continue
+            before, call.after = call.after, map_leaves(call.after, overwritten.get, Slot)
+            again, call.after = judge.forward(parent), before
+            if again.report:
+                message = f"It overwrites its input {', '.join(overwritten)}, which {parent.name} uses again."
+                verdicts[call] = _moved(verdicts[parent], call, [Finding("input_modified", message)])
+                verdicts[parent] = again
+                break
 
 
 def _differences(call: Call) -> dict[str, Any]:
@@ -203,7 +227,7 @@ def _moved(verdict: Verdict, call: Call, findings: list[Finding]) -> Verdict:
 
 
 def diagnose(root: Call, verdicts: Verdicts, judge: Judge) -> None:
-    """Finds the first failures' causes. One may lie in code that computed an input which the port did not show."""
+    """Finds the first failures' causes. One may lie in code that computed an input that is not known."""
     calls = {x.name: x for x in root.finished()}
     blamed: list[Call] = []
     budget = MOST_DIAGNOSED
@@ -248,8 +272,8 @@ def _located(verdict: Verdict, culprit: Call) -> Verdict:
         )
     elif call.parent and not verdict.culprit and not any(x.port for x in call.inputs.values()):
         message = (
-            f"The port did not show its input, so the fault may also lie in the code of {call.parent.name} that "
-            f"computes it. A dump named {call.name}.input would tell."
+            f"The port did not show its input, so the fault may also lie in the code of {call.parent.name} "
+            f"that computes it. A dump named {call.name}.input would tell."
         )
         report = report.with_warning("input_unknown", message)
     return replace(verdict, report=report)

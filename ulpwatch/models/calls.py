@@ -87,7 +87,7 @@ class Call:
     def outputs(self) -> dict[str, Slot]:
         return leaves(self.output, Slot)
 
-    @cached_property
+    @property
     def changes(self) -> dict[str, Slot]:
         """The tensors that it wrote into its arguments, such as a cache."""
         inputs = self.inputs
@@ -224,7 +224,7 @@ class _Pairing:
         for name, buffer in call.module.named_buffers():
             whole = joined(call.module_name, plain_name(name))
             if name in before and whole not in of_descendants and not same_values(before[name], buffer):
-                port = call.port and call.port.buffers.get(plain_name(name))
+                port = call.port.buffers.get(plain_name(name)) if call.port else None
                 call.buffers[whole] = self._slot(call, buffer, port, name)
 
     def _paired(
@@ -234,7 +234,7 @@ class _Pairing:
         recorded: Callable[[str], tuple[Stored | None, str]],
         known: Mapping[str, Slot] = {},
     ) -> tuple[Any, Any]:
-        """The structure with slots, and with the port's values. `recorded` finds a path's, and its own path."""
+        """The structure with slots, and with the port's values. `recorded` finds one, and its port path."""
         slots: dict[tuple[int, Stored | None], tuple[Slot, Tensor, Tensor]] = {}
 
         def paired(path: str, tensor: Tensor) -> tuple[Slot, Tensor, Tensor]:
@@ -264,7 +264,7 @@ class _Pairing:
 
     def _source(self, tensor: Tensor) -> Slot | None:
         slot, version = self._latest.get(tensor, (None, None))
-        return slot if version == _version(tensor) else None  # type: ignore[no-any-return]
+        return slot if version == _version(tensor) else None
 
 
 def _version(tensor: Tensor) -> int:

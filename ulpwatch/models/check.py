@@ -90,6 +90,7 @@ def _checked_parts(
                 f"These modules are fused in the port, and judged together: {join_names(fused)}."
             )
         blame.blame_arguments(verdicts, judge)
+        blame.blame_overwrites(verdicts, judge)
         blame.blame_weights(root, verdicts, weights)
         blame.diagnose(root, verdicts, judge)
         if not any(x.report.failed for x in verdicts.values()):
@@ -105,7 +106,8 @@ def _checked_parts(
 def _check_results(root: Call, verdicts: blame.Verdicts, free_run: FreeRun, judge: Judge) -> None:
     """Finds what can be wrong with the model's output though each module is right."""
     spoiled = {call: x.overflowed for call, x in free_run.errors.items() if x.overflowed is not None}
-    if spoiled and list(free_run.errors)[-1] in spoiled:
+    last = [call for call in root.finished() if call in verdicts][-1]
+    if spoiled and last in spoiled:
         call, expected = next(iter(spoiled.items()))
         call = call if call in verdicts else next(x for x in call.ancestors() if x in verdicts)
         actual = free_run.errors[next(iter(spoiled))].port.array()
@@ -115,15 +117,23 @@ def _check_results(root: Call, verdicts: blame.Verdicts, free_run: FreeRun, judg
                 actual, np.where(np.isfinite(actual), actual, expected.real.clip(-largest, largest))
             )
         message = (
-            "It is the first to give NaN or infinity where the float64 reference is finite, and that reaches the "
-            f"model's output. Its code is right for its inputs, but they or its results leave {actual.dtype.name}'s range."
+            "It is the first to give NaN or infinity where the float64 reference is finite, and that reaches "
+            "the model's output. Its code is right for its inputs, but they or its results leave the range "
+            f"of {actual.dtype.name}."
         )
         report = prepend_findings(checked.report, [Finding("nonfinite", message)])
         verdicts[call] = Verdict(call, "the output", report, None, lambda: actual, checked)
+    elif (
+        last.main_port.is_float
+        and np.isnan(last.main_port.array()).all()
+        and verdicts[last].report.stats.count
+    ):
+        reason = "Its output is all NaN, and so is the reference's. Any code would pass."
+        verdicts[last] = unchecked(last, "the output", last.main_port.array, reason)
     elif free_run.worse and not (whole := judge.whole(root, free_run.worse)).report:
         message = (
-            "Each module is right while it is watched, but the model gives another output when it is not. Watching "
-            "changes what the compiler fuses, and which tensors share memory."
+            "Each module is right while it is watched, but the model gives another output when it is not. "
+            "Watching changes what the compiler fuses, and which tensors share memory."
         )
         findings = [Finding("unobserved", message)] if whole.report.failed else []
         verdicts[root] = replace(whole, report=prepend_findings(whole.report, findings))

@@ -63,7 +63,7 @@ def read_dumps(
         else:
             strays.append(label)
     seen = _survey(reference, inputs, dumps)
-    placed = {}
+    placed: dict[tuple[str, int, bool, str], tuple[_Dump, Shape]] = {}
     for name, own in dumps.items():
         for dump in own:
             if place := _place(dump, seen[name]):
@@ -89,9 +89,7 @@ def read_dumps(
         call = calls[name][number]
         assert call
         with within(f"the dump {dump.label!r}"):
-            (call.arguments if is_input else call.outputs)[path] = _fitted(
-                dump.read(), shape, dtype, is_inferred, store
-            )
+            (call.arguments if is_input else call.outputs)[path] = _fitted(dump.read(), shape, dtype, store)
     recording = Recording(calls, getattr(torch, dtype.name), is_inexact=True, hardware=hardware_of(source))
     if strays:
         recording.warnings["unpaired"] = (
@@ -105,7 +103,7 @@ def read_dumps(
 
 
 def _readers(source: object, dtype: DType) -> Iterator[tuple[str, Reader]]:
-    """Each dump by its name. A file is read only when it is needed. Text and raw bytes are taken to be `dtype`."""
+    """Each dump by its name. A file is read only when it is needed. Raw bytes are taken to be `dtype`."""
     if isinstance(source, Mapping):
         for name, value in source.items():
             if not isinstance(name, str):
@@ -181,7 +179,7 @@ def _place(dump: _Dump, calls: list[_Seen]) -> tuple[int, bool, str, Shape] | No
             number, member = int(head), rest
             head, _, rest = member.partition(".")
         else:
-            # A hook that overwrites its entry leaves the last call's, and a file of numbered ones the first's.
+            # A hook that overwrites its entry leaves the last call's. Beside numbered ones it is the first.
             number = min((0, len(calls) - 1), key=lambda x: calls[x].distance)
     if (number := number or 0) >= len(calls):
         return None
@@ -193,31 +191,35 @@ def _place(dump: _Dump, calls: list[_Seen]) -> tuple[int, bool, str, Shape] | No
 
 
 def _computed_in(readers: list[Reader], widest: DType) -> tuple[DType, bool]:
-    """The port's dtype, and whether only the values show it. NumPy has no bfloat16, so dumps are often widened."""
+    """The port's dtype, and whether only the values show it. Dumps are often widened to float32."""
     dtypes, count = {widest}, 0
     fitting = [x for x in (DTYPES["bfloat16"], DTYPES["float16"]) if x.itemsize < widest.itemsize]
     for values in (read() for read in readers):
-        if not is_integer(values.dtype) and values.dtype.kind != "c" and values.dtype.itemsize > 1:
+        if _is_real(values) and values.itemsize > 1:
             dtypes.add(values.dtype)
             fitting = [x for x in fitting if _fits(values, x)]
-            count += np.count_nonzero(widen(values) % 1) if fitting else 0
+            count += int(np.count_nonzero(widen(values) % 1)) if fitting else 0
     narrowest = min(dtypes, key=lambda x: (x.itemsize, x == widest))
     if fitting and narrowest.itemsize > 2 and count >= _FEWEST_TO_INFER_DTYPE:
         return fitting[0], True
     return narrowest, False
 
 
+def _is_real(values: Array) -> bool:
+    return not is_integer(values.dtype) and values.dtype.kind != "c"
+
+
 def _fits(values: Array, dtype: DType) -> bool:
     return np.array_equal(widen(round_to(widen(values), dtype)), widen(values), equal_nan=True)
 
 
-def _fitted(values: Array, shape: Shape, dtype: DType, narrows: bool, store: TensorStore) -> Stored:
+def _fitted(values: Array, shape: Shape, dtype: DType, store: TensorStore) -> Stored:
     """Runtimes drop and merge axes, and text has no dtype. Any other shape may hide a transposition."""
     if values.shape != shape and not _merges(values.shape, shape):
         raise MismatchError(f"its shape is {list(values.shape)}, but the reference's is {list(shape)}")
-    if not is_integer(values.dtype) and values.dtype.kind != "c" and values.dtype.itemsize > dtype.itemsize:
-        if narrows or values.dtype.itemsize == 8 or _fits(values, dtype):
-            values = round_to(widen(values), dtype)
+    is_wider = _is_real(values) and values.itemsize > dtype.itemsize
+    if is_wider and (values.itemsize == 8 or _fits(values, dtype)):
+        values = round_to(widen(values), dtype)
     return store.keep(values.reshape(shape))
 
 

@@ -39,7 +39,7 @@ MASKED_BELOW = -9000.0
 def record(
     model: Any, inputs: Inputs, names: Mapping[str, str], backward: bool, store: TensorStore
 ) -> Recording:
-    """Runs the model, and leaves it as it was found. Where watching changes the run, it also runs unwatched."""
+    """Runs the model, and leaves it as it was. Where watching changes the run, it also runs unwatched."""
     modules, is_compiled, unobserved = named_modules(model), _is_compiled(model), {}
     if backward or is_compiled:
         with state_restored(model), torch.no_grad():
@@ -127,7 +127,7 @@ class _Recorder:
 
     @contextmanager
     def _hooked(self, modules: list[Module]) -> Iterator[None]:
-        """Code that was compiled earlier would ignore the hooks, and blocks that share code each need their own."""
+        """Code that was compiled earlier would ignore the hooks, and each block now needs its own graph."""
         with ExitStack() as stack:
             torch.compiler.reset()
             stack.callback(torch.compiler.reset)

@@ -155,7 +155,7 @@ def replaced(holder: MutableMapping[str, Any], key: str, value: Any) -> Iterator
 
 @contextmanager
 def attributes_restored(modules: Iterable[Module]) -> Iterator[None]:
-    """Undoes what a call assigns or appends to the modules, so that the next one starts from the same state."""
+    """Undoes what a call assigns or appends to the modules, so that the next starts from the same state."""
     holders: list[Any] = [vars(module) for module in modules]
     for attributes in list(holders):
         kept = [x for name, x in attributes.items() if "_hooks" not in name]

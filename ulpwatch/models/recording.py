@@ -65,7 +65,7 @@ class TensorStore:
         return self._known[key]
 
     def keep_all(self, tensors: Mapping[str, Any]) -> dict[str, Stored]:
-        """Leaves out what is no dense tensor of numbers. The code around it is then checked with its parent."""
+        """Leaves out what is no dense tensor of numbers. Its module is then checked with its parent."""
         kept = {}
         for path, tensor in tensors.items():
             if isinstance(tensor, Tensor) and not tensor.is_nested and tensor.layout == torch.strided:

@@ -49,7 +49,7 @@ class _Finished(BaseException):
 class Probe(NamedTuple):
     """What one exact run shows."""
 
-    # The value that the code gives each of the call's slots. None if that is the port's own tensor, passed on.
+    # The value that the code gives each slot. None if that is the port's own tensor, passed on.
     results: dict[Slot, Value | None]
     operands: list[Operand]
     # The calls whose code computed something.

@@ -159,7 +159,7 @@ class Judge:
             results = replay.results(given)
             outputs = {name: results[slot] for name, slot in upstream.items() if slot in results}
             each = gradients(outputs, {name: tensors[name] for name in outputs}, inputs)
-            of = {x: each.get(gradient_name(name)) for name, x in operands.items()}
+            of = {operands[name]: each[gradient_name(name)] for name in inputs}
             return {name: sum((of[x] for x in rest), of[first]) for name, (first, *rest) in groups.items()}
 
         values = {name: _upstream(name, slot, seeds[slot]) for name, slot in upstream.items()}
@@ -196,8 +196,10 @@ class Judge:
         shown = next(iter([*failing, *(name for name, x in checked.items() if not x.report)]), usual)
         output, hypothesis = checked[shown], reference.found.get(shown)
         is_cause = hypothesis and any(hypothesis.clause[1:] in x.message for x in output.report.findings[:2])
-        error = None if output.expected is None else relative_error(output.actual, output.expected)
-        verdict = Verdict(call, shown, output.report, error, readers[shown], output if diagnoses else None)
+        own_error = None if output.expected is None else relative_error(output.actual, output.expected)
+        verdict = Verdict(
+            call, shown, output.report, own_error, readers[shown], output if diagnoses else None
+        )
         return replace(verdict, culprit=hypothesis.scope if hypothesis and is_cause else ""), failing
 
     def _is_inexact(self, operand: Operand) -> bool:
@@ -230,7 +232,8 @@ def relative_error(actual: Array, expected: Array) -> float | None:
     """The RMS error over the reference's RMS, without masked elements."""
     with np.errstate(all="ignore"):
         wanted, error = widen(expected), np.abs(widen(actual) - widen(expected))
-        usable = np.isfinite(error) & ~(wanted.real < MASKED_BELOW * 100)
+        usable = np.isfinite(wanted) & ~((wanted.real < MASKED_BELOW) & (widen(actual).real < MASKED_BELOW))
+        error = np.where(np.isnan(error), np.inf, error)
         size = np.linalg.norm(wanted[usable])
         return float(np.linalg.norm(error[usable]) / size) if size else None
 
@@ -249,9 +252,9 @@ def _is_copy(value: Value | None, port: Stored, slot: Slot) -> bool:
     actual = port.array()
     if value.data.shape != actual.shape:
         raise UnmodelledError("The shape of the reference's output changes with rounding error.")
-    if value.raw or is_integer(actual.dtype):
-        if np.array_equal(value.data, actual if is_integer(actual.dtype) else widen(actual), equal_nan=True):
-            return True
+    exact = actual if is_integer(actual.dtype) else widen(actual) if value.raw else None
+    if exact is not None and np.array_equal(value.data, exact, equal_nan=True):
+        return True
     # Ports mask with -10,000, the dtype's lowest value or minus infinity.
     is_result = slot.call.parent is None
     if is_result or actual.dtype.kind == "c" or not (masked := value.data < MASKED_BELOW).any():
@@ -282,7 +285,7 @@ def _weights(probe: Probe) -> list[Weight]:
 
 
 def has_own_gradients(call: Call) -> bool:
-    """Whether the port's gradients enter and leave the call only through tensors that the reference has too."""
+    """Whether the port's gradients enter and leave the call only through tensors that the reference has."""
     port = call.port
     if not (port and call.main_output and port.output_gradients):
         return False

@@ -25,7 +25,8 @@ def headline(report: Json) -> str:
         failed = _failed_parts(report)
         if failed and (layer := report["parts"][failed[0]].get("layer")):
             where = f"the backward pass of {layer['module']}" if layer["backward"] else failed[0]
-            return f"The first wrong module is {where} ({layer['type']}), in {layer['tensor']}: {headline(report['parts'][failed[0]])}"
+            first = headline(report["parts"][failed[0]])
+            return f"The first wrong module is {where} ({layer['type']}), in {layer['tensor']}: {first}"
         if not failed:
             return f"None of the {len(report['parts'])} parts fails."
         first = headline(report["parts"][failed[0]])

@@ -124,7 +124,7 @@ class TracedFunction:
         return outputs
 
     def _widened(self, name: str, tensor: Array) -> Value:
-        """Converting a large weight can take longer than using it, so a run passes its copy on to the next."""
+        """Converting a large weight can take longer than using it, so a run passes its copy on."""
         kept = self._unchanged.pop(name, None) if tensor is self.inputs[name] else None
         return kept or Value.of_input(tensor, name in self._inexact)
 

@@ -96,6 +96,21 @@ def test_a_mask_may_use_any_large_value_but_not_other_places():
     assert failures(ulpwatch.verify_model(port, {"tokens": tokens()}, reference)) == ["(model)"]
 
 
+def test_a_module_that_overwrites_an_input_fails_only_if_that_is_used_again():
+    def in_place(self, x):
+        return x.tanh_()
+
+    reference, x = mlp(), torch.randn(8, WIDTH)
+    assert_passes(ported(reference, **{"1": in_place}), x, reference)
+    reference = ported(reference, root=lambda self, x: self[2](self[1](y := self[0](x)) + y))
+    report = ulpwatch.verify_model(ported(reference, **{"1": in_place}), x, reference)
+    assert (failures(report), first_finding(report)["cause"]) == (["1"], "input_modified")
+
+
+def test_a_model_that_gives_only_nan_has_no_verdict():
+    assert ulpwatch.verify_model(mlp(), torch.full((8, WIDTH), torch.nan)).status == "unchecked"
+
+
 def test_a_hook_is_part_of_its_module():
     reference = mlp()
     port = ported(reference)
@@ -219,7 +234,7 @@ def test_names_pair_modules_and_their_children():
     assert ulpwatch.verify_model(port, x, reference).first_failure == "(model)"
     assert ulpwatch.verify_model(port, x, reference, names={"inner": ""}).first_failure == "1"
     with pytest.raises(
-        InputError, match="names: the model has an unknown module 'iner'. Did you mean 'inner'"
+        InputError, match=r"names: the model has an unknown module 'iner'. Did you mean 'inner'"
     ):
         ulpwatch.verify_model(port, x, reference, names={"iner": ""})
 
@@ -234,7 +249,8 @@ def test_weights_that_differ_are_reported_as_such(dtype):
     assert failures(report) == ["blocks.0.attn.proj"]
     assert first_finding(report) == {
         "cause": "weights",
-        "message": "The weights differ from the reference's: blocks.0.attn.proj.weight, in 240 of 256 elements.",
+        "message": "The weights differ from the reference's: blocks.0.attn.proj.weight, "
+        "in 240 of 256 elements.",
     }
 
 
