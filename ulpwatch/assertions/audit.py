@@ -40,6 +40,12 @@ class Tolerance(NamedTuple):
         shares = self.rtol, self.atol / peak
         return min(max(shares) if self.in_ulps else sum(shares), _LARGEST)
 
+    def passes_zeros(self, peak: float) -> bool:
+        if self.in_ulps:
+            return peak <= self.atol
+        # Significant digits follow the actual value too, and zero never has one right.
+        return self.keyword != "significant" and self.lets_through(peak) >= 1
+
     @property
     def in_ulps(self) -> bool:
         """If so, `rtol` and `atol` are what that many steps come to for normal and for subnormal values."""
@@ -106,8 +112,7 @@ class LineAudit:
             self.smallest = max(self.smallest, pair.step_at(0))
         if lets_through < self.lets_through:
             self.lets_through, self.tolerance, self.peak = lets_through, tolerance, peak
-        # Significant digits follow the actual value too, and zero never has one right.
-        if not all_finite or lets_through < 1 or (peak and tolerance.keyword == "significant"):
+        if not all_finite or (peak and not tolerance.passes_zeros(peak)):
             self.zeros_pass = False
 
     def add_figures(self, lets_through: float, zeros_pass: bool) -> None:

@@ -24,6 +24,7 @@ _PIECE_ELEMENTS = 2**18
 _FEW_ELEMENTS = 32
 _NUMBERS = (int, float, complex, np.number, np.bool)
 _PLAIN_TYPES = frozenset({np.ndarray, float, int, np.float64, np.float32})
+_LONG_DOUBLES = "The figures are those of the long doubles rounded to float64."
 _EXACT = Tolerance("", 0.0, 0.0, True)
 _PLAIN_UFUNCS = np.ndarray.__array_ufunc__
 
@@ -158,6 +159,8 @@ def _max_ulp(a: Any, b: Any, maxulp: Any = 1, dtype: Any = None) -> Iterator[Pai
 
 def _in_ulps(actual: Any, expected: Any, keyword: str, ulps: Any, dtype: Any) -> Iterator[Pair]:
     for pair in _pair("", actual, expected, _EXACT):
+        if pair.note == _LONG_DOUBLES:
+            raise UnreadableError("it counts the ULPs of long doubles")
         common = np.dtype(dtype or np.common_type(pair.actual, pair.expected))
         rtol, atol = (_limit(ulps) * _step_at(common, value) for value in (1, 0))
         tolerance = Tolerance(keyword, rtol, atol, keyword == "maxulp", _limit(ulps))
@@ -286,7 +289,7 @@ def _pair(path: str, given: Any, wanted: Any, tolerance: Tolerance, broadcast: b
             actual, expected = (
                 x.astype(complex if x.dtype.kind == "c" else float) for x in (actual, expected)
             )
-        note = "The figures are those of the long doubles rounded to float64."
+        note = _LONG_DOUBLES
     yield Pair(path, actual, expected, tolerance, is_output, note)
 
 

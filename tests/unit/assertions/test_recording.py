@@ -104,6 +104,7 @@ class Lazy:
         (npt.assert_almost_equal, (Decimal(1), Decimal(2)), "Decimal"),
         (npt.assert_allclose, (A, A.T), "the shapes differ: [3, 4] and [4, 3]"),
         (npt.assert_equal, ({"a": A}, {"b": A}), "keys differ"),
+        (npt.assert_array_almost_equal_nulp, (A.astype(np.longdouble), A), "long doubles"),
         (npt.assert_array_less, (A, A + 1), "an order"),
         (npt.assert_equal, ([A] * 300, [A] * 300), "more than 256"),
     ],
