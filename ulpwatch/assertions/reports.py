@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from hashlib import sha256
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from ulpwatch.tensors.dtypes import dtype_of
 
 _EVERY_ELEMENT = Selection.parse({})
 _REASON_LENGTH = 300
-_COMMON_BYTES, _CASES_KNOWN = 2**13, 1024
+_CASES_KNOWN = 1024
 
 
 class Judge:
@@ -30,7 +31,7 @@ class Judge:
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        # Suites repeat the same small comparison a great deal, and a report costs a millisecond.
+        # Suites repeat the same comparison a great deal, and a report costs a millisecond or more.
         self._known: dict[object, Json] = {}
 
     def case_of(self, assertion: Assertion) -> Json:
@@ -55,8 +56,7 @@ class Judge:
         }
 
     def _with_figures(self, assertion: Assertion) -> Json:
-        is_common = assertion.passed and not assertion.inputs and assertion.nbytes <= _COMMON_BYTES
-        key = is_common and tuple(map(_identity, assertion.pairs))
+        key = assertion.passed and not assertion.inputs and tuple(map(_identity, assertion.pairs))
         if key in self._known:
             return self._known[key]
         with np.errstate(all="ignore"):
@@ -71,8 +71,9 @@ class Judge:
 
 
 def _identity(pair: Pair) -> object:
-    tensors = ((x.dtype, x.shape, x.tobytes()) for x in (pair.actual, pair.expected))
-    return pair.path, pair.tolerance, pair.note, *tensors
+    tensors = (np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in (pair.actual, pair.expected))
+    types = pair.actual.shape, pair.actual.dtype, pair.expected.dtype
+    return pair.path, pair.tolerance, pair.note, types, *(sha256(x).digest() for x in tensors)
 
 
 def _comparison(assertion: Assertion) -> Comparison:

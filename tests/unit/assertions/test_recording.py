@@ -200,3 +200,11 @@ def test_past_the_memory_limit_nothing_is_copied(monkeypatch):
             npt.assert_allclose(A + number, A, atol=2)
     assert [assertion.nbytes for assertion in recorded.kept] == [2 * A.nbytes, 0, 0]
     assert [case["report"]["stats"]["max_abs"] for case in recorded.cases] == pytest.approx([0, 1, 2])
+
+
+def test_only_the_very_same_comparison_shares_a_report():
+    calls = [(A, A, 1), (A.copy(), A, 1), (A, A, 2), (A + 0.5, A, 1), (A.reshape(4, 3), A.reshape(4, 3), 1)]
+    with recording() as recorded:
+        for actual, expected, atol in calls:
+            npt.assert_allclose(actual, expected, atol=atol)
+    assert [case is recorded.cases[0] for case in recorded.cases] == [True, True, False, False, False]
