@@ -73,7 +73,7 @@ class Judge:
 def _identity(pair: Pair) -> object:
     tensors = (np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in (pair.actual, pair.expected))
     types = pair.actual.shape, pair.actual.dtype, pair.expected.dtype
-    return pair.path, pair.tolerance, pair.note, types, *(sha256(x).digest() for x in tensors)
+    return pair.path, pair.tolerance, pair.note, types, *(sha256(x.data).digest() for x in tensors)
 
 
 def _comparison(assertion: Assertion) -> Comparison:
