@@ -385,3 +385,15 @@ def test_a_reference_may_unpack_a_float4_tensor_from_its_bytes(torch):
     inputs = {"x": torch.randn(5, 64), "w": w}
     assert ulpwatch.verify_kernel(product, product, inputs)
     assert not ulpwatch.verify_kernel(lambda x, w: product(x, w, -1), product, inputs)
+
+
+@pytest.mark.parametrize("folds", [False, True])
+def test_a_sum_may_start_at_a_large_bias(torch, normal, folds):
+    x, w, b = normal(32, 512), normal(512, 32) / 1000, normal(32) + 4
+    total = b.expand(32, 32).clone()
+    for k in range(512):
+        total += x[:, k, None] * w[k] * (2 if folds else 1)
+    reference = (lambda x, w, b: x @ w * 2 + b) if folds else (lambda x, w, b: torch.addmm(b, x, w))
+    ulpwatch.assert_op(reference, {"x": x, "w": w, "b": b}, total)
+    with without_diagnosis():
+        assert ulpwatch.verify(reference, {"x": x, "w": w, "b": b}, total * (1 + 1e-5)).status == "failed"

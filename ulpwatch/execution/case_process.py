@@ -22,7 +22,7 @@ from ulpwatch import host_memory
 from ulpwatch.errors import NoVerdictError
 from ulpwatch.execution.kernels.channel import MAX_POLL_GAP_S, StoppedError
 from ulpwatch.jsonable import Json
-from ulpwatch.processes import TetheredProcess
+from ulpwatch.processes import TetheredProcess, loading_for_good
 from ulpwatch.progress import Step, progress
 from ulpwatch.sandbox.untrusted_files import delete_folder
 
@@ -284,7 +284,9 @@ def _serve(request_fd: int, message_fd: int) -> None:
     progress.listener = lambda step: messages.send(("step", step))
     with open(request_fd, "rb") as requests:
         try:
-            target = pickle.load(requests)(lambda saved: messages.send(("saved", saved)))
+            with loading_for_good():
+                make_target = pickle.load(requests)
+            target = make_target(lambda saved: messages.send(("saved", saved)))
             while requests.peek(1):
                 method, arguments = pickle.load(requests)
                 result = getattr(target, method)(*arguments)

@@ -55,11 +55,7 @@ class FreeRun:
             slot: x for slot, x in outputs.items() if x and x is not slot.port and x.shape == slot.shape
         }
         # Parameters are widened as they are used, so that no copy of the whole model is held.
-        buffers = {
-            x: _widened(x.tensor if x.is_state else x.holder[x.key]).clone()
-            for x in weights
-            if not x.is_parameter
-        }
+        buffers = {x: _widened(x.own.detach()).clone() for x in weights if not x.is_parameter}
         with installed(buffers):
             run_reference(self.root.module, inputs, self._intercept, torch.float64)
 

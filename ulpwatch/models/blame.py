@@ -3,98 +3,21 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import groupby
 from typing import Any
+
+import numpy as np
 
 from ulpwatch.diagnose.causes.buffers import prepend_findings
 from ulpwatch.diagnose.wording import counted
 from ulpwatch.models.calls import Call, Slot
 from ulpwatch.models.modules import map_leaves
-from ulpwatch.models.verdicts import Judge, Verdict, compared, relative_error, unchecked
+from ulpwatch.models.verdicts import Judge, Verdict, Verdicts, compared, failed, relative_error, unchecked
 from ulpwatch.models.weights import Weight
 from ulpwatch.report.model import Finding
 from ulpwatch.tensors.convert import as_array
 
-Verdicts = dict[Call, Verdict]
 # Each diagnosis takes seconds, and a fault that every layer shares needs only one.
 MOST_DIAGNOSED = 3
-# An error of this share of the output is another function, and no near miss.
-_GROSS = 0.1
-
-
-def merge_fused(root: Call, verdicts: Verdicts, judge: Judge) -> list[str]:
-    """Judges modules together where one does another's work, as a convolution with a folded batch norm does.
-
-    Returns words for each such group.
-    """
-    groups = []
-    for parent in root.finished():
-        calls = parent.children
-        for is_idle, run in groupby(range(len(calls)), lambda number: _is_idle(calls[number])):  # noqa: B023
-            first, *others = run
-            last = max([first, *others])
-            idle, before, after = (
-                calls[first : last + 1],
-                calls[max(first - 1, 0) : first],
-                calls[last + 1 : last + 2],
-            )
-            before, after = (
-                [x for x in side if is_idle and _may_absorb(verdicts.get(x), idle)]
-                for side in (before, after)
-            )
-            for group in filter(None, (before and before + idle, after and idle + after)):
-                if _merged(group, verdicts, judge):
-                    groups.append(" + ".join(x.name for x in group))
-                    break
-    return groups
-
-
-def _is_idle(call: Call) -> bool:
-    """Whether the port lacks the module, or has one that returns its input where the reference's does not."""
-    output = call.main_output
-    if output is None:
-        return not any(x.main_output for x in call.finished()) and not _returns_input(call)
-    return any(x.port is output.port for x in call.inputs.values()) and not _returns_input(call)
-
-
-def _returns_input(call: Call) -> bool:
-    inputs = set(call.inputs.values())
-    is_in_place = bool(call.changes)
-    return not is_in_place and all(inputs & set(x.lineage()) for x in call.outputs.values())
-
-
-def _may_absorb(verdict: Verdict | None, idle: list[Call]) -> bool:
-    """A small error is no sign of fusion. The looser tolerance of a group must not hide it."""
-    if verdict is None:
-        return False
-    if any(x.differs for x in verdict.weights) and any(call.module.state_dict() for call in idle):
-        return True
-    return verdict.report.failed and (verdict.own_error or 0) > _GROSS
-
-
-def _merged(group: list[Call], verdicts: Verdicts, judge: Judge) -> bool:
-    """Forgets the port's tensors inside the group, if fewer tensors then fail and no other one does."""
-    inner = [x for call in group[:-1] for x in call.outputs.values()]
-    inner += [x for call in group[1:] for x in (*call.inputs.values(), *call.changes.values())]
-    ports = {slot: slot.port for slot in inner}
-    affected = [*(x for x in group if x in verdicts), next(x for x in group[0].ancestors() if x in verdicts)]
-    modules = {x.module_name for call in group for x in call.finished()}
-    weights = [x for x in judge.weights if x.module_name in modules and x.differs]
-    failed = {slot for call in affected for slot in verdicts[call].failing}
-    for slot in ports:
-        slot.port = None
-    again = {call: judge.forward(call) for call in affected if call.main_output}
-    failing = {slot for verdict in again.values() for slot in verdict.failing}
-    if failing < failed or (weights and not failing):
-        for call in affected:
-            del verdicts[call]
-        verdicts |= again
-        for weight in weights:
-            weight.port, weight.differs = None, False
-        return True
-    for slot, port in ports.items():
-        slot.port = port
-    return False
 
 
 def blame_weights(root: Call, verdicts: Verdicts, weights: list[Weight]) -> None:
@@ -108,10 +31,7 @@ def blame_weights(root: Call, verdicts: Verdicts, weights: list[Weight]) -> None
             and weight.is_parameter
             and not (users and weight.has_other_class and _is_unlike(weight))
         ):
-            holders = [
-                x for x in root.finished() if x in verdicts and f"{weight.name}".startswith(_prefix(x))
-            ]
-            blamed = [verdicts[max(holders, key=lambda call: len(call.module_name))]]
+            blamed = [_holder(root, verdicts, weight)]
         for verdict in blamed:
             verdicts[verdict.call] = _with_weight(verdict, weight)
 
@@ -121,7 +41,34 @@ def _prefix(call: Call) -> str:
 
 
 def _is_unlike(weight: Weight) -> bool:
-    return (relative_error(as_array(weight.port), as_array(weight.tensor)) or 1) > _GROSS
+    """Whether it holds the same values in other places, or else hardly any that are the same."""
+    port, own = (as_array(x).astype(np.float64) for x in (weight.port, weight.tensor))
+    is_far = np.abs(port - own) > np.abs(own) / 16
+    return bool(is_far.mean() > 0.9 or np.array_equal(np.sort(port, None), np.sort(own, None)))
+
+
+def blame_ties(root: Call, verdicts: Verdicts, weights: list[Weight]) -> None:
+    """Weights that the reference ties must be tied in the port, or each gets only a part of its gradient."""
+    first: dict[int, Weight] = {}
+    for weight in (x for x in weights if x.is_parameter and x.port is not None and x.port.requires_grad):
+        other = first.setdefault(id(weight.own), weight)
+        if other.port is not weight.port and not (verdict := _holder(root, verdicts, weight)).report.failed:
+            message = f"The reference ties {weight.name} to {other.name}. The port has two parameters."
+            verdicts[verdict.call] = failed(verdict, Finding("weights", message))
+
+
+def blame_state(root: Call, verdicts: Verdicts, weights: list[Weight], changed: set[str]) -> None:
+    """A buffer that only the port changes will spoil its next call."""
+    updated = {name for call in root.finished() for name in call.buffers}
+    for weight in (x for x in weights if x.name in changed - updated and x.port is not None):
+        if not (verdict := _holder(root, verdicts, weight)).report.failed:
+            message = f"It changes {weight.name}, which the reference does not."
+            verdicts[verdict.call] = failed(verdict, Finding("input_modified", message))
+
+
+def _holder(root: Call, verdicts: Verdicts, weight: Weight) -> Verdict:
+    holders = [x for x in root.finished() if x in verdicts and weight.name.startswith(_prefix(x))]
+    return verdicts[max(holders, key=lambda call: len(call.module_name))]
 
 
 def _with_weight(verdict: Verdict, weight: Weight) -> Verdict:
@@ -270,7 +217,7 @@ def _located(verdict: Verdict, culprit: Call) -> Verdict:
         report = replace(
             report, findings=[replace(first, message=f"{first.message[:-1]}, in {culprit.name}."), *others]
         )
-    elif call.parent and not verdict.culprit and not any(x.port for x in call.inputs.values()):
+    elif call.parent and call.port and not (verdict.culprit or call.port.names or call.port.arguments):
         message = (
             f"The port did not show its input, so the fault may also lie in the code of {call.parent.name} "
             f"that computes it. A dump named {call.name}.input would tell."

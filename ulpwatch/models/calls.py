@@ -17,16 +17,17 @@ from ulpwatch.models.modules import (
     Interceptor,
     call_with,
     copied,
+    held_state,
     intercepted,
     joined,
     leaves,
     map_leaves,
     named_arguments,
     named_modules,
-    plain_name,
     same_values,
     scalar_arguments,
     state_restored,
+    with_numbers_as_tensors,
 )
 from ulpwatch.models.recording import PortCall, Recording, Stored, TensorStore
 from ulpwatch.tensors.dtypes import Shape
@@ -73,6 +74,8 @@ class Call:
     # The arguments as the call left them, and the module's own buffers that it changed.
     after: dict[str, Any] = field(default_factory=dict)
     buffers: dict[str, Slot] = field(default_factory=dict)
+    # The integers that it changed in its arguments, such as a cache's length, by the port's paths.
+    counters: dict[str, int] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -101,6 +104,12 @@ class Call:
     @property
     def main_port(self) -> Stored:
         return next(x.port for x in self.outputs.values() if x.port)
+
+    @property
+    def is_judged(self) -> bool:
+        """The root also answers for dumped inputs, if its own output was not dumped."""
+        inputs = (x for call in self.finished() if call.parent for x in call.inputs.values())
+        return bool(self.main_output) or (self.parent is None and any(x.port for x in inputs))
 
     def ancestors(self) -> Iterator["Call"]:
         call = self.parent
@@ -181,23 +190,34 @@ class _Pairing:
 
         call.arguments, arguments = self._paired(call, arguments, taken)
         before = {(path, id(x), _version(x)): x for path, x in leaves(arguments).items()}
-        buffers = {name: x.clone() for name, x in module.named_buffers()}
+        buffers, counters = (
+            {name: x.clone() for name, x in held_state(module).items()},
+            leaves(arguments, int),
+        )
         try:
             returned = call_with(run, arguments, len(args))
         finally:
             self._open.pop()
+        returned = returned if call.parent else with_numbers_as_tensors(returned)
         self._pair_buffers(call, buffers)
+        call.counters = {
+            port_path(path): x for path, x in leaves(arguments, int).items() if counters.get(path) != x
+        }
         inputs, left = call.inputs, leaves(arguments)
         unchanged = {path: inputs[path] for path, x in left.items() if (path, id(x), _version(x)) in before}
         # The port need not return its result in place, just because the reference does.
-        results = {id(x) for x in leaves(returned, objects=False).values()}
+        results = {id(x) for x in leaves(returned, objects=False).values()} & set(map(id, before.values()))
         output_path = _output_paths(leaves(returned), port.outputs)
         call.output, output = self._paired(
             call, returned, lambda path: (port.outputs.get(output_path(path)), output_path(path))
         )
 
+        written = [path for path, x in port.after.items() if x is not port.arguments.get(path)]
+        change_path = _output_paths([port_path(x) for x in left if x not in unchanged], written)
+
         def changed(path: str) -> tuple[Stored | None, str]:
-            return None if id(left[path]) in results else port.after.get(port_path(path)), port_path(path)
+            other = change_path(port_path(path))
+            return None if id(left[path]) in results else port.after.get(other), other
 
         call.after, arguments = self._paired(call, arguments, changed, unchanged)
         for path, slot in leaves(call.after, Slot, objects=False).items():
@@ -221,10 +241,10 @@ class _Pairing:
 
     def _pair_buffers(self, call: Call, before: Mapping[str, Tensor]) -> None:
         of_descendants = {name for other in call.finished() for name in other.buffers}
-        for name, buffer in call.module.named_buffers():
-            whole = joined(call.module_name, plain_name(name))
-            if name in before and whole not in of_descendants and not same_values(before[name], buffer):
-                port = call.port.buffers.get(plain_name(name)) if call.port else None
+        for name, buffer in held_state(call.module).items():
+            whole = joined(call.module_name, name)
+            if whole not in of_descendants and not (name in before and same_values(before[name], buffer)):
+                port = call.port.buffers.get(name) if call.port else None
                 call.buffers[whole] = self._slot(call, buffer, port, name)
 
     def _paired(

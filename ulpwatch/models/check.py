@@ -1,7 +1,7 @@
 """Checks a whole model, and builds its report: one part for each call of a module."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,21 +12,26 @@ from torch.nn import Module
 
 from ulpwatch.diagnose.causes.buffers import prepend_findings
 from ulpwatch.error_model.precision import Precision
-from ulpwatch.errors import InputError, MismatchError, unknown
+from ulpwatch.errors import InputError, unknown
 from ulpwatch.execution.check import CheckedOutput, CheckedOutputs, without_diagnosis
 from ulpwatch.limits import MAX_NAME_LENGTH
 from ulpwatch.models import blame
 from ulpwatch.models.accumulated import FreeRun
+from ulpwatch.models.backward import backward_verdicts
 from ulpwatch.models.calls import Call, pair_calls
 from ulpwatch.models.dumps import read_dumps
+from ulpwatch.models.fusion import merge_fused
+from ulpwatch.models.gaps import blame_lost_results, gap_warnings, require_same_output, withhold_misnamed
 from ulpwatch.models.live import Inputs, record
 from ulpwatch.models.modules import ROOT, copied, leaves, map_leaves, named_modules, plain_name, uncompiled
 from ulpwatch.models.recording import Recording, TensorStore
-from ulpwatch.models.verdicts import Judge, Verdict, compared, has_own_gradients, unchecked
+from ulpwatch.models.verdicts import Judge, Verdict, Verdicts, compared, unchecked
 from ulpwatch.models.weights import installed, pair_weights
 from ulpwatch.report.model import Finding, Layer, Report, join_names
 from ulpwatch.tensors.convert import as_torch
 from ulpwatch.tensors.dtypes import Tensors, format_of
+
+_LARGE_ERROR = 0.1
 
 
 class CheckedModel(NamedTuple):
@@ -56,13 +61,13 @@ def check_model(
         if is_dumped:
             recording = read_dumps(model, arguments, trusted, renames, store)
         else:
-            recording = record(model, arguments, renames, backward, store)
+            recording = record(model, arguments, renames or _unwrapped(model, trusted), backward, store)
         # Dumps do not show the port's inputs, but it had them in its own dtype.
         root = pair_calls(
             trusted, copied(arguments, None, recording.dtype if is_dumped else None), recording, store
         )
         if not is_dumped:
-            _require_same_output(root, recording)
+            require_same_output(root)
         precision = precision.on(recording.hardware)
         outputs = _checked_parts(root, arguments, recording, precision, backward)
     report = replace(Report.gathered({name: x.report for name, x in outputs.items()}), layer=None)
@@ -84,8 +89,8 @@ def _checked_parts(
             f"The built-up errors are missing: in float64, the reference raises {error!r:.200}."
         )
     with installed({x: x.tensor for x in weights}):
-        verdicts = {call: judge.forward(call) for call in root.finished() if call.main_output}
-        if fused := blame.merge_fused(root, verdicts, judge):
+        verdicts = {call: judge.forward(call) for call in root.finished() if call.is_judged}
+        if fused := merge_fused(root, verdicts, judge):
             recording.warnings["fused"] = (
                 f"These modules are fused in the port, and judged together: {join_names(fused)}."
             )
@@ -93,20 +98,25 @@ def _checked_parts(
         blame.blame_overwrites(verdicts, judge)
         blame.blame_weights(root, verdicts, weights)
         blame.diagnose(root, verdicts, judge)
+        blame_lost_results(root, verdicts, recording)
+        blame.blame_state(root, verdicts, weights, recording.state)
+        if backward:
+            blame.blame_ties(root, verdicts, weights)
         if not any(x.report.failed for x in verdicts.values()):
             _check_results(root, verdicts, free_run, judge)
+        withhold_misnamed(root, verdicts, recording)
         ordered = [verdicts[call] for call in root.finished() if call in verdicts]
-        ordered += _backward_verdicts(root, judge) if backward else ()
-    recording.warnings |= _gaps(root, recording)
+        ordered += backward_verdicts(root, judge, recording) if backward else ()
+    recording.warnings |= gap_warnings(root, recording) | _growth_warning(verdicts, free_run)
     return {
         f"{x.call.name}.grad" if x.backward else x.call.name: _part(x, verdicts, free_run) for x in ordered
     }
 
 
-def _check_results(root: Call, verdicts: blame.Verdicts, free_run: FreeRun, judge: Judge) -> None:
+def _check_results(root: Call, verdicts: Verdicts, free_run: FreeRun, judge: Judge) -> None:
     """Finds what can be wrong with the model's output though each module is right."""
     spoiled = {call: x.overflowed for call, x in free_run.errors.items() if x.overflowed is not None}
-    last = [call for call in root.finished() if call in verdicts][-1]
+    last = [call for call in root.finished() if call.main_output][-1]
     if spoiled and last in spoiled:
         call, expected = next(iter(spoiled.items()))
         call = call if call in verdicts else next(x for x in call.ancestors() if x in verdicts)
@@ -139,28 +149,18 @@ def _check_results(root: Call, verdicts: blame.Verdicts, free_run: FreeRun, judg
         verdicts[root] = replace(whole, report=prepend_findings(whole.report, findings))
 
 
-def _backward_verdicts(root: Call, judge: Judge) -> Iterator[Verdict]:
-    boundaries = {call for call in root.finished() if has_own_gradients(call)}
-    if root not in boundaries:
-        reason = "The port differentiates an input or an output that the reference does not have."
-        yield replace(unchecked(root, "the gradients", root.main_port.array, reason), backward=True)
-        return
-    budget = blame.MOST_DIAGNOSED
-    for call in _backwards(root):
-        verdict = judge.backward(call, boundaries) if call in boundaries else None
-        if verdict and verdict.report.failed and budget:
-            verdict, budget = judge.backward(call, boundaries, diagnoses=True), budget - 1
-        yield from [verdict] if verdict else ()
+def _growth_warning(verdicts: Verdicts, free_run: FreeRun) -> dict[str, str]:
+    error = next((x.error for x in reversed(free_run.errors.values())), None)
+    if not error or error < _LARGE_ERROR or not all(x.report for x in verdicts.values()):
+        return {}
+    message = (
+        f"Each module is right, but the output is off by {error:.0%}. The model magnifies rounding, or a "
+        "buffer such as rotary frequencies is held in too narrow a dtype."
+    )
+    return {"built_up": message}
 
 
-def _backwards(call: Call) -> Iterator[Call]:
-    """In the order in which their backward passes finish."""
-    for child in reversed(call.children):
-        yield from _backwards(child)
-    yield call
-
-
-def _part(verdict: Verdict, verdicts: blame.Verdicts, free_run: FreeRun) -> CheckedOutput:
+def _part(verdict: Verdict, verdicts: Verdicts, free_run: FreeRun) -> CheckedOutput:
     call = verdict.call
     built_up = None if verdict.backward else free_run.errors.get(call)
     layer = Layer(
@@ -178,44 +178,6 @@ def _part(verdict: Verdict, verdicts: blame.Verdicts, free_run: FreeRun) -> Chec
     return CheckedOutput(report, verdict.actual(), None)
 
 
-def _gaps(root: Call, recording: Recording) -> dict[str, str]:
-    """Warnings about what was judged only loosely, or not at all."""
-    warnings = {}
-    if not root.main_output:
-        warnings["incomplete"] = (
-            f"The code after the last dump is not checked. Dump the model's output as {ROOT!r} too."
-        )
-    if any(
-        x.module.training and "dropout" in type(x.module).__name__.lower() and getattr(x.module, "p", 0)
-        for x in root.finished()
-    ):
-        warnings["training"] = (
-            "The reference is in training mode, so its dropout is random. Call eval() on both models."
-        )
-    lacking = [x.name for x in root.finished() if x.parent and x.parent.main_output and not x.main_output]
-    if lacking and recording.modules and "fused" not in recording.warnings:
-        warnings["missing"] = (
-            f"The port has no call like these, so each is judged with its parent: {join_names(lacking)}. "
-            "If they have other names there, pass `names`."
-        )
-    return warnings
-
-
-def _require_same_output(root: Call, recording: Recording) -> None:
-    assert root.port
-    ports = root.port.outputs
-    for path, slot in root.outputs.items():
-        port = ports.get(slot.port_path)
-        if not slot.port and (port or slot is next(iter(root.outputs.values()))):
-            given = f"{port.dtype.name} {list(port.shape)}" if port else "no such tensor"
-            wanted = f"{str(slot.dtype).removeprefix('torch.')} {list(slot.shape)}"
-            raise MismatchError(
-                f"the model gives {given}, but the reference gives {wanted}", f"output {path}".strip()
-            )
-    if not root.outputs:
-        raise InputError("it returns no tensor, so there is nothing to check", "reference")
-
-
 def _parse_inputs(inputs: object) -> Inputs:
     """A single tensor is the only argument, and NumPy's arrays become PyTorch's."""
     if isinstance(inputs, Tensor | np.ndarray):
@@ -225,6 +187,15 @@ def _parse_inputs(inputs: object) -> Inputs:
     arguments = ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
     converted: Inputs = map_leaves(arguments, lambda _, x: as_torch(x), np.ndarray, objects=False)
     return converted
+
+
+def _unwrapped(model: Any, reference: Module) -> dict[str, str]:
+    """`names` for a port that is only wrapped, as DistributedDataParallel wraps one."""
+    own, wanted = list(named_modules(model).values()), set(named_modules(reference).values()) - {""}
+    if wanted & set(own):
+        return {}
+    wrapped = [name for name in own if wanted and {f"{name}.{x}" for x in wanted} <= set(own)]
+    return {wrapped[0]: ""} if len(wrapped) == 1 else {}
 
 
 def _parse_names(names: object, model: Any, reference: Module) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,9 +26,24 @@ from ulpwatch.tensors.files import label_errors, open_file
 from ulpwatch.tensors.rounding import round_to
 
 Reader = Callable[[], Array]
-_SUFFIXES = (".npy", ".npz", ".safetensors", ".gguf", ".csv", ".tsv", ".txt", ".bin", ".raw")
+_SUFFIXES = (
+    ".npy",
+    ".npz",
+    ".safetensors",
+    ".gguf",
+    ".csv",
+    ".tsv",
+    ".txt",
+    ".bin",
+    ".raw",
+    ".pt",
+    ".pth",
+    ".pb",
+)
 # Fewer values might all fit 16 bits by chance.
-_FEWEST_TO_INFER_DTYPE = 256
+_FEWEST_TO_INFER_DTYPE = 32
+# A 16-bit port may keep a few modules, such as its norms, in float32.
+_NARROW_SHARE = 0.75
 
 
 class _Dump(NamedTuple):
@@ -44,6 +59,7 @@ class _Seen(NamedTuple):
 
     inputs: dict[str, Shape]
     outputs: dict[str, Shape]
+    integers: set[str]
     # How far its first output is from the module's first dump.
     distance: float
 
@@ -89,15 +105,19 @@ def read_dumps(
         call = calls[name][number]
         assert call
         with within(f"the dump {dump.label!r}"):
-            (call.arguments if is_input else call.outputs)[path] = _fitted(dump.read(), shape, dtype, store)
+            values = dump.read()
+            if not is_input and is_integer(values.dtype) != (path in seen[name][number].integers):
+                values = _as_other_kind(values)
+            (call.arguments if is_input else call.outputs)[path] = _fitted(values, shape, dtype, store)
     recording = Recording(calls, getattr(torch, dtype.name), is_inexact=True, hardware=hardware_of(source))
+    recording.strays = {label: readers[label]().shape for label in strays}
     if strays:
         recording.warnings["unpaired"] = (
             f"These dumps are of no tensor that the reference computes: {join_names(strays)}."
         )
     if is_inferred:
         recording.warnings["dtype"] = (
-            f"Every dump holds {dtype.name} values, so the port is judged as one in {dtype.name}."
+            f"Most dumps hold {dtype.name} values, so the port is judged as one in {dtype.name}."
         )
     return recording
 
@@ -112,7 +132,7 @@ def _readers(source: object, dtype: DType) -> Iterator[tuple[str, Reader]]:
         return
     assert isinstance(source, str | os.PathLike)
     path = Path(source)
-    files = sorted(x for x in path.iterdir() if x.suffix.lower() in _SUFFIXES) if path.is_dir() else [path]
+    files = sorted(x for x in path.iterdir() if _is_dump(x)) if path.is_dir() else [path]
     for each in files:
         with label_errors(str(each)):
             count = each.stat().st_size // dtype.itemsize
@@ -128,16 +148,23 @@ def _readers(source: object, dtype: DType) -> Iterator[tuple[str, Reader]]:
             yield (name if is_named else each.stem), (file.pick(name) if file.has_names else file).read
 
 
+def _is_dump(path: Path) -> bool:
+    """A folder may also hold notes and settings. A pickle is not passed over, but refused."""
+    return path.is_file() and path.suffix.lower() in _SUFFIXES and not path.name.startswith(".")
+
+
 def _members(name: str, value: Any) -> Iterator[tuple[str, Reader]]:
-    if isinstance(value, Mapping | tuple) or (
-        isinstance(value, list) and any(hasattr(x, "shape") for x in value)
-    ):
+    if isinstance(value, Mapping | tuple) or (isinstance(value, list) and any(map(_is_structure, value))):
         for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _members(joined(name or ROOT, key), member)
     elif hasattr(value, "shape") or isinstance(value, list | int | float | str):
         with within(f"the dump {name!r}"):
             as_array(value)
         yield name, lambda: as_array(value)
+
+
+def _is_structure(member: object) -> bool:
+    return hasattr(member, "shape") or isinstance(member, Mapping | tuple)
 
 
 def _parse_name(label: str, known: set[str], names: Mapping[str, str]) -> tuple[str, int | None, str] | None:
@@ -160,9 +187,9 @@ def _survey(reference: Module, inputs: Inputs, dumps: Mapping[str, list[_Dump]])
         if (name := names[module]) in dumps and (outputs := leaves(output)):
             dump, own = dumps[name][0].read(), as_array(next(iter(outputs.values())))
             distance = relative_error(dump.reshape(own.shape), own) if dump.size == own.size else np.inf
-            seen[name].append(
-                _Seen(taken, {path: tuple(x.shape) for path, x in outputs.items()}, distance or 0.0)
-            )
+            shapes = {path: tuple(x.shape) for path, x in outputs.items()}
+            integers = {path for path, x in outputs.items() if not (x.is_floating_point() or x.is_complex())}
+            seen[name].append(_Seen(taken, shapes, integers, distance or 0.0))
         return output
 
     run_reference(reference, inputs, intercept)
@@ -173,14 +200,13 @@ def _place(dump: _Dump, calls: list[_Seen]) -> tuple[int, bool, str, Shape] | No
     """The call's number, whether the dump is of an input, and the tensor's path and shape."""
     number, member = dump.number, dump.member
     head, _, rest = member.partition(".")
-    if number is None and len(calls) > 1:
-        if head.isdigit() and member not in calls[0].outputs:
-            # A list with an entry for each call.
-            number, member = int(head), rest
-            head, _, rest = member.partition(".")
-        else:
-            # A hook that overwrites its entry leaves the last call's. Beside numbered ones it is the first.
-            number = min((0, len(calls) - 1), key=lambda x: calls[x].distance)
+    if number is None and calls and head.isdigit() and member not in calls[0].outputs:
+        # A list with an entry for each call.
+        number, member = int(head), rest
+        head, _, rest = member.partition(".")
+    elif number is None and len(calls) > 1:
+        # A hook that overwrites its entry leaves the last call's. Beside numbered ones it is the first.
+        number = min((0, len(calls) - 1), key=lambda x: calls[x].distance)
     if (number := number or 0) >= len(calls):
         return None
     is_input = head == "input" and member not in calls[number].outputs
@@ -192,16 +218,21 @@ def _place(dump: _Dump, calls: list[_Seen]) -> tuple[int, bool, str, Shape] | No
 
 def _computed_in(readers: list[Reader], widest: DType) -> tuple[DType, bool]:
     """The port's dtype, and whether only the values show it. Dumps are often widened to float32."""
-    dtypes, count = {widest}, 0
-    fitting = [x for x in (DTYPES["bfloat16"], DTYPES["float16"]) if x.itemsize < widest.itemsize]
+    narrow = [x for x in (DTYPES["bfloat16"], DTYPES["float16"]) if x.itemsize < widest.itemsize]
+    dtypes, dumps, fitting, fractions = {widest}, 0, Counter[DType](), Counter[DType]()
     for values in (read() for read in readers):
         if _is_real(values) and values.itemsize > 1:
             dtypes.add(values.dtype)
-            fitting = [x for x in fitting if _fits(values, x)]
-            count += int(np.count_nonzero(widen(values) % 1)) if fitting else 0
+            # Whole numbers, such as a mask's, fit anything.
+            count = int(np.count_nonzero(np.nan_to_num(widen(values)) % 1))
+            dumps += bool(count)
+            for dtype in (x for x in narrow if count and _fits(values, x)):
+                fitting[dtype] += 1
+                fractions[dtype] += count
     narrowest = min(dtypes, key=lambda x: (x.itemsize, x == widest))
-    if fitting and narrowest.itemsize > 2 and count >= _FEWEST_TO_INFER_DTYPE:
-        return fitting[0], True
+    for dtype in narrow if narrowest.itemsize > 2 else ():
+        if fitting[dtype] >= _NARROW_SHARE * dumps and fractions[dtype] >= _FEWEST_TO_INFER_DTYPE:
+            return dtype, True
     return narrowest, False
 
 
@@ -211,6 +242,14 @@ def _is_real(values: Array) -> bool:
 
 def _fits(values: Array, dtype: DType) -> bool:
     return np.array_equal(widen(round_to(widen(values), dtype)), widen(values), equal_nan=True)
+
+
+def _as_other_kind(values: Array) -> Array:
+    """Text and some runtimes give integers as floats. Integers in place of floats are usually their bits."""
+    if is_integer(values.dtype) or (widen(values) % 1).any():
+        kind = "floats" if is_integer(values.dtype) else "integers"
+        raise MismatchError(f"it holds {values.dtype.name}, but the reference gives {kind}")
+    return values.astype(np.int64)
 
 
 def _fitted(values: Array, shape: Shape, dtype: DType, store: TensorStore) -> Stored:

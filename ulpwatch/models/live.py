@@ -1,7 +1,7 @@
 """Runs a live port, and records each call of its modules."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,17 +16,18 @@ from ulpwatch.kernel_calls import upstream_gradient
 from ulpwatch.models.modules import (
     SCALARS,
     copied,
+    held_state,
     intercepted,
     joined,
     leaves,
     map_leaves,
     named_arguments,
     named_modules,
-    plain_name,
     replaced,
     scalar_arguments,
     state_restored,
     uncompiled,
+    with_numbers_as_tensors,
 )
 from ulpwatch.models.recording import PortCall, Recording, Stored, TensorStore, by_reference_name, renamed
 from ulpwatch.tensors.convert import as_torch
@@ -42,12 +43,17 @@ def record(
     """Runs the model, and leaves it as it was. Where watching changes the run, it also runs unwatched."""
     modules, is_compiled, unobserved = named_modules(model), _is_compiled(model), {}
     if backward or is_compiled:
-        with state_restored(model), torch.no_grad():
+        with state_restored(model), _padding_kept(modules), torch.no_grad():
             args, kwargs = copied(inputs)
-            unobserved = store.keep_all(leaves(model(*args, **kwargs)))
+            unobserved = store.keep_all(leaves(with_numbers_as_tensors(model(*args, **kwargs))))
     recorder = _Recorder(store, _device_type(model, inputs), backward)
-    with state_restored(model) as changed, torch.inference_mode(False), torch.set_grad_enabled(backward):
-        recorder.run(model, copied(inputs), is_compiled)
+    with (
+        state_restored(model) as changed,
+        _padding_kept(modules),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(backward),
+    ):
+        recorder.run(model, inputs, is_compiled)
     by_name = {name: module for module, name in modules.items()}
     paired = {theirs: by_name[own] for theirs, own in by_reference_name(list(by_name), names).items()}
     calls: dict[str, list[PortCall | None]] = {name: [*recorder.calls[x]] for name, x in paired.items()}
@@ -61,6 +67,7 @@ def record(
         is_inexact=is_compiled,
         hardware=recorder.hardware,
         modules=paired,
+        parameters=dict(uncompiled(model).named_parameters()) if backward and modules else {},
         state={renamed(name, names)[0] for name in changed},
         unobserved=unobserved,
     )
@@ -110,8 +117,13 @@ class _Recorder:
             inner = [x for x in modules if x is not root and not isinstance(x, torch.jit.ScriptModule)]
             # Only hooks reach into a compiled graph. Elsewhere they would turn PyTorch's fused paths off.
             stack.enter_context(self._hooked(inner) if is_compiled else intercepted(inner, self._intercept))
-            args, kwargs = self._begin(root, *inputs, self._autocast(), self._backward)
-            output = model(*args, **kwargs)
+            args, kwargs = copied(inputs)
+            if self._backward:
+                self._leaves += _differentiated(
+                    named_arguments(root, *inputs), named_arguments(root, args, kwargs)
+                )
+            args, kwargs = self._begin(root, args, kwargs, self._autocast(), self._backward)
+            output = with_numbers_as_tensors(model(*args, **kwargs))
             self._catch_up()
             self.root, self.hardware = self._frames[0].call, hardware_of(leaves(output))
             output = self._end(root, args, kwargs, output, self._backward)
@@ -170,15 +182,12 @@ class _Recorder:
             autocast=autocast,
         )
         frame = _Frame(call, module, ExitStack(), [])
-        is_root = not self._frames
-        if not is_root:
+        if self._frames:
             self._frames[-1].call.children.append(call)
         self._frames.append(frame)
         if not watches:
             return args, kwargs
-        for leaf in _differentiated(arguments) if is_root else ():
-            self._leaves.append(leaf.requires_grad_())
-        watched = self._watched(arguments, call.argument_gradients, frame.copies)
+        watched = self._watched(arguments, call.argument_gradients, frame.copies, in_place=True)
         self._watch_parameters(frame)
         values = list(watched.values())
         return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
@@ -190,13 +199,16 @@ class _Recorder:
         frame.undo.close()
         call = frame.call
         call.outputs = self._store.keep_all(leaves(output))
-        call.after = self._store.keep_all(leaves(named_arguments(module, args, kwargs)))
-        buffers = module.named_buffers() if isinstance(module, Module) else ()
-        call.buffers = self._store.keep_all({plain_name(name): x for name, x in buffers})
+        left = named_arguments(module, args, kwargs)
+        call.after, call.counters = self._store.keep_all(leaves(left)), leaves(left, int)
+        call.buffers = self._store.keep_all(held_state(module))
         self.calls[module].append(call)
         if not watches:
             return output
-        watched = self._watched(output, call.output_gradients, [])
+        watched = self._watched(output, call.output_gradients, [], in_place=False)
+        # The caller's lists and dicts get their own tensors back.
+        originals = {id(own): original for original, own, _ in frame.copies}
+        map_leaves(left, lambda _, x: originals.get(id(x), x), in_place=True, objects=False)
         for original, own, version in frame.copies:
             if own._version != version and self._frames:
                 original.copy_(watched if own is output else own)
@@ -204,7 +216,11 @@ class _Recorder:
         return watched
 
     def _watched(
-        self, tensors: Any, gradients: dict[str, Stored | None], copies: list[tuple[Tensor, Tensor, int]]
+        self,
+        tensors: Any,
+        gradients: dict[str, Stored | None],
+        copies: list[tuple[Tensor, Tensor, int]],
+        in_place: bool,
     ) -> Any:
         """Copies of the tensors that autograd follows, whose gradients will be recorded."""
 
@@ -220,7 +236,7 @@ class _Recorder:
             copies.append((tensor, own, own._version))
             return own
 
-        return map_leaves(tensors, watch, objects=False)
+        return map_leaves(tensors, watch, in_place=in_place, objects=False)
 
     def _watch_parameters(self, frame: _Frame) -> None:
         """Also those of its children, which a fused module uses without calling them."""
@@ -253,10 +269,22 @@ class _Recorder:
         torch.autograd.grad(list(outputs.values()), unique, upstream, allow_unused=True)
 
 
-def _differentiated(arguments: Mapping[str, Any]) -> list[Tensor]:
-    """The floating-point inputs, apart from masks."""
-    floats = [x for x in leaves(arguments, objects=False).values() if x.is_floating_point()]
-    return [x for x in floats if not ((x == 0) | (x == 1) | (x < MASKED_BELOW)).all()]
+def _differentiated(given: Mapping[str, Any], copies: Mapping[str, Any]) -> list[Tensor]:
+    """The copies of the inputs that require a gradient or, if none does, of all floats apart from masks."""
+    floats = {path: x for path, x in leaves(given, objects=False).items() if x.is_floating_point()}
+    paths = [path for path, x in floats.items() if x.requires_grad] or [
+        path for path, x in floats.items() if "mask" not in path.lower() and not (x < MASKED_BELOW).any()
+    ]
+    return [x.requires_grad_() for path, x in leaves(copies, objects=False).items() if path in paths]
+
+
+@contextmanager
+def _padding_kept(modules: Iterable[Module]) -> Iterator[None]:
+    """PyTorch's encoder would pass nested tensors between its layers, and give zeros for padding."""
+    with ExitStack() as stack:
+        for module in (x for x in modules if isinstance(x, torch.nn.TransformerEncoder)):
+            stack.enter_context(replaced(vars(module), "use_nested_tensor", False))
+        yield
 
 
 def _cloned(value: Any) -> Any:

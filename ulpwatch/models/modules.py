@@ -4,8 +4,9 @@ import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, is_dataclass
 from enum import Enum
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -33,27 +34,37 @@ def map_leaves(
     objects: bool = True,
 ) -> Any:
     """Replaces each leaf, given its path. `objects` says whether to look inside objects, such as caches."""
-    seen: dict[int, tuple[Any, Any]] = {}
+    return _LeafMap(change, leaf, in_place, objects).of("", value)
 
-    def mapped(path: str, node: Any) -> Any:
-        if isinstance(node, leaf):
-            return change(path, node)
-        if isinstance(node, tuple) and not isinstance(node, torch.Size):
-            members = [mapped(joined(path, number), x) for number, x in enumerate(node)]
-            return type(node)(*members) if hasattr(node, "_fields") else type(node)(members)
-        if id(node) in seen:
-            return seen[id(node)][1]
-        if not (isinstance(node, list | MutableMapping) or (objects and has_state(node))):
+
+@dataclass
+class _LeafMap:
+    change: Callable[[str, Any], Any]
+    leaf: type
+    in_place: bool
+    objects: bool
+    # Each container by its `id`, with its result, so that shared ones stay shared.
+    seen: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+
+    def of(self, path: str, node: Any) -> Any:
+        if isinstance(node, self.leaf):
+            return self.change(path, node)
+        if isinstance(node, SCALARS):
             return node
-        result = node if in_place else copy.copy(node)
-        seen[id(node)] = node, result
-        members_of: Any = result if isinstance(node, list | MutableMapping) else vars(result)
-        for key, member in list(enumerate(node) if isinstance(node, list) else members_of.items()):
-            if (changed := mapped(joined(path, key), member)) is not member:
-                members_of[key] = changed
+        if isinstance(node, tuple) and not isinstance(node, torch.Size):
+            items = [self.of(joined(path, number), x) for number, x in enumerate(node)]
+            return type(node)(*items) if hasattr(node, "_fields") else type(node)(items)
+        if id(node) in self.seen:
+            return self.seen[id(node)][1]
+        members = _members(node) if self.objects or is_dataclass(node) or not has_state(node) else None
+        if members is None:
+            return node
+        result = node if self.in_place else copy.copy(node)
+        self.seen[id(node)] = node, result
+        for key, member in members.items():
+            if (changed := self.of(joined(path, key), member)) is not member:
+                _assign(result, key, changed)
         return result
-
-    return mapped("", value)
 
 
 def leaves(value: Any, leaf: type = Tensor, *, objects: bool = True) -> dict[str, Any]:
@@ -64,10 +75,58 @@ def leaves(value: Any, leaf: type = Tensor, *, objects: bool = True) -> dict[str
 
 
 def has_state(value: object) -> bool:
-    """Whether it is a plain object, whose attributes a call may read and change."""
-    return hasattr(value, "__dict__") and not (
-        callable(value) or isinstance(value, Tensor | ModuleType | Enum)
-    )
+    """Whether it is an object whose attributes a call may read and change, such as a cache."""
+    if isinstance(value, Module):
+        return type(value).forward is Module.forward and next(value.parameters(), None) is None
+    is_opaque = callable(value) or isinstance(value, Tensor | ModuleType | Enum | Mapping | list | tuple)
+    return not is_opaque and (hasattr(value, "__dict__") or bool(_slots(type(value))))
+
+
+@cache
+def _slots(kind: type) -> list[str]:
+    names = (x for base in reversed(kind.__mro__) for x in vars(base).get("__slots__", ()))
+    return [x for x in names if inspect.ismemberdescriptor(getattr(kind, x, None))]
+
+
+def _members(node: Any) -> dict[Any, Any] | None:
+    """A copy of what a list, a dict or an object holds."""
+    if isinstance(node, list | MutableMapping):
+        return dict(enumerate(node) if isinstance(node, list) else node)
+    if not has_state(node):
+        return None
+    in_slots = {name: getattr(node, name) for name in _slots(type(node)) if hasattr(node, name)}
+    return in_slots | getattr(node, "__dict__", {})
+
+
+def _assign(node: Any, key: Any, value: Any) -> None:
+    if isinstance(node, list | MutableMapping):
+        node[key] = value
+    else:
+        # Past a frozen dataclass's refusal.
+        object.__setattr__(node, key, value)
+
+
+def with_numbers_as_tensors(output: Any) -> Any:
+    """A model may return a plain number, such as a loss or a length."""
+    for kind, dtype in ((float, torch.float64), (int, torch.int64)):
+        if leaves(output, kind, objects=False):
+            output = map_leaves(output, partial(_as_tensor, dtype), kind, objects=False)
+    return output
+
+
+def _as_tensor(dtype: torch.dtype, _: str, number: float) -> Tensor:
+    return torch.tensor(number, dtype=dtype)
+
+
+def own_state(module: Module) -> dict[str, Tensor]:
+    """Its buffers, and the tensors that are plain attributes."""
+    return {name: x for name, x in (*module._buffers.items(), *vars(module).items()) if isinstance(x, Tensor)}
+
+
+def held_state(model: Any) -> dict[str, Tensor]:
+    """The `own_state` of the model and all its descendants, by name."""
+    modules = named_modules(model)
+    return {joined(name, key): x for module, name in modules.items() for key, x in own_state(module).items()}
 
 
 def copied(value: Any, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Any:
@@ -158,8 +217,8 @@ def attributes_restored(modules: Iterable[Module]) -> Iterator[None]:
     """Undoes what a call assigns or appends to the modules, so that the next starts from the same state."""
     holders: list[Any] = [vars(module) for module in modules]
     for attributes in list(holders):
-        kept = [x for name, x in attributes.items() if "_hooks" not in name]
-        holders += [x for x in kept if type(x) in (list, dict)] + [vars(x) for x in kept if has_state(x)]
+        kept = (x for name, x in attributes.items() if "_hooks" not in name)
+        holders += [x for x in kept if type(x) in (list, dict) or has_state(x)]
     saved = [copy.copy(holder) for holder in holders]
     try:
         yield
@@ -170,22 +229,20 @@ def attributes_restored(modules: Iterable[Module]) -> Iterator[None]:
 
 @contextmanager
 def state_restored(model: Any) -> Iterator[set[str]]:
-    """Also undoes changes to the buffers. Afterwards, the set has the names of those that did change."""
-    modules, changed = named_modules(model), set[str]()
-    buffers = [
-        (module, name, x, x.detach().clone())
-        for module in modules
-        for name, x in module.named_buffers(recurse=False)
-    ]
-    with attributes_restored(modules):
+    """Also undoes changes to the tensors that they hold. The set then has the names of those."""
+    before = {name: (x, x.detach().clone()) for name, x in held_state(model).items()}
+    changed: set[str] = set()
+    with attributes_restored(named_modules(model)):
         try:
             yield changed
         finally:
-            for module, name, buffer, before in buffers:
-                if getattr(module, name) is not buffer or not same_values(buffer, before):
-                    changed.add(joined(modules[module], name))
+            after = held_state(model)
+            for name, (tensor, values) in before.items():
+                if name not in after or not same_values(after[name], values):
+                    changed.add(name)
+                if not same_values(tensor, values):
                     with torch.inference_mode():
-                        buffer.copy_(before)
+                        tensor.copy_(values)
 
 
 def refill(holder: Any, contents: Any) -> None:
@@ -196,7 +253,9 @@ def refill(holder: Any, contents: Any) -> None:
         holder.clear()
         holder.update(contents)
     elif has_state(holder):
-        refill(vars(holder), vars(contents))
+        getattr(holder, "__dict__", {}).clear()
+        for key, value in (_members(contents) or {}).items():
+            _assign(holder, key, value)
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:

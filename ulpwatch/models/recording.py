@@ -101,6 +101,8 @@ class PortCall:
     # The arguments as the call left them, and the module's buffers.
     after: dict[str, Stored] = field(default_factory=dict)
     buffers: dict[str, Stored] = field(default_factory=dict)
+    # The integers in the arguments that it left, such as a cache's length.
+    counters: dict[str, int] = field(default_factory=dict)
     autocast: torch.dtype | None = None
     children: list["PortCall"] = field(default_factory=list)
     # For each floating-point argument and output, its gradient, or None if autograd does not follow it.
@@ -122,10 +124,14 @@ class Recording:
     is_inexact: bool = False
     hardware: Hardware | None = None
     modules: dict[str, torch.nn.Module] = field(default_factory=dict)
+    # The parameters whose gradients were recorded, by their names in the port.
+    parameters: dict[str, Tensor] = field(default_factory=dict)
     # The buffers that the run changed.
     state: set[str] = field(default_factory=set)
     # The outputs of a run without hooks, which can change how a model is compiled or fused.
     unobserved: dict[str, Stored] = field(default_factory=dict)
+    # The shapes of the dumps that fit no tensor of the reference.
+    strays: dict[str, Shape] = field(default_factory=dict)
     warnings: dict[str, str] = field(default_factory=dict)
 
 

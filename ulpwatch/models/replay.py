@@ -18,11 +18,13 @@ from ulpwatch.models.modules import (
     attributes_restored,
     call_with,
     has_state,
+    held_state,
     intercepted,
     leaves,
     map_leaves,
     named_arguments,
     refill,
+    with_numbers_as_tensors,
 )
 from ulpwatch.models.recording import Stored
 from ulpwatch.models.weights import Weight, installed
@@ -222,11 +224,11 @@ class _Walk:
             with _scoped(call):
                 output = call_with(run, arguments, call.positional)
                 if call is self._target:
-                    self._emit_all(call.outputs, leaves(output))
-                    self._emit_all(call.changes, leaves(arguments))
                     self._emit_all(
-                        {x.port_path: x for x in call.buffers.values()}, dict(call.module.named_buffers())
+                        call.outputs, leaves(output if call.parent else with_numbers_as_tensors(output))
                     )
+                    self._emit_all(call.changes, leaves(arguments))
+                    self._emit_all({x.port_path: x for x in call.buffers.values()}, held_state(call.module))
                     raise _Finished
         finally:
             self._running.pop()

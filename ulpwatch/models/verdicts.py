@@ -1,27 +1,27 @@
-"""Judges one call's own code, forwards or backwards, with the tolerance that its replay derives."""
+"""Judges one call's own code, with the tolerance that its replay derives."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
 from ulpwatch.error_model.precision import Precision
 from ulpwatch.execution.check import CheckedOutput, check_output, without_diagnosis
 from ulpwatch.execution.function_check import check_function, function_plan, without_verdict
 from ulpwatch.function_reference import LocalReference
-from ulpwatch.kernel_calls import gradient_name, gradients, upstream_gradient
 from ulpwatch.models.calls import Call, Slot
 from ulpwatch.models.live import MASKED_BELOW
-from ulpwatch.models.recording import PortCall, Stored
+from ulpwatch.models.recording import Stored
 from ulpwatch.models.replay import Operand, Probe, Replay, array_of
 from ulpwatch.models.weights import Weight
 from ulpwatch.reference import Reference
-from ulpwatch.report.model import Report
-from ulpwatch.tensors.convert import as_array
+from ulpwatch.report.model import Finding, Report
+from ulpwatch.report.model import Verdict as CheckVerdict
 from ulpwatch.tensors.dtypes import Array, Tensors, dtype_of, is_integer, widen
-from ulpwatch.tensors.rounding import round_to
 from ulpwatch.tracing.function import Function, TracedFunction
 from ulpwatch.tracing.steps import UnmodelledError, Value
 
@@ -48,7 +48,8 @@ class Verdict:
     # Kept only by a diagnosis.
     checked: CheckedOutput | None = None
     backward: bool = False
-    failing: list[Slot] = field(default_factory=list)
+    # The relative error of each tensor that failed.
+    failing: dict[Slot, float] = field(default_factory=dict)
     weights: list[Weight] = field(default_factory=list)
     # The calls whose code computed something for it, and the one whose step explains its failure.
     scopes: Collection[str] = ()
@@ -57,6 +58,9 @@ class Verdict:
     def __post_init__(self) -> None:
         if self.checked is None and self.report.stats.count:
             self.report = replace(self.report, heatmap=self.report.heatmap.coarsened(_HEATMAP_CELLS))
+
+
+Verdicts = dict[Call, Verdict]
 
 
 @dataclass
@@ -78,8 +82,9 @@ class Judge:
         return self._forward(replay, outputs, diagnoses=True)
 
     def _forward(self, replay: Replay, others: Mapping[Slot, Stored], diagnoses: bool) -> Verdict:
-        call, main = replay.target, replay.target.main_output
-        assert main
+        call = replay.target
+        inputs = (x for other in call.finished() if other is not call for x in other.inputs.values())
+        main = call.main_output or next(x for x in inputs if x.port)
         stored = {**others}
 
         def port(slot: Slot) -> Stored:
@@ -90,85 +95,36 @@ class Judge:
         try:
             probe = replay.probe()
             slots = {
-                _describe(x, call): x for x, value in probe.results.items() if not _is_copy(value, port(x), x)
+                describe(x, call): x for x, value in probe.results.items() if not _is_copy(value, port(x), x)
             }
             replay.wanted = set(slots.values())
             probe.results.clear()
         except UnmodelledError as error:
-            return unchecked(call, _describe(main, call), port(main).array, str(error))
+            return unchecked(call, describe(main, call), port(main).array, str(error))
         if not slots:
             actual = port(main).array()
             report = compared(actual, actual).report
             return Verdict(
-                call, _describe(main, call), report, 0.0, port(main).array, weights=_weights(probe)
+                call, describe(main, call), report, 0.0, port(main).array, weights=weights_of(probe)
             )
-        operands = _named(probe.operands)
+        operands = by_name(probe.operands)
 
         def function(tensors: dict[str, Any]) -> dict[str, Any]:
-            results = replay.results({x: tensors[name] for name, x in operands.items()})
+            results = replay.results(given_to_replay(operands, tensors))
             return {name: results[slot] for name, slot in slots.items() if slot in results}
 
         # The output stands for the call, or else the last value that its code computed.
         usual = next((name for name, x in slots.items() if x is main), list(slots)[-1])
         actuals = {name: port(slot).array for name, slot in slots.items()}
-        verdict, failing = self._judged(call, function, operands, {}, actuals, usual, diagnoses)
+        verdict, failing = self.judged(call, function, operands, {}, actuals, usual, diagnoses)
         return replace(
-            verdict, failing=[slots[x] for x in failing], weights=_weights(probe), scopes=probe.scopes
+            verdict,
+            failing={slots[name]: x for name, x in failing.items()},
+            weights=weights_of(probe),
+            scopes=probe.scopes,
         )
 
-    def backward(self, call: Call, boundaries: Collection[Call], diagnoses: bool = False) -> Verdict | None:
-        """None if the call's own code passes no gradient to anything."""
-        children = list(_nearest(call, boundaries))
-        seeds = _gradients_of(call, "outputs") | {
-            k: x for y in children for k, x in _gradients_of(y, "inputs").items()
-        }
-        found = _gradients_of(call, "inputs") | {
-            k: x for y in children for k, x in _gradients_of(y, "outputs").items()
-        }
-        replay = Replay(call, self.weights, self.opened, boundaries=boundaries, wanted=seeds)
-        actuals = {f"the gradient of {_describe(x, call)}": y.array for x, y in found.items() if y}
-        try:
-            probe = replay.probe()
-        except UnmodelledError as error:
-            each = (unchecked(call, *x, str(error)) for x in actuals.items())
-            return next((replace(x, backward=True) for x in each), None)
-        groups: dict[str, list[Operand]] = {
-            name: [x] for name, x in zip(actuals, filter(found.get, found), strict=True)
-        }
-        assert call.port
-        ports = list(_own_port_calls(call.port, {x.port for x in children}))
-        tied: dict[int, list[Weight]] = {}
-        for weight in _weights(probe):
-            if weight.port is not None and weight.port.requires_grad and not weight.differs:
-                tied.setdefault(id(weight.port), []).append(weight)
-        for group in tied.values():
-            name = f"the gradient of {group[0].name}"
-            groups[name], actuals[name] = [*group], _weight_gradient(group[0], ports)
-        if not groups:
-            return None
-        leaves = [x for group in groups.values() for x in group]
-        operands = _named(dict.fromkeys([*probe.operands, *leaves]))
-        upstream = {gradient_name(_describe(slot, call)): slot for slot in probe.results}
-
-        def function(tensors: dict[str, Any]) -> dict[str, Any]:
-            inputs = {name: tensors[name] for name, x in operands.items() if x in leaves}
-            # Copies, since autograd refuses to change a leaf in place.
-            given = {
-                x: tensors[name].clone() if name in inputs else tensors[name] for name, x in operands.items()
-            }
-            results = replay.results(given)
-            outputs = {name: results[slot] for name, slot in upstream.items() if slot in results}
-            each = gradients(outputs, {name: tensors[name] for name in outputs}, inputs)
-            of = {operands[name]: each[gradient_name(name)] for name in inputs}
-            return {name: sum((of[x] for x in rest), of[first]) for name, (first, *rest) in groups.items()}
-
-        values = {name: _upstream(name, slot, seeds[slot]) for name, slot in upstream.items()}
-        verdict, _ = self._judged(
-            call, function, operands, values, actuals, next(iter(groups)), diagnoses, leaves
-        )
-        return replace(verdict, backward=True, weights=_weights(probe))
-
-    def _judged(
+    def judged(
         self,
         call: Call,
         function: Function,
@@ -178,8 +134,8 @@ class Judge:
         usual: str,
         diagnoses: bool,
         leaves: Collection[Operand] = (),
-    ) -> tuple[Verdict, list[str]]:
-        """Also gives the names of the tensors that failed. `usual` stands for the call if none did."""
+    ) -> tuple[Verdict, dict[str, float]]:
+        """Also gives the error of each tensor that failed. `usual` stands for the call if none did."""
         inputs = {name: array_of(x) for name, x in operands.items()} | dict(upstream)
         inexact = [name for name, x in operands.items() if self._is_inexact(x)]
         actuals = {name: read() for name, read in readers.items()}
@@ -187,18 +143,22 @@ class Judge:
         try:
             traced = TracedFunction(function, inputs, "torch", requires_grad, call.module.forward, inexact)
         except UnmodelledError as error:
-            return unchecked(call, usual, readers[usual], str(error)), []
+            return unchecked(call, usual, readers[usual], str(error)), {}
         reference = _Explained(traced, upstream)
         dtypes = [dtype_of(x) for x in inputs.values()]
         with nullcontext() if diagnoses else without_diagnosis():
             checked = check_function(function_plan(actuals), reference, actuals, self.precision, dtypes)
-        failing = [name for name, x in checked.items() if x.report.failed]
+        failing = {
+            name: relative_error(x.actual, traced.outputs[name]) or math.inf
+            for name, x in checked.items()
+            if x.report.failed
+        }
         shown = next(iter([*failing, *(name for name, x in checked.items() if not x.report)]), usual)
         output, hypothesis = checked[shown], reference.found.get(shown)
         is_cause = hypothesis and any(hypothesis.clause[1:] in x.message for x in output.report.findings[:2])
         own_error = None if output.expected is None else relative_error(output.actual, output.expected)
         verdict = Verdict(
-            call, shown, output.report, own_error, readers[shown], output if diagnoses else None
+            call, shown, output.report, own_error, readers[shown], output if diagnoses and failing else None
         )
         return replace(verdict, culprit=hypothesis.scope if hypothesis and is_cause else ""), failing
 
@@ -226,6 +186,14 @@ def compared(actual: Array, expected: Array) -> CheckedOutput:
     """The two must be equal."""
     plan = function_plan({"out": actual}, _EXACT)
     return check_output(plan, plan.main, actual, {}, Reference(expected, plan.main.rules, {}))
+
+
+def failed(verdict: Verdict, finding: Finding) -> Verdict:
+    """The verdict with a failure that lies in no tensor's values."""
+    check = CheckVerdict("structure", False, None, None, None, finding.cause, {}, {})
+    return replace(
+        verdict, report=replace(verdict.report, checks=[*verdict.report.checks, check], findings=[finding])
+    )
 
 
 def relative_error(actual: Array, expected: Array) -> float | None:
@@ -265,7 +233,7 @@ def _is_copy(value: Value | None, port: Stored, slot: Slot) -> bool:
     )
 
 
-def _describe(slot: Slot, target: Call | None = None) -> str:
+def describe(slot: Slot, target: Call | None = None) -> str:
     call = slot.call
     kinds = {"the output": call.outputs, "the input": call.inputs, "the updated": call.changes | call.buffers}
     kind, path = next(
@@ -276,56 +244,17 @@ def _describe(slot: Slot, target: Call | None = None) -> str:
     return words if call is target else f"{words} of {call.name}"
 
 
-def _named(operands: Collection[Operand]) -> dict[str, Operand]:
-    return {x.name if isinstance(x, Weight) else _describe(x): x for x in operands}
+def given_to_replay(operands: Mapping[str, Operand], tensors: Mapping[str, Any]) -> dict[Operand, Any]:
+    """What another module computed counts as computed, so that it may be narrowed to meet 16-bit weights."""
+    given = {x: tensors[name] for name, x in operands.items()}
+    if any(isinstance(x, Weight) and x.tensor.itemsize == 2 for x in given):
+        given |= {x: y * 1 for x, y in given.items() if isinstance(x, Slot) and y.dtype == torch.float32}
+    return given
 
 
-def _weights(probe: Probe) -> list[Weight]:
+def by_name(operands: Collection[Operand]) -> dict[str, Operand]:
+    return {x.name if isinstance(x, Weight) else describe(x): x for x in operands}
+
+
+def weights_of(probe: Probe) -> list[Weight]:
     return [x for x in probe.operands if isinstance(x, Weight)]
-
-
-def has_own_gradients(call: Call) -> bool:
-    """Whether the port's gradients enter and leave the call only through tensors that the reference has."""
-    port = call.port
-    if not (port and call.main_output and port.output_gradients):
-        return False
-    for recorded, slots in ((port.argument_gradients, call.inputs), (port.output_gradients, call.outputs)):
-        paired = {x.port_path for x in slots.values() if x.port}
-        if any(x and path not in paired and x.array().any() for path, x in recorded.items()):
-            return False
-    return True
-
-
-def _gradients_of(call: Call, side: str) -> dict[Slot, Stored | None]:
-    assert call.port
-    recorded = call.port.output_gradients if side == "outputs" else call.port.argument_gradients
-    return {
-        x: recorded[x.port_path] for x in getattr(call, side).values() if x.port and x.port_path in recorded
-    }
-
-
-def _nearest(call: Call, boundaries: Collection[Call]) -> Iterator[Call]:
-    for child in call.children:
-        yield from [child] if child in boundaries else _nearest(child, boundaries)
-
-
-def _own_port_calls(port: PortCall, others: Collection[PortCall | None]) -> Iterator[PortCall]:
-    yield port
-    for child in port.children:
-        yield from () if child in others else _own_port_calls(child, others)
-
-
-def _weight_gradient(weight: Weight, ports: list[PortCall]) -> Callable[[], Array]:
-    terms = [x.weight_gradients[id(weight.port)] for x in ports if id(weight.port) in x.weight_gradients]
-
-    def total() -> Array:
-        like = as_array(weight.tensor)
-        return round_to(sum((widen(x.array()) for x in terms), np.zeros(like.shape)), like.dtype)
-
-    return terms[0].array if len(terms) == 1 else total
-
-
-def _upstream(name: str, slot: Slot, recorded: Stored | None) -> Array:
-    """Where the port passes no gradient on, a seeded one shows whether the reference would."""
-    assert slot.port
-    return recorded.array() if recorded else upstream_gradient(name, slot.shape, slot.port.dtype.name)

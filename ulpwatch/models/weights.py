@@ -12,6 +12,8 @@ from torch.nn import Module
 from ulpwatch.models.modules import joined, named_modules, replaced, same_values
 from ulpwatch.models.recording import Recording
 
+_STATE_ERROR = 0.1
+
 
 @dataclass(eq=False)
 class Weight:
@@ -19,14 +21,13 @@ class Weight:
 
     name: str
     module_name: str
-    # The module's `_parameters` or `_buffers`, and the key in it.
+    # The dict in which the module holds it, and the key in that.
     holder: dict[str, Any] = field(repr=False)
     key: str
     is_parameter: bool
-    # Whether the port's run changes it, as it does a cache. The port's values are then an input.
-    is_state: bool
     # The reference's values in the port's dtype.
     tensor: Tensor = field(repr=False)
+    own: Tensor = field(repr=False)
     # The port's own, if it has one of that shape and kind.
     port: Tensor | None = field(repr=False)
     differs: bool
@@ -41,34 +42,34 @@ class Weight:
 
 def pair_weights(reference: Module, recording: Recording) -> list[Weight]:
     weights = []
+    # A port that was cast to 16 bits may have widened some modules again.
+    narrow = {
+        x.dtype for module in recording.modules.values() for x in module.parameters(False) if x.itemsize == 2
+    }
     for module, module_name in named_modules(reference).items():
         other = recording.modules.get(module_name)
-        for kind in ("_parameters", "_buffers"):
-            holder = getattr(module, kind)
-            for key, own in holder.items():
-                if own is None:
-                    continue
+        for holder in (module._parameters, module._buffers, vars(module)):
+            for key, own in ((key, x) for key, x in holder.items() if isinstance(x, Tensor)):
                 name, port = joined(module_name, key), getattr(other, key, None)
                 port = port if _is_alike(port, own) else None
-                tensor = own.detach().to(port.dtype if port is not None else _dtype_for(own, recording.dtype))
+                tensor = own.detach().to(_dtype_for(own, recording.dtype) if port is None else port.dtype)
                 is_state = name in recording.state
-                differs = port is not None and not is_state and not _is_rounded(port, own)
-                tensor = tensor if port is None or differs else port.detach()
-                is_parameter, other_class = kind == "_parameters", type(other) is not type(module)
-                weights.append(
-                    Weight(
-                        name,
-                        module_name,
-                        holder,
-                        key,
-                        is_parameter,
-                        is_state,
-                        tensor,
-                        port,
-                        differs,
-                        other_class,
-                    )
+                differs = port is not None and not (
+                    _is_rounded(port, own, narrow) or (is_state and _is_near(port, own))
                 )
+                weight = Weight(
+                    name,
+                    module_name,
+                    holder,
+                    key,
+                    is_parameter=holder is module._parameters,
+                    tensor=tensor if port is None or differs else port.detach(),
+                    own=own,
+                    port=port,
+                    differs=differs,
+                    has_other_class=type(other) is not type(module),
+                )
+                weights.append(weight)
     return weights
 
 
@@ -95,9 +96,17 @@ def _dtype_for(own: Tensor, dtype: torch.dtype) -> torch.dtype:
     return dtype if own.is_floating_point() and own.itemsize > 1 else own.dtype
 
 
-def _is_rounded(port: Tensor, own: Tensor) -> bool:
-    """Whether either is the other, rounded to its dtype."""
+def _is_near(port: Tensor, own: Tensor) -> bool:
+    """State, such as a cache, holds the error of earlier calls. The port's values are then an input."""
+    wanted = own.detach().cpu().double()
+    return bool((port.detach().cpu() - wanted).norm() <= _STATE_ERROR * wanted.norm())
+
+
+def _is_rounded(port: Tensor, own: Tensor, narrow: set[torch.dtype]) -> bool:
+    """Whether either is the other, rounded to its dtype or to one of these."""
     own = own.detach().to(port.device)
-    if not own.is_floating_point() or port.dtype == own.dtype:
-        return port is own or same_values(port, own)
-    return same_values(port, own.to(port.dtype)) or same_values(port.to(own.dtype), own)
+    if not own.is_floating_point():
+        return same_values(port, own)
+    if any(same_values(port, own.to(x).to(port.dtype)) for x in (port.dtype, *narrow)):
+        return True
+    return port.dtype != own.dtype and same_values(port.to(own.dtype), own)

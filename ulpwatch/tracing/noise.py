@@ -113,6 +113,8 @@ class NoisyRun(Run):
         values = super().evaluate(step)
         if self._from_sum is not None:
             values[0].from_sum = self._from_sum
+        if len(values) == 1:
+            values[0].terms = _product_terms(step)
         return values
 
     def results(self, step: Step) -> list[Array]:
@@ -198,6 +200,12 @@ class NoisyRun(Run):
             if operand.from_sum and operand.from_sum.deviation is not None:
                 # It may also compute a sum again for each use, so that the sum's error does not cancel.
                 deviation = deviation + operand.from_sum.deviation.reshape(operand.data.shape)
+        for product, bias in (step.operands[:2], step.operands[1::-1]):
+            if product.terms and bias.raw and bias.data.size < product.data.size:
+                # Its accumulator may start at the bias, so that every term is rounded at the bias's size.
+                deviation = deviation + _ROUNDING_DEVIATION * self._u * math.sqrt(product.terms) * np.abs(
+                    bias.data
+                )
         return self._scattered(result, deviation)
 
     def _function(self, step: Step, arguments: list[Any], result: Array) -> Array:
@@ -404,6 +412,19 @@ def _deviations(budget: Budget) -> tuple[Array, Array]:
     return _finite(budget.noise * _DEVIATION_PER_NOISE), _finite(shared / DEVIATIONS)
 
 
+def _product_terms(step: Step) -> int:
+    """The `terms` of the step's result. A kernel can fold a channel's factor into its weights and bias."""
+    tensors = sorted((x for x in step.operands if x.is_float), key=lambda x: -x.data.size)
+    if step.kind is Kind.MATMUL:
+        return int(step.arguments[0].shape[-1])
+    if _multiplies(step):
+        return min((math.prod(x.data.shape[1:]) for x in tensors), default=0)
+    is_affine = step.kind in (Kind.ARITHMETIC, Kind.CAST) and all(
+        x.data.size < tensors[0].data.size for x in tensors[1:]
+    )
+    return tensors[0].terms if tensors and is_affine else 0
+
+
 def _multiplies(step: Step) -> bool:
     return step.kind is Kind.MATMUL or (step.kind is Kind.LINEAR and step.name == "product")
 
@@ -474,7 +495,7 @@ def _alike(model: Array, values: Array) -> Array:
 def _piecewise(formula: Callable[..., Array], values: Array, *sizes: ErrorSize) -> Array:
     """Applies an element-wise formula in pieces that fit the cache."""
     if is_complex(values.dtype) or values.size < SPLIT_FROM_ELEMENTS:
-        return formula(values, *sizes)
+        return np.asarray(formula(values, *sizes))
     return map_pieces(values.shape, lambda cut: {"": formula(cut(values), *map(cut, sizes))})[""]
 
 

@@ -296,6 +296,8 @@ def _step(
             kind = Kind.THRESHOLD
         step = Step("product" if kind is Kind.LINEAR else name, kind, operands, compute, nominal, axes)
         results = iter(run.evaluate(step))
+        # A run that knows a product's one result does not compute it.
+        returned = returned or [np.zeros(0)]
         return _mapped(lambda x: _traced(next(results)) if _is_numbers(x) else x, returned)[0]
 
 

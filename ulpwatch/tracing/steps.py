@@ -103,6 +103,8 @@ class Value:
     from_sum: SumOrigin | None = None
     # A narrower dtype that it was widened from, and since only moved or, if that is float8, scaled.
     widened_from: DType | None = None
+    # In a noisy run, the terms in each element of a product that has since only been scaled or shifted.
+    terms: int = 0
     # Whether it is an input of which a kernel may have had more digits, or another rounding.
     inexact: bool = False
     # Whether the function may have changed this input. Only PyTorch can tell that it did not.

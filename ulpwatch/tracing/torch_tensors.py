@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache
 from typing import Any, cast
 
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from ulpwatch.tensors.convert import as_array, as_torch
 from ulpwatch.tensors.dtypes import DTYPES, Array, DType, bits_of, is_complex, part_dtype
@@ -276,12 +277,10 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         def wrapped(view: torch.Tensor) -> TracedTensor:
             is_whole = view.numel() == source.numel() and view.is_contiguous() and source.is_contiguous()
             origin = source.value.from_sum if is_whole else None
-            value = Value(
-                view.numpy(), source.value.nominal, source.value.raw, origin, source.value.widened_from
-            )
+            value = replace(source.value, data=view.numpy(), from_sum=origin)
             return TracedTensor.of(view, value, self._run)
 
-        return tree_map(wrapped, views)
+        return wrapped(views) if isinstance(views, torch.Tensor) else type(views)(map(wrapped, views))
 
     def _reshaped_in_place(self, op: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
         tensor = args[0]
@@ -303,7 +302,7 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         targets = [options[name] for name in outs] or [args[0]]
         rest = {name: x for name, x in options.items() if name not in outs}
         results = args[1] if op is aten.copy_.default else self._dispatch(_functional(op), args, rest)
-        for target, result in zip(targets, tree_leaves(results), strict=True):
+        for target, result in zip(targets, _members(results), strict=True):
             own = self._own(target)
             if outs and own.shape != result.shape:
                 self._rebind(own, own.wide.new_zeros(result.shape))
@@ -356,17 +355,19 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
             return self._converted(self._own(args[0]), lambda x: x.to(asked), asked)
         operands: list[Value] = []
 
-        def collect(x: Any, is_number: bool) -> Any:
-            if isinstance(x, list | tuple):
-                return [collect(member, False) for member in x]
+        def collect(x: Any, is_number: bool = False) -> Any:
             if isinstance(x, torch.Tensor) or (is_number and isinstance(x, int | float | complex)):
                 operands.append(self._own(x).value if isinstance(x, torch.Tensor) else Value(x))
                 return _OPERAND
             return _widened(x) if isinstance(x, torch.dtype) else "cpu" if isinstance(x, torch.device) else x
 
+        def argument(name: str, x: Any) -> Any:
+            # Not recursive, since that cycle would keep the operands until a garbage collection.
+            return list(map(collect, x)) if isinstance(x, list | tuple) else collect(x, name in numbers)
+
         names, numbers = _argument_names(op)
-        template = [collect(x, name in numbers) for name, x in zip(names, args, strict=False)]
-        keywords = {name: collect(x, name in numbers) for name, x in options.items() if name != "pin_memory"}
+        template = list(map(argument, names, args))
+        keywords = {name: argument(name, x) for name, x in options.items() if name != "pin_memory"}
         returned: list[Any] = []
 
         def compute(arguments: Sequence[Any]) -> list[Array]:
@@ -389,7 +390,7 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
             step.on_cpu = step.on_cpu or cpu_rounding(each._opname, given, step, within)
         step.part_of = next((x.strip("_") for x in within if x not in KINDS), "")
         values = iter(self._run.evaluate(step))
-        # A run that knows a product's result does not compute it.
+        # A run that knows a product's one result does not compute it.
         returned = returned or [args[0]]
         wrapped = [
             self.traced(next(values)) if isinstance(x, torch.Tensor) else x for x in _members(returned[0])
@@ -402,15 +403,11 @@ def _call_in_float64(op: Any, template: list[Any], keywords: dict[str, Any], arg
         remaining = iter(operands)
 
         def filled(x: Any) -> Any:
-            return (
-                [filled(member) for member in x]
-                if isinstance(x, list)
-                else next(remaining)
-                if x is _OPERAND
-                else x
-            )
+            if isinstance(x, list):
+                return [next(remaining) if member is _OPERAND else member for member in x]
+            return next(remaining) if x is _OPERAND else x
 
-        positional = filled(template)
+        positional = list(map(filled, template))
         return op(*positional, **{name: filled(x) for name, x in keywords.items()} | more)
 
     operands = [_as_torch(x) if isinstance(x, np.ndarray) else x for x in arguments]

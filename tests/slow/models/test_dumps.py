@@ -35,7 +35,7 @@ KEPT = {
 def test_correct_dumps_pass(kept, dtype):
     reference, x = Transformer(layers=2), tokens()
     report = assert_passes(dumps_of(ported(reference, dtype), x, only=KEPT[kept]), (x,), reference)
-    assert ("incomplete" in warnings_of(report)) == (kept == "leaves")
+    assert warnings_of(report) == {}
 
 
 @pytest.mark.parametrize(
@@ -119,6 +119,7 @@ def test_dumps_that_fit_nothing_are_named():
     for wrong, message in [
         ({"extra": x}, "no dump is the output of one of the reference's modules.*unknown module 'extra'"),
         ({"0": dumps["0"].T}, r"the dump '0': its shape is \[16, 8\], but the reference's is \[8, 16\]"),
+        ({"0": dumps["0"].view(torch.int32)}, "the dump '0': it holds int32, but the reference gives floats"),
         ({"0": "text"}, "the dump '0': expected a tensor of numbers"),
         (dumps | {"0.output": x}, "the dumps '0' and '0.output' are of one tensor"),
     ]:
@@ -126,3 +127,13 @@ def test_dumps_that_fit_nothing_are_named():
             ulpwatch.verify_model(wrong, x, reference)
     with pytest.raises(InputError, match="backward: dumps hold no gradients"):
         ulpwatch.verify_model(dumps, x, reference, backward=True)
+
+
+def test_dumps_without_the_models_output():
+    reference, x = mlp(), torch.randn(8, WIDTH)
+    dumps = dumps_of(reference, x)
+    assert "incomplete" in warnings_of(assert_passes({"0": dumps["0"]}, x, reference))
+    assert ulpwatch.verify_model({"0": dumps["0"], "logits": x}, x, reference).status == "unchecked"
+    # Module 2 is right for its input, which nothing before it gives.
+    wrong = {"0": dumps["0"], "2.input": x, "2": reference[2](x)}
+    assert failures(ulpwatch.verify_model(wrong, x, reference)) == ["(model)"]

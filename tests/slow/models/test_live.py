@@ -1,6 +1,7 @@
 """`verify_model` on live ports."""
 
 import copy
+import gc
 import tracemalloc
 
 import pytest
@@ -23,6 +24,7 @@ from tests.slow.models.small import (
     warnings_of,
 )
 from ulpwatch import InputError
+from ulpwatch.execution.check import without_diagnosis
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
@@ -87,6 +89,7 @@ def test_only_the_module_whose_own_code_is_wrong_fails(module, forward, dtype, c
     assert f"The first wrong module is {module} " in report.summary()
 
 
+@without_diagnosis()
 def test_a_mask_may_use_any_large_value_but_not_other_places():
     reference = Transformer()
     port = ported(reference)
@@ -119,6 +122,7 @@ def test_a_hook_is_part_of_its_module():
         ulpwatch.assert_model(port, torch.randn(8, WIDTH), reference)
 
 
+@without_diagnosis()
 def test_a_cache_is_read_and_its_update_is_checked():
     reference, cache = Transformer(layers=2), Cache()
     with torch.no_grad():
@@ -152,7 +156,8 @@ class RunningTotal(nn.Module):
 
 def test_a_modules_state_is_an_input_and_an_output_and_is_left_as_it_was():
     reference, port, x = nn.Sequential(RunningTotal()), nn.Sequential(RunningTotal()), torch.randn(4, WIDTH)
-    before = port[0].total.clone()
+    assert first_finding(ulpwatch.verify_model(port, x, reference))["cause"] == "weights"
+    before = port[0].total.copy_(reference[0].total * 1.01).clone()
     assert_passes(port, x, reference)
     assert (port[0].calls, reference[0].calls, port[0].total.tolist()) == (0, 0, before.tolist())
     assert not any(module._forward_hooks or module._compiled_call_impl for module in (port[0], reference[0]))
@@ -165,6 +170,7 @@ def test_a_modules_state_is_an_input_and_an_output_and_is_left_as_it_was():
     assert failures(ulpwatch.verify_model(ported(port, **{"0": averaging}), x, reference)) == ["0"]
 
 
+@without_diagnosis()
 def test_a_module_that_is_called_twice_has_two_parts():
     reference, x = Residual().eval(), torch.randn(2, 3, 6, 6)
     assert list(assert_passes(reference, x).parts) == ["conv", "bn", "act", "act #2", "(model)"]
@@ -175,6 +181,7 @@ def test_a_module_that_is_called_twice_has_two_parts():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("fused", [["conv", "bn"], ["conv", "bn", "act"]])
+@without_diagnosis()
 def test_a_folded_batch_norm_is_judged_with_its_convolution(dtype, fused):
     class Unit(Residual):
         def forward(self, x):
@@ -190,6 +197,7 @@ def test_a_folded_batch_norm_is_judged_with_its_convolution(dtype, fused):
     assert ulpwatch.verify_model(fold(wrong), x, reference).first_failure in fused
 
 
+@without_diagnosis()
 def test_modules_that_the_port_lacks_are_judged_with_their_parent():
     def fused(activation):
         def forward(self, x):
@@ -204,6 +212,7 @@ def test_modules_that_the_port_lacks_are_judged_with_their_parent():
     assert failures(ulpwatch.verify_model(fused(lambda x: x), x, reference)) == ["(model)"]
 
 
+@without_diagnosis()
 def test_an_activation_that_does_nothing_is_no_fusion():
     reference = mlp()
     port = ported(reference)
@@ -228,15 +237,18 @@ class Renamed(nn.Module):
         return (self.inner(hidden),)
 
 
+@without_diagnosis()
 def test_names_pair_modules_and_their_children():
     reference, x = mlp(), torch.randn(8, WIDTH)
     port = Renamed(ported(reference, **{"1": lambda _, x: x.sigmoid()}))
+    assert ulpwatch.verify_model(port, x, reference).first_failure == "1"
+    reference, port = Renamed(reference), nn.Sequential(port.inner)
     assert ulpwatch.verify_model(port, x, reference).first_failure == "(model)"
-    assert ulpwatch.verify_model(port, x, reference, names={"inner": ""}).first_failure == "1"
+    assert ulpwatch.verify_model(port, x, reference, names={"0": "inner"}).first_failure == "inner.1"
     with pytest.raises(
-        InputError, match=r"names: the model has an unknown module 'iner'. Did you mean 'inner'"
+        InputError, match=r"names: the reference has an unknown module 'iner'. Did you mean 'inner'"
     ):
-        ulpwatch.verify_model(port, x, reference, names={"iner": ""})
+        ulpwatch.verify_model(port, x, reference, names={"0": "iner"})
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -295,6 +307,27 @@ def test_a_fault_that_hooks_would_hide_is_found():
     assert (failures(report), first_finding(report)["cause"]) == (["(model)"], "unobserved")
 
 
+def test_an_encoder_passes_with_padding():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(WIDTH, 2, WIDTH, batch_first=True), 1).eval()
+    padding = torch.arange(8) > torch.tensor([[4], [9]])
+    assert_passes(model, {"src": torch.randn(2, 8, WIDTH), "src_key_padding_mask": padding})
+
+
+def test_a_norm_may_stay_wide_and_a_product_may_narrow_its_input():
+    reference = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH))
+    reference[0].weight.data.normal_()
+    port = ported(reference, "bfloat16", **{"1": lambda self, x: nn.Linear.forward(self, x.bfloat16())})
+    port[0].float()
+    assert_passes(port, torch.randn(64, WIDTH), reference)
+
+
+def test_torchscript_is_judged_as_a_whole():
+    reference = mlp()
+    with pytest.warns(DeprecationWarning, match="torch.jit"):
+        port = torch.jit.script(reference)
+    assert list(assert_passes(port, torch.randn(8, WIDTH), reference).parts) == ["(model)"]
+
+
 def test_pytorchs_own_encoder_passes():
     reference = nn.TransformerEncoderLayer(WIDTH, 2, 2 * WIDTH, batch_first=True).eval()
     assert_passes(ported(reference, "bfloat16"), torch.randn(2, 8, WIDTH).bfloat16(), reference)
@@ -314,6 +347,7 @@ def test_dropout_gives_no_verdict():
     assert "eval()" in report.summary()
 
 
+@without_diagnosis()
 def test_a_compiled_port_is_checked_module_by_module():
     reference, x = mlp(), torch.randn(8, WIDTH).bfloat16()
     port = torch.compile(ported(reference, "bfloat16"), backend="eager", fullgraph=True)
@@ -328,10 +362,12 @@ def test_a_compiled_port_is_checked_module_by_module():
 def test_memory_does_not_grow_with_the_number_of_modules():
     def peak(layers):
         model, x = nn.Sequential(*(Roll() for _ in range(layers))), torch.randn(2**18)
+        gc.disable()
         tracemalloc.start()
         assert_passes(model, x)
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
+        gc.enable()
         return size
 
     class Roll(nn.Module):

@@ -1,0 +1,193 @@
+"""Judges each call's share of the backward pass, on the upstream gradients that it really got."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ulpwatch.kernel_calls import gradient_name, gradients, upstream_gradient
+from ulpwatch.models.blame import MOST_DIAGNOSED
+from ulpwatch.models.calls import Call, Slot
+from ulpwatch.models.recording import PortCall, Recording, Stored
+from ulpwatch.models.replay import Operand, Replay
+from ulpwatch.models.verdicts import Judge, Verdict, by_name, describe, given_to_replay, unchecked, weights_of
+from ulpwatch.models.weights import Weight
+from ulpwatch.tensors.convert import as_array
+from ulpwatch.tensors.dtypes import Array, widen
+from ulpwatch.tensors.rounding import round_to
+from ulpwatch.tracing.steps import UnmodelledError
+
+
+class _Piece(NamedTuple):
+    """Where a weight of the reference lies in a parameter of the port, which may join or transpose some."""
+
+    parameter: int
+    is_transposed: bool = False
+    axis: int = 0
+    start: int = 0
+
+    def cut(self, tensor: Any, shape: tuple[int, ...]) -> Any:
+        tensor = tensor.T if self.is_transposed else tensor
+        if not shape:
+            return tensor
+        return tensor[(slice(None),) * self.axis + (slice(self.start, self.start + shape[self.axis]),)]
+
+
+def backward_verdicts(root: Call, judge: Judge, recording: Recording) -> Iterator[Verdict]:
+    """In the order in which the calls' backward passes finish."""
+    boundaries = {call for call in root.finished() if _has_own_gradients(call)}
+    if root not in boundaries:
+        reason = "The port differentiates an input or an output that the reference does not have."
+        yield replace(unchecked(root, "the gradients", root.main_port.array, reason), backward=True)
+        return
+    budget = MOST_DIAGNOSED
+    for call in (x for x in _backwards(root) if x in boundaries):
+        verdict = _judged(call, boundaries, judge, recording, diagnoses=bool(budget))
+        if verdict:
+            budget -= bool(budget and verdict.report.failed)
+            yield replace(verdict, backward=True)
+
+
+def _backwards(call: Call) -> Iterator[Call]:
+    for child in reversed(call.children):
+        yield from _backwards(child)
+    yield call
+
+
+def _judged(
+    call: Call, boundaries: Collection[Call], judge: Judge, recording: Recording, diagnoses: bool
+) -> Verdict | None:
+    """None if the call's own code passes no gradient to anything."""
+    assert call.port
+    children = list(_nearest(call, boundaries))
+    seeds, found = _gradients_of(call, outputs=True), _gradients_of(call, outputs=False)
+    for child in children:
+        seeds |= _gradients_of(child, outputs=False)
+        found |= _gradients_of(child, outputs=True)
+    replay = Replay(call, judge.weights, judge.opened, boundaries=boundaries, wanted=seeds)
+    try:
+        probe = replay.probe()
+    except UnmodelledError as error:
+        return unchecked(call, "the gradients", call.main_port.array, str(error))
+    # Each gradient's name, with the operands whose gradients add up to it, and the port's.
+    groups: dict[str, list[Operand]] = {}
+    actuals: dict[str, Callable[[], Array]] = {}
+    for slot, gradient in found.items():
+        if gradient:
+            name = f"the gradient of {describe(slot, call)}"
+            groups[name], actuals[name] = [slot], gradient.array
+    terms: dict[int, list[Stored]] = {}
+    for port in _own_port_calls(call.port, {x.port for x in children}):
+        for parameter, term in port.weight_gradients.items():
+            terms.setdefault(parameter, []).append(term)
+    pieces = _pieces(weights_of(probe), [x for x in recording.parameters.values() if id(x) in terms])
+    for piece, tied in pieces.items():
+        name = f"the gradient of {tied[0].name}"
+        groups[name], actuals[name] = [*tied], partial(_total, terms.get(piece.parameter, []), piece, tied[0])
+    leaves = [x for group in groups.values() for x in group]
+    operands = by_name(dict.fromkeys([*probe.operands, *leaves]))
+    upstream = {gradient_name(describe(slot, call)): slot for slot in probe.results}
+
+    def function(tensors: dict[str, Any]) -> dict[str, Any]:
+        inputs = {name: tensors[name] for name, x in operands.items() if x in leaves}
+        # Copies, since autograd refuses to change a leaf in place.
+        results = replay.results(
+            given_to_replay(operands, tensors | {name: x.clone() for name, x in inputs.items()})
+        )
+        outputs = {name: results[slot] for name, slot in upstream.items() if slot in results}
+        each = gradients(outputs, {name: tensors[name] for name in outputs}, inputs)
+        of = {operands[name]: each[gradient_name(name)] for name in inputs}
+        return {name: sum((of[x] for x in rest), of[first]) for name, (first, *rest) in groups.items()}
+
+    verdict = None
+    if groups:
+        values = {name: _upstream(name, slot, seeds[slot]) for name, slot in upstream.items()}
+        verdict, _ = judge.judged(
+            call, function, operands, values, actuals, next(iter(groups)), diagnoses, leaves
+        )
+    covered = {x.parameter for x in pieces} | {
+        id(x.port) for x in judge.weights if x.differs and x.is_parameter and not x.has_other_class
+    }
+    others = [name for name, x in recording.parameters.items() if id(x) in terms.keys() - covered]
+    if others and not (verdict and verdict.report.failed):
+        reason = (
+            f"The reference has no weight with the values of {others[0]}, so its gradient cannot be checked."
+        )
+        return unchecked(call, f"the gradient of {others[0]}", call.main_port.array, reason)
+    return verdict
+
+
+def _pieces(weights: list[Weight], parameters: list[Tensor]) -> dict[_Piece, list[Weight]]:
+    """The weights whose gradients the port computes. Tied ones share a piece."""
+    pieces: dict[_Piece, list[Weight]] = {}
+    for weight in (x for x in weights if x.is_parameter):
+        if weight.port is not None and not weight.differs:
+            places = [_Piece(id(weight.port))] if weight.port.requires_grad else []
+        else:
+            places = [x for parameter in parameters for x in _places(weight, parameter)]
+        # A constant one, such as a bias of zeros, may fit several places.
+        if len(places) == 1:
+            pieces.setdefault(places[0], []).append(weight)
+    return pieces
+
+
+def _places(weight: Weight, parameter: Tensor) -> Iterator[_Piece]:
+    wanted = weight.own.detach().to(parameter)
+    for is_transposed in (False, True)[: 1 + (parameter.ndim == 2)] if parameter.ndim == wanted.ndim else ():
+        held = parameter.detach().T if is_transposed else parameter.detach()
+        axes = [axis for axis, size in enumerate(held.shape) if size != wanted.shape[axis]] or [0]
+        if len(axes) > 1 or not wanted.numel() or not wanted.ndim:
+            continue
+        firsts = held.movedim(axes[0], 0).reshape(held.shape[axes[0]], -1)[:, 0]
+        for start in (firsts == wanted.flatten()[0]).nonzero().flatten().tolist():
+            piece = _Piece(id(parameter), is_transposed, axes[0], start)
+            if piece.cut(parameter.detach(), wanted.shape).equal(wanted):
+                yield piece
+
+
+def _total(terms: list[Stored], piece: _Piece, weight: Weight) -> Array:
+    shape = tuple(weight.tensor.shape)
+    parts: list[Array] = [piece.cut(x.array(), shape) for x in terms]
+    if len(parts) == 1:
+        return parts[0]
+    dtype = parts[0].dtype if parts else as_array(weight.tensor).dtype
+    return round_to(sum(map(widen, parts), np.zeros(shape)), dtype)
+
+
+def _has_own_gradients(call: Call) -> bool:
+    """Whether the port's gradients enter and leave the call only through tensors that the reference has."""
+    port = call.port
+    if not (port and call.main_output and port.output_gradients):
+        return False
+    for recorded, slots in ((port.argument_gradients, call.inputs), (port.output_gradients, call.outputs)):
+        paired = {x.port_path for x in slots.values() if x.port}
+        if any(x and path not in paired and x.array().any() for path, x in recorded.items()):
+            return False
+    return True
+
+
+def _gradients_of(call: Call, outputs: bool) -> dict[Slot, Stored | None]:
+    assert call.port
+    recorded = call.port.output_gradients if outputs else call.port.argument_gradients
+    slots = call.outputs if outputs else call.inputs
+    return {x: recorded[x.port_path] for x in slots.values() if x.port and x.port_path in recorded}
+
+
+def _nearest(call: Call, boundaries: Collection[Call]) -> Iterator[Call]:
+    for child in call.children:
+        yield from [child] if child in boundaries else _nearest(child, boundaries)
+
+
+def _own_port_calls(port: PortCall, others: Collection[PortCall | None]) -> Iterator[PortCall]:
+    yield port
+    for child in port.children:
+        yield from () if child in others else _own_port_calls(child, others)
+
+
+def _upstream(name: str, slot: Slot, recorded: Stored | None) -> Array:
+    """Where the port passes no gradient on, a seeded one shows whether the reference would."""
+    assert slot.port
+    return recorded.array() if recorded else upstream_gradient(name, slot.shape, slot.port.dtype.name)
