@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, is_dataclass
 from enum import Enum
-from functools import cache, partial
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -82,7 +82,6 @@ def has_state(value: object) -> bool:
     return not is_opaque and (hasattr(value, "__dict__") or bool(_slots(type(value))))
 
 
-@cache
 def _slots(kind: type) -> list[str]:
     names = (x for base in reversed(kind.__mro__) for x in vars(base).get("__slots__", ()))
     return [x for x in names if inspect.ismemberdescriptor(getattr(kind, x, None))]
