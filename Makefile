@@ -54,7 +54,7 @@ backends: install
 
 # Implementations that we did not write, for the tests to compare with. They are large, so `make test` does without.
 oracles: install
-	$(BIN)/pip install --quiet $(TORCH) gfloat==0.5.2 mmasim==2.1.1 torchao==0.18.0
+	$(BIN)/pip install --quiet $(TORCH) gfloat==0.5.2 mmasim==2.1.1 onnx==1.24.0 torchao==0.18.0
 
 lock:
 	uv pip compile pyproject.toml --quiet --extra dev --extra postgres --extra redis --extra s3 --universal --python-version 3.11 --no-annotate \

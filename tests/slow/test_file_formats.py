@@ -1,14 +1,17 @@
-"""Files with random damage, and .gguf files, which need the gguf package."""
+"""Files with random damage, and the formats whose tests need gguf, PyTorch or ONNX."""
 
 import contextlib
+import math
 
 import numpy as np
 import pytest
 
 import ulpwatch
+from tests.conftest import oracle
 from tests.unit.tensors import test_file_formats as quick
 from tests.unit.tensors.samples import WRITERS, gguf, gguf_package
 from tests.unit.tensors.test_file_formats import MANY, VALUES
+from ulpwatch.tensors.dtypes import DTYPES
 from ulpwatch.tensors.file_formats import base
 from ulpwatch.tensors.identity import tensor_id
 
@@ -67,3 +70,70 @@ def test_a_mutated_npz_is_never_misread(write, kind):
         with contextlib.suppress(ulpwatch.InputError):
             loaded = ulpwatch.load(write(mutated, "x.npz"))
             assert {n: x.tolist() for n, x in loaded.items()} == {n: x.tolist() for n, x in tensors.items()}
+
+
+@pytest.mark.parametrize("is_archive", [True, False])
+def test_what_torch_saves_is_read(torch, tmp_path, is_archive):
+    x, path = torch.randn(3, 4).bfloat16(), tmp_path / "x.pt"
+    torch.save(x.T, path, _use_new_zipfile_serialization=is_archive)
+    assert ulpwatch.compare(ulpwatch.load(path), x.T, [{"rule": "exact"}]).to_dict()["dtype"] == "bfloat16"
+    saved = {"model": {"w": torch.nn.Parameter(x), "rows": [x[1]]}, "epoch": 3}
+    torch.save(saved, path, _use_new_zipfile_serialization=is_archive)
+    loaded = {name: values.tolist() for name, values in ulpwatch.load(path).items()}
+    assert loaded == {"model.w": x.tolist(), "model.rows.0": x[1].tolist()}
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(ulpwatch.InputError, match="truncated or damaged"):
+        ulpwatch.load(path)
+
+
+def test_a_pt_file_runs_no_code_and_takes_no_more_memory_than_the_limit(torch, tmp_path):
+    class Touching:
+        def __reduce__(self):
+            return open, (str(tmp_path / "touched"), "w")
+
+    nested = []
+    for _ in range(25):
+        nested = [nested, nested]
+    for saved, message in [
+        ({"x": torch.ones(2), "y": Touching()}, "never loaded, because that can run code"),
+        (torch.ones(1).expand(2**20, 2**20), "past the limit"),
+        (nested, "more than 100,000 values"),
+        ({"epoch": 3}, "holds no tensors"),
+    ]:
+        torch.save(saved, tmp_path / "x.pt")
+        with pytest.raises(ulpwatch.InputError, match=message):
+            ulpwatch.load(tmp_path / "x.pt")
+    assert not (tmp_path / "touched").exists()
+
+
+@pytest.mark.parametrize("shape", [(2, 6), (3,), (), (0, 2)])
+@pytest.mark.parametrize("is_raw", [True, False])
+def test_onnx_tensors_of_every_dtype(tmp_path, shape, is_raw):
+    onnx = oracle("onnx")
+    for name, dtype in DTYPES.items():
+        if "float6" in name and name != "float64":
+            continue
+        values = np.linspace(-300 if "e8m0" not in name else 0.5, 300, math.prod(shape)).reshape(shape)
+        values = values.astype(np.int64).astype(dtype) if "int" in name else values.astype(dtype)
+        tensor = onnx.numpy_helper.from_array(values, "x")
+        if not is_raw:
+            tensor = onnx.helper.make_tensor("x", tensor.data_type, shape, values.ravel())
+        onnx.save_tensor(tensor, tmp_path / "x.pb")
+        loaded, wanted = ulpwatch.load(tmp_path / "x.pb"), onnx.numpy_helper.to_array(tensor)
+        assert (loaded.dtype, str(loaded.tolist())) == (dtype, str(wanted.tolist()))
+
+
+def test_other_onnx_messages_are_refused(tmp_path):
+    onnx = oracle("onnx")
+    tensor = onnx.numpy_helper.from_array(np.ones(9, np.float32), "x")
+    whole, model = tensor.SerializeToString(), onnx.helper.make_model(onnx.GraphProto(), producer_name="a")
+    onnx.external_data_helper.set_external_data(tensor, "weights.bin")
+    for content, message in [
+        (whole[:-3], "truncated or damaged"),
+        (model.SerializeToString(), "not an ONNX tensor"),
+        (tensor.SerializeToString(), "in another file"),
+        (onnx.numpy_helper.from_array(np.array(["a"], object)).SerializeToString(), "data type 8"),
+    ]:
+        (tmp_path / "x.pb").write_bytes(content)
+        with pytest.raises(ulpwatch.InputError, match=message):
+            ulpwatch.load(tmp_path / "x.pb")

@@ -22,6 +22,7 @@ from ulpwatch.report.model import join_names
 from ulpwatch.tensors.convert import as_array
 from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Shape, is_integer, widen
 from ulpwatch.tensors.file_formats.base import StatedType
+from ulpwatch.tensors.file_formats.hex import HEX_SUFFIXES
 from ulpwatch.tensors.files import label_errors, open_file
 from ulpwatch.tensors.rounding import round_to
 
@@ -39,6 +40,7 @@ _SUFFIXES = (
     ".pt",
     ".pth",
     ".pb",
+    *HEX_SUFFIXES,
 )
 # Fewer values might all fit 16 bits by chance.
 _FEWEST_TO_INFER_DTYPE = 32
@@ -123,7 +125,7 @@ def read_dumps(
 
 
 def _readers(source: object, dtype: DType) -> Iterator[tuple[str, Reader]]:
-    """Each dump by its name. A file is read only when it is needed. Raw bytes are taken to be `dtype`."""
+    """Each dump by its name. A file is read only when it is needed. Raw bytes and hex hold `dtype`."""
     if isinstance(source, Mapping):
         for name, value in source.items():
             if not isinstance(name, str):
@@ -136,20 +138,19 @@ def _readers(source: object, dtype: DType) -> Iterator[tuple[str, Reader]]:
     for each in files:
         with label_errors(str(each)):
             count = each.stat().st_size // dtype.itemsize
-        is_raw = each.suffix.lower() in (".bin", ".raw")
+        suffix = each.suffix.lower()
+        shape = (count,) if suffix in (".bin", ".raw") else None
         file = open_file(
-            each, StatedType.parse(*((dtype.name, [count]) if is_raw else (None, None))), str(each)
+            each, StatedType(dtype if shape or suffix in HEX_SUFFIXES else None, shape), str(each)
         )
         # In a folder, a file of one tensor is named for its module, whatever it calls the tensor.
-        is_named = file.has_names and (
-            each is path or len(file.entries) > 1 or each.suffix.lower() == ".gguf"
-        )
+        is_named = file.has_names and (each is path or len(file.entries) > 1 or suffix == ".gguf")
         for name in file.entries:
             yield (name if is_named else each.stem), (file.pick(name) if file.has_names else file).read
 
 
 def _is_dump(path: Path) -> bool:
-    """A folder may also hold notes and settings. A pickle is not passed over, but refused."""
+    """A folder may also hold notes and settings."""
     return path.is_file() and path.suffix.lower() in _SUFFIXES and not path.name.startswith(".")
 
 

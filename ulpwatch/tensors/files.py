@@ -1,4 +1,4 @@
-"""Reading and writing tensor files. The format is detected from the content, and nothing is unpickled."""
+"""Reading and writing tensor files. The format is detected from the content, and no file's code is run."""
 
 import io
 import json
@@ -19,14 +19,17 @@ from ulpwatch.limits import MAX_UNPACKED_BYTES
 from ulpwatch.tensors.dtypes import Array, Shape, bits_of, is_numpy_dtype
 from ulpwatch.tensors.file_formats.base import StatedType, TensorEntry, check_unpacked, raw_entry
 from ulpwatch.tensors.file_formats.gguf import GGUF_MAGIC, gguf_entries
+from ulpwatch.tensors.file_formats.hex import HEX_SUFFIXES, STARTS_AS_HEX, read_hex
 from ulpwatch.tensors.file_formats.npy import NPY_MAGIC, PICKLE_ADVICE, ZIP_MAGIC, npz_entries, read_npy
+from ulpwatch.tensors.file_formats.onnx import onnx_entry
+from ulpwatch.tensors.file_formats.pytorch import LEGACY_TORCH_MAGIC, is_torch_archive, torch_entries
 from ulpwatch.tensors.file_formats.safetensors import SAFETENSORS_DTYPES, is_safetensors, safetensors_entries
 from ulpwatch.tensors.file_formats.text import Table, check_text_size, read_table, text_shape, text_values
 from ulpwatch.tensors.identity import canonical_bytes
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tensors.packing import pack, packed_size
 
-Format = Literal["npy", "npz", "safetensors", "gguf", "text", "raw"]
+Format = Literal["npy", "npz", "safetensors", "gguf", "pt", "onnx", "hex", "text", "raw"]
 
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 _PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle")
@@ -43,13 +46,13 @@ def load(
     """Reads a tensor file as a read-only array, or one with several tensors as a dict of them by name.
 
     Args:
-        path: A .npy, .npz, .safetensors, .gguf, text or raw file.
+        path: A .npy, .npz, .safetensors, .gguf, .pt, .pb, hex, text or raw file.
         dtype: The dtype's name, for a file that does not record it. A file's own dtype wins.
         shape: The shape, for a file that does not record it. Raw bytes need both this and `dtype`.
         name: The one tensor to read from a file that names its tensors.
 
     Raises:
-        InputError: The file is unreadable, damaged, a pickle, or past a size limit.
+        InputError: The file is unreadable, damaged, a pickle of objects, or past a size limit.
     """
     file = open_file(Path(path), StatedType.parse(dtype, shape), label=str(path)).pick(name)
     return file.read() if len(file.entries) == 1 else file.read_all()
@@ -69,7 +72,7 @@ class TensorFile:
 
     @property
     def has_names(self) -> bool:
-        return self.format in ("npz", "safetensors", "gguf")
+        return self.format in ("npz", "safetensors", "gguf") or "" not in self.entries
 
     def pick(self, name: str | None) -> "TensorFile":
         """The file as if it held only that tensor."""
@@ -101,14 +104,21 @@ class TensorFile:
         return tensors
 
 
-def open_file(path: Path, stated: StatedType, label: str, known: Format | None = None) -> TensorFile:
-    """Lists a file's tensors. The file is mapped once, however many it holds. `known` skips detection."""
+def open_file(
+    path: Path, stated: StatedType, label: str, known: Format | None = None, is_upload: bool = False
+) -> TensorFile:
+    """Lists a file's tensors. The file is mapped once, however many it holds. `known` skips detection.
+
+    A server unpickles no upload, even with restrictions, since it runs outside the sandbox.
+    """
     with label_errors(label):
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise InputError("this is not a regular file")
         content = np.asarray(np.memmap(path, np.uint8, "r")) if status.st_size else np.empty(0, np.uint8)
         kind = known or _detect_format(path, content, stated)
+        if kind == "pt" and is_upload:
+            raise InputError(PICKLE_ADVICE)
         if kind == "text":
             table = read_table(path)
             entry = TensorEntry(
@@ -187,6 +197,12 @@ def _detect_format(path: Path, content: Array, stated: StatedType) -> Format:
         return "npy"
     if is_safetensors(head):
         return "safetensors"
+    if is_torch_archive(head) or head.startswith(LEGACY_TORCH_MAGIC):
+        return "pt"
+    if suffix == ".pb":
+        return "onnx"
+    if suffix in HEX_SUFFIXES or (STARTS_AS_HEX.match(head) and not _BINARY.search(head)):
+        return "hex"
     is_text = bool(head) and not _BINARY.search(head)
     has_digits = is_text and re.search(rb"\d|nan|inf", head, re.IGNORECASE)
     may_be_text = has_digits and suffix not in (".bin", ".raw")
@@ -225,6 +241,12 @@ def _list_entries(kind: Format, path: Path, content: Array, stated: StatedType) 
         return safetensors_entries(path, content)
     if kind == "gguf":
         return gguf_entries(path)
+    if kind == "pt":
+        return torch_entries(path, is_torch_archive(content[:4096].tobytes()))
+    if kind == "onnx":
+        return {"": onnx_entry(content)}
+    if kind == "hex":
+        return {"": TensorEntry(lambda: read_hex(path, stated))}
     if kind == "npy":
         return {"": TensorEntry(lambda: read_npy(content, stated.dtype))}
     if (described := stated.type) is None:
@@ -238,7 +260,7 @@ def _why_unreadable(head: bytes) -> str:
     if head in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
         return f"{PICKLE_ADVICE}. If it is raw bytes, give both dtype and shape"
     return (
-        "this is not a .npy, .npz, .safetensors, .gguf or UTF-8 text file; "
+        "this is not a .npy, .npz, .safetensors, .gguf, .pt or UTF-8 text file; "
         "if it is raw bytes, give both dtype and shape"
     )
 

@@ -110,7 +110,7 @@ def _open_upload(upload: UploadFile | None, path: Path, stated: StatedType) -> T
     path = path.with_suffix(suffix[0] if suffix else "")
     with path.open("wb") as copy:
         shutil.copyfileobj(upload.file, copy)
-    return open_file(path, stated, _as_label(upload.filename))
+    return open_file(path, stated, _as_label(upload.filename), is_upload=True)
 
 
 def _form_page(

@@ -65,7 +65,8 @@ async def upload_tensor(
     shape: Annotated[str | None, Query(description="For raw bytes or text, such as `3,4`.")] = None,
     name: Annotated[str | None, Query(description="Keep only the tensor of this name.")] = None,
     known: Annotated[
-        Literal["text", "raw"] | None, Query(alias="format", description="By default the content decides.")
+        Literal["text", "raw", "hex", "onnx"] | None,
+        Query(alias="format", description="By default the content decides."),
     ] = None,
 ) -> TensorOut | TensorsOut:
     """The body is one file: .npy, .npz, .safetensors, .gguf, text or raw bytes."""
@@ -77,7 +78,9 @@ async def upload_tensor(
         async for chunk in request.stream():
             await run_in_threadpool(spool.write, chunk)
         spool.flush()
-        file = await run_in_threadpool(open_file, Path(f"/dev/fd/{spool.fileno()}"), stated, "", known)
+        file = await run_in_threadpool(
+            open_file, Path(f"/dev/fd/{spool.fileno()}"), stated, "", known, is_upload=True
+        )
         stored = await run_in_threadpool(_store_upload, service, project, file.pick(name))
     listed = [
         {"name": key, "id": identifier, "dtype": tensor.dtype.name, "shape": tensor.shape}

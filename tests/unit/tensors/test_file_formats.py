@@ -92,7 +92,7 @@ def test_pickles_are_refused_with_advice(write):
         archive.writestr("archive/data.pkl", b"")  # as torch.save writes it
     for path in (write(buffer.getvalue()), write(b"(lp0\nI1\na.", "old.PKL")):
         with pytest.raises(ulpwatch.InputError, match=r"never loaded.*save_file"):
-            ulpwatch.load(path)
+            open_file(path, StatedType(), "", is_upload=True)
     with pytest.raises(ulpwatch.InputError, match="pickled"):
         ulpwatch.load(write(npz(x=np.array([{}], object))))
 
@@ -121,3 +121,49 @@ def test_a_truncated_file_is_refused(write, name):
     for length in range(len(content)):
         with pytest.raises(ulpwatch.InputError):
             ulpwatch.load(write(content[:length], name), dtype="float32", shape=(1, 8))
+
+
+def test_a_npy_header_from_python_2(write):
+    content = npy(VALUES).replace(b"(3, 32), }  ", b"(3L, 32L), }")
+    assert b"32L" in content
+    np.testing.assert_array_equal(ulpwatch.load(write(content)), VALUES)
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "dtype", "values"),
+    [
+        ("40400000\n41200000\n", "x.hex", "float32", [3, 10]),
+        (
+            "\ufeff// a\r\n@10\r\n4040_0000 /* b\n */ 0\r\n@12 BF800000\r\n\r\n",
+            "x.MEM",
+            "float32",
+            [3, 0, -1],
+        ),
+        ("# title\n0x3F80, 0x4000,\n0xc000, 0x0,\n", "x.txt", "bfloat16", [[1, 2], [-2, 0]]),
+        ("ff 1 80", "x.hex", "int8", [-1, 1, -128]),
+        ("a 1ff", "x.hex", "int32", [10, 511]),
+        ("2 f", "x.hex", "float4_e2m1fn", [1, -6]),
+    ],
+)
+def test_a_hex_dump_holds_bits(write, text, name, dtype, values):
+    assert ulpwatch.load(write(text.encode(), name), dtype=dtype).tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("40400000", {"dtype": None}, "give their dtype"),
+        ("40400000\nxxxxxxxx", {}, "line 2: 'xxxxxxxx' has unknown bits"),
+        ("0\n@4 0", {}, "line 2: the address @4 skips"),
+        ("4040000040400000", {}, "more than the 8 digits of float32"),
+        ("00 00 40 40", {}, "its words have 2 digits, but float32 has 8"),
+        ("01 00 00 00", {"dtype": "int32"}, "its words have 2 digits"),
+        (":0400000000004040", {}, "Intel HEX"),
+        ("1.5", {}, "line 1: '1.5' is not a word of hex digits"),
+        ("// nothing", {}, "holds no words"),
+        ("40400000", {"shape": [2]}, "1 words, which are not the shape"),
+    ],
+)
+def test_a_hex_dump_that_might_be_misread_is_refused(write, text, options, message):
+    with pytest.raises(ulpwatch.InputError, match=message):
+        ulpwatch.load(write(text.encode(), "x.hex"), **{"dtype": "float32", **options})

@@ -73,7 +73,7 @@ def test_a_dump_as_people_save_it(load, content):
         ("1,5\n2,05\n", {}, "line 2: '05' has a leading zero"),
         ("0,5\n-0,25\n", {}, "line 2: '-0,25' looks like a decimal comma"),
         ("bf800000\n40000000\n", {}, "line 1: 'bf800000' looks like a bit pattern"),
-        ("0x3c00 0x4000\n", {}, "line 1"),
+        ("0x3c00 0x4000\n", {}, "give their dtype"),
         ("40000000\n3e800000\n", {}, "line 2: '3e800000' is beyond the range"),
         ("0,0.5\n1,0.25\n2,0.75\n", {}, "line 1: .*like an index"),
         ("0,1,2\n0.5,0.25,0.75\n", {}, "line 1: .*like a header"),

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 def compare(
     actual: Annotated[
-        Path, typer.Argument(help="The kernel's output: .npy, .npz, .safetensors, .gguf, text or raw bytes.")
+        Path,
+        typer.Argument(
+            help="The kernel's output: .npy, .npz, .safetensors, .gguf, .pt, .pb, hex, text or raw."
+        ),
     ],
     expected: Annotated[Path, typer.Argument(help="The reference, which may be of a wider dtype.")],
     check: Annotated[

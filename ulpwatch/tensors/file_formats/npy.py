@@ -1,6 +1,7 @@
 """NumPy's .npy, and .npz, which is a zip archive of .npy files."""
 
 import ast
+import re
 import struct
 import zipfile
 import zlib
@@ -48,7 +49,9 @@ def read_npy(content: Array, given: DType | None) -> Array:
     start = 10 if head[6:7] == b"\x01" else 12
     length = int.from_bytes(head[8:start], "little")
     try:
-        header = ast.literal_eval(content[start : start + min(length, _MAX_HEADER)].tobytes().decode())
+        text = content[start : start + min(length, _MAX_HEADER)].tobytes().decode()
+        # Python 2 wrote some sizes as long integers, such as 2L.
+        header = ast.literal_eval(re.sub(r"(?<=\d)L\b", "", text))
         shape = tuple(int(size) for size in header["shape"])
         order: Literal["C", "F"] = "F" if header["fortran_order"] else "C"
         descr = header["descr"]

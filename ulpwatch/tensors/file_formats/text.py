@@ -283,7 +283,7 @@ def _why_no_number(word: str) -> str:
     if re.fullmatch(r"[-+]?[\d.]+,[\d,.]+(e[-+]?\d+)?", word, re.IGNORECASE):
         return f"{word!r:.40} has a comma in it; write a decimal point, and one kind of separator"
     if re.fullmatch(r"0x[\da-f]+|([\da-f]{4})+", word, re.IGNORECASE):
-        return f"{word!r:.40} looks like a bit pattern; write decimal numbers, or save the raw bytes"
+        return f"{word!r:.40} looks like a bit pattern; if all are, name the file .hex and give its dtype"
     return f"{word!r:.40} is not a number"
 
 
