@@ -153,7 +153,7 @@ def _current_job(checkout: Checkout) -> Job | None:
     if _variable("GITLAB_CI"):
         return _gitlab()
     if _variable("BUILDKITE"):
-        return _buildkite()
+        return _buildkite(checkout)
     if _variable("JENKINS_URL") and (_variable("BUILD_NUMBER") or _variable("GIT_COMMIT")):
         return _jenkins(checkout)
     return None
@@ -229,9 +229,9 @@ def _gitlab() -> Job:
     )
 
 
-def _buildkite() -> Job:
+def _buildkite(checkout: Checkout) -> Job:
     branch = _variable("BUILDKITE_BRANCH")
-    return Job(
+    job = Job(
         commit=_sha(_variable("BUILDKITE_COMMIT")),
         branch=None if branch == _variable("BUILDKITE_TAG") else branch,
         pull_request=_variable("BUILDKITE_PULL_REQUEST"),
@@ -240,6 +240,19 @@ def _buildkite() -> Job:
         url=_variable("BUILDKITE_BUILD_URL"),
         workspace=_variable("BUILDKITE_BUILD_CHECKOUT_PATH"),
     )
+    if not (job.pull_request and _variable("BUILDKITE_PULL_REQUEST_USING_MERGE_REFSPEC")):
+        return job
+    # BUILDKITE_COMMIT is then GitHub's trial merge, whose second parent is the head.
+    merge, head = checkout.commit(job.commit or "HEAD"), _sha(_variable("BUILDKITE_PULL_REQUEST_HEAD_COMMIT"))
+    if merge and merge.parents[1:] and head in (None, merge.parents[1]) and not _is_head(merge, checkout):
+        return replace(job, commit=merge.parents[1], trial_merge=merge.sha)
+    return replace(job, commit=head, trial_merge=job.commit) if head and head != job.commit else job
+
+
+def _is_head(commit: Commit, checkout: Checkout) -> bool:
+    """Whether the checkout is a merge of this commit, which then is the pull request's own."""
+    checked_out = checkout.commit("HEAD")
+    return bool(checked_out and commit.sha in checked_out.parents)
 
 
 def _jenkins(checkout: Checkout) -> Job:

@@ -80,7 +80,13 @@ def _ggml_runs(text: str, given: Json, detect: Detect) -> list[Json]:
     runs = []
     for (commit, device), cases in groups.items():
         labels = {"project": "ggml", "device": device, **({"commit": commit} if commit else {}), **given}
-        labels |= detect(labels.get("commit"), labels.get("branch"))
+        if commit and commit.endswith("-dirty") and "commit" not in given:
+            # Built with uncommitted changes: an experiment, which stays out of the history.
+            base = detect(labels.pop("commit").removesuffix("-dirty"), None)
+            labels |= {key: base[key] for key in ("parents", "default_branch") if key in base}
+            labels["builds_on"] = base.get("commit", commit.removesuffix("-dirty"))
+        else:
+            labels |= detect(labels.get("commit"), labels.get("branch"))
         runs += split_into_runs(labels, cases, digest([labels, cases, times]))
     return runs
 

@@ -264,6 +264,18 @@ def test_buildkite(origin, clone, variables, tmp_path):
     assert place(folder)[1] is None
 
 
+@pytest.mark.parametrize("named", ["the merge", "HEAD", "the head"])
+def test_buildkites_test_merge_is_filed_under_the_head(origin, clone, variables, named):
+    folder = clone("feature")
+    git(folder, "fetch", "origin", "main")
+    git(folder, "checkout", "--detach", origin.c)
+    git(folder, "merge", "--no-ff", origin.e)
+    commit = {"the merge": git(folder, "rev-parse", "HEAD"), "HEAD": "HEAD", "the head": origin.e}[named]
+    variables(**BUILDKITE, BUILDKITE_COMMIT=commit, BUILDKITE_BRANCH="feature")
+    variables(BUILDKITE_PULL_REQUEST=8, BUILDKITE_PULL_REQUEST_USING_MERGE_REFSPEC="true")
+    assert (*place(folder)[:3], detect(folder)["builds_on"]) == (origin.e, "feature", "8", origin.c)
+
+
 def test_details_that_the_server_would_refuse_are_left_out(origin, variables, tmp_path):
     variables(
         **BUILDKITE, BUILDKITE_COMMIT=origin.e, BUILDKITE_BRANCH="x" * 5000, BUILDKITE_BUILD_URL="job 4"

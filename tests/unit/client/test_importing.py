@@ -51,3 +51,12 @@ def test_the_same_output_has_the_same_key_and_a_later_one_another(tmp_path):
 def test_a_bad_file_is_named(tmp_path, text, complaint):
     with pytest.raises(InputError, match=f"results: .*{complaint}"):
         read(tmp_path, text, device="gpu")
+
+
+def test_a_dirty_commit_is_an_experiment(tmp_path):
+    text = as_sql(case()).replace("3dbca8f4f", "3dbca8f4f-dirty")
+    (tmp_path / "results").write_text(text)
+    (run,) = read_runs(tmp_path / "results", {}, lambda commit, _: {"commit": f"{commit}0", "branch": "main"})
+    assert (run.keys() & {"commit", "branch"}, run["builds_on"]) == (set(), "3dbca8f4f0")
+    (run,) = read_runs(tmp_path / "results", {"commit": "abc"}, lambda commit, _: {"commit": commit})
+    assert run["commit"] == "abc"
