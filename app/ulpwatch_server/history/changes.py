@@ -18,6 +18,7 @@ from ulpwatch_server.history.samples import (
     could_drift,
     drift_of,
     grouped,
+    last_pass,
     read_samples,
     status_of,
     what_changed,
@@ -158,8 +159,12 @@ def _lists(
     session: Session, own: Mapping[int, Sample], same_code: Sequence[Sample], before: _Before
 ) -> dict[str, list[Change]]:
     reruns = grouped(same_code, "series_id")
-    drifts = {key: drift for key, past in before.pasts.items() if (drift := drift_of(past, own[key]))}
-    drifts |= model_drifts(session, ((past[-1], own[key]) for key, past in before.pasts.items()))
+    of_layers = model_drifts(session, ((last_pass(past), own[key]) for key, past in before.pasts.items()))
+    drifts = {
+        key: drift
+        for key, past in before.pasts.items()
+        if (drift := of_layers.get(own[key].id) or drift_of(past, own[key]))
+    }
     worse = worsened(session, before.old_failures)
     reasons_new = {own[key].id: _DOUBT_MESSAGES[doubt] for key, doubt in before.doubts.items()}
     reasons_new |= {result_id: _describe_far_worse(how) for (_, result_id), how in worse.items()}

@@ -19,6 +19,8 @@ _SPREADS = 5.0
 _RECENT = 5
 # The spread of the log of an error that has no history to show its own.
 _ASSUMED_SPREAD = 0.35
+# The same for a single element. More elements average it out.
+_ELEMENT_SPREAD = 0.7
 # The median distance between two draws of a standard normal.
 _MEDIAN_STEP = 0.954
 # After this many exact elements, any error is a drift.
@@ -76,6 +78,11 @@ def find_drift(earlier: Sequence[Observation], current: Observation) -> Drift | 
     return max(found, key=lambda drift: (drift.factor, drift.statistic == "max_abs"), default=None)
 
 
+def is_beyond_chance(drift: Drift, elements: int) -> bool:
+    """Whether rounding other inputs is unlikely to raise the error of so few elements so far."""
+    return math.log(drift.factor) >= _SPREADS * _ELEMENT_SPREAD / math.sqrt(elements)
+
+
 def _same_inputs(first: Observation, second: Observation) -> bool:
     return first.inputs_digest is not None and first.inputs_digest == second.inputs_digest
 
@@ -117,4 +124,4 @@ def _spread(logs: Sequence[float], elements: int) -> float:
     measured = median(steps) / _MEDIAN_STEP if steps else 0.0
     pooled = (len(steps) * measured + 2 * _ASSUMED_SPREAD) / (len(steps) + 2)
     # The error of a few elements is noisy, however calm a short history looks.
-    return max(pooled, 0.7 / math.sqrt(elements))
+    return max(pooled, _ELEMENT_SPREAD / math.sqrt(elements))

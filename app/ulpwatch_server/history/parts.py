@@ -97,22 +97,22 @@ def drifted_layers(session: Session, before_id: int, after_id: int) -> dict[str,
     return {name: drift for name, x in pairs.items() if (drift := drift_of([x[before_id]], x[after_id]))}
 
 
-def model_drifts(session: Session, pairs: Iterable[tuple[Sample, Sample]]) -> dict[int, Drift]:
-    """By series, the largest drift of a layer from one passing result to the next.
+def model_drifts(session: Session, pairs: Iterable[tuple[Sample | None, Sample]]) -> dict[int, Drift]:
+    """By result, the largest drift of a layer. Each pair has the last pass, if any, and then the result.
 
     A model's own figures are those of one part, and the rounding of all the others hides one layer's drift.
     """
     changed = {
         after.id: before
         for before, after in pairs
-        if before.status == after.status == "passed" and not same_output(before, after)
+        if before and after.status == "passed" and not same_output(before, after)
     }
     models = select(Part.result_id).where(in_ids(Part.result_id, changed), Part.own_error.is_not(None))
     found = {}
     for after_id in session.scalars(models.distinct()).all() if changed else ():
         if drifts := drifted_layers(session, changed[after_id].id, after_id):
             name = max(drifts, key=lambda name: (drifts[name].factor, name))
-            found[changed[after_id].series_id] = drifts[name]._replace(statistic=f"own_error of {name}")
+            found[after_id] = drifts[name]._replace(statistic=f"own_error of {name}")
     return found
 
 

@@ -22,7 +22,7 @@ from ulpwatch.execution.result import run_status
 from ulpwatch_server.commits.lineage import has_result
 from ulpwatch_server.db.engine import in_ids
 from ulpwatch_server.db.tables import NO_VERDICT, Result, Run
-from ulpwatch_server.history.drift import WINDOW, Drift, Observation, find_drift, may_drift
+from ulpwatch_server.history.drift import WINDOW, Drift, Observation, find_drift, is_beyond_chance, may_drift
 
 BROKEN = or_(Result.status == "failed", and_(Result.status == "error", Result.error_kind != "infrastructure"))
 JUDGED = or_(Result.status == "passed", BROKEN)
@@ -214,4 +214,9 @@ def drift_of(earlier: Sequence[Sample], current: Sample) -> Drift | None:
         return None
     passing = [sample for sample in earlier[-WINDOW:] if sample.status == "passed"] or [previous]
     drift = find_drift([sample.observation for sample in passing], current.observation)
-    return drift._replace(statistic="own_error") if drift and current.own_error is not None else drift
+    if drift is None or current.own_error is None:
+        return drift
+    # The model's inputs may be the same, but a layer's own change with any layer before it.
+    return (
+        drift._replace(statistic="own_error") if is_beyond_chance(drift, current.element_count or 1) else None
+    )

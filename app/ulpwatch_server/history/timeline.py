@@ -14,7 +14,7 @@ from ulpwatch_server.db.engine import in_ids
 from ulpwatch_server.db.tables import Acknowledgement, Commit, Part, Project, Result, Run, Series
 from ulpwatch_server.history.acknowledgements import acknowledgements_for
 from ulpwatch_server.history.drift import WINDOW, Drift
-from ulpwatch_server.history.parts import Followed, stats_of
+from ulpwatch_server.history.parts import Followed, model_drifts, stats_of
 from ulpwatch_server.history.samples import (
     SETTLED,
     Sample,
@@ -22,6 +22,7 @@ from ulpwatch_server.history.samples import (
     contradiction,
     drift_of,
     grouped,
+    last_pass,
     representative,
     what_changed,
 )
@@ -118,15 +119,18 @@ def _steps(session: Session, followed: Followed, lineage: Lineage, page: Sequenc
     detail = _details(session, samples[: len(page)], followed.part)
     oldest_first = list(zip(reversed(commits), reversed(samples), strict=True))
     earlier = [sample for _, sample in oldest_first[: -len(page)]]
-    steps = []
+    steps, since_last_pass = [], []
     for commit, sample in oldest_first[-len(page) :]:
         branch, stats = detail[sample.id]
         changed = what_changed(earlier[-1] if earlier else None, sample)
         steps.append(
             Step(commit, branch, sample, stats, reruns[commit.id], changed, drift_of(earlier, sample))
         )
+        since_last_pass.append((last_pass(earlier), sample))
         if sample.settled:
             earlier.append(sample)
+    of_layers = {} if followed.part else model_drifts(session, since_last_pass)
+    steps = [replace(step, drift=of_layers.get(step.sample.id, step.drift)) for step in steps]
     # An acknowledgement is of a whole result, and need not be about this part.
     notable = [step.sample for step in steps if step.sample.broken or step.drift]
     records = {} if followed.part else acknowledgements_for(session, notable)

@@ -10,16 +10,18 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, ColumnElement, Select, and_, case, cast, func, or_, select
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, aliased
 
-from ulpwatch_server.db.tables import Commit, Result
+from ulpwatch_server.db.tables import Commit, Part, Result
 from ulpwatch_server.history.acknowledgements import acknowledgements_for
 from ulpwatch_server.history.drift import WINDOW
+from ulpwatch_server.history.parts import model_drifts
 from ulpwatch_server.history.samples import (
     SETTLED,
     Sample,
     drift_of,
     grouped,
+    last_pass,
     read_samples,
     representative,
     what_changed,
@@ -76,6 +78,8 @@ class _ChangedSeries(NamedTuple):
     most_rmse: float | None
     error_changed: bool | None
     failure_changed: bool | None
+    # A layer may drift while the model's own figures stay as they were.
+    is_model: bool
 
     @property
     def rise(self) -> float:
@@ -101,7 +105,7 @@ def recent_changes_of(session: Session, recent: RecentRevisions) -> RecentChange
     found = [
         each
         for series_id, results in grouped(samples, "series_id").items()
-        for each in _changes(recent, results, series_id in suspects)
+        for each in _changes(session, recent, results, series_id in suspects)
     ]
     records = acknowledgements_for(
         session, [sample for _, sample, change in found if sample.broken or change.drift]
@@ -128,28 +132,29 @@ def recent_changes_of(session: Session, recent: RecentRevisions) -> RecentChange
 
 
 def _changes(
-    recent: RecentRevisions, results: Sequence[Sample], may_drift: bool
+    session: Session, recent: RecentRevisions, results: Sequence[Sample], may_drift: bool
 ) -> Iterator[tuple[str, Sample, Change]]:
     """Yields one series' changes, by the same rules as a run's."""
     by_age = defaultdict(list)
     for result in results:
         by_age[recent.age_of_run[result.run_id]].append(result)
-    past: list[Sample] = []
-    earlier_reruns: list[Sample] = []
-    for age, reruns in sorted(by_age.items(), reverse=True):
-        sample, before = representative(reruns), past[-1] if past else None
-        if age < RECENT_REVISIONS:
-            changed, drift = what_changed(before, sample), drift_of(past, sample) if may_drift else None
-            change = Change(sample.name, sample.device, sample, before, changed, None)
-            for kind in lists_of(past, sample, drift):
-                if kind == "drifted":
-                    yield kind, sample, replace(change, drift=drift)
-                elif kind in _KINDS and not (
-                    kind == "fixed" and passed_by_chance(change, reruns, earlier_reruns)
-                ):
-                    yield kind, sample, change
-        past.append(sample)
-        earlier_reruns = reruns
+    ages = sorted(by_age, reverse=True)
+    samples = [representative(by_age[age]) for age in ages]
+    reported = [number for number, age in enumerate(ages) if age < RECENT_REVISIONS]
+    pairs = ((last_pass(samples[:number]), samples[number]) for number in reported)
+    of_layers = model_drifts(session, pairs) if may_drift else {}
+    for number in reported:
+        past, sample, reruns = samples[:number], samples[number], by_age[ages[number]]
+        before, earlier_reruns = (past[-1], by_age[ages[number - 1]]) if past else (None, [])
+        drift = of_layers.get(sample.id) or drift_of(past, sample) if may_drift else None
+        change = Change(sample.name, sample.device, sample, before, what_changed(before, sample), None)
+        for kind in lists_of(past, sample, drift):
+            if kind == "drifted":
+                yield kind, sample, replace(change, drift=drift)
+            elif kind in _KINDS and not (
+                kind == "fixed" and passed_by_chance(change, reruns, earlier_reruns)
+            ):
+                yield kind, sample, change
 
 
 def _display_order(change: Change) -> tuple[bool, float, int]:
@@ -189,7 +194,9 @@ def _samples_of_changed_series(
             older[age].update(series)
     window = recent.index_entries_of(older, all_to=RECENT_REVISIONS)
     changed_series = [_ChangedSeries(*row) for row in session.execute(_changed_series_query(recent, window))]
-    risen = sorted((each for each in changed_series if each.error_changed), key=lambda each: -each.rise)
+    risen = sorted(
+        (each for each in changed_series if each.error_changed or each.is_model), key=lambda each: -each.rise
+    )
     suspects = {each.series_id for each in risen[:MAX_DRIFT_SUSPECTS]}
     wanted = defaultdict(set)
     for each in changed_series:
@@ -220,7 +227,17 @@ def _changed_series_query(recent: RecentRevisions, window: ColumnElement[bool]) 
     new_and_broken = and_(
         func.coalesce(each.failed, each.error).is_not(None), each.settled < 1 << RECENT_REVISIONS
     )
-    return select(*each).where(or_(mixed, new_and_broken, each.error_changed, each.failure_changed))
+    is_model = _is_model(each.series)
+    changed = or_(mixed, new_and_broken, each.error_changed, each.failure_changed, is_model)
+    return select(*each, is_model).where(changed)
+
+
+def _is_model(series_id: ColumnElement[int]) -> ColumnElement[bool]:
+    """Whether the series' latest pass has layers."""
+    result = aliased(Result)
+    passes = select(result.id).where(result.series_id == series_id, result.status == "passed")
+    latest = passes.order_by(result.run_id.desc()).limit(1).correlate_except(result).scalar_subquery()
+    return select(Part.name).where(Part.result_id == latest, Part.own_error.is_not(None)).exists()
 
 
 def _age_mask(bit: ColumnElement[int]) -> ColumnElement[int]:

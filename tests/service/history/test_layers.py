@@ -9,7 +9,7 @@ from tests.layers import DRIFTED, WRONG, blocks, model_case
 from ulpwatch.cases.reported import ReportedCase
 from ulpwatch.errors import InputError
 from ulpwatch.limits import MAX_KEYS, MAX_REPORTED_PARTS
-from ulpwatch_server.db.tables import Result
+from ulpwatch_server.db.tables import Part, Result
 
 NAMES = ["norm", 'a "b" #2', "fc", "(model)"]
 
@@ -39,6 +39,9 @@ def test_each_layer_has_its_own_verdicts_drift_and_blame(watched):
     (change,) = watched.changes(runs[1])["drifted"]
     assert change["message"] == "It still passes, but own_error of norm rose from 1e-06 to 4e-06."
     assert change["tolerance_used"] == pytest.approx(DRIFTED / 1e-5, rel=0.02)
+    assert [x["drift"] and x["drift"]["statistic"] for x in watched.history("port")["items"]] == [
+        *(None, None, "own_error of norm", None)
+    ]
     drifting, broken, later = (watched.history("port", part=name) for name in NAMES[:3])
     assert [
         (x["commit"], x["status"], x["drift"] and x["drift"]["statistic"]) for x in drifting["items"]
@@ -58,6 +61,28 @@ def test_each_layer_has_its_own_verdicts_drift_and_blame(watched):
     assert errors == pytest.approx([1e-6, 0.08], rel=0.01)
     unknown = watched.api.get(f"/projects/{watched.name}/history", params={"case": "port", "part": "fc2"})
     assert (unknown.status_code, unknown.json()["detail"]) == (404, "No result of port has a part 'fc2'.")
+
+
+def test_the_project_lists_a_layers_drift_also_across_a_break(watched):
+    cases = [model_case(NAMES), model_case(NAMES, {"norm": DRIFTED}), model_case(NAMES, {"fc": WRONG})]
+    cases.append(model_case(NAMES, {"norm": DRIFTED, "fc": DRIFTED}))
+    for number, case in enumerate(cases, start=1):
+        run = post(watched, case, number).json()["id"]
+        lately = watched.words(f"/projects/{watched.name}")
+        assert ("own_error of norm rose" in lately) == (number > 1)
+    assert "own_error of fc rose" in lately
+    assert watched.lists(run) == {"fixed": "port", "drifted": "port"}
+
+
+def test_a_layer_with_one_output_does_not_drift_by_chance(watched):
+    for number, errors in enumerate([{}, {"fc": DRIFTED}], start=1):
+        case = model_case(NAMES, errors)
+        run = post(watched, case, number).json()["id"]
+    assert watched.lists(run) == {"drifted": "port"}
+    with watched.service.database.writing() as session:
+        results = watched.result_ids(run)
+        session.execute(update(Part).where(Part.result_id.in_(results)).values(element_count=1))
+    assert watched.lists(run) == {}
 
 
 def test_a_fix_counts_though_the_layer_then_has_another_rule(watched):
