@@ -172,7 +172,7 @@ def _pairs(text: str) -> Iterator[tuple[str, str]]:
 def _json_pairs(path: str) -> list[tuple[str, str]]:
     try:
         names = json.loads(Path(path).read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(
             f"expected name=name, or a JSON file, but cannot read {path!r:.200}: {error}"
         ) from None

@@ -43,6 +43,7 @@ def folder(tmp_path_factory, torch):
     made = tmp_path_factory.mktemp("model")
     (made / "cli_net.py").write_text(SOURCE)
     (made / "names.json").write_text('{"dense": "fc"}')
+    (made / "deep.json").write_text("[" * 100_000)
     np.save(made / "x.npy", X)
     np.savez(made / "x.npz", x=X)
     np.savez(made / "y.npz", y=X)
@@ -83,6 +84,11 @@ def test_each_way_to_name_a_model_and_its_inputs(command, arguments, parts):
     assert (status, " ".join(json.loads(out)["parts"]).removesuffix(" (model).grad")) == (0, parts)
 
 
+def test_a_pass_without_a_reference_says_what_it_could_not_find(command):
+    status, _, errors = command("cli_net.py:wrong", "--inputs", "x.npy")
+    assert (status, "a wrong formula would pass" in errors) == (0, True)
+
+
 def test_dumps_are_a_path(command, folder):
     np.savez(folder / "dumps.npz", fc=X, act=np.tanh(X))
     status, out, _ = command("dumps.npz", *USUAL)
@@ -105,6 +111,7 @@ def test_dumps_are_a_path(command, folder):
         ("x.npz --inputs x.npy", "--reference: dumps need one"),
         ("cli_net.py:build --inputs x.npy --precision tf32", "--precision: cannot read 'tf32'"),
         ("cli_net.py:build --inputs x.npy --names a=b,a=c", "--names: 'a' is given twice"),
+        ("cli_net.py:build --inputs x.npy --names deep.json", "cannot read 'deep.json'"),
         ("cli_net.py:build --inputs x.npy --html cli_net.py", "would be overwritten"),
         ("cli_net.py:build --inputs x.npy --server unused", "--project: a server needs a project"),
     ],

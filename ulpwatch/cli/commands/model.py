@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ulpwatch.client.http import Client
 
 _EVIDENCE_BYTES = 2**22
+_OWN_CODE = "With no --reference, the port's own code was the reference, so a wrong formula would pass too."
 
 
 def model(
@@ -100,6 +101,8 @@ def model(
             print_json(comparison.report.to_dict())
         else:
             print(plain_text(comparison.report.summary()))
+        if reference is None and comparison.report.passed:
+            print(_OWN_CODE, file=sys.stderr)
         if html:
             html.write_text(render_model_page(case, comparison), "utf-8", errors="backslashreplace")
         if client:
