@@ -5,6 +5,7 @@ Hypothesis, and exits with 1 if an outcome differs.
 """
 
 import argparse
+import compileall
 import json
 import os
 import resource
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
+import ulpwatch
 from benchmarks.markdown import print_table
 from ulpwatch.assertions.audit import audit_headline, describe_line, describe_test, shortlist
 
@@ -95,6 +97,8 @@ def main() -> None:
     if missing := [package for package in packages if not find_spec(package)]:
         sys.exit(f"This needs: pip install {' '.join(missing)}")
     print(", ".join(f"{package} {version(package)}" for package in packages), f"({options.clock} time)\n")
+    # An installed package has its bytecode, and a checkout may not.
+    compileall.compile_dir(Path(ulpwatch.__file__).parent, quiet=2)
     header = ["Suite", "Tests", "Outcomes changed", "Plain", "`--ulpwatch`", "`--ulpwatch-json`", "Results"]
     print_row, audits, changed = print_table(header), {}, []
     for suite in suites:

@@ -83,12 +83,14 @@ def test_recording_leaves_no_trace_in_the_test(torch):
             torch.testing.assert_close(x, x)
         # After `x.numpy()`, this would raise.
         x.resize_(100)
-        return mode.calls, torch.get_rng_state().tolist()
+        shared = torch.ones(3)._lazy_clone()
+        torch.testing.assert_close(shared, shared)
+        return mode.calls, torch._C._is_cow_tensor(shared), torch.get_rng_state().tolist()
 
     before = run()
     with recording() as recorded:
         assert run() == before
-    assert recorded.report["status"] == "passed"
+    assert [case["report"]["status"] for case in recorded.cases] == ["passed"] * 2
 
 
 def test_tritons_assertion(torch):

@@ -18,6 +18,8 @@ _STRONG = 1e-3
 _LOOSE, _TIGHTER = 0.05, 10
 # The ratio of a suggested tolerance to the error seen: the first of these at which zeros fail.
 _MARGINS = (4, 2)
+# An error of this share of the largest expected value puts the output itself in doubt.
+_SUSPECT = 0.1
 # What float64 leaves of a difference that should be zero: a few hundred roundings of values near 1.
 # Against an output of exact zeros, which may be a real fault, only a few roundings count as such.
 _RESIDUE, _ROUNDING = 2.0**-44, 2.0**-50
@@ -42,7 +44,10 @@ class Tolerance(NamedTuple):
 
     def passes_zeros(self, peak: float) -> bool:
         if self.in_ulps:
-            return peak <= self.atol
+            # `nulp` multiplies the step at the value, which is over half an epsilon of it. `maxulp` counts.
+            return peak <= self.atol or (self.keyword == "nulp" and self.rtol >= 2)
+        if self.keyword == "decimal":
+            return peak < self.atol
         # Significant digits follow the actual value too, and zero never has one right.
         return self.keyword != "significant" and self.lets_through(peak) >= 1
 
@@ -128,32 +133,35 @@ class LineAudit:
         """A tighter tolerance that every call passes with a margin, and that zeros fail."""
         if self.tolerance is None:
             return None
-        candidates = (self._with_margin(self.tolerance, margin) for margin in _MARGINS)
+        candidates = (each for margin in _MARGINS for each in self._with_margin(self.tolerance, margin))
         limit = min(self.lets_through, 0.9)
-        return next((each for each in candidates if each and each.lets_through(self.peak) < limit), None)
+        return next((each for each in candidates if each.lets_through(self.peak) < limit), None)
 
-    def _with_margin(self, stated: Tolerance, margin: float) -> Tolerance | None:
+    def _with_margin(self, stated: Tolerance, margin: float) -> Iterator[Tolerance]:
+        """The forms that the tolerance could take, the best first."""
         # Another machine may round otherwise, so an exact match still gets room for one rounding.
         absolute = margin * max(
             self.errors.absolute, self.epsilon / 2 * self.peak, self.smallest, 1 / _LARGEST
         )
         relative = margin * max(self.errors.relative, self.epsilon / 2)
-        if stated.keyword == "rtol" and stated.atol and relative > 32 * absolute / self.peak:
-            # The errors do not follow the values, as in a sum whose terms cancel.
-            return stated._replace(rtol=0.0, atol=_round_up(absolute)) if absolute < self.peak else None
-        if stated.keyword == "decimal":
-            digits = math.floor(-math.log10(min(absolute, _LARGEST) / 1.5))
-            return stated._replace(atol=1.5 * 10.0**-digits, value=digits)
-        if relative >= 1:
-            return None
         if stated.keyword == "rtol":
-            return stated._replace(rtol=_round_up(relative), atol=0.0)
-        if stated.keyword == "significant":
+            # Unless the errors do not follow the values, as in a sum whose terms cancel.
+            if relative < 1 and (not stated.atol or relative <= 32 * absolute / self.peak):
+                yield stated._replace(rtol=_round_up(relative), atol=0.0)
+            if stated.atol and absolute < self.peak:
+                yield stated._replace(rtol=0.0, atol=_round_up(absolute))
+        elif stated.keyword == "decimal":
+            digits = math.floor(-math.log10(min(absolute, _LARGEST) / 1.5))
+            yield stated._replace(atol=1.5 * 10.0**-digits, value=digits)
+        elif relative < 1 and stated.keyword == "significant":
             digits = math.floor(-math.log10(relative))
-            return stated._replace(atol=stated.atol * 10.0 ** (stated.value - digits), value=digits)
-        # One ULP is at least half an epsilon of the value.
-        ulps = _round_up(2 * relative / self.epsilon)
-        return stated._replace(rtol=ulps * self.epsilon, atol=stated.atol * ulps / stated.value, value=ulps)
+            yield stated._replace(atol=stated.atol * 10.0 ** (stated.value - digits), value=digits)
+        elif relative < 1:
+            # One ULP is at least half an epsilon of the value.
+            ulps = _round_up(2 * relative / self.epsilon)
+            yield stated._replace(
+                rtol=ulps * self.epsilon, atol=stated.atol * ulps / stated.value, value=ulps
+            )
 
     @property
     def is_weak(self) -> bool:
@@ -243,7 +251,14 @@ def describe_line(line: Json, test: Json) -> Iterator[str]:
     if line["suggestion"]:
         yield f"{error}, so {line['suggestion']} would do"
     else:
-        yield f"{error}, which is too large for a tighter tolerance: check the output"
+        yield f"{error}, which {why_no_suggestion(line)}"
+
+
+def why_no_suggestion(line: Json) -> str:
+    """An error far below the values is no sign of a fault: a coarse dtype or keyword may be the limit."""
+    if (line["largest_error"] or 0) < _SUSPECT * (line["largest_expected"] or 0):
+        return "leaves no room for a tighter tolerance in this dtype and form"
+    return "is too large for a tighter tolerance: check the output"
 
 
 def percent(share: float) -> str:

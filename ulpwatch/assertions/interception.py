@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, partial, update_wrapper
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
+from inspect import signature
 from pathlib import PurePath
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -159,8 +160,8 @@ def _rerouted(function: FunctionType, assertion: str, messenger: _Messenger) -> 
 
     function.__kwdefaults__ = {**(original.__kwdefaults__ or {}), "_ulpwatch": call}
     function.__code__ = _stand_in.__code__
-    # For `inspect.signature` and `inspect.getsource`.
-    vars(function)["__wrapped__"] = original
+    # For `inspect.getsource` and `inspect.getfullargspec`.
+    vars(function).update(__wrapped__=original, __signature__=signature(original))
     try:
         yield
     finally:

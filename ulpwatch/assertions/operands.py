@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _MAX_MEMBERS = 256
 _MAX_DENSIFIED_ELEMENTS = 2**24
 _PIECE_ELEMENTS = 2**18
+_SHARED_FROM_BYTES = 2**16
 # Up to this many, a loop in Python is quicker than calling NumPy.
 _FEW_ELEMENTS = 32
 _NUMBERS = (int, float, complex, np.number, np.bool)
@@ -45,7 +46,10 @@ class Pair(NamedTuple):
     note: str = ""
 
     def copy(self) -> "Pair":
-        return self._replace(actual=self.actual.copy(), expected=self.expected.copy())
+        """Two large tensors with the same bits share one copy, which is then also hashed once."""
+        actual = self.actual.copy()
+        is_same = actual.nbytes > _SHARED_FROM_BYTES and _same_bits(self.actual, self.expected)
+        return self._replace(actual=actual, expected=actual if is_same else self.expected.copy())
 
     def step_at(self, value: int) -> float:
         return max(_step_at(self.actual.dtype, value), _step_at(self.expected.dtype, value))
@@ -348,7 +352,11 @@ def _from_torch(tensor: Any) -> "Array | None":
             return None
         if tensor.is_nested or (tensor.layout != torch.strided and tensor.numel() > _MAX_DENSIFIED_ELEMENTS):
             raise UnreadableError("it is a nested tensor, or a large sparse one")
-        tensor = tensor.detach()
+        # Exporting a copy-on-write tensor would end its sharing.
+        is_shared = tensor.layout == torch.strided and getattr(torch._C, "_is_cow_tensor", lambda _: False)(
+            tensor
+        )
+        tensor = tensor.detach().clone() if is_shared else tensor.detach()
         if tensor.is_quantized:
             tensor = tensor.dequantize()
         elif tensor.layout != torch.strided:
@@ -363,6 +371,14 @@ def _step_at(dtype: "DType", value: int) -> float:
         return math.ulp(value)
     with np.errstate(all="ignore"):
         return float(np.spacing(np.full((), value, dtype).real))
+
+
+def _same_bits(first: "Array", second: "Array") -> bool:
+    """False if it would take a copy to tell."""
+    if first.dtype != second.dtype or not (first.flags.c_contiguous and second.flags.c_contiguous):
+        return False
+    word = f"u{min(first.itemsize, 8)}"
+    return np.array_equal(first.view(word), second.view(word))
 
 
 def _wide_pieces(tensor: "Array") -> Iterator["Array"]:

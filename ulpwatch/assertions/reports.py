@@ -1,25 +1,28 @@
 """Judges a recorded assertion with its own tolerance. The verdict stays that of its library."""
 
-from contextlib import nullcontext
 from dataclasses import replace
+from functools import lru_cache
 from hashlib import sha256
 
 import numpy as np
 
 from ulpwatch.api import Comparison
+from ulpwatch.assertions.audit import Tolerance
 from ulpwatch.assertions.log import Assertion
 from ulpwatch.assertions.operands import Pair
 from ulpwatch.client.reporting import Reporter, case_without_report
-from ulpwatch.execution.check import CheckedOutput, check_output, without_diagnosis
+from ulpwatch.execution.check import CheckedOutput, check_output
 from ulpwatch.jsonable import Json
 from ulpwatch.plan import Operand, OutputPlan, Plan
 from ulpwatch.reference import Reference
 from ulpwatch.report.model import Finding, Report
 from ulpwatch.rules import resolve_checks
-from ulpwatch.rules.base import CheckContext
+from ulpwatch.rules.base import CheckContext, Rule
+from ulpwatch.scan.judge import judge
 from ulpwatch.scan.sampling import Selection
 from ulpwatch.tensors.convert import as_array
-from ulpwatch.tensors.dtypes import dtype_of
+from ulpwatch.tensors.dtypes import DType, dtype_of
+from ulpwatch.tensors.rounding import keep_subnormals
 
 _EVERY_ELEMENT = Selection.parse({})
 _REASON_LENGTH = 300
@@ -71,17 +74,22 @@ class Judge:
 
 
 def _identity(pair: Pair) -> object:
-    tensors = (np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in (pair.actual, pair.expected))
-    types = pair.actual.shape, pair.actual.dtype, pair.expected.dtype
-    return pair.path, pair.tolerance, pair.note, types, *(sha256(x.data).digest() for x in tensors)
+    tensors = (pair.actual,) if pair.expected is pair.actual else (pair.actual, pair.expected)
+    digests = (sha256(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data).digest() for x in tensors)
+    return (
+        pair.path,
+        pair.tolerance,
+        pair.note,
+        pair.actual.shape,
+        pair.actual.dtype,
+        pair.expected.dtype,
+        *digests,
+    )
 
 
 def _comparison(assertion: Assertion) -> Comparison:
-    with without_diagnosis() if assertion.passed else nullcontext():
-        outputs = {pair.path: _checked(pair) for pair in assertion.pairs}
-    if assertion.passed:
-        outputs = {path: x._replace(report=_as_passed(x.report)) for path, x in outputs.items()}
-    elif not any(output.report.failed for output in outputs.values()):
+    outputs = {pair.path: _checked(pair, assertion.passed) for pair in assertion.pairs}
+    if not (assertion.passed or any(output.report.failed for output in outputs.values())):
         path, first = next(iter(outputs.items()))
         outputs[path] = first._replace(report=_as_failed(first.report, assertion))
     reports = {path: output.report for path, output in outputs.items()}
@@ -96,30 +104,46 @@ def _comparison(assertion: Assertion) -> Comparison:
     return Comparison(report, outputs, inputs, None)
 
 
-def _checked(pair: Pair) -> CheckedOutput:
+def _checked(pair: Pair, passed: bool) -> CheckedOutput:
     actual, expected = as_array(pair.actual), as_array(pair.expected)
     if expected.dtype.kind == "c" and actual.dtype.kind != "c":
         actual = actual.astype(np.complex64 if actual.dtype == np.float32 else np.complex128)
-    rules = resolve_checks([_check_of(pair)], CheckContext(dtype_of(actual)))
-    plan = Plan(
-        inputs={}, outputs={"out": OutputPlan(Operand.of(actual), None, rules)}, selection=_EVERY_ELEMENT
-    )
-    checked = check_output(plan, plan.main, actual, {}, Reference(expected, rules, {}))
+    rules = _rules_of(pair.tolerance, dtype_of(actual), pair.actual.dtype == pair.expected.dtype)
+    if passed:
+        with keep_subnormals():
+            report = _with_strength(_as_passed(judge(actual, expected, rules, {}, probes=False)), pair)
+    else:
+        output = OutputPlan(Operand.of(actual), None, rules)
+        plan = Plan(inputs={}, outputs={"out": output}, selection=_EVERY_ELEMENT)
+        report = check_output(plan, output, actual, {}, Reference(expected, rules, {})).report
     # The test chose its own tolerance, so a narrow expected value sets none.
-    report = replace(
-        checked.report, warnings=[x for x in checked.report.warnings if x.code != "narrow_reference"]
+    report = replace(report, warnings=[x for x in report.warnings if x.code != "narrow_reference"])
+    return CheckedOutput(
+        report.with_warning("converted", pair.note) if pair.note else report, actual, expected
     )
-    return checked._replace(report=report.with_warning("converted", pair.note) if pair.note else report)
 
 
-def _check_of(pair: Pair) -> Json:
-    keyword, rtol, atol, equal_nan, value = pair.tolerance
-    if pair.tolerance.in_ulps:
-        return {"rule": "ulp", "max": value}
+@lru_cache(_CASES_KNOWN)
+def _rules_of(tolerance: Tolerance, dtype: DType, dtypes_match: bool) -> list[Rule]:
+    keyword, rtol, atol, equal_nan, value = tolerance
+    check: Json = {"rule": "allclose", "rtol": rtol, "atol": atol, "equal_nan": equal_nan}
+    if tolerance.in_ulps:
+        check = {"rule": "ulp", "max": value}
     # `exact` would first round the expected value to the actual one's dtype.
-    if not keyword and pair.actual.dtype == pair.expected.dtype:
-        return {"rule": "exact"}
-    return {"rule": "allclose", "rtol": rtol, "atol": atol, "equal_nan": equal_nan}
+    elif not keyword and dtypes_match:
+        check = {"rule": "exact"}
+    return resolve_checks([check], CheckContext(dtype))
+
+
+def _with_strength(report: Report, pair: Pair) -> Report:
+    """Says what the pass could have caught, in the audit's terms, which need no search."""
+    peak, all_finite = pair._replace(is_output=True).peak()
+    if not peak:
+        return report
+    report = replace(report, sensitivity=pair.tolerance.lets_through(peak))
+    if all_finite and pair.tolerance.passes_zeros(peak):
+        return report.with_warning("vacuous", "An all-zero output would pass this assertion.")
+    return report
 
 
 def _as_passed(report: Report) -> Report:

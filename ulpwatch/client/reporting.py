@@ -24,7 +24,7 @@ from ulpwatch.errors import InputError
 from ulpwatch.execution.check import CheckedOutput
 from ulpwatch.jsonable import Json, jsonable
 from ulpwatch.limits import MAX_RESULTS_PER_RUN, MAX_TESTS_PER_RUN
-from ulpwatch.report.heatmap import Heatmap, cell_extent, max_pool
+from ulpwatch.report.heatmap import Heatmap
 from ulpwatch.report.model import Report
 from ulpwatch.tensors.dtypes import DTYPES, Array
 from ulpwatch.tensors.identity import tensor_id
@@ -85,7 +85,7 @@ class Reporter:
         if not report.stats.count:
             return report.heatmap, {}
         in_full = report.failed and self._budget_bytes > 0
-        heatmap = report.heatmap if in_full else _coarse_heatmap(report.heatmap)
+        heatmap = report.heatmap if in_full else report.heatmap.coarsened(_COARSE_CELLS)
         packed = {"heatmap": pack(round_up_cells(heatmap.cells))}
         corner: Json = {}
         if report.failed and expected is not None:
@@ -149,12 +149,6 @@ def round_up_cells(cells: Array) -> Array:
     finite = np.abs(np.where(np.isfinite(cells), np.minimum(cells, _LARGEST_CELL), 0), dtype=np.float32)
     rounded = ((finite.view(np.uint32) + _DROPPED_BITS) & ~_DROPPED_BITS).view(np.float32)
     return np.where(np.isfinite(cells), rounded, cells).astype(DTYPES["bfloat16"])
-
-
-def _coarse_heatmap(heatmap: Heatmap) -> Heatmap:
-    rows, columns = (cell_extent(length, _COARSE_CELLS) for length in heatmap.cells.shape)
-    cell_shape = heatmap.cell_shape[0] * rows, heatmap.cell_shape[1] * columns
-    return Heatmap(heatmap.metric, cell_shape, max_pool(heatmap.cells, (rows, columns), maximum=np.fmax))
 
 
 def _with_heatmaps(report: Report, heatmaps: dict[str, Heatmap]) -> Report:

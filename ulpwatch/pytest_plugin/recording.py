@@ -1,6 +1,5 @@
 """The half of the plugin that runs beside the tests: it turns comparisons into cases, and names them."""
 
-import json
 import re
 import threading
 import unittest
@@ -10,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from importlib import import_module
+from json import dumps  # by name, since a test's patches last until its teardown
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -189,7 +189,7 @@ class Recorder:
             with suppress(Exception):
                 self._add_diagnosis(report, [entry.record for entry in pending])
         test = next((log for owner, log in logs.items() if owner in self._owners[1:2]), None)
-        return json.dumps(
+        return dumps(
             {
                 "cases": list(self._named_cases(pending)) if self._wants_results else [],
                 "counts": {
@@ -202,7 +202,7 @@ class Recorder:
     def _named_cases(self, pending: list[_Pending]) -> Iterator[Json]:
         cases = [(entry, self._case_of(entry.record)) for entry in pending]
         # Other threads finish in any order, so their comparisons are numbered by their digests.
-        cases.sort(key=lambda each: "" if each[0].in_test_thread else json.dumps(each[1]["digests"]))
+        cases.sort(key=lambda each: "" if each[0].in_test_thread else dumps(each[1]["digests"]))
         for entry, case in cases:
             owner = entry.owner
             owner.results += 1
@@ -278,7 +278,8 @@ class Recorder:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if taken := self.take(report):
+        # What a test has patched stays so until its teardown, so only a failure is judged before that.
+        if (report.when == "teardown" or report.failed) and (taken := self.take(report)):
             setattr(report, CASES_KEY, taken)
         return report
 

@@ -1,9 +1,9 @@
 """Gathers a session's comparisons and test outcomes, from every process, into the cases of a run."""
 
 import hashlib
-import json
 from collections import Counter
 from dataclasses import dataclass
+from json import dumps, loads  # by name, since a test's patches last until its teardown
 
 from ulpwatch.assertions.audit import audit_of_suite
 from ulpwatch.jsonable import Json
@@ -41,7 +41,7 @@ class SessionResults:
         """Adds what `Recorder.take` returned. Identical repeats of a shared case count once."""
         if carried is None:
             return
-        taken = json.loads(carried)
+        taken = loads(carried)
         # These are running totals, so that a fixture that every worker repeats counts once.
         for owner, counts in taken["counts"].items():
             for status, count in counts.items():
@@ -53,7 +53,7 @@ class SessionResults:
             if status == "failed":
                 self._with_mismatch.add(test)
             if entry["shared"]:
-                identity = json.dumps([case["name"], case["digests"], _checks(case), status])
+                identity = dumps([case["name"], case["digests"], _checks(case), status])
                 self._shared.setdefault(identity, _Entry(case, status, None))
             else:
                 self._own.append(_Entry(case, status, test))
@@ -135,7 +135,8 @@ def _unique_name(wanted: str, seen: Counter[str]) -> str:
 
 def _label(name: str) -> str:
     """One printable line. A long one keeps its start and its end, around a hash of the whole."""
-    name = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)
+    if not name.isprintable():
+        name = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)
     if len(name) <= MAX_NAME_LENGTH:
         return name
     middle = f"~{hashlib.sha256(name.encode()).hexdigest()[:12]}~"

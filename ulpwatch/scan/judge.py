@@ -41,10 +41,12 @@ def judge(
     rules: Sequence[Rule],
     aux_tensors: Mapping[str, Array],
     index: Index | None = None,
+    probes: bool = True,
 ) -> Report:
     """Scans the tensors with these resolved rules, and builds the report, apart from its findings.
 
     With `index`, only those elements are judged, and the reference and `aux_tensors` hold just those.
+    Without `probes`, the caller says what the checks could have caught.
     """
     dtype, shape = dtype_of(actual), actual.shape
     painter = HeatmapPainter(shape) if index is None else SamplePainter(shape, index)
@@ -52,7 +54,7 @@ def judge(
     found = scan(ComparedTensors(actual, expected, aux_tensors, index), rules, painter)
     with np.errstate(all="ignore"):
         verdicts = [rule.conclude(evidence) for rule, evidence in zip(rules, found.evidence, strict=True)]
-        checks = list(zip(rules, found.evidence, verdicts, strict=True))
+        checks = list(zip(rules, found.evidence, verdicts, strict=True)) if probes else []
         smallest = sensitivity(checks)
         vacuous = vacuous_warning(checks, smallest)
     worst = [] if all(verdict.passed for verdict in verdicts) else found.worst

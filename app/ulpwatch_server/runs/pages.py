@@ -8,7 +8,7 @@ from fastapi.responses import HTMLResponse
 from sqlalchemy import case, func, select
 from sqlalchemy.orm import Session
 
-from ulpwatch.assertions.audit import audit_headline, percent, shortlist
+from ulpwatch.assertions.audit import audit_headline, percent, shortlist, why_no_suggestion
 from ulpwatch.errors import ErrorKind
 from ulpwatch.report.summary import headline
 from ulpwatch_server.auth.callers import CallerDep
@@ -58,6 +58,7 @@ def run_page(
         reruns=count_reruns(session, run),
         rerun_refusals=rerun_refusals(session, service, caller, run),
         audit_headline=audit_headline,
+        why_no_suggestion=why_no_suggestion,
         percent=percent,
         shortlist=shortlist,
         usage_class=usage_class,

@@ -20,7 +20,7 @@ A = np.linspace(1, 2, 4096).reshape(64, 64)
 
 def test_weak(): close(A * 1e-4, A * 1e-4)
 
-def test_strong(): np.testing.assert_allclose(A, A)
+def test_strong(monkeypatch): np.testing.assert_allclose(A, A); monkeypatch.setattr('json.dumps', None)
 
 def test_tail():
     wrong = A.copy()

@@ -3,7 +3,7 @@ import pytest
 from numpy import testing as npt
 
 from tests.unit.assertions.recording import passes, record, recording
-from ulpwatch.assertions.audit import audit_of_suite, shortlist
+from ulpwatch.assertions.audit import audit_of_suite, describe_line, shortlist
 
 A = np.linspace(1, 2, 12)
 SMALL = A * 1e-4
@@ -109,3 +109,31 @@ def test_the_weakest_come_first():
 def test_one_tests_parameters_do_not_fill_the_shortlist():
     tests = [{"name": name} for name in ("a[1]", "a[2]", "a[3]", "b")]
     assert [test["name"] for test in shortlist(tests, 3)] == ["a[1]", "a[2]", "b"]
+
+
+def test_an_absolute_tolerance_is_suggested_where_a_relative_one_is_no_tighter():
+    expected = np.array([1, 0.05])
+    (line,) = record(npt.assert_allclose, expected + 0.006, expected, rtol=0, atol=0.1).audit["lines"]
+    assert line["suggestion"] == "rtol=0, atol=0.03"
+
+
+def test_only_a_large_error_puts_the_output_in_doubt():
+    for error, doubted in ((0.03, False), (0.14, True)):
+        test = record(npt.assert_almost_equal, 1 + error, 1.0, decimal=1).audit
+        assert ("check the output" in [*describe_line(test["lines"][0], test)][1]) == doubted
+
+
+@pytest.mark.parametrize(
+    ("function", "value", "limit"),
+    [
+        (npt.assert_almost_equal, 1.5, {"decimal": 0}),
+        (npt.assert_almost_equal, 1.4, {"decimal": 0}),
+        (npt.assert_array_almost_equal_nulp, np.float16(1.9), {"nulp": 2048}),
+        (npt.assert_array_almost_equal_nulp, np.float16(1.9), {"nulp": 1024}),
+    ],
+)
+def test_the_audit_and_the_report_agree_with_numpy_on_zeros_at_the_limit(function, value, limit):
+    recorded = record(function, value, value, **limit)
+    warned = "vacuous" in [warning["code"] for warning in recorded.report["warnings"]]
+    assert recorded.audit["zeros_pass"] == warned == passes(function, 0 * value, value, **limit)
+    assert recorded.report["sensitivity"] == recorded.audit["lets_through"]

@@ -208,3 +208,18 @@ def test_only_the_very_same_comparison_shares_a_report():
         for actual, expected, atol in calls:
             npt.assert_allclose(actual, expected, atol=atol)
     assert [case is recorded.cases[0] for case in recorded.cases] == [True, True, False, False, False]
+
+
+def test_large_tensors_that_differ_in_one_bit_are_told_apart():
+    zeros, other = np.zeros((2, 2**14))
+    other[-1] = 5e-324
+    with recording() as recorded:
+        for actual, expected in ((zeros, zeros.copy()), (other, zeros), (zeros, other)):
+            npt.assert_allclose(actual, expected, atol=1)
+    assert [case["report"]["stats"]["max_ulp"] for case in recorded.cases] == [0, 1, 1]
+
+
+def test_an_assertion_keeps_its_arguments_for_those_who_inspect_it():
+    before = inspect.getfullargspec(npt.assert_allclose)
+    with recording():
+        assert inspect.getfullargspec(npt.assert_allclose) == before
