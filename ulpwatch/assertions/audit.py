@@ -131,7 +131,8 @@ class LineAudit:
 
     def suggestion(self) -> Tolerance | None:
         """A tighter tolerance that every call passes with a margin, and that zeros fail."""
-        if self.tolerance is None:
+        # A tolerance that fitted so large an error would make a fault look accepted.
+        if self.tolerance is None or self.errors.absolute >= _SUSPECT * self.peak:
             return None
         candidates = (each for margin in _MARGINS for each in self._with_margin(self.tolerance, margin))
         limit = min(self.lets_through, 0.9)

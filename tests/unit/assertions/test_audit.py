@@ -117,6 +117,11 @@ def test_an_absolute_tolerance_is_suggested_where_a_relative_one_is_no_tighter()
     assert line["suggestion"] == "rtol=0, atol=0.03"
 
 
+def test_no_tolerance_is_fitted_to_an_element_that_was_not_written():
+    (line,) = record(npt.assert_allclose, [1.0, 0], [1, 0.15], atol=2).audit["lines"]
+    assert line["suggestion"] is None
+
+
 def test_only_a_large_error_puts_the_output_in_doubt():
     for error, doubted in ((0.03, False), (0.14, True)):
         test = record(npt.assert_almost_equal, 1 + error, 1.0, decimal=1).audit
