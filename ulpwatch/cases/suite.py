@@ -64,15 +64,7 @@ def read_suite(path: Path, keep_unpaired: bool = False) -> Suite:
     If two files of many tensors do not pair up, that is an InputError, unless `keep_unpaired` is set and the
     caller reports `Suite.unpaired` itself.
     """
-    text = _read_text(path)
-    try:
-        document = tomllib.loads(text)
-    except RecursionError:
-        raise InputError(f"{path}: {TOO_DEEP}") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
-    except ValueError:
-        raise InputError(f"{path}: {TOO_LONG}") from None
+    document = _read_document(path)
     uses = {}
     # Many cases may name one large source.
     read_source = cache(_read_text)
@@ -91,6 +83,23 @@ def read_suite(path: Path, keep_unpaired: bool = False) -> Suite:
     if unpaired and not keep_unpaired:
         raise InputError("\n".join(f"{case.name}: {case.message}" for case in unpaired), "cases")
     return Suite(draft.project, [case for case in cases if isinstance(case, Case)], tensors, unpaired)
+
+
+def suite_project(path: Path) -> str | None:
+    """The project that a suite names. The files that it names need not exist yet."""
+    return _SuiteFile.parse({"project": _read_document(path).get("project"), "cases": []}).project
+
+
+def _read_document(path: Path) -> Json:
+    text = _read_text(path)
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise InputError(f"{path}: {TOO_DEEP}") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+    except ValueError:
+        raise InputError(f"{path}: {TOO_LONG}") from None
 
 
 def _take_files(

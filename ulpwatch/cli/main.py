@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from ulpwatch import __version__
+from ulpwatch.cli.commands.bisect import bisect
 from ulpwatch.cli.commands.compare import compare
 from ulpwatch.cli.commands.devices import devices
 from ulpwatch.cli.commands.history import acknowledge, compare_runs, history
@@ -72,6 +73,7 @@ def build() -> typer.Typer:
     cli.command()(model)
     cli.command()(compare_runs)
     cli.command()(history)
+    cli.command()(bisect)
     cli.command()(acknowledge)
     cli.command("import")(import_results)
     cli.command()(repro)

@@ -21,7 +21,7 @@ from ulpwatch_server.history.api import HistoryOut
 from ulpwatch_server.history.chart import LAYER_METRICS, METRICS, Chart, likely_picks, rows_of, timelines_of
 from ulpwatch_server.history.parts import latest_part
 from ulpwatch_server.history.state import State, home_branch, recent_on_branch, states_of
-from ulpwatch_server.history.timeline import MAX_UNTESTED, Blame
+from ulpwatch_server.history.timeline import MAX_UNTESTED, Blame, Timeline
 from ulpwatch_server.web.dependencies import BaseUrl, Paging, QueryText, SessionDep, render
 
 COMMITS_SHOWN = 40
@@ -42,6 +42,7 @@ router = APIRouter()
 def history_page(
     project: str,
     session: SessionDep,
+    base_url: BaseUrl,
     case: QueryText = "",
     device: QueryText = "",
     branch: QueryText = "",
@@ -90,7 +91,7 @@ def history_page(
         picks=likely_picks(rows),
         chart=Chart(rows, drawn, metric) if rows else None,
         latest=None if rows else _latest_result(session, series),
-        bisect_command=bisect_command,
+        commands={each.series.device: _bisect_command(session, found, each, base_url) for each in broken},
         METRICS=metrics,
         MAX_UNTESTED=MAX_UNTESTED,
         COMMITS_DOWNLOADED=_COMMITS_DOWNLOADED,
@@ -124,6 +125,20 @@ def download_history(
     first, *others = map(history_csv, histories)
     table = first + "".join(text.partition("\n")[2] for text in others)
     return Response(table, headers=headers, media_type="text/csv")
+
+
+def _bisect_command(session: Session, project: Project, timeline: Timeline, server: str) -> str | None:
+    """A result that was judged elsewhere, such as pytest's, has no suite that `ulpwatch bisect` could run."""
+    series, blame = timeline.series, timeline.blame
+    newest = select(Result.judged_by, Run.suite).join(Result.run).where(Result.series_id == series.id)
+    recent = session.execute(newest.order_by(Result.id.desc()).limit(COMMITS_SHOWN)).all()
+    if recent[0].judged_by != "worker" or not blame.last_good:
+        return bisect_command(blame)
+    suite = next((x.suite for x in recent if x.suite), "SUITE")
+    options = {"good": blame.last_good, "bad": blame.first_bad, "case": series.name, "device": series.device}
+    options |= {"branch": timeline.branch, "project": project.name, "server": server}
+    words = [f"--{name}={value}" for name, value in options.items() if value]
+    return shlex.join(["ulpwatch", "bisect", f"./{suite}" if suite.startswith("-") else suite, *words])
 
 
 def bisect_command(blame: Blame) -> str | None:
