@@ -94,7 +94,7 @@ def test_with_a_server_history_is_used_and_the_pages_range_narrows(server, tmp_p
     assert re.search(rf"good {commits[1][:7]}.* \(from the history\)", done.stderr)
     found = server.get("/projects/bisected/history", case="a; b")
     assert (found["first_bad"], found["last_good"], found["untested"]) == (commits[3], commits[2], [])
-    assert "failing" in server.api.get("/projects/bisected/badge.svg").text
+    assert "failed" in server.api.get("/projects/bisected/badge.svg").text
 
 
 def outcomes(status, error=0.0):
