@@ -24,6 +24,7 @@ Gate = Annotated[
     typer.Option(case_sensitive=False, help="Fail on any failure, or only on one that is new and not known."),
 ]
 JunitFile = Annotated[Path | None, typer.Option(help="Write the results to this file as JUnit XML.")]
+Comment = Annotated[bool, typer.Option("--comment", help="Keep a comment on the pull request up to date.")]
 NoDetect = Annotated[bool, typer.Option("--no-detect", help="Take nothing from git or the CI service.")]
 
 

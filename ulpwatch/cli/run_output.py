@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from ulpwatch.cli.output import exit_with, plain_text, print_json
 from ulpwatch.client.ci_reports import append_step_summary, write_junit
+from ulpwatch.client.comments import CommentError, update_comment
 from ulpwatch.client.run_summary import (
     CHANGE_TITLES,
     describe_change,
@@ -26,8 +27,13 @@ _CHANGES_SHOWN = 5
 
 
 def report_and_exit(
-    finished: Json, gate: str = "any", junit: Path | None = None, as_json: bool = False
+    finished: Json,
+    gate: str = "any",
+    junit: Path | None = None,
+    as_json: bool = False,
+    comment_key: str | None = None,
 ) -> NoReturn:
+    """With `comment_key`, which names the job's comment, it also comments on the pull request."""
     if as_json:
         print_json(finished)
     else:
@@ -35,6 +41,11 @@ def report_and_exit(
     if junit:
         write_junit(junit, finished)
     _write_step_summary(finished, gate if finished["changes"] else "any")
+    if comment_key:
+        try:
+            update_comment(finished, gate if finished["changes"] else "any", comment_key)
+        except CommentError as error:
+            print(plain_text(f"warning: no comment: {error}"), file=sys.stderr)
     if gate == "new" and not finished["changes"]:
         raise ServerError("--gate new needs the run's changes, and this server did not give them")
     if explained := describe_gate(finished, gate):

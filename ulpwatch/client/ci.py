@@ -1,6 +1,6 @@
 """Detects a run's commit, branch and other labels from git and the CI service.
 
-To support another service, write a function that returns its `Job`, and call it from `_current_job`.
+To support another service, write a function that returns its `Job`, and call it from `current_job`.
 """
 
 import json
@@ -46,7 +46,7 @@ def detect(
     checkout = Checkout(folder)
     if checkout.refusal:
         print(f"git gives no history: {checkout.refusal}", file=sys.stderr)
-    ci_job, head = _current_job(checkout), checkout.commit("HEAD")
+    ci_job, head = current_job(checkout), checkout.commit("HEAD")
     job = _as_checked_out(ci_job, checkout, head)
     job = _with_commit(commit, job, checkout) if commit else job
     builds_on = _merge_target(job, head)
@@ -147,7 +147,7 @@ def _valid_link(text: str | None) -> str | None:
     return text if text and text.isprintable() and re.fullmatch(r"https?://\S{1,1990}", text) else None
 
 
-def _current_job(checkout: Checkout) -> Job | None:
+def current_job(checkout: Checkout) -> Job | None:
     if _variable("GITHUB_ACTIONS"):
         return _github(checkout)
     if _variable("GITLAB_CI"):

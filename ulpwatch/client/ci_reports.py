@@ -1,4 +1,4 @@
-"""A finished run in the formats that CI services display: JUnit XML, and GitHub's step summary."""
+"""A finished run in the formats that CI services display: JUnit XML, a step's summary, and a comment."""
 
 import re
 from collections import Counter
@@ -98,13 +98,19 @@ def _xml_safe(text: str) -> str:
 
 def append_step_summary(path: Path, finished: Json, gate: str = "any") -> None:
     """Appends as much as fits. Other commands in the step share the file, and so its size limit."""
-    lines = [f"{line}\n".encode() for line in _summary_lines(finished, gate)]
     with path.open("ab") as file:
-        room = _MAX_SUMMARY_BYTES - file.tell() - len(_CUT_SHORT)
-        fitting = sum(size <= room for size in accumulate(map(len, lines)))
-        file.writelines(lines[:fitting])
-        if 0 < fitting < len(lines):
-            file.write(_CUT_SHORT)
+        file.write(_fitted(_summary_lines(finished, gate), _MAX_SUMMARY_BYTES - file.tell()))
+
+
+def comment_text(finished: Json, gate: str, most_bytes: int) -> str:
+    return _fitted(_summary_lines(finished, gate), most_bytes).decode()
+
+
+def _fitted(text: Iterator[str], most_bytes: int) -> bytes:
+    """As many whole lines as fit."""
+    lines = [f"{line}\n".encode() for line in text]
+    fitting = sum(size <= most_bytes - len(_CUT_SHORT) for size in accumulate(map(len, lines)))
+    return b"".join(lines[:fitting]) + (_CUT_SHORT if 0 < fitting < len(lines) else b"")
 
 
 def _summary_lines(finished: Json, gate: str) -> Iterator[str]:

@@ -198,21 +198,21 @@ class Client:
                 if response.status_code == 401 and (token := self._local_token()):
                     self._http.headers["Authorization"] = f"Bearer {token}"
                     continue
-                retry_after_s = _retry_after_s(response)
-                if retry_after_s or not response.is_server_error:
+                asked_s = retry_after_s(response)
+                if asked_s or not response.is_server_error:
                     self._retry_for_s = _RETRY_FOR_S
                 if response.status_code not in _RETRIED_STATUSES:
                     return response
-                delay = max(delay, retry_after_s)
+                delay = max(delay, asked_s)
                 fault = f"it answered {response.status_code}"
-                fault += f", and asks for a wait of {retry_after_s:,.0f} s" if retry_after_s else ""
+                fault += f", and asks for a wait of {asked_s:,.0f} s" if asked_s else ""
             failing_since = failing_since or time.monotonic()
             if time.monotonic() + delay - failing_since > self._retry_for_s:
                 raise ServerError(f"cannot reach the server at {self.server}: {fault}")
             time.sleep(delay)
 
 
-def _retry_after_s(response: httpx.Response) -> float:
+def retry_after_s(response: httpx.Response) -> float:
     """The wait that Retry-After asks for, in seconds or as a date. Zero if there is none."""
     text = response.headers.get("Retry-After", "")
     try:

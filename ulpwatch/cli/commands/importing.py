@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ulpwatch.cli.options import LOCAL_SERVER, DataOption, Gate, JunitFile, NoDetect
+from ulpwatch.cli.options import LOCAL_SERVER, Comment, DataOption, Gate, JunitFile, NoDetect
 from ulpwatch.jsonable import Json
 
 
@@ -27,8 +27,10 @@ def import_results(
     junit: JunitFile = None,
     gate: Gate = "any",
     no_detect: NoDetect = False,
+    comment: Comment = False,
 ) -> None:
     """Post results that were judged elsewhere. The same file twice gives the same run."""
+    from ulpwatch.cases.labels import digest
     from ulpwatch.cases.schema import RunLabels
     from ulpwatch.cli.run_output import report_and_exit
     from ulpwatch.cli.runs import wait_for_run
@@ -53,7 +55,10 @@ def import_results(
         client.ping()
         accepted = [client.submit(run) for run in runs.values()]
         finished = [wait_for_run(client, run) for run in accepted]
-    report_and_exit(_combine_runs(finished), gate, junit, as_json)
+    sources = sorted(
+        {(run["project"], run.get("suite") or "", run.get("device") or "") for run in runs.values()}
+    )
+    report_and_exit(_combine_runs(finished), gate, junit, as_json, digest(sources)[:16] if comment else None)
 
 
 def _combine_runs(runs: list[Json]) -> Json:

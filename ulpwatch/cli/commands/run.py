@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ulpwatch.cli.options import DataOption, Gate, JunitFile, NoDetect
+from ulpwatch.cli.options import Comment, DataOption, Gate, JunitFile, NoDetect
 from ulpwatch.errors import InputError
 
 
@@ -28,12 +28,15 @@ def run(
     junit: JunitFile = None,
     gate: Gate = "any",
     no_detect: NoDetect = False,
+    comment: Comment = False,
 ) -> None:
     """Run a suite, here or on a server."""
+    from ulpwatch.cases.labels import digest
     from ulpwatch.cases.suite import read_suite
     from ulpwatch.cli.run_output import report_and_exit
     from ulpwatch.cli.runs import run_labels, run_locally, run_on_server
     from ulpwatch.client.ci_reports import start_junit
+    from ulpwatch.client.git import Checkout
 
     if junit:
         start_junit(junit)
@@ -48,4 +51,7 @@ def run(
     else:
         given = {"project": project or loaded.project, "commit": commit, "branch": branch, "device": device}
         finished = run_on_server(loaded, server, data, run_labels(given, None if no_detect else suite))
-    report_and_exit(finished, gate, junit, as_json)
+    # Not the suite's whole path, which differs between runners.
+    name = comment and (Checkout(suite.parent).tracked_name(suite.name) or suite.name)
+    key = digest([project or loaded.project, name, device])[:16] if comment else None
+    report_and_exit(finished, gate, junit, as_json, key)
