@@ -57,7 +57,7 @@ def bisect(
         tester = bisection.Tester(
             worktree, suite, suite.relative_to(checkout.root), build, device, remote, folder
         )
-        found = bisection.bisect(tester, *ends, case)
+        found = bisection.bisect(tester, ends[0], ends[1], case)
         described = [one_line(worktree.describe(x)) for x in found["suspects"]]
     if as_json:
         print_json(found)
