@@ -150,7 +150,9 @@ def _differences(call: Call) -> dict[str, Any]:
     """The port's arguments that are another number or flag than the reference's, or None on one side only."""
     port, differences = call.port, dict[str, Any]()
     for name, value in port.scalars.items() if port else ():
-        if call.scalars.get(name, value) != value or (value is None and name in call.inputs):
+        # If neither side passes it, another default is the module's own fault.
+        is_passed = name in call.arguments or name in (port.names if port else ())
+        if is_passed and (call.scalars.get(name, value) != value or (value is None and name in call.inputs)):
             differences[name] = value
     for name, stored in port.arguments.items() if port else ():
         if call.scalars.get(name, ...) is None:

@@ -189,7 +189,8 @@ class _Walk:
         inputs = call.inputs
         for path, slot in inputs.items():
             if slot.port and uses_port:
-                self._emit(slot, given[path]) if is_owned else None
+                if is_owned:
+                    self._emit(slot, given[path])
             else:
                 self._tensors[slot] = given[path]
         arguments = map_leaves(arguments, lambda path, _: self._tensor(inputs[path]), in_place=True)

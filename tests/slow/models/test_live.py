@@ -59,6 +59,10 @@ def with_transposed_scores(self, x, mask=None, cache=None):
     return self.proj(weights @ v), weights
 
 
+def with_other_default(self, x, mask=None, cache=None, scale=0.5):
+    return type(self).forward(self, x, mask, cache, scale)
+
+
 def with_large_eps(self, x):
     return functional.layer_norm(x, (WIDTH,), self.weight, self.bias, 1e-3)
 
@@ -77,6 +81,7 @@ def with_large_eps(self, x):
             "arguments",
             "scale = 0.5, where the reference passes 0.25",
         ),
+        ("blocks.0.attn", with_other_default, "float32", "formula", "0.5 in place of 0.25"),
         ("blocks.0.attn", with_transposed_scores, "bfloat16", None, ""),
     ],
 )
