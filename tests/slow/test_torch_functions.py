@@ -397,3 +397,21 @@ def test_a_sum_may_start_at_a_large_bias(torch, normal, folds):
     ulpwatch.assert_op(reference, {"x": x, "w": w, "b": b}, total)
     with without_diagnosis():
         assert ulpwatch.verify(reference, {"x": x, "w": w, "b": b}, total * (1 + 1e-5)).status == "failed"
+
+
+def test_a_grouped_product_and_its_gradients(torch, normal):
+    def grouped(x, w):
+        return torch._grouped_mm(x, w, torch.tensor([8, 8, 24], dtype=torch.int32))
+
+    def looped(x, w):
+        return torch.cat([x[:8] @ w[0], x[8:] @ w[2]])
+
+    ulpwatch.assert_kernel(looped, grouped, {"x": normal(24, 16), "w": normal(3, 16, 8)}, backward=True)
+
+
+def test_layer_norms_gradient_may_round_each_subnormal_term(torch, normal):
+    def norm(x, w):
+        return torch.nn.functional.layer_norm(x, (16,), w) * 2**-20
+
+    inputs = {"x": normal(256, 16, dtype="float16"), "w": normal(16, dtype="float16") * 512}
+    ulpwatch.assert_kernel(norm, norm, inputs, backward=True)

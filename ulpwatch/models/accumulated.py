@@ -29,11 +29,8 @@ _RERUN_MARGIN = 2
 
 
 class Accumulated(NamedTuple):
-    port: Stored
     stats: Stats
     error: float | None
-    # The reference's values, if the port has NaN or infinity where they are finite.
-    overflowed: Array | None
 
 
 @dataclass
@@ -45,11 +42,13 @@ class FreeRun:
     errors: dict[Call, Accumulated] = field(default_factory=dict)
     # Those of them that are further from the reference than the ones that were checked module by module.
     worse: dict[Slot, Stored] = field(default_factory=dict)
+    # The calls that give NaN or infinity where the reference is finite, and the first such reference.
+    overflowed: set[Call] = field(default_factory=set)
+    first_overflow: tuple[Slot, Array, Array] | None = None
 
     def run(self, inputs: Inputs, weights: list[Weight]) -> None:
         self._calls = {(x.module, x.number): x for x in self.root.finished()}
         self._counts: Counter[Module] = Counter()
-        self._has_overflow = False
         outputs = {x: self.unobserved.get(x.port_path) for x in self.root.outputs.values() if x.port}
         self.worse = {
             slot: x for slot, x in outputs.items() if x and x is not slot.port and x.shape == slot.shape
@@ -72,22 +71,17 @@ class FreeRun:
         return output
 
     def _measure(self, slot: Slot, port: Stored, tensor: Tensor) -> None:
-        if slot is not slot.call.main_output and slot not in self.worse:
-            return
         actual, expected = port.array(), as_array(tensor)
         if slot in self.worse and _is_as_near(self.worse[slot].array(), actual, expected):
             self.worse.pop(slot)
+        if port.is_float and not np.isfinite(actual).all():
+            is_masked = (expected.real < MASKED_BELOW) & (actual.real < 0)
+            if (np.isfinite(expected) & ~np.isfinite(actual) & ~is_masked).any():
+                self.first_overflow = self.first_overflow or (slot, actual, expected.copy())
+                self.overflowed.add(slot.call)
         if slot is slot.call.main_output:
-            spoiled = (
-                np.isfinite(expected)
-                & ~np.isfinite(actual)
-                & ~((expected.real < MASKED_BELOW) & (actual.real < 0))
-            )
-            overflowed = None
-            if spoiled.any():
-                overflowed, self._has_overflow = np.zeros(0) if self._has_overflow else expected.copy(), True
             stats = judge(actual, expected, [NoCheck()], {}).stats
-            self.errors[slot.call] = Accumulated(port, stats, relative_error(actual, expected), overflowed)
+            self.errors[slot.call] = Accumulated(stats, relative_error(actual, expected))
 
 
 def _is_as_near(other: Array, actual: Array, expected: Array) -> bool:

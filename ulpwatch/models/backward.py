@@ -1,6 +1,7 @@
 """Judges each call's share of the backward pass, on the upstream gradients that it really got."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +14,16 @@ from ulpwatch.models.blame import MOST_DIAGNOSED
 from ulpwatch.models.calls import Call, Slot
 from ulpwatch.models.recording import PortCall, Recording, Stored
 from ulpwatch.models.replay import Operand, Replay
-from ulpwatch.models.verdicts import Judge, Verdict, by_name, describe, given_to_replay, unchecked, weights_of
+from ulpwatch.models.verdicts import (
+    Judge,
+    Verdict,
+    by_name,
+    describe,
+    given_to_replay,
+    unchecked,
+    weights_of,
+    why_unmodelled,
+)
 from ulpwatch.models.weights import Weight
 from ulpwatch.tensors.convert import as_array
 from ulpwatch.tensors.dtypes import Array, widen
@@ -70,8 +80,8 @@ def _judged(
     replay = Replay(call, judge.weights, judge.opened, boundaries=boundaries, wanted=seeds)
     try:
         probe = replay.probe()
-    except UnmodelledError as error:
-        return unchecked(call, "the gradients", call.main_port.array, str(error))
+    except (UnmodelledError, RuntimeError) as error:
+        return unchecked(call, "the gradients", call.main_port.array, why_unmodelled(error))
     # Each gradient's name, with the operands whose gradients add up to it, and the port's.
     groups: dict[str, list[Operand]] = {}
     actuals: dict[str, Callable[[], Array]] = {}
@@ -83,7 +93,8 @@ def _judged(
     for port in _own_port_calls(call.port, {x.port for x in children}):
         for parameter, term in port.weight_gradients.items():
             terms.setdefault(parameter, []).append(term)
-    pieces = _pieces(weights_of(probe), [x for x in recording.parameters.values() if id(x) in terms])
+    parameters = {name: x for name, x in recording.parameters.items() if id(x) in terms}
+    pieces = _pieces(weights_of(probe), parameters)
     for piece, tied in pieces.items():
         name = f"the gradient of {tied[0].name}"
         groups[name], actuals[name] = [*tied], partial(_total, terms.get(piece.parameter, []), piece, tied[0])
@@ -108,10 +119,12 @@ def _judged(
         verdict, _ = judge.judged(
             call, function, operands, values, actuals, next(iter(groups)), diagnoses, leaves
         )
-    covered = {x.parameter for x in pieces} | {
-        id(x.port) for x in judge.weights if x.differs and x.is_parameter and not x.has_other_class
-    }
-    others = [name for name, x in recording.parameters.items() if id(x) in terms.keys() - covered]
+    covered = Counter(
+        {id(x.port): x.tensor.numel() for x in judge.weights if x.differs and not x.has_other_class}
+    )
+    for piece, tied in pieces.items():
+        covered[piece.parameter] += tied[0].tensor.numel()
+    others = [name for name, x in parameters.items() if covered[id(x)] < x.numel()]
     if others and not (verdict and verdict.report.failed):
         reason = (
             f"The reference has no weight with the values of {others[0]}, so its gradient cannot be checked."
@@ -120,17 +133,23 @@ def _judged(
     return verdict
 
 
-def _pieces(weights: list[Weight], parameters: list[Tensor]) -> dict[_Piece, list[Weight]]:
+def _pieces(weights: list[Weight], parameters: Mapping[str, Tensor]) -> dict[_Piece, list[Weight]]:
     """The weights whose gradients the port computes. Tied ones share a piece."""
     pieces: dict[_Piece, list[Weight]] = {}
-    for weight in (x for x in weights if x.is_parameter):
+    owners = {id(x): name.rpartition(".")[0] for name, x in parameters.items()}
+    # For each of the reference's modules, the port's module that holds its matrix, and where that starts.
+    beside: dict[str, tuple[str | None, int]] = {}
+    for weight in sorted((x for x in weights if x.is_parameter), key=lambda x: -x.tensor.ndim):
         if weight.port is not None and not weight.differs:
             places = [_Piece(id(weight.port))] if weight.port.requires_grad else []
         else:
-            places = [x for parameter in parameters for x in _places(weight, parameter)]
-        # A constant one, such as a bias of zeros, may fit several places.
+            places = [x for parameter in parameters.values() for x in _places(weight, parameter)]
+        if len(places) > 1:
+            # A constant one, such as a bias of zeros, fits many places.
+            places = [x for x in places if (owners[x.parameter], x.start) == beside.get(weight.module_name)]
         if len(places) == 1:
             pieces.setdefault(places[0], []).append(weight)
+            beside.setdefault(weight.module_name, (owners.get(places[0].parameter), places[0].start))
     return pieces
 
 

@@ -1,6 +1,6 @@
 """Decides which module a failure belongs to. A tensor may be wrong in one module because of another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -191,7 +191,7 @@ def diagnose(root: Call, verdicts: Verdicts, judge: Judge) -> None:
             verdict = judge.forward(call, diagnoses=True)
         budget = max(budget - 1, 0)
         own = list(call.finished())
-        culprit = calls.get(verdict.culprit) or next(_failing_sources(verdict, verdicts), call)
+        culprit = calls.get(verdict.culprit) or next(_failing_sources(verdict, verdicts, calls), call)
         if culprit in own:
             verdicts[call] = _located(verdict, culprit)
         else:
@@ -199,8 +199,11 @@ def diagnose(root: Call, verdicts: Verdicts, judge: Judge) -> None:
             blamed.append(culprit)
 
 
-def _failing_sources(verdict: Verdict, verdicts: Verdicts) -> Iterator[Call]:
-    """The ancestors whose code computed its input, and who fail too. One fault there explains both."""
+def _failing_sources(verdict: Verdict, verdicts: Verdicts, calls: Mapping[str, Call]) -> Iterator[Call]:
+    """The calls that computed its input, and fail too or give other shapes. One fault explains both."""
+    for call in (x for name, x in calls.items() if name in verdict.scopes and x.port):
+        if any(not x.port and call.port and x.port_path in call.port.outputs for x in call.outputs.values()):
+            yield call
     for call in verdict.call.ancestors():
         if call.name in verdict.scopes and call in verdicts and verdicts[call].report.failed:
             yield call

@@ -128,7 +128,7 @@ def pair_calls(reference: Module, inputs: Inputs, recording: Recording, store: T
     """Runs the reference with the port's values between its modules, so that both take the same branches."""
     calls = dict(recording.calls)
     while True:
-        pairing = _Pairing(reference, inputs, calls, store)
+        pairing = _Pairing(reference, inputs, calls, recording.dtype, store)
         run_reference(reference, inputs, pairing.intercept)
         # A port that works in chunks, say, has calls that are not the reference's.
         uneven = [
@@ -165,8 +165,11 @@ class _Pairing:
         reference: Module,
         inputs: Inputs,
         calls: Mapping[str, list[PortCall | None]],
+        dtype: torch.dtype,
         store: TensorStore,
     ) -> None:
+        # What the reference holds in the dtype of its weights, the port holds in its own.
+        self._dtypes = {x.dtype: dtype for x in reference.parameters() if x.is_floating_point()}
         self._names, self._calls, self._store = named_modules(reference), calls, store
         self._given = store.keep_all(leaves(named_arguments(reference, *inputs)))
         self._open: list[Call] = []
@@ -274,7 +277,8 @@ class _Pairing:
         return structure, value
 
     def _slot(self, call: Call, tensor: Tensor, port: Stored | None, port_path: str) -> Slot:
-        slot = Slot(call, tuple(tensor.shape), tensor.dtype, None, port_path, self._source(tensor))
+        dtype = self._dtypes.get(tensor.dtype, tensor.dtype)
+        slot = Slot(call, tuple(tensor.shape), dtype, None, port_path, self._source(tensor))
         is_float = tensor.is_floating_point() or tensor.is_complex()
         if port and (port.shape, port.is_float) == (slot.shape, is_float):
             slot.port = port

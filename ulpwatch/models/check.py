@@ -25,7 +25,7 @@ from ulpwatch.models.gaps import blame_lost_results, gap_warnings, require_same_
 from ulpwatch.models.live import Inputs, record
 from ulpwatch.models.modules import ROOT, copied, leaves, map_leaves, named_modules, plain_name, uncompiled
 from ulpwatch.models.recording import Recording, TensorStore
-from ulpwatch.models.verdicts import Judge, Verdict, Verdicts, compared, unchecked
+from ulpwatch.models.verdicts import Judge, Verdict, Verdicts, compared, describe, unchecked
 from ulpwatch.models.weights import installed, pair_weights
 from ulpwatch.report.model import Finding, Layer, Report, join_names
 from ulpwatch.tensors.convert import as_torch
@@ -94,8 +94,8 @@ def _checked_parts(
             recording.warnings["fused"] = (
                 f"These modules are fused in the port, and judged together: {join_names(fused)}."
             )
-        blame.blame_arguments(verdicts, judge)
         blame.blame_overwrites(verdicts, judge)
+        blame.blame_arguments(verdicts, judge)
         blame.blame_weights(root, verdicts, weights)
         blame.diagnose(root, verdicts, judge)
         blame_lost_results(root, verdicts, recording)
@@ -115,12 +115,10 @@ def _checked_parts(
 
 def _check_results(root: Call, verdicts: Verdicts, free_run: FreeRun, judge: Judge) -> None:
     """Finds what can be wrong with the model's output though each module is right."""
-    spoiled = {call: x.overflowed for call, x in free_run.errors.items() if x.overflowed is not None}
     last = [call for call in root.finished() if call.main_output][-1]
-    if spoiled and last in spoiled:
-        call, expected = next(iter(spoiled.items()))
-        call = call if call in verdicts else next(x for x in call.ancestors() if x in verdicts)
-        actual = free_run.errors[next(iter(spoiled))].port.array()
+    if free_run.first_overflow and last in free_run.overflowed:
+        slot, actual, expected = free_run.first_overflow
+        call = next(x for x in (slot.call, *slot.call.ancestors()) if x in verdicts)
         with without_diagnosis():
             largest = format_of(actual.dtype).largest
             checked = compared(
@@ -129,10 +127,10 @@ def _check_results(root: Call, verdicts: Verdicts, free_run: FreeRun, judge: Jud
         message = (
             "It is the first to give NaN or infinity where the float64 reference is finite, and that reaches "
             "the model's output. Its code is right for its inputs, but they or its results leave the range "
-            f"of {actual.dtype.name}."
+            f"of {actual.dtype.name}, or a mask of minus infinity hides a whole row."
         )
         report = prepend_findings(checked.report, [Finding("nonfinite", message)])
-        verdicts[call] = Verdict(call, "the output", report, None, lambda: actual, checked)
+        verdicts[call] = Verdict(call, describe(slot, call), report, None, lambda: actual, checked)
     elif (
         last.main_port.is_float
         and np.isnan(last.main_port.array()).all()

@@ -11,7 +11,7 @@ from ulpwatch.models.calls import Call, Slot
 from ulpwatch.models.verdicts import Judge, Verdict, Verdicts
 
 # An error of this share of a tensor comes from another function, and is no near miss.
-_GROSS = 0.1
+_GROSS, _GROSS_IN_FLOAT32 = 0.1, 1e-4
 
 
 def merge_fused(root: Call, verdicts: Verdicts, judge: Judge) -> list[str]:
@@ -45,7 +45,7 @@ def _is_idle(call: Call) -> bool:
         return False
     if output is None:
         return not any(x.main_output for x in call.finished())
-    return any(x.port is output.port for x in inputs)
+    return any(y.port is output.port for x in inputs for y in x.lineage())
 
 
 def _may_absorb(verdict: Verdict | None, idle: list[Call]) -> bool:
@@ -55,7 +55,15 @@ def _may_absorb(verdict: Verdict | None, idle: list[Call]) -> bool:
 
 
 def _is_gross(verdict: Verdict | None) -> bool:
-    return bool(verdict and verdict.report.failed and (verdict.own_error or 0) > _GROSS)
+    return bool(verdict and _gross_slots(verdict))
+
+
+def _gross_slots(verdict: Verdict) -> set[Slot]:
+    return {
+        x
+        for x, error in verdict.failing.items()
+        if error > (_GROSS_IN_FLOAT32 if x.port and x.port.dtype.itemsize > 2 else _GROSS)
+    }
 
 
 def _merge_siblings(group: list[Call], verdicts: Verdicts, judge: Judge) -> bool:
@@ -74,7 +82,7 @@ def _merge_siblings(group: list[Call], verdicts: Verdicts, judge: Judge) -> bool
 
 def _merge_into_parent(parent: Call, verdicts: Verdicts, judge: Judge) -> list[Call]:
     """As for a norm that also adds the residual, or an expert that gets its tokens in another order."""
-    gross = {slot for slot, error in verdicts[parent].failing.items() if error > _GROSS}
+    gross = _gross_slots(verdicts[parent])
     children = [x for x in parent.children if x in verdicts]
     wrong = [x for x in children if _is_gross(verdicts[x])]
     suspects = [x for x in children if x in wrong or gross & set(x.inputs.values())]

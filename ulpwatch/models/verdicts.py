@@ -31,6 +31,9 @@ if TYPE_CHECKING:
 
 # A full heatmap takes a megabyte, and a model has hundreds of parts.
 _HEATMAP_CELLS = 64
+_MOST_MASK_VALUES = 3
+# The lowest values of float16 and of the wider floats, with which scores are masked.
+_LOWEST_HALF, _LOWEST_WIDE = -65504, -1e30
 _EXACT = [{"rule": "exact"}]
 
 
@@ -99,8 +102,8 @@ class Judge:
             }
             replay.wanted = set(slots.values())
             probe.results.clear()
-        except UnmodelledError as error:
-            return unchecked(call, describe(main, call), port(main).array, str(error))
+        except (UnmodelledError, RuntimeError) as error:
+            return unchecked(call, describe(main, call), port(main).array, why_unmodelled(error))
         if not slots:
             actual = port(main).array()
             report = compared(actual, actual).report
@@ -200,10 +203,18 @@ def relative_error(actual: Array, expected: Array) -> float | None:
     """The RMS error over the reference's RMS, without masked elements."""
     with np.errstate(all="ignore"):
         wanted, error = widen(expected), np.abs(widen(actual) - widen(expected))
-        usable = np.isfinite(wanted) & ~((wanted.real < MASKED_BELOW) & (widen(actual).real < MASKED_BELOW))
+        usable = np.isfinite(wanted) & (wanted.real > _LOWEST_WIDE) & (wanted.real != _LOWEST_HALF)
         error = np.where(np.isnan(error), np.inf, error)
         size = np.linalg.norm(wanted[usable])
         return float(np.linalg.norm(error[usable]) / size) if size else None
+
+
+def why_unmodelled(error: Exception) -> str:
+    """One module that cannot be followed must not cost the others their verdicts."""
+    is_ours = isinstance(error, UnmodelledError)
+    return (
+        str(error) if is_ours else f"On the port's tensors in float64, the reference raises {error!r:.300}."
+    )
 
 
 def unchecked(call: Call, tensor: str, read: Callable[[], Array], reason: str) -> Verdict:
@@ -225,12 +236,20 @@ def _is_copy(value: Value | None, port: Stored, slot: Slot) -> bool:
         return True
     # Ports mask with -10,000, the dtype's lowest value or minus infinity.
     is_result = slot.call.parent is None
-    if is_result or actual.dtype.kind == "c" or not (masked := value.data < MASKED_BELOW).any():
-        return False
-    return bool(
-        (widen(actual)[masked] < MASKED_BELOW).all()
-        and not (value.data[~masked].any() or actual[~masked].any())
+    return (
+        not is_result
+        and _is_mask(value.data)
+        and _is_mask(actual)
+        and np.array_equal(value.data == 0, actual == 0)
     )
+
+
+def _is_mask(values: Array) -> bool:
+    """Zeros, and a very low constant. Where two masks were added, there are a few such."""
+    if values.dtype.kind == "c" or is_integer(values.dtype) or values.all():
+        return False
+    masked = widen(values[values != 0])
+    return bool(masked.size and (masked < MASKED_BELOW).all() and np.unique(masked).size <= _MOST_MASK_VALUES)
 
 
 def describe(slot: Slot, target: Call | None = None) -> str:

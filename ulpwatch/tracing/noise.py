@@ -354,6 +354,9 @@ def _budget_of_sum(
         budget = (sum_budget(terms, -1, arithmetic) + _reordered_budget(step, arithmetic)).reshaped(
             result.shape
         )
+        if on_cpu and on_cpu.parts == math.inf:
+            # It rounds each term too, which costs half a step even among subnormal values.
+            budget += Budget(rounding=math.sqrt(terms.shape[-1]) * arithmetic.accumulator.smallest_subnormal)
         return budget.times(1 / terms.shape[-1]) if step.name == "mean" else budget
 
     def applied(change: Callable[[Array], Array]) -> Array:

@@ -6,6 +6,7 @@ An op that is not listed here is broken up by PyTorch's own decomposition, or el
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -174,6 +175,26 @@ def _matrix_vector(matrix: Tensor, vector: Tensor) -> Tensor:
     return torch.mm(matrix, vector[:, None])[:, 0]
 
 
+def _grouped_product(
+    a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: Any = None
+) -> Any:
+    """A product for each group, as in a mixture of experts. `offs` has the groups' ends in a 2-D operand."""
+    if bias is not None:
+        return NotImplemented
+    if offs is None:
+        return torch.bmm(a, b).to(out_dtype or a.dtype)
+    spans = [slice(*pair) for pair in pairwise([0, *offs.tolist()])]
+    if a.ndim == b.ndim:
+        result = torch.stack([a[:, span] @ b[span] for span in spans])
+    elif a.ndim == 2:
+        rest = a.new_zeros(len(a) - spans[-1].stop, b.shape[-1])
+        result = torch.cat([*(a[span] @ x for span, x in zip(spans, b, strict=True)), rest])
+    else:
+        rest = a.new_zeros(a.shape[1], b.shape[-1] - spans[-1].stop)
+        result = torch.cat([*(x @ b[:, span] for span, x in zip(spans, a, strict=True)), rest], 1)
+    return result.to(out_dtype or a.dtype)
+
+
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
     if bias is None:
         return NotImplemented
@@ -268,6 +289,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "addmv": _product_plus(_matrix_vector),
     "baddbmm": _product_plus(torch.bmm),
     "addbmm": _product_plus(lambda a, b: torch.bmm(a, b).sum(0)),
+    "_grouped_mm": _grouped_product,
     "convolution": _convolution,
     "var_mean": _var_mean,
     "var": lambda *args, **options: _var_mean(*args, **options)[0],

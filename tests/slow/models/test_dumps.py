@@ -137,3 +137,11 @@ def test_dumps_without_the_models_output():
     # Module 2 is right for its input, which nothing before it gives.
     wrong = {"0": dumps["0"], "2.input": x, "2": reference[2](x)}
     assert failures(ulpwatch.verify_model(wrong, x, reference)) == ["(model)"]
+
+
+def test_narrow_dumps_of_a_folded_convolution_whose_input_was_not_dumped():
+    block = Residual().eval()
+    reference = torch.nn.Sequential(torch.nn.Tanh(), block.conv, block.bn).eval()
+    port, x = torch.ao.quantization.fuse_modules(reference, ["1", "2"]).bfloat16(), torch.randn(2, 3, 6, 6)
+    dumps = dumps_of(port, x.bfloat16(), only=lambda module: not isinstance(module, torch.nn.Tanh))
+    assert "1 + 2" in warnings_of(assert_passes(dumps, x, reference))["fused"]

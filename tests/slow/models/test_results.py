@@ -129,3 +129,31 @@ def test_tied_weights_must_stay_tied_for_a_backward_pass():
     port[2].weight = nn.Parameter(port[0].weight.detach().clone())
     assert_passes(port, x, reference)
     assert "ties 2.weight to 0.weight" in ulpwatch.verify_model(port, x, reference, backward=True).summary()
+
+
+def test_a_very_low_result_is_no_mask():
+    reference = ported(mlp(), **{"1": lambda _, x: -1e5 * (1 + x * x)})
+    port = ported(reference, **{"1": lambda _, x: -1e5 * (1.01 + x * x)})
+    with without_diagnosis():
+        assert failures(ulpwatch.verify_model(port, torch.randn(8, WIDTH), reference)) == ["1"]
+
+
+def test_an_overflow_in_a_further_output_fails():
+    reference = ported(nn.Identity(), root=lambda _, x: (x, x * 60_000))
+    report = ulpwatch.verify_model(reference, torch.randn(8, WIDTH).half())
+    assert (report.status, first_finding(report)["cause"]) == ("failed", "nonfinite")
+
+
+@pytest.mark.parametrize("factor", [1, 0])
+def test_each_part_of_a_joined_bias_of_zeros_has_its_gradient_checked(factor):
+    def forward(self, x):
+        bias = torch.cat([self.bias[:WIDTH], self.bias[WIDTH:] * factor])
+        return torch.sub(*functional.linear(x, self.weight, bias).chunk(2, -1))
+
+    reference = ported(mlp(), root=lambda self, x: self[0](x) - self[2](x))
+    port = ported(nn.Linear(WIDTH, 2 * WIDTH), root=forward)
+    port.weight.data = torch.cat([reference[0].weight, reference[2].weight]).detach()
+    port.bias.data = torch.cat([reference[0].bias.data.zero_(), reference[2].bias.data.zero_()])
+    with without_diagnosis():
+        report = ulpwatch.verify_model(port, torch.randn(8, WIDTH), reference, backward=True)
+    assert report.status == ("passed" if factor else "failed")
