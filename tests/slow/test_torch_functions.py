@@ -411,7 +411,10 @@ def test_a_grouped_product_and_its_gradients(torch, normal):
 
 def test_layer_norms_gradient_may_round_each_subnormal_term(torch, normal):
     def norm(x, w):
-        return torch.nn.functional.layer_norm(x, (16,), w) * 2**-20
+        return torch.nn.functional.layer_norm(x, (64,), w) * 2**-23
 
-    inputs = {"x": normal(256, 16, dtype="float16"), "w": normal(16, dtype="float16") * 512}
-    ulpwatch.assert_kernel(norm, norm, inputs, backward=True)
+    inputs = {"x": normal(1024, 64, dtype="float16"), "w": normal(64, dtype="float16") * 512}
+    report = ulpwatch.assert_kernel(norm, norm, inputs, backward=True).to_dict()
+    tests = {x["test"]: x["value"] for x in report["parts"]["grad_w"]["checks"][0]["details"]["tests"]}
+    # In the model's standard deviations. Without those roundings it is 1.4.
+    assert tests["rms"] < 1.15
