@@ -97,9 +97,7 @@ class Tester:
             path.unlink(missing_ok=True)
             suite = read_suite(shutil.copyfile(self.suite, path))
         if not _has_all(suite, names):
-            raise InputError(
-                unknown("case", next(iter(names or ())), [x.name for x in suite.cases]), "--case"
-            )
+            raise InputError(unknown("case", next(iter(names or ())), [x.name for x in suite.cases]))
         wanted = _point_names(suite, names)
         cases = [case for case in suite.cases if any(x.name in wanted for x in sweep(case))]
         used = {identifier for case in cases for identifier in case.tensor_ids}
