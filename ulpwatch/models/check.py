@@ -69,7 +69,7 @@ def check_model(
         if not is_dumped:
             require_same_output(root)
         precision = precision.on(recording.hardware)
-        outputs = _checked_parts(root, arguments, recording, precision, backward)
+        outputs = _checked_parts(root, arguments, recording, precision, backward, store)
     report = replace(Report.gathered({name: x.report for name, x in outputs.items()}), layer=None)
     for code, message in recording.warnings.items():
         report = report.with_warning(code, message)
@@ -77,7 +77,7 @@ def check_model(
 
 
 def _checked_parts(
-    root: Call, inputs: Inputs, recording: Recording, precision: Precision, backward: bool
+    root: Call, inputs: Inputs, recording: Recording, precision: Precision, backward: bool, store: TensorStore
 ) -> CheckedOutputs:
     weights = pair_weights(root.module, recording)
     judge = Judge(weights, precision, recording.is_inexact)
@@ -107,6 +107,7 @@ def _checked_parts(
         withhold_misnamed(root, verdicts, recording)
         ordered = [verdicts[call] for call in root.finished() if call in verdicts]
         ordered += backward_verdicts(root, judge, recording) if backward else ()
+    store.seal()
     recording.warnings |= gap_warnings(root, recording) | _growth_warning(verdicts, free_run)
     return {
         f"{x.call.name}.grad" if x.backward else x.call.name: _part(x, verdicts, free_run) for x in ordered

@@ -49,6 +49,12 @@ class TensorStore:
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(prefix="ulpwatch-")  # noqa: SIM115
         self._known: dict[tuple[bytes, DType, Shape], Stored] = {}
+        self._whole: Array | None = None
+
+    def seal(self) -> None:
+        """From now on all reads share one mapping, since each mapping holds a file descriptor open."""
+        if self._file.tell():
+            self._whole = np.frombuffer(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
     def close(self) -> None:
         """Arrays that were already read stay valid."""
@@ -82,6 +88,8 @@ class TensorStore:
         self._file.flush()
 
         def read() -> Array:
+            if self._whole is not None:
+                return self._whole[start : start + size]
             return np.frombuffer(
                 mmap.mmap(self._file.fileno(), size, access=mmap.ACCESS_COPY, offset=start), np.uint8
             )

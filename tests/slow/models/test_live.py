@@ -4,6 +4,7 @@ import copy
 import gc
 import tracemalloc
 
+import psutil
 import pytest
 
 import ulpwatch
@@ -24,6 +25,7 @@ from tests.slow.models.small import (
     warnings_of,
 )
 from ulpwatch import InputError
+from ulpwatch.api import model_comparison
 from ulpwatch.execution.check import without_diagnosis
 
 
@@ -362,6 +364,13 @@ def test_a_compiled_port_is_checked_module_by_module():
         ported(reference, "bfloat16", **{"1": lambda _, x: x.clamp(-1, 1)}), backend="eager"
     )
     assert failures(ulpwatch.verify_model(wrong, x, reference)) == ["1"]
+
+
+def test_a_report_holds_no_file_open_for_each_module():
+    model = nn.Sequential(*(nn.Flatten() for _ in range(20)))
+    before = psutil.Process().num_fds()
+    comparison = model_comparison(model, torch.randn(8, 1024))
+    assert (len(comparison.outputs), psutil.Process().num_fds() - before < 5) == (21, True)
 
 
 def test_memory_does_not_grow_with_the_number_of_modules():
