@@ -86,7 +86,7 @@ def test_the_history_names_the_break_and_each_point_leads_to_its_result(server, 
     blame = page.locator(".blame")
     expect(blame).to_contain_text("Fails on gpu since c5; it last passed at c3, with 1 untested commit")
     expect(blame).to_contain_text("instead: c4")
-    expect(blame).to_contain_text("git bisect start c5 c3")
+    expect(blame).to_contain_text("ulpwatch bisect SUITE --good=c3 --bad=c5")
     expect(point(page, story.results["gpu", 3])).to_have_class("point passed drift")
     expect(point(page, story.results["rerun", 6])).to_have_class("point passed rerun")
     expect(point(page, story.results["gpu", 5])).to_contain_text("Max abs error 0.1")

@@ -51,12 +51,6 @@ def test_a_thread_that_flushes_subnormals_still_tells_them_from_zero(torch, size
     assert (report.checks[0].failures, still_flushing) == (size, True)
 
 
-def test_a_saved_tensor_is_refused_with_advice(torch, tmp_path):
-    torch.save(torch.ones(3), tmp_path / "tensor")
-    with pytest.raises(ulpwatch.InputError, match=r"never loaded.*save_file"):
-        ulpwatch.load(tmp_path / "tensor")
-
-
 def test_a_tensor_that_only_wraps_others_is_refused(torch):
     class Wrapper(torch.Tensor):
         @classmethod

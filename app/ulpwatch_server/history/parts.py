@@ -109,7 +109,7 @@ def model_drifts(session: Session, pairs: Iterable[tuple[Sample | None, Sample]]
     }
     models = select(Part.result_id).where(in_ids(Part.result_id, changed), Part.own_error.is_not(None))
     found = {}
-    for after_id in session.scalars(models.distinct()).all() if changed else ():
+    for after_id in session.scalars(models.distinct()).all():
         if drifts := drifted_layers(session, changed[after_id].id, after_id):
             name = max(drifts, key=lambda name: (drifts[name].factor, name))
             found[after_id] = drifts[name]._replace(statistic=f"own_error of {name}")
