@@ -91,7 +91,7 @@ def history_page(
         picks=likely_picks(rows),
         chart=Chart(rows, drawn, metric) if rows else None,
         latest=None if rows else _latest_result(session, series),
-        commands={each.series.device: _bisect_command(session, found, each, base_url) for each in broken},
+        commands={each.series.device: _bisect_command(session, found, each, base_url) for each in timelines},
         METRICS=metrics,
         MAX_UNTESTED=MAX_UNTESTED,
         COMMITS_DOWNLOADED=_COMMITS_DOWNLOADED,
@@ -132,7 +132,7 @@ def _bisect_command(session: Session, project: Project, timeline: Timeline, serv
     series, blame = timeline.series, timeline.blame
     newest = select(Result.judged_by, Run.suite).join(Result.run).where(Result.series_id == series.id)
     recent = session.execute(newest.order_by(Result.id.desc()).limit(COMMITS_SHOWN)).all()
-    if recent[0].judged_by != "worker" or not blame.last_good:
+    if not (blame.last_good and recent and recent[0].judged_by == "worker"):
         return bisect_command(blame)
     suite = next((x.suite for x in recent if x.suite), "SUITE")
     options = {"good": blame.last_good, "bad": blame.first_bad, "case": series.name, "device": series.device}
