@@ -40,10 +40,11 @@ def report_and_exit(
         print(plain_text(_describe_run(finished)))
     if junit:
         write_junit(junit, finished)
-    _write_step_summary(finished, gate if finished["changes"] else "any")
+    reported_gate = gate if finished["changes"] else "any"
+    _write_step_summary(finished, reported_gate)
     if comment_key:
         try:
-            update_comment(finished, gate if finished["changes"] else "any", comment_key)
+            update_comment(finished, reported_gate, comment_key)
         except CommentError as error:
             print(plain_text(f"warning: no comment: {error}"), file=sys.stderr)
     if gate == "new" and not finished["changes"]:

@@ -29,9 +29,9 @@ from ulpwatch.rules.auto import Auto
 from ulpwatch.rules.base import CheckContext
 from ulpwatch.rules.closeness import NoCheck
 from ulpwatch.scan.sampling import Selection
-from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Tensors, widen
+from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Tensors
 from ulpwatch.tensors.layout import TensorType
-from ulpwatch.tensors.rounding import round_to
+from ulpwatch.tensors.rounding import fits
 from ulpwatch.tracing.steps import UnmodelledError
 
 # A pass needs only a rough tolerance. A failure that a rough one could have caused is judged again.
@@ -207,7 +207,7 @@ def _worth_trying(
         # What a matrix unit cuts off a sum of one sign looks like either.
         return [x for x in offers if x.changes_unit]
     # A kernel that stores all its values in 16 bits gives results that fit those.
-    stored = [x for x in ("float16", "bfloat16") if _fits(output.actual, x)]
+    stored = [x for x in ("float16", "bfloat16") if fits(output.actual, DTYPES[x])]
 
     def is_plausible(offer: Declaration) -> bool:
         if offer.kind in ("intermediates", "partials"):
@@ -235,10 +235,6 @@ def _with_offer(failure: Report, declaration: Declaration, declared: Report) -> 
     cost = sensitivity_cost(failure.sensitivity, declared.sensitivity)
     kept = [x for x in failure.findings if x.cause not in ("low_precision", "unknown")]
     return replace(failure, findings=[replace(offer, message=f"{offer.message} {cost}"), *kept])
-
-
-def _fits(values: Array, dtype: str) -> bool:
-    return np.array_equal(widen(values), widen(round_to(values.real, DTYPES[dtype])), equal_nan=True)
 
 
 def _is_typical(report: Report, may_lean: bool) -> bool:

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from ulpwatch.models.calls import Call, Slot, run_reference
 from ulpwatch.models.live import MASKED_BELOW, Inputs
-from ulpwatch.models.modules import leaves
+from ulpwatch.models.modules import is_wide_float, leaves
 from ulpwatch.models.recording import Stored
 from ulpwatch.models.verdicts import relative_error
 from ulpwatch.models.weights import Weight, installed
@@ -103,5 +103,4 @@ class _InFloat64(TorchFunctionMode):  # type: ignore[misc]
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    """A cast to float8 is what the code means to compute, and stays."""
-    return tensor.double() if tensor.is_floating_point() and tensor.itemsize > 1 else tensor
+    return tensor.double() if is_wide_float(tensor) else tensor

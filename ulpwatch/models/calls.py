@@ -19,6 +19,7 @@ from ulpwatch.models.modules import (
     copied,
     held_state,
     intercepted,
+    is_wide_float,
     joined,
     leaves,
     map_leaves,
@@ -146,8 +147,7 @@ def run_reference(
 
     The inputs go to its device, and to its dtype unless another is given.
     """
-    weights = (x for x in reference.parameters() if x.is_floating_point() and x.itemsize > 1)
-    weight = next(weights, None)
+    weight = next(filter(is_wide_float, reference.parameters()), None)
     device, dtype = (None, dtype) if weight is None else (weight.device, dtype or weight.dtype)
     with (
         plain_ops(),

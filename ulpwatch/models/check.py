@@ -190,10 +190,10 @@ def _parse_inputs(inputs: object) -> Inputs:
 
 def _unwrapped(model: Any, reference: Module) -> dict[str, str]:
     """`names` for a port that is only wrapped, as DistributedDataParallel wraps one."""
-    own, wanted = list(named_modules(model).values()), set(named_modules(reference).values()) - {""}
-    if wanted & set(own):
+    own, wanted = set(named_modules(model).values()), set(named_modules(reference).values()) - {""}
+    if wanted & own:
         return {}
-    wrapped = [name for name in own if wanted and {f"{name}.{x}" for x in wanted} <= set(own)]
+    wrapped = [name for name in own if wanted and {f"{name}.{x}" for x in wanted} <= own]
     return {wrapped[0]: ""} if len(wrapped) == 1 else {}
 
 

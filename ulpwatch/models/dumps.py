@@ -24,7 +24,7 @@ from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Shape, is_integer, wid
 from ulpwatch.tensors.file_formats.base import StatedType
 from ulpwatch.tensors.file_formats.hex import HEX_SUFFIXES
 from ulpwatch.tensors.files import label_errors, open_file
-from ulpwatch.tensors.rounding import round_to
+from ulpwatch.tensors.rounding import fits, round_to
 
 Reader = Callable[[], Array]
 _SUFFIXES = (
@@ -227,7 +227,7 @@ def _computed_in(readers: list[Reader], widest: DType) -> tuple[DType, bool]:
             # Whole numbers, such as a mask's, fit anything.
             count = int(np.count_nonzero(np.nan_to_num(widen(values)) % 1))
             dumps += bool(count)
-            for dtype in (x for x in narrow if count and _fits(values, x)):
+            for dtype in (x for x in narrow if count and fits(values, x)):
                 fitting[dtype] += 1
                 fractions[dtype] += count
     narrowest = min(dtypes, key=lambda x: (x.itemsize, x == widest))
@@ -239,10 +239,6 @@ def _computed_in(readers: list[Reader], widest: DType) -> tuple[DType, bool]:
 
 def _is_real(values: Array) -> bool:
     return not is_integer(values.dtype) and values.dtype.kind != "c"
-
-
-def _fits(values: Array, dtype: DType) -> bool:
-    return np.array_equal(widen(round_to(widen(values), dtype)), widen(values), equal_nan=True)
 
 
 def _as_other_kind(values: Array) -> Array:
@@ -258,7 +254,7 @@ def _fitted(values: Array, shape: Shape, dtype: DType, store: TensorStore) -> St
     if values.shape != shape and not _merges(values.shape, shape):
         raise MismatchError(f"its shape is {list(values.shape)}, but the reference's is {list(shape)}")
     is_wider = _is_real(values) and values.itemsize > dtype.itemsize
-    if is_wider and (values.itemsize == 8 or _fits(values, dtype)):
+    if is_wider and (values.itemsize == 8 or fits(values, dtype)):
         values = round_to(widen(values), dtype)
     return store.keep(values.reshape(shape))
 

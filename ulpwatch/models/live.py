@@ -18,6 +18,7 @@ from ulpwatch.models.modules import (
     copied,
     held_state,
     intercepted,
+    is_wide_float,
     joined,
     leaves,
     map_leaves,
@@ -59,7 +60,7 @@ def record(
     calls: dict[str, list[PortCall | None]] = {name: [*recorder.calls[x]] for name, x in paired.items()}
     sizes: Counter[torch.dtype] = Counter()
     for weight in (x for module in modules for x in module.parameters(recurse=False)):
-        sizes[weight.dtype] += weight.numel() if weight.is_floating_point() and weight.itemsize > 1 else 0
+        sizes[weight.dtype] += weight.numel() if is_wide_float(weight) else 0
     floats = [getattr(torch, x.dtype.name) for x in recorder.root.outputs.values() if x.is_float]
     recording = Recording(
         {name: x for name, x in calls.items() if x} | {"": [recorder.root]},

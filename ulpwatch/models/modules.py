@@ -257,6 +257,11 @@ def refill(holder: Any, contents: Any) -> None:
             _assign(holder, key, value)
 
 
+def is_wide_float(tensor: Tensor) -> bool:
+    """Float8 is a format that the code means to store in, and never stands for the model's dtype."""
+    return bool(tensor.is_floating_point() and tensor.itemsize > 1)
+
+
 def same_values(first: Tensor, second: Tensor) -> bool:
     """NaN equals NaN."""
     if first.shape != second.shape or first.equal(second):

@@ -41,9 +41,6 @@ class Stored:
             return as_torch(self.array())
         return torch.from_numpy(self._read()).view(getattr(torch, self.dtype.name)).reshape(self.shape)
 
-    def reshaped(self, shape: Shape) -> "Stored":
-        return self if shape == self.shape else Stored(shape, self.dtype, self._read)
-
 
 class TensorStore:
     def __init__(self) -> None:

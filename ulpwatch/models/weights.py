@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ulpwatch.models.modules import joined, named_modules, replaced, same_values
+from ulpwatch.models.modules import is_wide_float, joined, named_modules, replaced, same_values
 from ulpwatch.models.recording import Recording
 
 _STATE_ERROR = 0.1
@@ -52,7 +52,6 @@ def pair_weights(reference: Module, recording: Recording) -> list[Weight]:
             for key, own in ((key, x) for key, x in holder.items() if isinstance(x, Tensor)):
                 name, port = joined(module_name, key), getattr(other, key, None)
                 port = port if _is_alike(port, own) else None
-                tensor = own.detach().to(_dtype_for(own, recording.dtype) if port is None else port.dtype)
                 is_state = name in recording.state
                 differs = port is not None and not (
                     _is_rounded(port, own, narrow) or (is_state and _is_near(port, own))
@@ -63,7 +62,9 @@ def pair_weights(reference: Module, recording: Recording) -> list[Weight]:
                     holder,
                     key,
                     is_parameter=holder is module._parameters,
-                    tensor=tensor if port is None or differs else port.detach(),
+                    tensor=_in_port_dtype(own, port, recording.dtype)
+                    if port is None or differs
+                    else port.detach(),
                     own=own,
                     port=port,
                     differs=differs,
@@ -92,8 +93,10 @@ def _is_alike(port: Any, own: Tensor) -> bool:
     )
 
 
-def _dtype_for(own: Tensor, dtype: torch.dtype) -> torch.dtype:
-    return dtype if own.is_floating_point() and own.itemsize > 1 else own.dtype
+def _in_port_dtype(own: Tensor, port: Tensor | None, usual: torch.dtype) -> Tensor:
+    if port is not None:
+        return own.detach().to(port.dtype)
+    return own.detach().to(usual if is_wide_float(own) else own.dtype)
 
 
 def _is_near(port: Tensor, own: Tensor) -> bool:

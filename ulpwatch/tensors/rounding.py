@@ -93,3 +93,8 @@ def keep_subnormals() -> Iterator[None]:
         yield
     finally:
         library.fesetenv(saved)
+
+
+def fits(values: Array, dtype: DType) -> bool:
+    """Whether a real dtype represents all the values."""
+    return np.array_equal(widen(values), widen(round_to(values.real, dtype)), equal_nan=True)

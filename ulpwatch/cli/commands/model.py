@@ -123,13 +123,12 @@ def _users_code() -> Iterator[None]:
 
 
 def _run_labels(given: Json, no_detect: bool) -> Json:
-    from ulpwatch.cases.schema import RunLabels
+    from ulpwatch.cli.runs import run_labels
     from ulpwatch.client.ci import detect
 
     if not given["project"]:
         raise InputError("a server needs a project to post to", "--project")
-    # An unset variable in a CI script arrives as empty text.
-    labels = RunLabels.parse({key: value for key, value in given.items() if value}).model_dump()
+    labels = run_labels(given, None)
     return labels if no_detect else labels | detect(Path(), labels["commit"], labels["branch"])
 
 
