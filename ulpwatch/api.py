@@ -1,7 +1,6 @@
 """The public functions: `compare`, `verify`, `verify_kernel` and `verify_model`, and their assertions."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
@@ -16,11 +15,12 @@ from ulpwatch.ops.base import Op
 from ulpwatch.ops.scaled_matmul import ScaledMatmul
 from ulpwatch.plan import Operand, OutputPlan, Plan, bind_outputs
 from ulpwatch.reference import Reference
-from ulpwatch.report.model import Report
-from ulpwatch.rules import resolve_checks
-from ulpwatch.rules.base import CheckContext
+from ulpwatch.report.model import DeferredPass, Report
+from ulpwatch.rules import resolve_checks, resolve_comparison_checks
+from ulpwatch.rules.base import CheckContext, Rule
 from ulpwatch.scan.judge import check_comparable
-from ulpwatch.scan.sampling import Selection
+from ulpwatch.scan.sampling import EVERY_ELEMENT, Selection
+from ulpwatch.scan.small_pass import is_small_pass
 from ulpwatch.tensors.convert import as_field_array
 from ulpwatch.tensors.dtypes import Array, Tensors, dtype_of
 from ulpwatch.tensors.layout import TensorType
@@ -101,15 +101,22 @@ def compare(
     Raises:
         InputError: An argument is invalid. Shapes must be equal, since nothing is broadcast.
     """
-    paired, selected = members(actual, expected, bound), Selection.parse(selection)
+    paired = members(actual, expected, bound)
+    selected = Selection.parse(selection) if selection else EVERY_ELEMENT
 
     def compare_one(path: str) -> Comparison:
-        with within(path) if path else nullcontext():
-            return _compare_member(paired[path], checks, selected)
+        with within(path):
+            return _compare_arrays(*_read_member(paired[path], checks), checks, selected)
 
-    if "" in paired:
-        return announce(compare_one(""))
-    return announce(Comparison.gathered((path, compare_one(path)) for path in paired))
+    if "" not in paired:
+        return announce(Comparison.gathered((path, compare_one(path)) for path in paired))
+    found, given, rules = _read_member(paired[""], checks)
+    # An observer reads every report, so nothing would be saved.
+    if not (selection or OBSERVERS) and is_small_pass(found, given["expected"], rules):
+        # Copied, since the caller may overwrite its tensors before it reads the report.
+        found, given = found.copy(), {role: tensor.copy() for role, tensor in given.items()}
+        return DeferredPass(lambda: _compare_arrays(found, given, rules, checks, selected).report)
+    return announce(_compare_arrays(found, given, rules, checks, selected))
 
 
 def verify(
@@ -408,15 +415,22 @@ def check_op(
     return check_op_outputs(plan, tensors, inputs)
 
 
-def _compare_member(member: Member, checks: Checks | None, selection: Selection) -> Comparison:
+def _read_member(member: Member, checks: Checks | None) -> tuple[Array, Tensors, list[Rule]]:
+    """The output, the tensors that it is judged against by their roles, and the rules."""
     actual, expected = as_field_array("actual", member.actual), as_field_array("expected", member.expected)
     aux_tensors = {} if member.bound is None else {"bound": as_field_array("bound", member.bound)}
-    given, operand = {"expected": expected, **aux_tensors}, Operand.of(actual)
+    given, actual_type = {"expected": expected, **aux_tensors}, TensorType.of(actual)
     for role, tensor in given.items():
-        check_comparable(operand.type, TensorType.of(tensor), role)
-    rules = resolve_checks(checks, CheckContext(operand.type.dtype, has_bound=bool(aux_tensors)))
-    plan = Plan(inputs={}, outputs={"out": OutputPlan(operand, None, rules)}, selection=selection)
-    checked = check_output(plan, plan.main, actual, {}, Reference(expected, rules, aux_tensors))
+        check_comparable(actual_type, TensorType.of(tensor), role)
+    return actual, given, resolve_comparison_checks(checks, actual_type.dtype, bool(aux_tensors))
+
+
+def _compare_arrays(
+    actual: Array, given: Tensors, rules: list[Rule], checks: Checks | None, selection: Selection
+) -> Comparison:
+    aux_tensors = {role: tensor for role, tensor in given.items() if role != "expected"}
+    plan = Plan(inputs={}, outputs={"out": OutputPlan(Operand.of(actual), None, rules)}, selection=selection)
+    checked = check_output(plan, plan.main, actual, {}, Reference(given["expected"], rules, aux_tensors))
     return Comparison(checked.report, {"": checked}, given, checks)
 
 

@@ -16,7 +16,8 @@ def jsonable(value: Any) -> Any:
             return float(value)
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
     if isinstance(value, dict):
-        return {key: jsonable(item) for key, item in value.items()}
+        # Most of a report's values are plain, and a call for each would double the time.
+        return {key: x if type(x) in _PLAIN_TYPES else jsonable(x) for key, x in value.items()}
     if isinstance(value, list | tuple):
         return [jsonable(item) for item in value]
     if isinstance(value, complex):

@@ -19,12 +19,11 @@ from ulpwatch.report.model import Finding, Report
 from ulpwatch.rules import resolve_checks
 from ulpwatch.rules.base import CheckContext, Rule
 from ulpwatch.scan.judge import judge
-from ulpwatch.scan.sampling import Selection
+from ulpwatch.scan.sampling import EVERY_ELEMENT
 from ulpwatch.tensors.convert import as_array
 from ulpwatch.tensors.dtypes import DType, dtype_of
 from ulpwatch.tensors.rounding import keep_subnormals
 
-_EVERY_ELEMENT = Selection.parse({})
 _REASON_LENGTH = 300
 _CASES_KNOWN = 1024
 
@@ -114,7 +113,7 @@ def _checked(pair: Pair, passed: bool) -> CheckedOutput:
             report = _with_strength(_as_passed(judge(actual, expected, rules, {}, probes=False)), pair)
     else:
         output = OutputPlan(Operand.of(actual), None, rules)
-        plan = Plan(inputs={}, outputs={"out": output}, selection=_EVERY_ELEMENT)
+        plan = Plan(inputs={}, outputs={"out": output}, selection=EVERY_ELEMENT)
         report = check_output(plan, output, actual, {}, Reference(expected, rules, {})).report
     # The test chose its own tolerance, so a narrow expected value sets none.
     report = replace(report, warnings=[x for x in report.warnings if x.code != "narrow_reference"])

@@ -7,10 +7,11 @@ from typing import Literal
 import numpy as np
 
 from ulpwatch.jsonable import Json
-from ulpwatch.tensors.dtypes import Array, Shape
+from ulpwatch.tensors.dtypes import FORMATS, Array, Shape
 from ulpwatch.tensors.layout import folded_shape
 
 MAX_CELLS_PER_SIDE = 256
+_SINGLE = FORMATS[np.dtype(np.float32)]
 
 Metric = Literal["allowance", "absolute"]
 
@@ -68,8 +69,7 @@ class HeatmapPainter:
 
     def finish(self, metric: Metric) -> Heatmap:
         # Clipped, so that in float32 no error becomes zero and no finite one infinite.
-        single = np.finfo(np.float32)
-        clipped = np.clip(self._cells, single.tiny, single.max)
+        clipped = np.minimum(np.maximum(self._cells, _SINGLE.smallest_normal), _SINGLE.largest)
         cells = np.where((self._cells == 0) | np.isinf(self._cells), self._cells, clipped)
         return Heatmap(metric, self.cell_shape, cells.astype(np.float32))
 
@@ -102,9 +102,12 @@ def max_pool(
     maximum: np.ufunc = np.maximum,
 ) -> Array:
     """The maximum of each cell that `matrix` touches, when its corner lies at `origin`."""
+    # A block is usually a few long rows of one cell, and `reduceat` is slow for each cell that it gives.
+    if 1 < len(matrix) <= cell_shape[0] - origin[0] % cell_shape[0]:
+        matrix = maximum.reduce(matrix, keepdims=True)
     for axis in (1, 0):
         extent = cell_shape[axis]
-        if extent > 1:
+        if extent > 1 and matrix.shape[axis] != 1:
             edges = np.arange(-(origin[axis] % extent), matrix.shape[axis], extent)
             matrix = maximum.reduceat(matrix, np.maximum(edges, 0), axis=axis)
     return matrix

@@ -1,8 +1,8 @@
 """What a comparison found. docs/reference/reports.md describes each field."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from ulpwatch.jsonable import Json, jsonable
 from ulpwatch.report.heatmap import Heatmap
@@ -215,6 +215,25 @@ class Report:
 
     def __repr__(self) -> str:
         return f"<Report {self.summary()}>"
+
+
+class DeferredPass(Report):
+    """A pass whose report is built when anything but its verdict is read. It then becomes a plain Report."""
+
+    passed = True
+
+    def __init__(self, build: Callable[[], Report]) -> None:
+        object.__setattr__(self, "_build", build)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name != "passed":
+            state = object.__getattribute__(self, "__dict__")
+            # In this order, any number of threads may read it at once.
+            if build := state.get("_build"):
+                state.update(vars(build()))
+                state.pop("_build", None)
+            object.__setattr__(self, "__class__", Report)
+        return object.__getattribute__(self, name)
 
 
 def _part_warnings(parts: Mapping[str, Report]) -> Iterator[Caveat]:

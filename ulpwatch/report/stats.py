@@ -98,9 +98,19 @@ def normalised(values: Array) -> tuple[Array, float]:
     return values * (1 / scale), scale
 
 
+def with_squares(values: Array) -> tuple[Array, float, float]:
+    """What `normalised` gives, and the sum of those values' squares."""
+    squares = dot(values, values)
+    # Such a sum shows that they need no scaling, without a search for the largest.
+    if 1e-100 < squares < 1e100:
+        return values, 1.0, squares
+    values, scale = normalised(values)
+    return values, scale, squares if scale == 1 else dot(values, values)
+
+
 def dot(first: Array, second: Array) -> float:
     # Not BLAS, whose sums depend on its thread count.
-    return float((first * second.conj()).real.sum())
+    return float(np.add.reduce((first * second.conj()).real, axis=None))
 
 
 class WorstElements:

@@ -18,6 +18,7 @@ from ulpwatch.rules.similarity import Cosine, Pcc
 from ulpwatch.rules.tensile import AlmostEqual, Rms
 from ulpwatch.rules.tosa import TosaAbsError, TosaFpSpecial, TosaReduceProduct, TosaUlp
 from ulpwatch.rules.tosa_dot import TosaDot2023, TosaDotV1
+from ulpwatch.tensors.dtypes import DType
 
 _BUILT_IN: list[type[Rule]] = [
     Auto,
@@ -41,6 +42,10 @@ _BUILT_IN: list[type[Rule]] = [
 ]
 RULES = Registry("ulpwatch.rules", {rule.name: rule for rule in _BUILT_IN})
 
+_PLAIN_TYPES = frozenset({str, float, bool, int, type(None)})
+_MOST_RESOLVED = 1024
+_resolved: dict[tuple[str, DType, bool], list[Rule]] = {}
+
 
 def resolve_checks(checks: object, context: CheckContext) -> list[Rule]:
     """Reads `[{"rule": name, ...parameters}]`. None stands for `auto` where it can be derived."""
@@ -57,6 +62,26 @@ def resolve_checks(checks: object, context: CheckContext) -> list[Rule]:
         with within(f"checks[{number}]"):
             rules.append(_parse_check(check).resolve(context))
     return rules
+
+
+def resolve_comparison_checks(checks: object, dtype: DType, has_bound: bool = False) -> list[Rule]:
+    """`resolve_checks` where there is no op. A suite repeats a few checks, so the answers are kept."""
+    if checks is not None and not _is_plain(checks):
+        return resolve_checks(checks, CheckContext(dtype, has_bound=has_bound))
+    # As text, since True equals 1, and 0.0 equals -0.0.
+    key = repr(checks), dtype, has_bound
+    if (rules := _resolved.get(key)) is None:
+        if len(_resolved) >= _MOST_RESOLVED:
+            _resolved.clear()
+        rules = _resolved[key] = resolve_checks(checks, CheckContext(dtype, has_bound=has_bound))
+    return list(rules)
+
+
+def _is_plain(checks: object) -> bool:
+    """Whether their `repr` says everything about them."""
+    return type(checks) is list and all(
+        type(check) is dict and _PLAIN_TYPES.issuperset(map(type, check.values())) for check in checks
+    )
 
 
 def _parse_check(check: object) -> Rule:

@@ -149,7 +149,7 @@ class Auto(ElementRule):
         # A few wrong elements would dominate any mean, so the other tests run only if there are none.
         if not failures and (spread := self._spread_of(evidence.compared)):
             tests[1:] = _spread_tests(evidence.compared, spread)
-        elif not failures and (bias := self._least_bias(evidence.compared)):
+        elif not failures and (bias := self._least_bias(evidence)):
             tests[1] = Outcome("bias", bias.value, bias.limit, bias.value <= bias.limit)
         lookalike = None if first_failure(tests) else self._lookalike
         if lookalike and (sample := self._bound_sample(evidence.compared, lookalike.elements)):
@@ -162,7 +162,7 @@ class Auto(ElementRule):
     def sensitivity(self, evidence: Evidence, verdict: Verdict) -> float:
         if spread := self._spread_of(evidence.compared):
             return spread.smallest_caught_factor(widen(evidence.compared.expected))
-        bias = _bias_of(evidence.compared.spread_sample(_BIAS_SAMPLE))
+        bias = _sampled_bias(evidence)
         return bias.sensitivity if bias else math.inf
 
     def _spread_of(self, compared: ComparedTensors) -> Spread | None:
@@ -172,12 +172,12 @@ class Auto(ElementRule):
         )
         return self._spread if is_whole else None
 
-    def _least_bias(self, compared: ComparedTensors) -> _Bias | None:
+    def _least_bias(self, evidence: Evidence) -> _Bias | None:
         """The bias against the reference. If that fails, against the first emulation that explains it."""
-        bias = _bias_of(compared.spread_sample(_BIAS_SAMPLE))
+        bias = _sampled_bias(evidence)
         if bias is None or bias.value <= bias.limit or self._emulations is None:
             return bias
-        if (sample := self._bound_sample(compared, _BIAS_SAMPLE)) is None:
+        if (sample := self._bound_sample(evidence.compared, _BIAS_SAMPLE)) is None:
             return bias
         block, where = sample
         for values, slack in self._emulations(lambda x: np.broadcast_to(x, self._output_shape)[where]):
@@ -271,8 +271,13 @@ def _allowance_terms(element: Block) -> dict[str, float]:
     }
 
 
-def _bias_of(block: Block) -> _Bias | None:
-    return _measure_bias(block, _allowance(block))
+def _sampled_bias(evidence: Evidence) -> _Bias | None:
+    """Measured once, for the verdict and the sensitivity."""
+    if "bias" not in evidence.memo:
+        block = evidence.compared.spread_sample(_BIAS_SAMPLE)
+        evidence.memo["bias"] = _measure_bias(block, _allowance(block))
+    bias: _Bias | None = evidence.memo["bias"]
+    return bias
 
 
 def _measure_bias(block: Block, allowance: Array) -> _Bias | None:

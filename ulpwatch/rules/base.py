@@ -12,7 +12,7 @@ A check goes through these steps, of which a rule overrides only those it needs:
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
@@ -88,6 +88,8 @@ class Evidence:
     compared: ComparedTensors
     # The numbers of the elements in the first block that holds this rule's worst value.
     worst_block: range
+    # What `conclude` worked out that the rule's later steps need again.
+    memo: dict[str, Any] = field(default_factory=dict)
 
 
 class Rule(Model):

@@ -12,11 +12,11 @@ import numpy as np
 from pydantic import PrivateAttr
 
 from ulpwatch.report.model import Verdict
-from ulpwatch.report.stats import dot, normalised
+from ulpwatch.report.stats import with_squares
 from ulpwatch.rules.base import CheckContext, CompiledForm, ElementRule, Evidence, Rule, smallest_error_beyond
 from ulpwatch.tensors.blocks import Block
 from ulpwatch.tensors.compared import SAMPLE_ELEMENTS, ComparedTensors
-from ulpwatch.tensors.dtypes import Array, DType, dtype_of, format_of, is_integer, part_dtype
+from ulpwatch.tensors.dtypes import DTYPES, Array, DType, dtype_of, format_of, is_integer, part_dtype
 from ulpwatch.tensors.rounding import spacing
 from ulpwatch.validation import NonNegative
 
@@ -97,10 +97,11 @@ class AllClose(ElementRule):
             True
         )
 
-    def fit(self, compared: ComparedTensors) -> Self:
+    def fit(self, compared: ComparedTensors, room_for_sums: bool = True) -> Self:
+        """Without `room_for_sums` it is quicker, and allows no more if the sample is the whole tensor."""
         if self.atol is not None:
             return super().fit(compared)
-        fitted = self.model_copy(update={"atol": _default_atol(compared)})
+        fitted = self.model_copy(update={"atol": _default_atol(compared, room_for_sums)})
         fitted._atol_derived = True
         return fitted
 
@@ -111,8 +112,12 @@ class AllClose(ElementRule):
 
     def judge(self, block: Block) -> tuple[Array, Array]:
         allowance = self._allowance(block)
-        close = (block.error <= allowance) & np.isfinite(block.error)
+        close = block.error <= allowance
         values = block.error / allowance if self.limit else block.error
+        if not math.isfinite(block.max_error):
+            close &= np.isfinite(block.error)
+        elif np.count_nonzero(close) == close.size:
+            return values, close
         judged = self.as_judged(block)
         matches = judged.same if self.equal_nan else judged.equal
         # Beyond 2**53 only `error` tells an integer from a float.
@@ -132,7 +137,7 @@ class AllClose(ElementRule):
         return (judge, self.rtol or 0.0, self.atol or 0.0, self.equal_nan)
 
     def _allowance(self, block: Block) -> Array:
-        return np.asarray((self.atol or 0.0) + (self.rtol or 0.0) * np.abs(block.wide_expected))
+        return np.asarray((self.atol or 0.0) + (self.rtol or 0.0) * block.magnitude)
 
 
 class _Defaults(NamedTuple):
@@ -143,7 +148,7 @@ class _Defaults(NamedTuple):
     share: float
 
 
-_DEFAULTS = {
+_DEFAULTS_BY_NAME = {
     "float64": _Defaults(1e-7, 1e-7, 1e-6),
     "float32": _Defaults(1.3e-6, 1e-5, 5e-5),
     "float16": _Defaults(1e-3, 1e-5, 2e-3),
@@ -158,47 +163,64 @@ _DEFAULTS = {
     "float4_e2m1fn": _Defaults(0.0, 0.0, 0.0),
     "float8_e8m0fnu": _Defaults(0.0, 0.0, 0.0),
 }
+_DEFAULTS = {DTYPES[name]: defaults for name, defaults in _DEFAULTS_BY_NAME.items()}
 
 
 def _default_rtol(dtype: DType) -> float:
-    return 0.0 if is_integer(dtype) else _DEFAULTS[part_dtype(dtype).name].rtol
+    return 0.0 if is_integer(dtype) else _DEFAULTS[part_dtype(dtype)].rtol
 
 
-def _default_atol(compared: ComparedTensors) -> float:
+def _default_atol(compared: ComparedTensors, room_for_sums: bool) -> float:
     """PyTorch's atol for data of size 1, less for small data, and more for large sums that cancel."""
     dtype = dtype_of(compared.actual)
     if is_integer(dtype):
         return 0.0
-    _, usual, share = _DEFAULTS[part_dtype(dtype).name]
+    _, usual, share = _DEFAULTS[part_dtype(dtype)]
     sample = compared.sample
-    values = _finite_nonzero(sample.wide_expected)
-    size, ceiling = _rms([values]), usual
-    if size > _LARGE_RMS:
-        ceiling = max(usual, min(usual * _spread_around_zero(values), _NOISE_PEAK * _noise_near_zero(sample)))
+    size, ceiling = _rms([_norm_and_count(sample.wide_expected)]), usual
+    if room_for_sums and size > _LARGE_RMS:
+        spread = _spread_around_zero(_finite_nonzero(sample.wide_expected))
+        ceiling = max(usual, min(usual * spread, _NOISE_PEAK * _noise_near_zero(sample)))
     if share * size < ceiling and compared.actual.size > SAMPLE_ELEMENTS:
         # The sample may have missed the few large values.
-        size = _rms(_finite_nonzero(block.wide_expected) for block in compared.blocks())
-    if not size or _is_residue(sample, values, size):
+        size = _rms(compared.map_expected(_norm_and_count))
+    if not size or _is_residue(sample, size):
         return usual
     return min(ceiling, max(share * size, min(format_of(dtype).smallest_subnormal, size / 4)))
 
 
 def _noise_near_zero(sample: Block) -> float:
     """How widely the errors of the smaller references scatter. An offset or a few faults do not count."""
-    sample = sample.subset(sample.finite & (sample.wide_expected != 0))
-    if not sample.actual.size:
+    sizes, errors = sample.magnitude, sample.difference
+    if not math.isfinite(sample.max_error) or np.count_nonzero(sizes) < sizes.size:
+        usable = sample.finite & (sizes != 0)
+        sizes, errors = sizes[usable], errors[usable]
+    if not sizes.size:
         return 0.0
-    sizes = np.abs(sample.wide_expected)
-    errors = sample.difference[sizes <= np.median(sizes)]
-    return float(np.quantile(np.abs(errors - np.median(errors.real)), 0.75))
+    errors = errors.compress(sizes <= _median(sizes))
+    return _upper_quartile(np.abs(errors - _median(errors.real)))
 
 
-def _is_residue(sample: Block, values: Array, size: float) -> bool:
+def _median(values: Array) -> float:
+    """`np.median` and `np.quantile` would take longer than the rest of a small assertion."""
+    ordered, middle = np.sort(values), values.size // 2
+    return float(ordered[middle] if values.size % 2 else (ordered[middle - 1] + ordered[middle]) / 2)
+
+
+def _upper_quartile(values: Array) -> float:
+    below, share = divmod(0.75 * (values.size - 1), 1)
+    low, high = np.sort(values).take([int(below), int(below) + 1], mode="clip").tolist()
+    return float(low + (high - low) * share if share < 0.5 else high - (high - low) * (1 - share))
+
+
+def _is_residue(sample: Block, size: float) -> bool:
     """Whether the reference is a zero that float64 missed, and not small data."""
-    if size > _RESIDUE or not values.size or part_dtype(sample.expected.dtype) != np.float64:
+    if size > _RESIDUE or part_dtype(sample.expected.dtype) != np.float64:
+        return False
+    if not (values := _finite_nonzero(sample.wide_expected)).size:
         return False
     # A narrower computation misses zero by far more.
-    if _rms([_finite_nonzero(sample.wide_actual)]) > 2.0**16 * size:
+    if _rms([_norm_and_count(sample.wide_actual)]) > 2.0**16 * size:
         return True
     # What is left of a difference has few bits.
     return bool(size > _RESIDUE**1.5 and not (np.frexp(np.abs(values))[0] * 2**_RESIDUE_BITS % 1).any())
@@ -207,15 +229,21 @@ def _is_residue(sample: Block, values: Array, size: float) -> bool:
 def _finite_nonzero(values: Array) -> Array:
     """Leaves out masks and padding, which say nothing of the data's size."""
     kept = np.isfinite(values) & (values != 0)
-    return values if kept.all() else np.asarray(values[kept])
+    return values if np.count_nonzero(kept) == kept.size else values.compress(kept)
 
 
-def _rms(pieces: Iterable[Array]) -> float:
+def _norm_and_count(values: Array) -> tuple[float, int]:
+    """Of the values that are finite and not zero."""
+    if not (values := _finite_nonzero(values)).size:
+        return 0.0, 0
+    _, scale, squares = with_squares(values)
+    return math.sqrt(squares) * scale, values.size
+
+
+def _rms(pieces: Iterable[tuple[float, int]]) -> float:
     norm, count = 0.0, 0
-    for piece in pieces:
-        if piece.size:
-            values, scale = normalised(piece)
-            norm, count = math.hypot(norm, math.sqrt(dot(values, values)) * scale), count + piece.size
+    for piece_norm, piece_count in pieces:
+        norm, count = math.hypot(norm, piece_norm), count + piece_count
     return norm / math.sqrt(count) if count else 0.0
 
 
@@ -226,11 +254,10 @@ def _spread_around_zero(values: Array) -> float:
     large values beside rows of small ones, do not raise it.
     """
     values = np.concatenate([values.real, values.imag]) if np.iscomplexobj(values) else values
-    spreads = []
-    for side in (np.sort(values[values > 0]), np.sort(-values[values < 0])):
-        first = math.ceil(math.sqrt(values.size) / 4)
+    ordered, first, spreads = np.sort(values), math.ceil(math.sqrt(values.size) / 4), []
+    for side in (ordered[ordered.searchsorted(0.0, "right") :], -ordered[: ordered.searchsorted(0.0)][::-1]):
         if side.size < max(_FEWEST_OF_A_SIGN, first):
             return 0.0
-        widths = side[first - 1 :] / np.arange(first, side.size + 1)
+        widths = side[first - 1 :] / np.arange(first, side.size + 1.0)
         spreads.append(float(widths.min()) * values.size / math.sqrt(2 * math.pi))
     return min(spreads)

@@ -20,6 +20,7 @@ from ulpwatch.tensors.dtypes import (
     format_of,
     is_complex,
     is_integer,
+    name_of,
     python_values,
 )
 from ulpwatch.tensors.layout import TensorType
@@ -70,7 +71,14 @@ def judge(
         ]
     warnings += vacuous
     return Report(
-        shape, dtype.name, found.stats, verdicts, mismatches, found.heatmap, warnings, sensitivity=smallest
+        shape,
+        name_of(dtype),
+        found.stats,
+        verdicts,
+        mismatches,
+        found.heatmap,
+        warnings,
+        sensitivity=smallest,
     )
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulpwatch.report.heatmap import HeatmapPainter
-from ulpwatch.report.stats import HISTOGRAM_BINS, Stats, WorstElements, dot, normalised
+from ulpwatch.report.stats import HISTOGRAM_BINS, Stats, WorstElements, dot, with_squares
 from ulpwatch.rules.base import ElementRule, ElementTally
 from ulpwatch.tensors.blocks import Block
 from ulpwatch.tensors.compared import ComparedTensors
@@ -20,6 +20,7 @@ BLOCK_ELEMENTS = 2**16
 JUST_FAILING = 1 + 2.0**-23
 
 _BIN_STARTS = np.uint64(1) << np.arange(HISTOGRAM_BINS - 1, dtype=np.uint64)
+_FEW_DISTANCES = 2**11
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,10 @@ def apply_rule(rule: ElementRule, block: Block, severity: Array) -> ElementTally
     """Counts what `rule` rejects, and raises `severity` in place."""
     values, accepted = rule.judge(block)
     limit = rule.limit
+    if np.count_nonzero(accepted) == accepted.size and (worst := values.max()) <= limit:
+        if limit:
+            np.maximum(severity, values if limit == 1 else values / limit, out=severity)
+        return ElementTally(0, float(worst))
     # The rule's own arithmetic decides each verdict; the figures only have to agree with it.
     passing = np.where(np.isfinite(values), np.minimum(values, limit), 0.0)
     failing = np.where(np.isnan(values), np.inf, np.maximum(values, limit))
@@ -90,31 +95,55 @@ def severities(values: Array, accepted: Array, limit: float) -> Array:
 
 
 def block_stats(block: Block) -> Stats:
-    count = block.actual.size
-    finite = int(np.count_nonzero(block.finite))
-    mismatches = 0 if finite == count else int(np.count_nonzero(~block.finite & ~block.same))
-    if not finite:
+    count, mismatches = block.actual.size, 0
+    if not math.isfinite(block.max_error):
+        mismatches = int(np.count_nonzero(~block.finite & ~block.same))
+        block = block.subset(block.finite)
+    if not (finite := block.actual.size):
         return Stats(count, mismatches)
-    keep = slice(None) if finite == count else block.finite
-    error, steps, magnitude = block.error[keep], block.steps[keep], np.abs(block.wide_expected[keep])
-    difference, error_scale = normalised(block.difference[keep])
-    actual, actual_scale = normalised(block.wide_actual[keep])
-    expected, expected_scale = normalised(block.wide_expected[keep])
-    norms = math.sqrt(dot(actual, actual) * dot(expected, expected))
+    difference, error_scale, error_squares = with_squares(block.difference)
+    actual, actual_scale, actual_squares = with_squares(block.wide_actual)
+    expected, expected_scale, expected_squares = with_squares(block.wide_expected)
+    error = block.error if error_scale == 1 else np.abs(difference)
+    norms, max_ulp = math.sqrt(actual_squares * expected_squares), int(block.steps.max())
     return Stats(
         count=count,
         nonfinite_mismatches=mismatches,
         finite=finite,
-        max_abs=float(error.max()),
-        max_rel=float(np.max(error / magnitude, where=magnitude > 0, initial=-1.0)),
-        max_ulp=int(steps.max()),
-        mean_abs=float(np.abs(difference).sum()) / finite * error_scale,
+        max_abs=block.max_error,
+        max_rel=_max_relative_error(block),
+        max_ulp=max_ulp,
+        mean_abs=float(error.sum()) / finite * error_scale,
         mean_signed=math.nan
         if is_complex(difference.dtype)
         else float(difference.sum()) / finite * error_scale,
-        rms_error=math.sqrt(dot(difference, difference) / finite) * error_scale,
-        rms_actual=math.sqrt(dot(actual, actual) / finite) * actual_scale,
-        rms_expected=math.sqrt(dot(expected, expected) / finite) * expected_scale,
+        rms_error=math.sqrt(error_squares / finite) * error_scale,
+        rms_actual=math.sqrt(actual_squares / finite) * actual_scale,
+        rms_expected=math.sqrt(expected_squares / finite) * expected_scale,
         cosine=dot(actual, expected) / norms if norms else 0.0,
-        histogram=np.bincount(np.searchsorted(_BIN_STARTS, steps, side="right"), minlength=HISTOGRAM_BINS),
+        histogram=_histogram(block.steps, max_ulp),
     )
+
+
+def _max_relative_error(block: Block) -> float:
+    """Over the references that are not zero."""
+    ratios = block.error / block.magnitude
+    # A maximum with a mask is many times slower, and only a zero reference or an overflow needs it.
+    largest = float(np.fmax.reduce(ratios, initial=-1.0))
+    if math.isfinite(largest) and math.isfinite(block.max_error):
+        return largest
+    return float(np.max(ratios, where=block.magnitude > 0, initial=-1.0))
+
+
+def _histogram(steps: Array, largest: int) -> Array:
+    """A comparison for each bin is quicker than a search for each distance, until few distances remain."""
+    counts, remaining = np.zeros(HISTOGRAM_BINS, np.int64), steps.size
+    for number, start in enumerate(_BIN_STARTS[: largest.bit_length()].tolist()):
+        if steps.size <= _FEW_DISTANCES:
+            return counts + np.bincount(_BIN_STARTS.searchsorted(steps, "right"), minlength=HISTOGRAM_BINS)
+        beyond = steps >= start
+        found = int(np.count_nonzero(beyond))
+        counts[number], remaining = remaining - found, found
+        steps = steps.compress(beyond) if found <= _FEW_DISTANCES else steps
+    counts[largest.bit_length()] = remaining
+    return counts

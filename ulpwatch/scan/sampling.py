@@ -26,6 +26,9 @@ class Selection(Model):
         return self.print_valids or self.print_max is not None
 
 
+EVERY_ELEMENT = Selection.model_construct()
+
+
 @dataclass(frozen=True)
 class Sample:
     """Every `step`-th element. `index` is None where that is all of them."""

@@ -127,6 +127,9 @@ def _copied_bytes(tensors: Sequence[Array]) -> int:
 
 
 def _on_threads(visit: Callable[[Piece], T], pieces: Iterator[Piece], scratch_bytes: int) -> Iterator[T]:
+    # glibc returns free memory to the system once it exceeds twice the largest allocation freed so far.
+    # Without this one, each block would fault its temporaries in again, which triples the time.
+    np.empty(BLOCK_ELEMENTS * _NUMPY_BYTES, np.uint8)
     with ThreadPoolExecutor(max(1, min(THREADS, _SCRATCH_BYTES // max(scratch_bytes, 1)))) as threads:
         while window := list(islice(pieces, _BLOCKS_IN_FLIGHT)):
             yield from threads.map(visit, window)

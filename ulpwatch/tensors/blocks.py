@@ -4,10 +4,10 @@ Each per-element quantity is plain NumPy, computed on first use. NaN and overflo
 scan switches NumPy's floating-point warnings off.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from functools import cached_property
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -17,6 +17,22 @@ from ulpwatch.tensors.rounding import round_to
 _UINT64_MAX = np.uint64(2**64 - 1)
 # The quantities that are slow to compute and do not depend on the output's values.
 _REFERENCE_QUANTITIES = ("wide_expected", "wide_rounded")
+
+if TYPE_CHECKING:
+    from functools import cached_property
+else:
+
+    class cached_property:  # noqa: N801
+        """Before Python 3.12, that of functools has one lock for all instances, so threads take turns."""
+
+        def __init__(self, compute):
+            self._compute, self.__doc__ = compute, compute.__doc__
+
+        def __get__(self, block, owner=None):
+            if block is None:
+                return self
+            value = block.__dict__[self._compute.__name__] = self._compute(block)
+            return value
 
 
 class Block(ABC):
@@ -84,6 +100,16 @@ class Block(ABC):
         return np.abs(self.difference)
 
     @cached_property
+    def max_error(self) -> float:
+        """It is finite only if every value is, which spares most blocks the masks for NaN and infinity."""
+        return float(self.error.flat[self.error.argmax()]) if self.error.size else 0.0
+
+    @cached_property
+    def magnitude(self) -> Array:
+        """The absolute value of the reference."""
+        return np.abs(self.wide_expected)
+
+    @cached_property
     def equal(self) -> Array:
         """Where actual is the rounded reference. NaN equals nothing, and the two zeros are equal."""
         return np.asarray(self.wide_actual == self.wide_rounded)
@@ -96,18 +122,22 @@ class Block(ABC):
     @cached_property
     def ulps(self) -> Array:
         """`steps` as floats, but infinite wherever a NaN or an infinity has no match."""
+        if self.rounded is self.expected and math.isfinite(self.max_error):
+            return self.steps.astype(np.float64)
         measurable = np.isfinite(self.wide_actual) & np.isfinite(self.wide_rounded)
         return np.where(self.same, 0.0, np.where(measurable, self.steps, np.inf))
 
     @property
     @abstractmethod
     def steps(self) -> Array:
-        """Representable steps from actual to the rounded reference, as uint64. Meaningless at a NaN."""
+        """Representable steps from actual to the rounded reference, unsigned. Meaningless at a NaN."""
 
 
 class FloatBlock(Block):
     @cached_property
     def wide_rounded(self) -> Array:
+        if self.rounded is self.expected:
+            return self.wide_expected
         wide = widen(self.rounded)
         if format_of(self.actual.dtype).has_nan:
             return wide
@@ -116,7 +146,16 @@ class FloatBlock(Block):
 
     @cached_property
     def steps(self) -> Array:
-        return _distance(_float_ordinals(self.actual), _float_ordinals(self.rounded))
+        # Without its sign, a bit pattern counts the steps from zero. Two of them add up without overflow.
+        form, unsigned = format_of(self.actual.dtype), f"u{self.actual.itemsize}"
+        first, second = self.actual.view(unsigned), self.rounded.view(unsigned)
+        mask = (1 << form.bits - form.is_signed) - 1
+        opposite = (first ^ second) > mask
+        if not np.count_nonzero(opposite):
+            return np.asarray(np.maximum(first, second) - np.minimum(first, second))
+        first, second = first & mask, second & mask
+        apart: Array = np.maximum(first, second) - np.minimum(first, second)
+        return np.where(opposite, first + second, apart)
 
 
 class IntegerBlock(Block):
@@ -135,7 +174,17 @@ class IntegerBlock(Block):
         return _integer_ordinals(self.actual), _integer_ordinals(reference)
 
     @cached_property
+    def _is_small(self) -> bool:
+        """Whether both hold integers that float64 holds exactly, with their differences."""
+        return is_integer(self.expected.dtype) and bool(
+            max(self.actual.itemsize, self.expected.itemsize) < 8
+            or np.maximum(np.abs(self.wide_actual), self.magnitude).max(initial=0.0) < 2.0**52
+        )
+
+    @cached_property
     def steps(self) -> Array:
+        if self._is_small:
+            return self.error.astype(np.uint64)
         beyond_uint64 = (np.abs(self.wide_rounded) >= 2.0**64) & (not is_integer(self.expected.dtype))
         return np.where(beyond_uint64, _UINT64_MAX, _distance(*self._ordinals))
 
@@ -146,6 +195,8 @@ class IntegerBlock(Block):
     @cached_property
     def difference(self) -> Array:
         rough = self.wide_actual - self.wide_expected
+        if self._is_small:
+            return rough
         (negative, size), (reference_negative, reference_size) = self._ordinals
         below = np.where(negative == reference_negative, (size < reference_size) != negative, negative)
         exact = np.where(below, -1.0, 1.0) * self.steps + (self.wide_rounded - self.wide_expected)
@@ -175,13 +226,6 @@ def make_block(actual: Array, expected: Array, aux_tensors: Mapping[str, Array])
     if is_complex(actual.dtype):
         return ComplexBlock(actual, expected, aux_tensors)
     return (IntegerBlock if is_integer(actual.dtype) else FloatBlock)(actual, expected, aux_tensors)
-
-
-def _float_ordinals(values: Array) -> tuple[Array, Array]:
-    """Each value's sign and its count of steps from zero, which is its bit pattern without the sign."""
-    form, bits = format_of(values.dtype), values.view(f"u{values.itemsize}").astype(np.uint64)
-    sign = np.uint64(1 << form.bits - form.is_signed)
-    return bits & sign != 0, bits & sign - np.uint64(1)
 
 
 def _integer_ordinals(values: Array) -> tuple[Array, Array]:

@@ -4,13 +4,16 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self, cast
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
 from ulpwatch.tensors.blocks import Block, make_block
-from ulpwatch.tensors.dtypes import Array, Index, dtype_of, format_of, is_integer
+from ulpwatch.tensors.dtypes import Array, Index, dtype_of, format_of, is_integer, widen
 from ulpwatch.tensors.layout import flat_piece, row_major_pieces
+from ulpwatch.tensors.parallel import parallel_map
+
+T = TypeVar("T")
 
 SAMPLE_ELEMENTS = 2**12
 
@@ -50,6 +53,11 @@ class ComparedTensors:
         for _, index in row_major_pieces(self.actual.shape, _BLOCK_ELEMENTS):
             aux_tensors = {name: flat_piece(aux, index) for name, aux in self.aux_tensors.items()}
             yield make_block(flat_piece(self.actual, index), flat_piece(self.expected, index), aux_tensors)
+
+    def map_expected(self, work: Callable[[Array], T]) -> list[T]:
+        """`work` of each block's widened reference, in order."""
+        pieces = (index for _, index in row_major_pieces(self.expected.shape, _BLOCK_ELEMENTS))
+        return parallel_map(lambda x: work(widen(flat_piece(self.expected, x))), pieces, self.expected.size)
 
     def spread_sample(self, count: int) -> Block:
         return self.at(self.sample_numbers(count))

@@ -28,6 +28,7 @@ _TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 # conjugation, and drops a pending negation.
 _TORCH_PREPARATIONS = ("detach", "resolve_conj", "resolve_neg", "cpu")
 _FLOAT4, _TORCH_FLOAT4 = DTYPES["float4_e2m1fn"], "float4_e2m1fn_x2"
+_TORCH_ONLY_DTYPES = frozenset({*_DLPACK_NAMES.values(), _TORCH_FLOAT4, "int4", "uint4"})
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -49,8 +50,11 @@ def as_array(tensor: object) -> Array:
 
 def as_field_array(field: str, tensor: object) -> Array:
     """`as_array`, with an error that names the argument."""
-    with within(field):
+    try:
         return as_array(tensor)
+    except InputError:
+        with within(field):
+            raise
 
 
 def is_torch(tensor: object) -> bool:
@@ -96,12 +100,12 @@ def synchronise(device: Any) -> None:
 def _on_host(tensor: Any) -> Array:
     if isinstance(tensor, np.ndarray) or not hasattr(tensor, "__dlpack__"):
         return np.asarray(tensor)
+    if is_torch(tensor):
+        return _from_torch(tensor)
     if hasattr(tensor, "block_until_ready"):  # JAX
         tensor.block_until_ready()
     else:
         synchronise(getattr(tensor, "device", None))
-    if is_torch(tensor):
-        return _from_torch(tensor)
     try:
         return _from_dlpack(tensor)
     except (BufferError, RuntimeError):
@@ -112,23 +116,28 @@ def _on_host(tensor: Any) -> Array:
 
 
 def _from_torch(tensor: Any) -> Array:
-    if tensor.layout == sys.modules["torch"].strided:
-        try:
-            tensor.untyped_storage().data_ptr()
-        except RuntimeError:
-            # DLPack would export a null pointer, which NumPy reads as uninitialised memory.
-            raise InputError(
-                "it has no memory of its own; pass the tensors that it wraps, or the result of "
-                "dequantize() or full_tensor()"
-            ) from None
-    name = str(tensor.dtype).removeprefix("torch.")
-    if name not in (_TORCH_FLOAT4, "int4", "uint4"):
+    """By DLPack, since after `Tensor.numpy` the user could no longer resize the tensor."""
+    torch = sys.modules["torch"]
+    synchronise(tensor.device)
+    if tensor.layout != torch.strided:
         return _from_dlpack(tensor)
-    # As bytes, because PyTorch cannot copy int4, and exports it as int8.
-    data = _from_dlpack(tensor.detach().view(sys.modules["torch"].uint8))
+    try:
+        tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        # DLPack would export a null pointer, which NumPy reads as uninitialised memory.
+        raise InputError(
+            "it has no memory of its own; pass the tensors that it wraps, or the result of "
+            "dequantize() or full_tensor()"
+        ) from None
+    name, data = str(tensor.dtype).removeprefix("torch."), tensor.detach().resolve_conj().resolve_neg()
+    if name not in _TORCH_ONLY_DTYPES:
+        return np.from_dlpack(data.cpu())
+    # As integers, because NumPy refuses these dtypes. PyTorch also cannot copy int4, and exports it as int8.
+    codes = np.from_dlpack(data.view(torch.int16 if name == "bfloat16" else torch.uint8).cpu())
     if name == _TORCH_FLOAT4:
-        return unpack(np.atleast_1d(data), _FLOAT4, _packed_axis(tensor))
-    return require_one_per_byte(data.view(DTYPES[name]))
+        return unpack(np.atleast_1d(codes), _FLOAT4, _packed_axis(tensor))
+    values = codes.view(DTYPES[name])
+    return require_one_per_byte(values) if name in ("int4", "uint4") else values
 
 
 def _packed_axis(tensor: Any) -> int:

@@ -95,8 +95,13 @@ def dtype_of(array: Array) -> DType:
 
 
 @lru_cache(maxsize=256)
-def _native(dtype: DType) -> DType:
+def name_of(dtype: DType) -> str:
     """Cached, because NumPy works out a dtype's name anew each time, and slowly."""
+    return dtype.name
+
+
+@lru_cache(maxsize=256)
+def _native(dtype: DType) -> DType:
     return parse_dtype(dtype.name)
 
 
@@ -149,11 +154,11 @@ def without_spare_bits(array: Array) -> Array:
     return np.asarray(codes & 2**bits - 1).view(array.dtype) if codes.max(initial=0) >> bits else array
 
 
+@np.errstate(invalid="ignore")  # signalling NaNs
 def widen(array: Array) -> Array:
     """The values as float64 or complex128: exact, except for integers beyond 2**53."""
     wide = np.complex128 if is_complex(array.dtype) else np.float64
-    with np.errstate(invalid="ignore"):  # signalling NaNs
-        return without_spare_bits(array).astype(wide, copy=False)
+    return without_spare_bits(array).astype(wide, copy=False)
 
 
 def python_values(array: Array) -> Any:

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ulpwatch.tensors.dtypes import Array
+from ulpwatch.tensors.dtypes import Array, name_of
 from ulpwatch.tensors.layout import TensorType, flat_piece, row_major_pieces
 
 _PIECE_ELEMENTS = 2**20
 
 
 def canonical_header(tensor: TensorType) -> bytes:
-    return f"{tensor.dtype.name} {','.join(map(str, tensor.shape))}\n".encode()
+    return f"{name_of(tensor.dtype)} {','.join(map(str, tensor.shape))}\n".encode()
 
 
 def canonical_bytes(array: Array) -> Iterator[bytes | memoryview]:
