@@ -32,6 +32,7 @@ nav:
       - guides/quantised.md
       - guides/models.md
       - guides/files.md
+      - guides/builds.md
       - guides/sweeps.md
       - guides/pytest.md
       - guides/ci.md

@@ -38,7 +38,8 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
 }
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
-    return memcmp(image, "\177ELF", 4) ? CUDA_ERROR_INVALID_IMAGE : status_of("cuModuleLoadData");
+    if (memcmp(image, "\177ELF", 4) && !strstr(image, ".version")) return CUDA_ERROR_INVALID_IMAGE;
+    return status_of("cuModuleLoadData");
 }
 
 // A function's handle is the number of its parameters, which are all pointers.

@@ -8,7 +8,7 @@ import ctypes
 import mmap
 import re
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ulpwatch.errors import InputError, NoVerdictError, unknown
 from ulpwatch.jsonable import Json
@@ -114,6 +114,8 @@ class Backend(NamedTuple):
     in_host_memory: bool = False
     # Whether `load` compiles into BUILD_FOLDER, and uses what an earlier load of the run left there.
     compiles: bool = False
+    # How its source refers to other files, if it takes a project. See `project`.
+    language: Literal["c", "python"] | None = None
 
 
 def check_choice(kernel: Json, key: str, choices: Collection[str]) -> None:

@@ -4,6 +4,7 @@ import pickle
 import shlex
 from pathlib import Path
 
+from ulpwatch.backends import project
 from ulpwatch.backends.base import BUILD_FOLDER, Backend, Device, Loaded, check_axes
 from ulpwatch.backends.probing import require, try_route
 from ulpwatch.errors import InputError
@@ -24,6 +25,10 @@ def load(kernel: Json, dtype: str) -> Loaded:
     from ulpwatch.backends.cuda_launch import CudaKernel, compile_kernel, open_device
 
     architecture, environment = open_device(kernel.get("device", 0))
+    if "library" in kernel:
+        # PTX is text, which the driver reads up to a NUL.
+        image = Path(project.located(kernel["library"])).read_bytes() + b"\0"
+        return Loaded(CudaKernel(image, kernel["entry"].encode()).launch, environment)
     cached = Path(BUILD_FOLDER, f"sm_{architecture}.pickle")
     if not cached.exists():
         cached.parent.mkdir(exist_ok=True)
@@ -38,6 +43,12 @@ def probe() -> list[Device]:
 
 
 def check(kernel: Json) -> None:
+    if "library" in kernel:
+        for key in ("source", "include", "flags"):
+            if key in kernel:
+                raise InputError("`library` is already compiled, so this would have no effect", key)
+    elif "source" not in kernel:
+        raise InputError("the cuda backend needs this key, or `library`", "source")
     check_axes(kernel, "grid", 3)
     check_axes(kernel, "block", 3)
     check_axes(kernel, "shared_bytes", 1)
@@ -47,11 +58,12 @@ def check(kernel: Json) -> None:
 
 BACKEND = Backend(
     "cuda",
-    required=("source", "entry", "args", "grid", "block"),
-    optional=("shared_bytes", "flags", "device"),
+    required=("entry", "args", "grid", "block"),
+    optional=("source", "library", "shared_bytes", "flags", "device"),
     load=load,
     probe=probe,
     check=check,
     sizes=("grid", "block", "shared_bytes"),
     compiles=True,
+    language="c",
 )

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from cuda.bindings import driver, nvrtc
 from cuda.pathfinder import find_nvidia_header_directory
 
+from ulpwatch.backends import project
 from ulpwatch.backends.arrays import regions
 from ulpwatch.backends.base import Call, c_values, refuse_arrays
 from ulpwatch.errors import ErrorKind, NoVerdictError
@@ -30,6 +31,7 @@ _SUCCESS = driver.CUresult.CUDA_SUCCESS
 _ERROR_KINDS: dict[Any, ErrorKind] = {
     driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY: "infrastructure",
     driver.CUresult.CUDA_ERROR_NO_BINARY_FOR_GPU: "compile",
+    driver.CUresult.CUDA_ERROR_INVALID_IMAGE: "compile",
     driver.CUresult.CUDA_ERROR_INVALID_PTX: "compile",
     driver.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION: "compile",
 }
@@ -54,11 +56,13 @@ def compile_kernel(kernel: Json, dtype: str, architecture: int) -> Compiled:
     if not any(flag.startswith(_ARCHITECTURE_FLAGS) for flag in flags):
         flags.append(f"--gpu-architecture={_target_architecture(architecture, compiler)}")
     entry = kernel["entry"].encode()
-    (program,) = _check_nvrtc(nvrtc.nvrtcCreateProgram(kernel["source"].encode(), b"kernel.cu", 0, [], []))
+    # NVRTC looks for quoted headers in the folder that this name has.
+    name = project.located(kernel["source_path"]) if "source_path" in kernel else "kernel.cu"
+    (program,) = _check_nvrtc(nvrtc.nvrtcCreateProgram(kernel["source"].encode(), name.encode(), 0, [], []))
     try:
         # This finds C++ and extern "C" names alike, and instantiates a template.
         _check_nvrtc(nvrtc.nvrtcAddNameExpression(program, entry))
-        _compile(program, [*flags, *_include_flags()])
+        _compile(program, [*project.include_flags(kernel), *flags, *_include_flags()])
         (symbol,) = _check_nvrtc(nvrtc.nvrtcGetLoweredName(program, entry))
         image = _read_nvrtc(program, "CUBIN") or _read_nvrtc(program, "PTX")
     finally:
@@ -148,7 +152,11 @@ def _driver_version() -> str:
 class CudaKernel:
     def __init__(self, image: bytes, symbol: bytes) -> None:
         module = _call_driver("infrastructure", "cuModuleLoadData", image)
-        self._function = _call_driver("compile", "cuModuleGetFunction", module, symbol)
+        try:
+            self._function = _call_driver("compile", "cuModuleGetFunction", module, symbol)
+        except NoVerdictError as error:
+            hint = 'In PTX or a cubin, `entry` is the mangled name, unless the kernel is extern "C".'
+            raise NoVerdictError(error.kind, f"{error.message}, for {symbol.decode()!r}. {hint}") from None
         self._parameter_sizes = _parameter_sizes(self._function)
 
     def launch(self, call: Call) -> None:

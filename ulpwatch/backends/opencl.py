@@ -74,4 +74,5 @@ BACKEND = Backend(
     check=check,
     sizes=("global", "local"),
     compiles=True,
+    language="c",
 )

@@ -4,11 +4,13 @@ import contextlib
 import shlex
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
+from ulpwatch.backends import project
 from ulpwatch.backends.arrays import regions
 from ulpwatch.backends.base import Call, refuse_arrays
 from ulpwatch.errors import ErrorKind, NoVerdictError
@@ -51,7 +53,9 @@ class OpenclKernel:
         with _failing_as("infrastructure"):
             self._context = cl.Context([device])
             self._queue = cl.CommandQueue(self._context)
-        self._kernel = _build(self._context, kernel["source"], kernel["entry"], flags)
+        self._kernel = _build(
+            self._context, kernel["source"], kernel["entry"], [*_include_flags(kernel), *flags]
+        )
         self.environment = {
             "device": device.name.strip(),
             "driver": f"{device.platform.name} {device.driver_version}",
@@ -90,6 +94,14 @@ class OpenclKernel:
             done = cl.enqueue_nd_range_kernel(self._queue, self._kernel, size, local)
             with _failing_as("crash"):
                 done.wait()
+
+
+def _include_flags(kernel: Json) -> list[str]:
+    """The flags are joined into one line, and drivers differ on quoting, so each folder gets a plain name."""
+    links = {Path(f"include-{number}"): x for number, x in enumerate(project.search_folders(kernel))}
+    for link, folder in links.items():
+        link.symlink_to(folder)
+    return [f"-I{link}" for link in links]
 
 
 def _build(context: Any, source: str, entry: str, flags: list[str]) -> Any:

@@ -15,9 +15,10 @@ def load(kernel: Json, dtype: str) -> Loaded:
     # Imported here, so that a C kernel's process starts without NumPy.
     import numpy as np
 
-    from ulpwatch.backends.python_launch import PythonKernel, TorchDevice
+    from ulpwatch.backends.python_launch import PythonKernel, TorchDevice, add_search_folders
 
     device = TorchDevice(_device(kernel)) if _uses_torch(kernel) else None
+    add_search_folders(kernel)
     function = PythonKernel(kernel["source"], kernel.get("entry", "kernel"), device)
     environment = {**host_environment(), "python": platform.python_version(), "numpy": np.__version__}
     environment |= device.environment() if device else {}
@@ -65,4 +66,5 @@ BACKEND = Backend(
     route=route,
     check=check,
     in_host_memory=True,
+    language="python",
 )

@@ -1,14 +1,17 @@
 """Calls a Python kernel with NumPy arrays or PyTorch tensors, and stores what it returns."""
 
 import inspect
+import pkgutil
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from importlib.util import module_from_spec, spec_from_file_location
+from importlib.machinery import PathFinder
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ulpwatch.backends import project
 from ulpwatch.backends.arrays import input_names, regions, store, view
 from ulpwatch.backends.base import Buffer, Call
 from ulpwatch.backends.probing import require
@@ -24,6 +27,9 @@ if TYPE_CHECKING:
     from ulpwatch.backends.python_reference import TracingServer
 
 _PACKAGE = Path(__file__).parents[1]
+# Not `kernel`, which may be a module of the project.
+_MODULE = "ulpwatch_kernel"
+_IMPORT_HINT = "If that module is yours, name the folder that holds it in the kernel's `include`."
 
 
 class PythonKernel:
@@ -194,14 +200,29 @@ def _copy(value: object) -> Array:
         raise NoVerdictError("crash", f"the kernel must return its output: {error}") from None
 
 
+def add_search_folders(kernel: Json) -> None:
+    """Makes the project's modules importable, ahead of any that are installed."""
+    folders = [str(Path(folder).absolute()) for folder in project.search_folders(kernel)]
+    sys.path[:0] = folders
+    if "source_path" in kernel and kernel["source_path"] not in (x["path"] for x in kernel.get("files", [])):
+        # No module imports it, and it may be named after a package that it uses, as triton.py is.
+        Path(project.located(kernel["source_path"])).unlink()
+    for name in sorted({module.name for module in pkgutil.iter_modules(folders)}):
+        own = PathFinder.find_spec(name, folders)
+        # The verdict would be on an installed copy if that is already loaded, or has an import hook.
+        if own and (found := find_spec(name)) and found.origin != own.origin:
+            message = f"`import {name}` would give {found.origin}, not the project's own module of that name"
+            raise NoVerdictError("compile", message)
+
+
 def _import_function(source: str, entry: str) -> Callable[..., Any]:
     # A real file, since tracebacks and JIT compilers read a function's source from it.
     path = Path("kernel.py")
     path.write_text(source, encoding="utf-8")
-    spec = spec_from_file_location("kernel", path)
+    spec = spec_from_file_location(_MODULE, path)
     assert spec is not None
     assert spec.loader is not None
-    module = sys.modules["kernel"] = module_from_spec(spec)
+    module = sys.modules[_MODULE] = module_from_spec(spec)
     with _blaming_the_kernel("compile"):
         spec.loader.exec_module(module)
     function: Callable[..., Any] | None = getattr(module, entry, None)
@@ -233,4 +254,5 @@ def _blaming_the_kernel(kind: ErrorKind) -> Iterator[None]:
             for x in trace.stack
             if not x.filename.endswith(internal_files) and _PACKAGE not in Path(x.filename).parents
         ]
-        raise NoVerdictError(kind, "".join(trace.format()).replace(f"{Path.cwd()}/", "")) from None
+        message = "".join(trace.format()).replace(f"{Path.cwd()}/", "")
+        raise NoVerdictError(kind, message + _IMPORT_HINT * isinstance(error, ModuleNotFoundError)) from None

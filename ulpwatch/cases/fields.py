@@ -21,6 +21,8 @@ from ulpwatch.limits import (
     MAX_LIST_ITEMS,
     MAX_RANK,
     MAX_REPORTED_PARTS,
+    MAX_VARIABLE_LENGTH,
+    MAX_VARIABLES,
 )
 from ulpwatch.tensors.dtypes import parse_dtype
 from ulpwatch.validation import Label, Model, printable_key
@@ -86,6 +88,14 @@ def _hard_kinds(value: object) -> object:
     return look_up("kind of values", value, known)
 
 
+def _variable(value: object) -> str:
+    if type(value) not in (str, int) or len(str(value)) > MAX_VARIABLE_LENGTH:
+        raise InputError(
+            f"expected an integer, or up to {MAX_VARIABLE_LENGTH:,} characters, got {value!r:.60}"
+        )
+    return str(value)
+
+
 def snake_case(name: object) -> object:
     """Reads Tensile's spelling of a name, such as GuardPageFront."""
     if not isinstance(name, str):
@@ -113,6 +123,10 @@ Dim = Annotated[Any, PlainValidator(_dim, json_schema_input_type=int | list[int]
 Tiles = Annotated[Any, PlainValidator(_tiles, json_schema_input_type=int | list[int])]
 HardValues = Annotated[Any, PlainValidator(_hard_kinds, json_schema_input_type=bool | str | list[str])]
 SweptDType = Annotated[Any, PlainValidator(_dtypes, json_schema_input_type=str | list[str])]
+Variables = Annotated[
+    dict[Identifier, Annotated[str, PlainValidator(_variable, json_schema_input_type=int | str)]],
+    Field(max_length=MAX_VARIABLES),
+]
 Flags = Annotated[
     list[Label], BeforeValidator(lambda flags: shlex.split(flags) if isinstance(flags, str) else flags)
 ]

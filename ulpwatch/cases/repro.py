@@ -1,11 +1,14 @@
 """Reproduces one result: its case without sweeps, and a folder that runs it with no server."""
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import tomli_w
 
+from ulpwatch.backends import BACKENDS
+from ulpwatch.backends.project import is_library_file, project_contents
+from ulpwatch.cases.project_files import SUFFIXES
 from ulpwatch.cases.schema import Case
 from ulpwatch.cases.sweep import Point
 from ulpwatch.errors import InputError
@@ -15,7 +18,6 @@ from ulpwatch.tensors.dtypes import Array
 from ulpwatch.tensors.files import as_file
 
 SUITE_FILE = "suite.toml"
-_SUFFIXES = {"c": ".c", "python": ".py", "opencl": ".cl", "cuda": ".cu"}
 
 
 def case_of(point: Point) -> Json:
@@ -47,6 +49,7 @@ def write_repro(folder: Path, case: Json, comment: str, download: Callable[[str]
     files[SUITE_FILE] = (heading + tomli_w.dumps({"cases": [case]})).encode()
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
     return folder / SUITE_FILE
 
@@ -56,8 +59,10 @@ def _extract_files(
 ) -> Iterator[tuple[str, bytes]]:
     """Replaces each source and uploaded tensor by a file. Generated inputs are made again from their seed."""
     for role in ("kernel", "reference"):
-        if "source" in (kernel := holder.get(role, {})):
-            kernel["file"] = prefix + role + _SUFFIXES.get(kernel["backend"], ".txt")
+        if (kernel := holder.get(role, {})) and BACKENDS[kernel["backend"]].language:
+            yield from _extract_project(kernel, prefix + role, download)
+        if "source" in kernel:
+            kernel["file"] = prefix + role + SUFFIXES.get(kernel["backend"], ".txt")
             yield kernel["file"], kernel.pop("source").encode()
     given = {role: holder[role] for role in ("actual", "expected", "bound") if role in holder}
     for name, entry in {**holder.get("inputs", {}), **given}.items():
@@ -66,6 +71,29 @@ def _extract_files(
             yield entry["file"], content
     for number, member in enumerate(holder.get("nodes", []) + holder.get("group", [])):
         yield from _extract_files(member, f"{member.get('name', number)}.", download)
+
+
+def _extract_project(
+    kernel: Json, folder: str, download: Callable[[str], Array]
+) -> Iterator[tuple[str, bytes]]:
+    """Puts a kernel's project in its own folder, since two kernels may have different files at a path."""
+
+    def moved(path: str) -> str:
+        return str(PurePosixPath(folder, path))
+
+    yield from ((moved(path), content) for path, content in project_contents(kernel, download))
+    # A suite refuses a folder that is not there, and git would drop an empty one.
+    yield from ((moved(f"{path}/.keep"), b"") for path in kernel.get("include", []))
+    if "source_path" in kernel:
+        kernel["file"] = moved(kernel.pop("source_path"))
+        del kernel["source"]
+    built = {kernel.get("library"), *kernel.get("libraries", []), *kernel.get("sources", [])}
+    kernel["files"] = [x["path"] for x in kernel.get("files", []) if x["path"] not in built]
+    for key in ("files", "sources", "include", "libraries"):
+        if listed := kernel.pop(key, None):
+            kernel[key] = [x if key == "libraries" and not is_library_file(x) else moved(x) for x in listed]
+    if "library" in kernel:
+        kernel["library"] = moved(kernel["library"])
 
 
 def _without_nulls(value: Any) -> Any:

@@ -25,6 +25,7 @@ from ulpwatch.limits import (
     MAX_LITERAL_VALUES_PER_RUN,
     MAX_NAME_LENGTH,
     MAX_PARTS_PER_RUN,
+    MAX_PROJECT_BYTES,
     MAX_RESULTS_PER_RUN,
     MAX_TENSORS_PER_RUN,
 )
@@ -39,6 +40,8 @@ _LIMITS = {
 }
 # A reference's source is only hashed for each point, which is this many times quicker than planning.
 _SOURCE_DISCOUNT = 256
+# What hashing the entry of one of its files counts as.
+_FILE_LENGTH = 2
 
 
 class PlannedPoint(NamedTuple):
@@ -56,6 +59,7 @@ def plan_run(cases: Sequence[Case | ReportedCase], describe: DescribeTensor) -> 
     measure_run(cases)
     points = _sweep_run(cases)
     check_evidence(cases)
+    _check_projects(cases, describe)
     planned: dict[str, PlannedPoint] = {}
     # Plan one point of each case first, so that a plain mistake does not wait behind a long sweep.
     for number, point in [*dict(reversed(points)).items()][::-1] + points:
@@ -69,6 +73,22 @@ def plan_run(cases: Sequence[Case | ReportedCase], describe: DescribeTensor) -> 
                 raise
         planned[point.name] = PlannedPoint(point, plan.dtype, checks_digest(plan))
     return [planned[point.name] for _, point in points]
+
+
+def _check_projects(cases: Sequence[Case | ReportedCase], describe: DescribeTensor) -> None:
+    """A worker fetches a file by its id alone, so this also keeps a project from another's files."""
+    for number, case in enumerate(cases):
+        for kernel in case.kernels + case.references if isinstance(case, Case) else ():
+            size = 0
+            for position, identifier in enumerate(kernel.file_ids):
+                if (found := describe(identifier)) is None or found.dtype.name != "uint8":
+                    path = kernel.given()["files"][position]["path"]
+                    message = f"the file {path!r} has not been uploaded to this project, as a tensor of uint8"
+                    raise InputError(message, f"cases[{number}]")
+                size += found.nbytes
+            if size > MAX_PROJECT_BYTES:
+                message = f"a kernel's files take {size:,} bytes; the limit is {MAX_PROJECT_BYTES:,}"
+                raise InputError(message, f"cases[{number}]")
 
 
 def _check_total_elements(plan: CasePlan) -> CasePlan:
@@ -167,7 +187,7 @@ def _count_values(values: object) -> int:
 
 def _point_length(case: Case, swept: dict[str, list[object]], outputs: int) -> int:
     """The length of the JSON that planning one point reads. Its time and its stored row grow with this."""
-    bulk = {"values", "source"}
+    bulk = {"values", "source", "files"}
     tensors, kernels = {"inputs": {"__all__": bulk}, "actual": bulk}, {"kernel": bulk, "reference": bulk}
     excluded: Json = {**tensors, **kernels, "expected": bulk, "bound": bulk}
     excluded |= {"nodes": {"__all__": kernels}, "group": {"__all__": tensors}}
@@ -178,6 +198,7 @@ def _point_length(case: Case, swept: dict[str, list[object]], outputs: int) -> i
     for_each_output = chosen + _length([spec.pop(key, None) for key in ("dims", "params", "checks")])
     entries = _length(spec.pop("group", None)) * outputs
     sources = sum(len(reference.source or "") for reference in case.references) // _SOURCE_DISCOUNT
+    sources += sum(len(reference.file_ids) for reference in case.references) * _FILE_LENGTH
     return (for_each_output * outputs + _length(spec)) * len(case.group or [case]) + entries + sources
 
 

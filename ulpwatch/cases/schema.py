@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, StrictInt, model_validator
 
-from ulpwatch.backends import BACKENDS
+from ulpwatch.backends import BACKENDS, project
 from ulpwatch.backends.base import Backend, as_list
 from ulpwatch.cases.fields import (
     Argument,
@@ -25,6 +25,7 @@ from ulpwatch.cases.fields import (
     SweptDType,
     TensorId,
     Tiles,
+    Variables,
     evaluate,
     snake_case,
 )
@@ -69,6 +70,7 @@ class Kernel(FileFree):
     entry: Label | None = None
     args: Annotated[list[Argument], Field(max_length=256)] | None = None
     flags: Flags | None = None
+    env: Variables | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -85,7 +87,8 @@ class Kernel(FileFree):
         if self.backend not in BACKENDS:
             raise InputError(unknown("backend", self.backend, BACKENDS), "backend")
         backend, given = BACKENDS[self.backend], self.given()
-        known = ("backend", *backend.required, *backend.optional)
+        known = ("backend", "env", *backend.required, *backend.optional)
+        known += project.KEYS if backend.language else ()
         for key in given:
             if key not in known:
                 message = f"the {backend.name} backend does not take this key: {unknown('key', key, known)}"
@@ -98,13 +101,24 @@ class Kernel(FileFree):
                 type(size) is int or (type(size) is str and size.isprintable()) for size in expressions
             ):
                 raise InputError(f"expected integers or integer expressions, got {given[key]!r:.60}", key)
+        if backend.language:
+            project.check_project(given)
         if backend.check:
             backend.check(given)
         return self
 
     def given(self) -> Json:
         """The keys that the user gave, as a backend receives them."""
-        return self.model_dump(exclude_none=True)
+        # `files` is long, and every point of a sweep asks several times, so it is not copied.
+        files = self.__pydantic_extra__.get("files")
+        return self.model_dump(exclude_none=True, exclude={"files"}) | (
+            {} if files is None else {"files": files}
+        )
+
+    @property
+    def file_ids(self) -> list[str]:
+        """The uploads that hold its project's files."""
+        return [x["tensor"] for x in self.given().get("files", [])] if BACKENDS[self.backend].language else []
 
     @property
     def route(self) -> str:
@@ -328,6 +342,11 @@ class Case(Selection):
     @property
     def tensor_ids(self) -> set[str]:
         return {tensor.tensor for tensor in self.tensors if tensor.tensor}
+
+    @property
+    def upload_ids(self) -> set[str]:
+        """The ids of its uploaded tensors, and of its kernels' and references' files."""
+        return self.tensor_ids.union(*(kernel.file_ids for kernel in self.kernels + self.references))
 
     @property
     def kernels(self) -> list[Kernel]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ulpwatch.cases.fields import TOO_DEEP, TOO_LONG, ProjectName, check_document, evaluate
+from ulpwatch.cases.project_files import ProjectReader
 from ulpwatch.cases.reported import ReportedCase
 from ulpwatch.cases.schema import Case, Input
 from ulpwatch.errors import InputError, within
@@ -23,6 +24,8 @@ from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tensors.pairing import FilePair, describe_absence, read_reference
 from ulpwatch.validation import Model
 
+# A kernel's `file` that is already compiled.
+_BUILT_SUFFIXES = (".ptx", ".cubin", ".fatbin", ".so")
 _ROLES = ("actual", "expected", "bound")
 # A placeholder id, so that a case can be parsed before its files are read.
 _NOT_READ_YET = "0" * 64
@@ -46,7 +49,9 @@ class _SuiteFile(Model):
 
 @dataclass(frozen=True)
 class Suite:
-    """A suite that has been read. Sources are inline in its cases, and tensors are in `tensors` by id."""
+    """A suite that has been read. Sources are inline in its cases. `tensors` has its tensors, and the bytes
+    of its kernels' other files, by id.
+    """
 
     project: str | None
     cases: list[Case]
@@ -68,13 +73,14 @@ def read_suite(path: Path, keep_unpaired: bool = False) -> Suite:
     uses = {}
     # Many cases may name one large source.
     read_source = cache(_read_text)
+    tensors: dict[str, Array] = {}
+    projects = ProjectReader(path, tensors)
     for number, table in _tables(document, "cases"):
         with within(f"cases[{number}]"):
             check_document(table)
-            uses[number] = list(_take_files(table, "", path.parent, read_source))
+            uses[number] = list(_take_files(table, "", path.parent, read_source, projects))
     # Parsed before any tensor is read, so that a misspelt key is reported as that.
     draft = _SuiteFile.parse(document)
-    tensors: dict[str, Array] = {}
     cases: list[Case | ReportedCase] = []
     for number, table in _tables(document, "cases"):
         with within(f"cases[{number}]"):
@@ -103,13 +109,19 @@ def _read_document(path: Path) -> Json:
 
 
 def _take_files(
-    parent: Json, place: str, folder: Path, read_source: Callable[[Path], str]
+    parent: Json, place: str, folder: Path, read_source: Callable[[Path], str], projects: ProjectReader
 ) -> Iterator[_FileUse]:
     """Inlines the source files of a case, node or group entry, and yields its tensor files."""
     for key in ("kernel", "reference"):
-        if _names_file(parent.get(key)):
-            with within(f"{place}{key}.file"):
-                parent[key]["source"] = read_source(_take_path(parent[key], folder, "source"))
+        if isinstance(kernel := parent.get(key), dict):
+            is_built = str(kernel.get("file")).lower().endswith(_BUILT_SUFFIXES)
+            if is_built and str(kernel.get("backend")).lower() in ("c", "cuda") and "library" not in kernel:
+                kernel["library"] = kernel.pop("file")
+            if (file := kernel.get("file")) is not None:
+                with within(f"{place}{key}.file"):
+                    kernel["source"] = read_source(_take_path(kernel, folder, "source"))
+            with within(place + key):
+                projects.add_files(kernel, file)
     inputs = parent.get("inputs")
     entries = {f"inputs.{name}": entry for name, entry in inputs.items()} if isinstance(inputs, dict) else {}
     entries |= {role: parent.get(role) for role in ("actual", "expected", "bound")}
@@ -123,7 +135,7 @@ def _take_files(
             yield _FileUse(place + key, entry, path, name)
     for key in ("nodes", "group"):
         for number, member in _tables(parent, key):
-            yield from _take_files(member, f"{place}{key}[{number}].", folder, read_source)
+            yield from _take_files(member, f"{place}{key}[{number}].", folder, read_source, projects)
 
 
 def _tables(parent: Json, key: str) -> list[tuple[int, Json]]:

@@ -100,7 +100,7 @@ class Tester:
             raise InputError(unknown("case", next(iter(names or ())), [x.name for x in suite.cases]))
         wanted = _point_names(suite, names)
         cases = [case for case in suite.cases if any(x.name in wanted for x in sweep(case))]
-        used = {identifier for case in cases for identifier in case.tensor_ids}
+        used = {identifier for case in cases for identifier in case.upload_ids}
         return replace(
             suite, cases=cases, tensors={key: x for key, x in suite.tensors.items() if key in used}
         )

@@ -1,9 +1,12 @@
 """Runs a suite locally or on a server. Both return `{"status", "results", "changes"}` for `run_output`."""
 
 import sys
+import tempfile
 import time
 from collections import defaultdict
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -35,9 +38,9 @@ _POLL_S = 0.25
 class _LocalRunner:
     """Runs cases. It lives in the case process, which is killed if a case passes its limits."""
 
-    def __init__(self, save: Save) -> None:
+    def __init__(self, files: Path, save: Save) -> None:
         self._save = save
-        self._runner = KernelRunner()
+        self._runner = KernelRunner(fetch_file=lambda identifier: np.fromfile(files / identifier, np.uint8))
 
     def run(self, point: Point, tensors: dict[str, Array]) -> Json:
         plan = plan_point(point, lambda identifier: TensorType.of(tensors[identifier]))
@@ -55,10 +58,24 @@ def _run_limited(process: CaseProcess, point: Point, suite: Suite) -> Json:
     return result
 
 
+@contextmanager
+def _project_files(suite: Suite) -> Iterator[Path]:
+    """A folder with the kernels' files by id, so that they are not sent again for each point."""
+    with tempfile.TemporaryDirectory(prefix="ulpwatch-files-") as folder:
+        kernels = (kernel for case in suite.cases for kernel in case.kernels + case.references)
+        for identifier in {key for kernel in kernels for key in kernel.file_ids}:
+            suite.tensors[identifier].tofile(Path(folder, identifier))
+        yield Path(folder)
+
+
 def run_locally(suite: Suite, device: str | None) -> Json:
     plans = plan_run([*suite.cases, *suite.unpaired], suite.describe)
     by_name = {}
-    with closing(CaseProcess(_LocalRunner)) as process, progress_bar() as progress:
+    with (
+        _project_files(suite) as files,
+        closing(CaseProcess(partial(_LocalRunner, files))) as process,
+        progress_bar() as progress,
+    ):
         for plan in progress.track(_by_kernel(plans)):
             labels = {"name": plan.point.name, "device": device_label(plan.point.case, device)}
             by_name[plan.point.name] = {**labels, **_run_limited(process, plan.point, suite)}
@@ -98,7 +115,7 @@ def run_labels(given: Json, suite: Path | None) -> Json:
 
 def run_on_server(suite: Suite, server: str, data_folder: Path | None, labels: Json) -> Json:
     # Checked here first, so that a bad suite uploads nothing. Only the server knows tensors uploaded earlier.
-    if all(case.tensor_ids <= suite.tensors.keys() for case in suite.cases):
+    if all(case.upload_ids <= suite.tensors.keys() for case in suite.cases):
         plan_run([*suite.cases, *suite.unpaired], suite.describe)
     with closing(Client(server, data_folder or default_data_folder())) as client:
         for identifier, tensor in suite.tensors.items():

@@ -9,7 +9,6 @@ import os
 import re
 import resource
 import runpy
-import signal
 import sys
 from pathlib import Path
 
@@ -27,8 +26,6 @@ def main(disk_bytes: int, processes: int, status_fd: int, module: str) -> None:
             # Above the stated limit, so that the worker's monitor sees that one passed and can report it.
             _lower_rlimit(resource.RLIMIT_NPROC, 2 * processes)
     _lower_rlimit(resource.RLIMIT_FSIZE, disk_bytes)
-    # Python ignores SIGXFSZ, which would let a C kernel's writes fail silently.
-    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     # If the host runs out of memory, Linux kills a kernel before the service.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")

@@ -59,7 +59,8 @@ class Verifier:
         # Nothing carries over between runs: a header or module on this host may be what changed.
         if run_id != self._run_id:
             self.release()
-            self._runner = KernelRunner(self._builds / str(run_id) if self._builds else None, self._sandbox)
+            builds = self._builds / str(run_id) if self._builds else None
+            self._runner = KernelRunner(builds, self._sandbox, self._service.store.get)
             self._runner.stop, self._run_id = self.stop, run_id
         try:
             return self._verify(result_id)

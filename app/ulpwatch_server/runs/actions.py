@@ -132,7 +132,7 @@ def _queue_points(
         Routing(session, service, run.by_admin),
     )
     require_scope_for(caller, cases.values())
-    uploads = {key for case in cases.values() for key in case.tensor_ids}
+    uploads = {key for case in cases.values() for key in case.upload_ids}
     if refusal := reserve_uploads(session, run.project_id, uploads):
         raise HTTPException(HTTPStatus.CONFLICT, refusal)
     shared = {"run_id": run.id, "due_at": now() + timedelta(seconds=service.settings.lease_s)}

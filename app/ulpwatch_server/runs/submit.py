@@ -217,7 +217,7 @@ def _store_case(session: Session, run: Run, spec: Json, time_limit_s: float = 0)
 
 
 def _reserve_tensors(session: Session, run: Run, request: RunIn, records: Records) -> None:
-    uploads = {key for case in request.cases if isinstance(case, Case) for key in case.tensor_ids}
+    uploads = {key for case in request.cases if isinstance(case, Case) for key in case.upload_ids}
     # All in one order, or two runs that share tensors could wait for each other.
     record_uses(session, uploads.union(*(record.tensors for record in records.values())))
     if refusal := reserve_uploads(session, run.project_id, uploads):

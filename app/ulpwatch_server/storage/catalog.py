@@ -67,7 +67,7 @@ def reserve_uploads(session: Session, project_id: int, ids: Collection[str]) -> 
     record_uses(session, ids)
     if dropped := sorted(dropped_among(session, project_id, ids)):
         more = f" and {len(dropped) - 1} more" if len(dropped) > 1 else ""
-        return f"Retention dropped the uploaded tensor {dropped[0]}{more}. Upload again what the cases need."
+        return f"Retention dropped the upload {dropped[0]}{more}. Upload again what the cases need."
     return None
 
 
@@ -89,7 +89,7 @@ def uploads_in(table: object) -> Iterator[str]:
         for key, value in table.items():
             if key == "tensor" and isinstance(value, str):
                 yield value
-            elif isinstance(value, dict) or key == "group":
+            elif isinstance(value, dict) or key in ("group", "nodes", "files"):
                 yield from uploads_in(value)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import sqlalchemy as sa
 from fastapi.testclient import TestClient
 
+from tests.projects import LOOP, PLUS, C
 from tests.server import npy
 from tests.slots import local_slot
 from ulpwatch.tensors.identity import tensor_id
@@ -42,6 +43,13 @@ class Lab:
     def pair(self, actual, expected, project="p"):
         tensors = {"actual": self.upload(actual, project), "expected": self.upload(expected, project)}
         return {"name": "pair", **tensors}
+
+    def project_case(self):
+        """A graph whose one node is a C file, with the id of that upload."""
+        file = self.upload(np.frombuffer((PLUS + LOOP).encode(), np.uint8))
+        kernel = {**C, "args": ["a", "b", "out", 4], "sources": ["k.c"], "files": [{"path": "k.c", **file}]}
+        node = {"name": "n", "op": "add", "inputs": {"a": "x", "b": "x"}, "kernel": kernel}
+        return {"name": "project", "inputs": {"x": {"shape": [4]}}, "nodes": [node]}, file["tensor"]
 
     def post(self, case, project="p"):
         return self.http.post("/api/v1/runs", json={"project": project, "cases": [case]})

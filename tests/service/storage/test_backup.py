@@ -75,6 +75,14 @@ def test_a_restored_service_has_all_and_resumes(lab, empty, tmp_path):
         assert server.submit({"name": "next", "status": "passed"}) == 4
 
 
+def test_a_restored_service_has_a_kernels_files(lab, empty, tmp_path):
+    lab.post(lab.project_case()[0]).raise_for_status()
+    back_up(lab.service, tmp_path / "backup")
+    restore_from(empty, tmp_path / "backup")
+    (restored := Lab(empty)).work()
+    assert restored.get("/runs/1").json()["status"] == "passed"
+
+
 def test_writes_go_on_during_a_backup_and_retention_waits(lab, empty, tmp_path, monkeypatch):
     lab.verify(lab.pair(A, B))
     lab.age()

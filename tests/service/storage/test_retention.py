@@ -83,6 +83,18 @@ def test_what_is_queued_fresh_or_just_confirmed_stays(lab):
     assert lab.get("/runs/1").json()["status"] == "passed"
 
 
+def test_a_queued_kernel_keeps_its_files_and_a_rerun_without_them_is_refused(lab):
+    case, file = lab.project_case()
+    lab.post(case).raise_for_status()
+    lab.age()
+    assert lab.prune() == set()
+    lab.work()
+    assert lab.get("/runs/1").json()["status"] == "passed"
+    assert file in lab.prune()
+    refused = lab.http.post("/api/v1/runs/1/rerun")
+    assert (refused.status_code, f"dropped the upload {file}" in refused.text) == (409, True)
+
+
 def test_no_failure_goes_in_the_place_of_a_fresh_upload(lab):
     lab.verify(lab.pair(A, B))
     lab.age()

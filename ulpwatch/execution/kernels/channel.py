@@ -8,6 +8,7 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from ulpwatch.errors import NoVerdictError, require_room
@@ -29,7 +30,9 @@ class StoppedError(Exception):
 class Channel:
     """Starts a kernel's process in `folder`, and exchanges one JSON line each way for every request."""
 
-    def __init__(self, folder: Path, stop: threading.Event, sandbox: Sandbox | None) -> None:
+    def __init__(
+        self, folder: Path, stop: threading.Event, sandbox: Sandbox | None, variables: Mapping[str, str]
+    ) -> None:
         self._folder = folder
         self._stop = stop
         self._sandbox = sandbox
@@ -41,6 +44,8 @@ class Channel:
         child_fds = (request_source.detach(), reply_sink)
         try:
             command = ["ulpwatch.execution.kernels.child", *map(str, child_fds)]
+            # Not in the environment, where LD_PRELOAD would reach bubblewrap and what sets the limits.
+            command += [f"{name}={value}" for name, value in variables.items()]
             self._child = KernelProcess(command, folder, sandbox, output_sink, child_fds)
         except BaseException:
             self._close_parent_fds()

@@ -5,6 +5,8 @@ import json
 import mmap
 import os
 import resource
+import shlex
+import signal
 import socket
 import sys
 import time
@@ -18,18 +20,21 @@ from ulpwatch.jsonable import Json
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _PROT_NONE = 0
+# The host's own entries stay behind a kernel's, since they lead to ulpwatch and to drivers.
+_SEARCH_PATHS = ("LD_LIBRARY_PATH", "PYTHONPATH")
 
 
 def main(request_fd: int, reply_fd: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Python ignores SIGXFSZ, which would let a C kernel's writes fail silently.
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     loaded: Loaded | None = None
     with os.fdopen(reply_fd, "w") as replies:
         for request, files in _requests(request_fd):
             try:
                 if loaded is None:
                     loaded = BACKENDS[request["kernel"]["backend"]].load(request["kernel"], request["dtype"])
-                    environment = {key: truncated(str(value)) for key, value in loaded.environment.items()}
-                    reply: Json = {"environment": environment}
+                    reply: Json = {"environment": _environment(loaded, request["kernel"])}
                 else:
                     reply = _launch(loaded, request, files[0])
             except NoVerdictError as error:
@@ -40,6 +45,21 @@ def main(request_fd: int, reply_fd: int) -> None:
                 reply = {"unsupported": str(error)}
             _LIBC.fflush(None)
             print(json.dumps(reply), file=replies, flush=True)
+
+
+def _environment(loaded: Loaded, kernel: Json) -> dict[str, str]:
+    variables = shlex.join(f"{name}={value}" for name, value in kernel.get("env", {}).items())
+    found = loaded.environment | ({"env": variables} if variables else {})
+    return {key: truncated(str(value)) for key, value in found.items()}
+
+
+def _restart_with(assignments: list[str], arguments: list[str]) -> None:
+    """Replaces this process, since the loader and Python read their variables only as it starts."""
+    variables = dict(assignment.split("=", 1) for assignment in assignments)
+    for name in variables.keys() & _SEARCH_PATHS:
+        variables[name] = os.pathsep.join(filter(None, [variables[name], os.environ.get(name)]))
+    command = [sys.executable, "-P", "-m", "ulpwatch.execution.kernels.child", *arguments]
+    os.execve(sys.executable, command, os.environ | variables)
 
 
 def _requests(descriptor: int) -> Iterator[tuple[Json, list[int]]]:
@@ -76,4 +96,6 @@ def _protect_gaps(memory: mmap.mmap, buffers: dict[str, Buffer]) -> None:
 
 
 if __name__ == "__main__":
+    if assignments := sys.argv[3:]:
+        _restart_with(assignments, sys.argv[1:3])
     main(int(sys.argv[1]), int(sys.argv[2]))

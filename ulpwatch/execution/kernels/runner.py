@@ -6,7 +6,7 @@ import json
 import os
 import tempfile
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +16,7 @@ import numpy as np
 
 from ulpwatch.backends import BACKENDS
 from ulpwatch.backends.base import BUILD_FOLDER, Buffer
+from ulpwatch.backends.project import copy_project, process_variables
 from ulpwatch.errors import NoVerdictError, UnsupportedError
 from ulpwatch.execution.kernels.channel import Channel, StoppedError
 from ulpwatch.execution.kernels.replies import Log
@@ -25,10 +26,14 @@ from ulpwatch.limits import COMPILE_TIMEOUT_S
 from ulpwatch.progress import progress
 from ulpwatch.sandbox.policy import Sandbox
 from ulpwatch.sandbox.untrusted_files import copy_folder, delete_folder
+from ulpwatch.tensors.dtypes import Array
 
 _LOCK_POLL_S = 0.02
 # A hole in the file on each side of a buffer, which the child makes inaccessible.
 _GAP_BYTES = 2**26
+# Gives the bytes of a project's file, by the id of its upload.
+FetchFile = Callable[[str], Array]
+_NO_FILES: dict[str, Array] = {}
 
 
 @dataclass
@@ -43,10 +48,16 @@ class Trace:
 class KernelRunner:
     """Launches the kernels of one run. It keeps the latest case's processes for the next case to reuse."""
 
-    def __init__(self, builds: Path | None = None, sandbox: Sandbox | None = None) -> None:
+    def __init__(
+        self,
+        builds: Path | None = None,
+        sandbox: Sandbox | None = None,
+        fetch_file: FetchFile = _NO_FILES.__getitem__,
+    ) -> None:
         """Runners that serve the same run compile each kernel once if they share the folder `builds`."""
         self._builds = self._shared_builds = builds
         self._sandbox = sandbox
+        self._fetch_file = fetch_file
         self._builds_cleanup = ExitStack()
         self._hosts: dict[str, KernelHost] = {}
         # While another thread has this set, a launch kills its process and raises StoppedError.
@@ -57,7 +68,9 @@ class KernelRunner:
         key = json.dumps([kernel, dtype, is_reference])
         if key not in self._hosts:
             self._builds = self._builds or self._temporary_builds()
-            self._hosts[key] = KernelHost(kernel, dtype, self._builds, self.stop, self._sandbox)
+            self._hosts[key] = KernelHost(
+                kernel, dtype, self._builds, self.stop, self._sandbox, self._fetch_file
+            )
         return self._hosts[key]
 
     def keep_only(self, kernels: Collection[Json], dtype: str) -> None:
@@ -86,13 +99,20 @@ class KernelHost:
     """
 
     def __init__(
-        self, kernel: Json, dtype: str, builds: Path, stop: threading.Event, sandbox: Sandbox | None
+        self,
+        kernel: Json,
+        dtype: str,
+        builds: Path,
+        stop: threading.Event,
+        sandbox: Sandbox | None,
+        fetch_file: FetchFile,
     ) -> None:
         self.kernel = kernel
         self.dtype = dtype
         self._builds = builds
         self._stop = stop
         self._sandbox = sandbox
+        self._fetch_file = fetch_file
         self._cleanup = ExitStack()
         self._channel: Channel | None = None
         self._loaded: Json = {}
@@ -140,7 +160,10 @@ class KernelHost:
             # Each process gets a new folder, since the last one may have left anything behind.
             folder = Path(tempfile.mkdtemp(prefix="ulpwatch-kernel-")).resolve()
             self._cleanup.callback(delete_folder, folder)
-            self._channel = Channel(folder, self._stop, self._sandbox)
+            if BACKENDS[self.kernel["backend"]].language:
+                with progress.untimed("copying its files"):
+                    copy_project(self.kernel, folder, self._fetch_file)
+            self._channel = Channel(folder, self._stop, self._sandbox, process_variables(self.kernel))
             self._cleanup.callback(self._channel.close)
             try:
                 request = {"kernel": self.kernel, "dtype": self.dtype}

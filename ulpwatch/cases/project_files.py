@@ -1,0 +1,283 @@
+"""Finds the files that a suite's kernel needs: those that it names, and whatever those include or import.
+
+Nothing else is sent to a server, so a folder's other contents, such as a .env file, stay where they are.
+"""
+
+import ast
+import glob
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from ulpwatch.backends import BACKENDS
+from ulpwatch.backends.c import SOURCE_SUFFIXES
+from ulpwatch.backends.project import is_library_file
+from ulpwatch.errors import InputError, within
+from ulpwatch.jsonable import Json
+from ulpwatch.limits import MAX_PROJECT_BYTES, MAX_PROJECT_FILES
+from ulpwatch.tensors.dtypes import Array
+from ulpwatch.tensors.identity import tensor_id
+
+# Whatever #if lies around it, since only the worker's compiler knows which branch it takes.
+_INCLUDE = re.compile(
+    rb"(?:#[ \t]*(?:include|include_next|import|embed)|__has_include[ \t]*\(|\.include|\.incbin)\s*"
+    rb'(?:"([^"\n\0]+)"|<([^>\n\0]+)>)'
+)
+_INCLUDE_OF_MACRO = re.compile(rb"^[ \t]*#[ \t]*include[ \t]+\w", re.MULTILINE)
+_HEADER_SUFFIXES = {".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".ipp", ".tpp", ".def"}
+# A kernel's neighbour may be named for the framework that it uses, and must not stand in for it.
+_NEVER_NEIGHBOURS = sys.stdlib_module_names | {"numpy", "torch", "triton", "ulpwatch"}
+_SEARCH_FLAGS = ("-I", "-L")
+# The suffix of a file that holds a backend's `source`.
+SUFFIXES = {"c": ".c", "python": ".py", "opencl": ".cl", "cuda": ".cu"}
+
+
+class ProjectReader:
+    """Reads the projects of one suite's kernels into `uploads`, and each file only once."""
+
+    def __init__(self, suite: Path, uploads: dict[str, Array]) -> None:
+        self.suite = suite.parent.resolve() / suite.name
+        self.uploads = uploads
+        self._ids: dict[Path, str] = {}
+
+    @cached_property
+    def root(self) -> Path:
+        """The folder that no path may leave: the suite's git repository, or else its own folder."""
+        return next((x for x in self.suite.parents if (x / ".git").exists()), self.suite.parent)
+
+    def add_files(self, kernel: Json, source_file: str | None) -> None:
+        """Gives a kernel its `files`, and makes its paths relative to the root."""
+        name = str(kernel.get("backend")).lower()
+        if name not in BACKENDS or not (backend := BACKENDS[name]).language:
+            return
+        for key in ("sources", "library", "libraries"):
+            if key in kernel and key not in backend.optional:
+                raise InputError(f"the {name} backend does not take this key", key)
+        try:
+            (_PythonProject if backend.language == "python" else _CProject)(self, kernel).collect(
+                source_file, name
+            )
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+
+    def path_of(self, name: str, folder: Path | None = None) -> Path:
+        return Path(os.path.normpath((folder or self.suite.parent) / name))
+
+    def holds(self, path: Path) -> bool:
+        return path.is_relative_to(self.root) and Path(os.path.realpath(path)).is_relative_to(self.root)
+
+    def name_of(self, path: Path) -> str:
+        if not self.holds(path):
+            kind = "repository" if (self.root / ".git").exists() else "folder"
+            leads = f" leads to {os.path.realpath(path)}, which" if path.is_relative_to(self.root) else ""
+            raise InputError(
+                f"{path}{leads} is outside the suite's {kind}, {self.root}. Copy it there or, if the "
+                "worker has it, name it in `flags`."
+            )
+        return path.relative_to(self.root).as_posix()
+
+    def upload(self, path: Path, most_bytes: int) -> str:
+        if path not in self._ids:
+            if not path.is_file():
+                raise InputError(f"{path} is not a file" if path.exists() else f"there is no file {path}")
+            if path.stat().st_size > most_bytes:
+                raise InputError(f"with {path}, the kernel's files pass {MAX_PROJECT_BYTES:,} bytes")
+            content = np.fromfile(path, np.uint8)
+            self._ids[path] = tensor_id(content)
+            self.uploads[self._ids[path]] = content
+        return self._ids[path]
+
+
+class _Project:
+    """One kernel's files."""
+
+    def __init__(self, reader: ProjectReader, kernel: Json) -> None:
+        self._reader, self._kernel = reader, kernel
+        self._ids: dict[str, str] = {}
+        self._bytes = 0
+        self._unscanned: list[tuple[Path, str]] = []
+        self._folders: list[Path] = []
+
+    def collect(self, source_file: str | None, backend: str) -> None:
+        kernel = self._kernel
+        if "source_path" in kernel:
+            raise InputError("a suite gives this with `file`", "source_path")
+        self._replace("include", self._add_folder)
+        self._replace("files", self._add_matches)
+        self._replace("sources", self._add_matches)
+        self._replace("libraries", lambda x: self._add_binary(x) if is_library_file(x) else [x])
+        if "library" in kernel:
+            with within("library"):
+                (kernel["library"],) = self._add_binary(_as_path(kernel["library"]))
+        own = self._source_path(source_file, backend)
+        if isinstance(kernel.get("source"), str):
+            self._follow(kernel["source"].encode(), own, is_main=True)
+        while self._unscanned:
+            path, key = self._unscanned.pop()
+            self._follow(self._reader.uploads[key].tobytes(), path, is_main=False)
+        kernel.pop("files", None)
+        if self._ids:
+            kernel["files"] = [{"path": path, "tensor": key} for path, key in sorted(self._ids.items())]
+            self._refuse_relative_flags()
+        is_not_c = backend == "c" and own and SOURCE_SUFFIXES.get(own.suffix, "c") != "c"
+        if own and "source" in kernel and (self._ids or is_not_c):
+            kernel["source_path"] = self._reader.name_of(own)
+
+    def _source_path(self, source_file: str | None, backend: str) -> Path | None:
+        """Where the source lies. One that is written in the suite is named after that."""
+        path = self._reader.path_of(source_file or self._reader.suite.name + SUFFIXES.get(backend, ""))
+        return path if self._reader.holds(path) else None
+
+    def _replace(self, key: str, add: Callable[[str], list[str]]) -> None:
+        if key not in self._kernel:
+            return
+        given, names = self._kernel[key], []
+        for number, name in enumerate(given if isinstance(given, list) else [given]):
+            with within(f"{key}[{number}]"):
+                names += add(_as_path(name))
+        self._kernel[key] = list(dict.fromkeys(names)) if key == "sources" else names
+
+    def _add_folder(self, name: str) -> list[str]:
+        if not (folder := self._reader.path_of(name)).is_dir():
+            raise InputError(f"there is no folder {folder}")
+        self._folders.append(folder)
+        return [self._reader.name_of(folder)]
+
+    def _add_matches(self, pattern: str) -> list[str]:
+        if (path := self._reader.path_of(pattern)).exists() or not glob.has_magic(pattern):
+            return [self._add(path)]
+        found = glob.iglob(pattern, root_dir=self._reader.suite.parent, recursive=True)  # noqa: PTH207 (../)
+        if not (names := sorted(self._add(x) for x in map(self._reader.path_of, found) if x.is_file())):
+            raise InputError(f"no file matches {path}")
+        return names
+
+    def _add_binary(self, name: str) -> list[str]:
+        return [self._add(self._reader.path_of(name), scan=False)]
+
+    def _add(self, path: Path, scan: bool = True) -> str:
+        if (name := self._reader.name_of(path)) not in self._ids:
+            if len(self._ids) == MAX_PROJECT_FILES:
+                raise InputError(f"with {path}, the kernel has over {MAX_PROJECT_FILES:,} files")
+            self._ids[name] = self._reader.upload(path, MAX_PROJECT_BYTES - self._bytes)
+            self._bytes += self._reader.uploads[self._ids[name]].size
+            self._unscanned += [(path, self._ids[name])] if scan else []
+        return name
+
+    def _refuse_relative_flags(self) -> None:
+        """The compiler would find nothing in such a folder, and might take the host's file instead."""
+        flags = self._kernel.get("flags", [])
+        words = iter(flags.split() if isinstance(flags, str) else flags if isinstance(flags, list) else [])
+        for flag in (x for x in words if isinstance(x, str) and x.startswith(_SEARCH_FLAGS)):
+            folder = str(flag[2:] or next(words, "/")).lstrip("'\"")
+            if not folder.startswith("/"):
+                key = "the folder in `include`" if flag.startswith("-I") else "its file in `libraries`"
+                raise InputError(f"{flag[:2]}{folder} is relative, so it is not sent; name {key}", "flags")
+
+    def _follow(self, content: bytes, path: Path | None, is_main: bool) -> None:
+        """Adds the files that this one refers to. It has no `path` if it lies outside the project."""
+        raise NotImplementedError
+
+
+class _CProject(_Project):
+    def _follow(self, content: bytes, path: Path | None, is_main: bool) -> None:
+        own = [path.parent] if path else []
+        for quoted, bracketed in dict.fromkeys(_INCLUDE.findall(content)):
+            if not Path(name := os.fsdecode(quoted or bracketed)).is_absolute():
+                # Every match and not only the first, for #include_next.
+                for folder in own * bool(quoted) + self._folders:
+                    if os.path.isfile(header := self._reader.path_of(name, folder)):  # noqa: PTH113 (long names)
+                        self._add(header)
+        if _INCLUDE_OF_MACRO.search(content):
+            nearby = [*(x for folder in own for x in folder.iterdir()), *_files_under(self._folders)]
+            for header in nearby:
+                if header.suffix in _HEADER_SUFFIXES and header.is_file():
+                    self._add(header)
+
+
+class _PythonProject(_Project):
+    """A package is sent whole, since it may load its modules and data in ways that no import shows."""
+
+    def __init__(self, reader: ProjectReader, kernel: Json) -> None:
+        super().__init__(reader, kernel)
+        self._own_folder: Path | None = None
+        self._packages: set[Path] = set()
+
+    def collect(self, source_file: str | None, backend: str) -> None:
+        variables = self._kernel.get("env")
+        if isinstance(variables, dict) and isinstance(listed := variables.get("PYTHONPATH"), str):
+            # A relative entry means the suite's folder, which the kernel's process does not start in.
+            entries = [x for x in listed.split(os.pathsep) if x]
+            if relative := [x for x in entries if not Path(x).is_absolute()]:
+                given = self._kernel.get("include", [])
+                self._kernel["include"] = [*(given if isinstance(given, list) else [given]), *relative]
+                variables["PYTHONPATH"] = os.pathsep.join(x for x in entries if x not in relative)
+        super().collect(source_file, backend)
+
+    def _follow(self, content: bytes, path: Path | None, is_main: bool) -> None:
+        if is_main:
+            self._own_folder = path and path.parent
+        elif path and path.suffix != ".py":
+            return
+        for level, names in dict.fromkeys(_imports(content)):
+            if level:
+                folders = [path.parents[level - 1]] if path and level <= len(path.parents) else []
+            else:
+                is_itself = is_main and path is not None and names[0] == path.stem
+                may_be_near = not is_itself and names[0] not in _NEVER_NEIGHBOURS
+                own = [self._own_folder] if self._own_folder and may_be_near else []
+                folders = own + self._folders
+            for folder in folders:
+                self._add_module(folder, names)
+
+    def _add_module(self, folder: Path, names: tuple[str, ...]) -> None:
+        """Goes down through namespace packages, to a module or a package."""
+        for name in names:
+            if (package := folder / name) in self._packages:
+                return
+            if (package / "__init__.py").is_file():
+                self._packages.add(package)
+                for file in _files_under([package]):
+                    self._add(file)
+                return
+            # An extension's name has the version of the Python that it was built for.
+            for module in (folder / f"{name}.py", folder / f"{name}.so", *folder.glob(f"{name}.*.so")):
+                if module.is_file():
+                    self._add(module)
+            if not (folder := package).is_dir():
+                return
+
+
+def _imports(source: bytes) -> Iterator[tuple[int, tuple[str, ...]]]:
+    """Each import's number of leading dots and its dotted name. `from a import b` may mean a module a.b."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        # The kernel's process reports this, if it imports the file.
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((0, tuple(x.name.split("."))) for x in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            start = node.module.split(".") if node.module else []
+            yield from ((node.level, (*start, x.name.replace("*", "__init__"))) for x in node.names)
+
+
+def _files_under(folders: Iterable[Path]) -> Iterator[Path]:
+    """Leaves out hidden files and Python's caches."""
+    for folder in folders:
+        for parent, inner, names in os.walk(folder, followlinks=True):
+            inner[:] = sorted(x for x in inner if not x.startswith(".") and x != "__pycache__")
+            yield from (x for name in sorted(names) if name[0] != "." and (x := Path(parent, name)).is_file())
+
+
+def _as_path(name: object) -> str:
+    if not (isinstance(name, str) and name and name.isprintable()):
+        raise InputError(f"expected a path, got {name!r:.80}")
+    return name
