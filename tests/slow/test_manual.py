@@ -128,7 +128,10 @@ class Shell:
         self.variables["ULPWATCH_DATA"] = str(server.data)
 
     def run(self, code):
-        need("curl " not in code or shutil.which("curl"), "an example needs the package curl")
+        for program in ("curl", "cmake"):
+            need(
+                f"{program} " not in code or shutil.which(program), f"an example needs the package {program}"
+            )
         stated = re.search(r"# exits with (\d)", code)
         script = f"trap 'env -0 > \"$0\"' EXIT\n{code.replace(DEFAULT_SERVER, self.url)}"
         done = subprocess.run(
