@@ -1,4 +1,5 @@
 import importlib.util
+import os
 
 import numpy as np
 import pytest
@@ -7,6 +8,27 @@ from tests.backends.examples import check_examples
 from tests.conftest import need
 from tests.kernels import run_all, run_one
 from ulpwatch.backends import BACKENDS
+
+# Spoils the first node of a graph, so that ggml's own kernel goes wrong. Its number of rows picks the fault.
+SABOTAGE = """
+import ggml
+
+compute = ggml.ggml_backend_graph_compute
+
+def spoiled(backend, graph):
+    node = ggml.ggml_graph_node(graph, 0).contents
+    source = node.src[0].contents
+    rows, data = node.ne[1], node.data
+    node.ne[1] += {2: 1, 3: -1}.get(rows, 0)
+    source.ne[1] += node.ne[1] - rows
+    node.data = {4: data + 4, 5: data - 4, 6: source.data, 7: source.data - node.nb[2]}.get(rows, data)
+    status = compute(backend, graph)
+    source.ne[1] -= node.ne[1] - rows
+    node.ne[1], node.data = rows, data
+    return status
+
+ggml.ggml_backend_graph_compute = spoiled
+"""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -128,3 +150,38 @@ def test_a_missing_device_is_not_replaced_by_the_cpu():
 def test_activations_too_small_to_quantise_are_zero_in_the_reference_too():
     tiny = case("matmul", {"quantize": "q4_0"}, changes={"hard_values": "tiny"}, a=[5, 64], b=[64, 7])
     assert run_one(tiny)["status"] == "passed"
+
+
+def test_the_guards_catch_what_ggml_does_outside_its_result(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    padding = {"params": {"left": 1, "right": 1}}
+    # Rows of 7 floats end between two of ggml's alignments.
+    results = run_all(
+        case("pad_reflect_1d", (), "a row too many", padding, x=[2, 5]),
+        case("pad_reflect_1d", (), "a row too few", padding, x=[3, 5]),
+        case("softmax", (), "one late", x=[4, 7]),
+        case("softmax", (), "one early", x=[5, 7]),
+        case("softmax", (), "in place", x=[6, 7]),
+        case("softmax", (), "before the input", x=[7, 7]),
+        case("layer_norm", (), "in a step", x=[4, 7], weight=[7]),
+        case("matmul", {"quantize": "q8_0"}, "over the weights", a=[6, 64], b=[64, 5]),
+        case("softmax", (), "sound", x=[8, 7]),
+    )
+    assert [result["error"] or result["status"] for result in results] == ["failed"] * 8 + ["passed"]
+    reports = [result["report"] for result in results]
+    expected = [(0, 7), (0, 0), (0, 1), (1, 0), (0, 0), (0, 0), (0, 1), (0, 0), (0, 0)]
+    assert [(x["guards"]["before"]["errors"], x["guards"]["after"]["errors"]) for x in reports] == expected
+    assert [x["modified_inputs"] for x in reports] == [[], [], [], [], ["x"], ["x"], [], ["b"], []]
+    assert reports[0]["findings"][0]["cause"] == "out_of_bounds"
+    assert reports[1]["findings"][0]["message"] == "The kernel never wrote 7 of 21 elements."
+
+
+def test_an_aliased_or_converted_output_raises_no_alarm():
+    results = run_all(
+        case("softmax", (), "alias", {"output": {"alias": "x"}}, x=[3, 7]),
+        case("softmax", (), "padded", {"output": {"row_pad": 2}}, x=[3, 7]),
+        case("softmax", (), "compat", {"guard_mode": "compat"}, x={"shape": [3, 7], "strides": [1, 4]}),
+        case("matmul", (), "cast", {"dtype": "float16"}, a=[3, 8], b=[8, 5]),
+    )
+    assert [result["error"] or result["status"] for result in results] == ["passed"] * 4

@@ -18,8 +18,7 @@ def load(kernel: Json, dtype: str) -> Loaded:
 
     name = _device(kernel)
     device = GgmlDevice(_find_device(name, list_devices()), name, _quantize(kernel))
-    # ggml allocates its own tensors, so there are no guard zones to examine.
-    return Loaded(device.launch, device.environment, writes_output=False)
+    return Loaded(device.launch, device.environment)
 
 
 def probe() -> Iterator[Device]:

@@ -16,6 +16,7 @@ import numpy as np
 
 from ulpwatch.backends.arrays import input_names, view
 from ulpwatch.backends.base import Call
+from ulpwatch.backends.ggml_guards import GuardedInput, GuardedOutput, GuardedTensor
 from ulpwatch.backends.ggml_quants import split_operands
 from ulpwatch.errors import NoVerdictError, UnsupportedError
 from ulpwatch.tensors.dtypes import Array, Shape
@@ -23,6 +24,7 @@ from ulpwatch.tensors.dtypes import Array, Shape
 _TYPES = {"float32": ggml.GGML_TYPE_F32, "float16": ggml.GGML_TYPE_F16}
 
 _ROPE_FLOATS = ("freq_base", "freq_scale", "ext_factor", "attn_factor", "beta_fast", "beta_slow")
+# Each comes with two more, for its guard zones.
 _MAX_TENSORS = 16
 _CPU_FEATURES = ("avx2", "avx512", "fma", "f16c", "neon", "sve", "llamafile")
 
@@ -49,7 +51,7 @@ class GgmlDevice:
             self.environment["flags"] = " ".join(built_with)
 
     def launch(self, call: Call) -> None:
-        size = _MAX_TENSORS * ggml.ggml_tensor_overhead() + ggml.ggml_graph_overhead()
+        size = 3 * _MAX_TENSORS * ggml.ggml_tensor_overhead() + ggml.ggml_graph_overhead()
         with ExitStack() as resources:
             context: Any = ggml.ggml_init(
                 ggml.ggml_init_params(mem_size=size, mem_buffer=None, no_alloc=True)
@@ -57,12 +59,13 @@ class GgmlDevice:
             resources.callback(ggml.ggml_free, context)
             graph = Graph(context, call, self._quantize)
             nodes = self._nodes(graph)
-            if not (memory := ggml.ggml_backend_alloc_ctx_tensors(context, self._backend)):
-                raise NoVerdictError("infrastructure", "ggml cannot allocate the tensors")
-            resources.callback(ggml.ggml_backend_buffer_free, memory)
-            # NaN in both float types, so that an element that is never written stands out.
-            ggml.ggml_backend_buffer_clear(memory, 0xFF)
-            self._compute(graph, nodes, call)
+            tensors = _guarded_tensors(graph, nodes, call)
+            for tensor in tensors:
+                resources.enter_context(tensor.on_device(context, self._backend))
+            if status := ggml.ggml_backend_graph_compute(self._backend, nodes):
+                raise NoVerdictError("crash", f"ggml's computation failed with status {status}")
+            for tensor in tensors:
+                tensor.copy_back()
 
     def _nodes(self, graph: "Graph") -> Any:
         nodes = ggml.ggml_new_graph(graph.context)
@@ -73,23 +76,26 @@ class GgmlDevice:
                 raise UnsupportedError(f"this ggml device declines {ggml.ggml_op_desc(node).decode()}")
         return nodes
 
-    def _compute(self, graph: "Graph", nodes: Any, call: Call) -> None:
-        for tensor, data in graph.leaves:
-            ggml.ggml_backend_tensor_set(tensor, data.ctypes.data, 0, data.nbytes)
-        if status := ggml.ggml_backend_graph_compute(self._backend, nodes):
-            raise NoVerdictError("crash", f"ggml's computation failed with status {status}")
-        out = view(call, "out")
-        result = np.empty(out.shape, out.dtype)
-        if (size := ggml.ggml_nbytes(graph.result)) != result.nbytes:
-            raise NoVerdictError(
-                "crash", f"ggml's result has {size} bytes, but the output has {result.nbytes}"
-            )
-        ggml.ggml_backend_tensor_get(graph.result, result.ctypes.data, 0, size)
-        out[...] = result
+
+def _guarded_tensors(graph: "Graph", nodes: Any, call: Call) -> list[GuardedTensor]:
+    """The result comes last, so that it prevails where the output is an input's alias."""
+    out = view(call, "out")
+    if (size := ggml.ggml_nbytes(graph.result)) != out.nbytes:
+        raise NoVerdictError("crash", f"ggml's result has {size} bytes, but the output has {out.nbytes}")
+    steps = (ggml.ggml_graph_node(nodes, number) for number in range(ggml.ggml_graph_n_nodes(nodes) - 1))
+    return [
+        *(GuardedInput(tensor, call, name, data) for name, tensor, data in graph.leaves),
+        # 0xFF is NaN in both float types, so an element that a step never writes spoils the result.
+        *(
+            GuardedTensor(step, call, "out", np.full(ggml.ggml_nbytes(step), 0xFF, np.uint8))
+            for step in steps
+        ),
+        GuardedOutput(graph.result, call, "out", out),
+    ]
 
 
 class Graph:
-    """An op's ggml graph. `result` is the last node, and `leaves` pairs each input tensor with its data."""
+    """An op's ggml graph. `result` is the last node, and `leaves` has each input's name, tensor and data."""
 
     def __init__(self, context: Any, call: Call, quantize: str | None) -> None:
         if call.op is None or call.op not in _BUILDERS:
@@ -103,17 +109,17 @@ class Graph:
         self.inputs = {name: view(call, name) for name in input_names(call)}
         self.scalars = call.scalars
         self.quantize = quantize
-        self.leaves: list[tuple[Any, Array]] = []
+        self.leaves: list[tuple[str, Any, Array]] = []
         self.result = _BUILDERS[call.op](self)
         if self.result.contents.type != _TYPES[call.buffers["out"].dtype]:
             if call.buffers["out"].dtype == "float32":
                 raise UnsupportedError(f"ggml's {call.op} of float16 gives float16")
             self.result = ggml.ggml_cast(context, self.result, ggml.GGML_TYPE_F16)
 
-    def leaf(self, data: Array, kind: int, shape: Shape) -> Any:
+    def leaf(self, name: str, data: Array, kind: int, shape: Shape) -> Any:
         extents = (ctypes.c_int64 * len(shape))(*reversed(shape))
         tensor = ggml.ggml_new_tensor(self.context, kind, len(shape), extents)
-        self.leaves.append((tensor, np.ascontiguousarray(data)))
+        self.leaves.append((name, tensor, data))
         return tensor
 
     def tensor(self, name: str, dtypes: Collection[str] = ("float32",)) -> Any:
@@ -124,7 +130,7 @@ class Graph:
             raise UnsupportedError(
                 f"ggml takes {name} as non-empty {' or '.join(dtypes)} of 1 to 4 dimensions"
             )
-        return self.leaf(data, _TYPES[data.dtype.name], data.shape)
+        return self.leaf(name, data, _TYPES[data.dtype.name], data.shape)
 
 
 def _pad_reflect_1d(graph: Graph) -> Any:
@@ -134,18 +140,19 @@ def _pad_reflect_1d(graph: Graph) -> Any:
 
 def _mul_mat(graph: Graph) -> Any:
     weights, activations = split_operands(graph.op, graph.inputs, graph.quantize)
+    weights_name, activations_name = "ba" if graph.op == "matmul" else "ab"
     batches = zip_longest(weights.shape[-3::-1], activations.shape[-3::-1], fillvalue=1)
     if any(activation_count % weight_count for weight_count, activation_count in batches):
         raise UnsupportedError("ggml repeats the weights over the activations' batches, but not the reverse")
     if graph.quantize:
         kind = getattr(ggml, f"GGML_TYPE_{graph.quantize.upper()}")
-        left = graph.leaf(weights, kind, (*weights.shape[:-1], activations.shape[-1]))
+        left = graph.leaf(weights_name, weights, kind, (*weights.shape[:-1], activations.shape[-1]))
     else:
-        left = graph.leaf(weights, _TYPES[weights.dtype.name], weights.shape)
+        left = graph.leaf(weights_name, weights, _TYPES[weights.dtype.name], weights.shape)
     # Only float16 weights take float16 activations.
     if graph.quantize or weights.dtype == np.float32:
         activations = activations.astype(np.float32)
-    right = graph.leaf(activations, _TYPES[activations.dtype.name], activations.shape)
+    right = graph.leaf(activations_name, activations, _TYPES[activations.dtype.name], activations.shape)
     return ggml.ggml_mul_mat(graph.context, left, right)
 
 
@@ -175,7 +182,7 @@ def _rope(graph: Graph) -> Any:
     return getattr(ggml, f"{name}_back" if scalars["inverse"] else name)(
         graph.context,
         graph.tensor("x", _TYPES),
-        graph.leaf(positions, ggml.GGML_TYPE_I32, positions.shape),
+        graph.leaf("positions", positions, ggml.GGML_TYPE_I32, positions.shape),
         graph.tensor("freq_factors"),
         scalars["n_dims"],
         *sections,
