@@ -37,6 +37,7 @@ nav:
       - guides/pytest.md
       - guides/ci.md
       - guides/regressions.md
+      - guides/notifications.md
       - guides/import.md
       - guides/plugins.md
       - guides/gpu.md

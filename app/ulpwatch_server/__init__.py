@@ -4,7 +4,7 @@ Imports run downwards through these layers:
 
     main, commands, demo                    the application, and the commands that work on its data
     projects, compare, monitoring, backup
-    runs, retention
+    runs, retention, notifications
     results
     history, tensors, workers
     auth                                    who is asking, and what they may do

@@ -18,6 +18,7 @@ from ulpwatch_server.compare import runs as run_comparison
 from ulpwatch_server.history import api as history_api
 from ulpwatch_server.history import pages as history_pages
 from ulpwatch_server.monitoring.routes import HealthCheck, metrics
+from ulpwatch_server.notifications import addresses
 from ulpwatch_server.projects import api as project_api
 from ulpwatch_server.projects import pages as project_pages
 from ulpwatch_server.results import api as result_api
@@ -45,6 +46,7 @@ _API_ROUTERS = (
     history_api.reads,
     run_comparison.reads,
     project_api.reads,
+    addresses.reads,
     tensor_api.reads,
     worker_routes.reads,
 )

@@ -36,6 +36,7 @@ ADDRESSES = (
     *("/results/{failed}/explorer/tile" + _CELL, "/results/{failed}/explorer/element" + _CELL),
     *("/api/v1/projects", "/api/v1/workers", "/api/v1/tensors/{tensor}?project={project}"),
     *("/api/v1" + _IN_PROJECT + rest for rest in ("", "/series", "/acknowledgements", "/badge.svg")),
+    "/api/v1" + _IN_PROJECT + "/notifications",
     *("/api/v1" + _IN_PROJECT + "/history?" + which for which in ("{series}", "{never_passed}", "{new}")),
     *("/api/v1/runs" + rest for rest in ("", "?project={project}&limit=10", "/{run}", "/{run}/changes")),
     *("/api/v1/runs/{run}/results", "/api/v1/runs/{run}/results?status=failed"),

@@ -20,6 +20,7 @@ from ulpwatch_server.db.outages import outage_of
 from ulpwatch_server.demo import queue_demo, start_model_demo
 from ulpwatch_server.logs import RequestLog, start_logging, without_secrets
 from ulpwatch_server.main import create_app
+from ulpwatch_server.notifications.delivery import notifying
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
 from ulpwatch_worker.isolation import choose_isolation, is_shared
@@ -63,7 +64,8 @@ def run_server(
         if not app.state.exposure.is_open:
             lines.append("Reading needs a token, unless a project is public: see `ulpwatch token --help`.")
         _announce(settings, *lines)
-        _HttpServer(app, shutdown).run([listener])
+        with notifying(service.database, lambda: _grace_s(shutdown)):
+            _HttpServer(app, shutdown).run([listener])
 
 
 def run_worker(data: Path | None, options: WorkerOptions) -> None:
@@ -146,6 +148,12 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+def _grace_s(shutdown: Shutdown) -> int:
+    """How long the requests and notifications that are under way may still take."""
+    remaining_s = shutdown.remaining_s if shutdown.begun.is_set() else 0
+    return max(math.ceil(remaining_s), _REQUESTS_AFTER_CTRL_C_S)
+
+
 class _HttpServer(uvicorn.Server):
     """uvicorn, passing on the signals that it takes over, so that requests and cases drain together."""
 
@@ -155,6 +163,5 @@ class _HttpServer(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._shutdown.begin(sig)
-        wait_s = max(math.ceil(self._shutdown.remaining_s), _REQUESTS_AFTER_CTRL_C_S)
-        self.config.timeout_graceful_shutdown = wait_s
+        self.config.timeout_graceful_shutdown = _grace_s(self._shutdown)
         super().handle_exit(sig, frame)

@@ -85,6 +85,7 @@ _ROUTES = {
         "DELETE /api/v1/acknowledgements/{acknowledgement_id}",
     ],
     RouteRule(ProjectCheck.FROM_URL, Scope.admin): [f"PATCH /api/v1{_PROJECT}"],
+    RouteRule(ProjectCheck.ALL, Scope.admin): [f"GET /api/v1{_PROJECT}/notifications"],
 }
 ROUTE_RULES = {route: rule for rule, routes in _ROUTES.items() for route in routes}
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
+from pydantic import SecretStr
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import DeclarativeBase, Session
 
@@ -38,6 +39,19 @@ class UtcDateTime(sa.TypeDecorator[datetime]):
         return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
 
 
+class SecretText(sa.TypeDecorator[SecretStr]):
+    """Text that prints as stars, in a traceback or a logged row."""
+
+    impl = sa.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: SecretStr | None, dialect: sa.Dialect) -> str | None:
+        return None if value is None else value.get_secret_value()
+
+    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> SecretStr | None:
+        return None if value is None else SecretStr(value)
+
+
 _CLOCK = sa.select(sa.func.clock_timestamp(type_=UtcDateTime()))
 
 
@@ -45,7 +59,12 @@ class Database:
     def __init__(self, url: str | sa.URL) -> None:
         try:
             self.engine = sa.create_engine(
-                url, pool_pre_ping=True, max_overflow=-1, connect_args=_timeouts(sa.make_url(url))
+                url,
+                pool_pre_ping=True,
+                max_overflow=-1,
+                connect_args=_timeouts(sa.make_url(url)),
+                # A failed statement is logged, and its values may be secret.
+                hide_parameters=True,
             )
         except (sa.exc.ArgumentError, ImportError, TypeError, ValueError) as error:
             raise InputError(str(error), "ULPWATCH_DATABASE_URL") from None

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Any, ClassVar, Literal, get_args
 
 import sqlalchemy as sa
+from pydantic import SecretStr
 from sqlalchemy import JSON, ForeignKey, Index, UniqueConstraint, false, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
@@ -11,7 +12,7 @@ from ulpwatch.cases.schema import NO_BACKEND
 from ulpwatch.jsonable import Json
 from ulpwatch.tensors.dtypes import DTYPES
 from ulpwatch.tensors.layout import TensorType
-from ulpwatch_server.db.engine import UtcDateTime, now
+from ulpwatch_server.db.engine import SecretText, UtcDateTime, now
 
 # `Commit.position` of a new commit, and of one that must be ordered again because more is known of it.
 UNPLACED, OUTDATED = 0, -1
@@ -408,3 +409,64 @@ class MetricTotals(Base):
     id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
     through: Mapped[datetime]
     totals: Mapped[Json]
+
+
+class NotifyAddress(Base):
+    """An Apprise URL that hears of a project's changes, and how delivery to it has gone."""
+
+    __tablename__ = "notify_addresses"
+    # An id is never used again, or a delivery under way could be credited to an address that came later.
+    __table_args__ = ({"sqlite_autoincrement": True},)
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    project_id: Mapped[int] = mapped_column(ForeignKey("projects.id"))
+    position: Mapped[int]
+    url: Mapped[SecretStr] = mapped_column(SecretText)
+    # Apprise's name for its kind, such as Slack.
+    service: Mapped[str]
+    delivered_at: Mapped[datetime | None]
+    failed_at: Mapped[datetime | None]
+    # Why the last attempt failed, if it did.
+    error: Mapped[str | None]
+    dropped: Mapped[int] = mapped_column(default=0)
+
+
+class Watch(Base):
+    """Which runs of a project with addresses have been considered. See `notifications.announcements`."""
+
+    __tablename__ = "watches"
+
+    project_id: Mapped[int] = mapped_column(ForeignKey("projects.id"), primary_key=True)
+    # How the admin reached the server. The links in messages start with it.
+    base_url: Mapped[str]
+    # The branch that `Announced` is about. Empty for the runs that name none, and None at first.
+    branch: Mapped[str | None]
+    # All runs up to this one have been considered, except the pending ones.
+    last_run_id: Mapped[int]
+    pending: Mapped[list[int]] = mapped_column(JSON)
+
+
+class Announced(Base):
+    """The result that gave a series' state when its project's addresses were last brought up to date."""
+
+    __tablename__ = "announced"
+
+    series_id: Mapped[int] = mapped_column(ForeignKey("series.id"), primary_key=True)
+    project_id: Mapped[int] = mapped_column(ForeignKey("projects.id"))
+    result_id: Mapped[int] = mapped_column(ForeignKey("results.id"))
+
+
+class Delivery(Base):
+    """A message that one address has yet to take."""
+
+    __tablename__ = "deliveries"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    address_id: Mapped[int] = mapped_column(ForeignKey("notify_addresses.id"))
+    title: Mapped[str]
+    body: Mapped[str]
+    kind: Mapped[str]
+    attempts: Mapped[int] = mapped_column(default=0)
+    created_at: Mapped[datetime]
+    # When to try next. During an attempt, it is when that attempt's lease ends.
+    due_at: Mapped[datetime]

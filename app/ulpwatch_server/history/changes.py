@@ -127,13 +127,13 @@ def _at_baseline(session: Session, run: Run, own: Mapping[int, Sample], baseline
     if baseline is None:
         return _Before()
     states = baseline.states(session, own)
-    wanted = [key for key, state in states.items() if state.sample and _needs_past(state.sample, own[key])]
+    wanted = [key for key, state in states.items() if state.sample and needs_past(state.sample, own[key])]
     pasts = _pasts(states, earlier_states(session, baseline.base.lineage, baseline.shares_series, wanted))
     old_failures = _old_failures(own, pasts)
     return _Before(states, pasts, old_failures, find_doubts(session, run, baseline, old_failures))
 
 
-def _needs_past(before: Sample, after: Sample) -> bool:
+def needs_past(before: Sample, after: Sample) -> bool:
     """Whether earlier states are needed: to judge a drift, or to find a failure that another kind hid."""
     if after.status == "passed":
         return before.status != "passed" or could_drift(before, after)
@@ -214,12 +214,12 @@ def _describe_change(
     if drift and list_name == "drifted":
         rise = f"{drift.statistic} rose from {drift.before:.3g} to {drift.after:.3g}"
         passes = "It passes again" if before and before.status != "passed" else "It still passes"
-        return f"{passes}, but {rise}{_conditions(changed)}."
+        return f"{passes}, but {rise}{describe_conditions(changed)}."
     if before is None:
         return f"It {_past_tense(after)}, and has no earlier result to compare with."
     if list_name == "redefined" and after.status == "passed":
-        return f"It passed{_conditions(changed)}, which does not show that the failure is fixed."
-    now = _past_tense(after) + _conditions(changed)
+        return f"It passed{describe_conditions(changed)}, which does not show that the failure is fixed."
+    now = _past_tense(after) + describe_conditions(changed)
     if list_name == "missing":
         return f"No longer verified: it {now}; in the baseline it {_past_tense(before)}."
     if _past_tense(before) == _past_tense(after):
@@ -241,6 +241,6 @@ def _past_tense(sample: Sample) -> str:
     return _PAST_TENSE.get(sample.status) or f"ended in an error ({sample.error_kind})"
 
 
-def _conditions(changed: Sequence[str]) -> str:
+def describe_conditions(changed: Sequence[str]) -> str:
     phrases = {"inputs": "on other inputs", "checks": "under other checks"}
     return " and".join(f" {phrase}" for name, phrase in phrases.items() if name in changed)

@@ -11,11 +11,12 @@ from sqlalchemy.orm import Session
 
 from ulpwatch.errors import InputError
 from ulpwatch.validation import Label, Model
-from ulpwatch_server.auth.callers import CallerDep
+from ulpwatch_server.auth.callers import CallerDep, ForbiddenError
 from ulpwatch_server.commits.commit_index import set_default_branch
 from ulpwatch_server.db.lookups import get_project
 from ulpwatch_server.db.tables import Project, Series
 from ulpwatch_server.history.state import home_branch, recent_on_branch, states_of
+from ulpwatch_server.notifications.addresses import Urls, identify, set_addresses
 from ulpwatch_server.projects.health import Health
 from ulpwatch_server.web.dependencies import (
     BaseUrl,
@@ -55,6 +56,10 @@ class ProjectIn(Model):
 
     default_branch: Label | None = Field(None, description="Null has it guessed again.")
     public: StrictBool = Field(False, description="Whether anyone may read it, with no token.")
+    notify: Urls = Field(
+        default_factory=list,
+        description="Apprise URLs that hear of the default branch's changes. Only for the service's admin.",
+    )
 
 
 class ProjectOut(BaseModel):
@@ -90,16 +95,24 @@ def read_project(project: str, session: SessionDep, base_url: BaseUrl) -> Projec
 
 
 @writes.patch("/projects/{project}")
-def change_project(project: str, body: ProjectIn, service: ServiceDep, base_url: BaseUrl) -> ProjectOut:
-    """Sets the default branch, or makes the project public or private. What is left out stays."""
+def change_project(
+    project: str, body: ProjectIn, service: ServiceDep, caller: CallerDep, base_url: BaseUrl
+) -> ProjectOut:
+    """Sets the default branch, who may read the project, or who is notified. What is left out stays."""
     if not body.model_fields_set:
-        raise InputError("give `default_branch`, `public` or both", "default_branch")
+        raise InputError("give `default_branch`, `public` or `notify`", "default_branch")
+    # An address makes the server connect to any host, and some make it read a file.
+    if "notify" in body.model_fields_set and not caller.is_service_admin:
+        raise ForbiddenError("Setting `notify` needs the scope `admin` in all projects.")
+    addresses = identify(body.notify)
     with service.database.writing() as session:
         found = get_project(session, project)
         if "default_branch" in body.model_fields_set:
             set_default_branch(session, found, body.default_branch)
         if "public" in body.model_fields_set:
             found.public = body.public
+        if "notify" in body.model_fields_set:
+            set_addresses(session, found, addresses, base_url)
         return ProjectOut.of(found, base_url)
 
 

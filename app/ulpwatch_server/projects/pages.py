@@ -17,6 +17,7 @@ from ulpwatch_server.db.engine import MAX_ID
 from ulpwatch_server.db.lookups import NotFoundError, all_projects, count_results, get_project
 from ulpwatch_server.db.tables import Project, Result, Run
 from ulpwatch_server.history.state import home_branch, recent_branches, recent_on_branch
+from ulpwatch_server.notifications.addresses import describe_addresses
 from ulpwatch_server.projects.health import Health, health_of
 from ulpwatch_server.projects.matrix import ROWS_PER_PAGE, matrix_of
 from ulpwatch_server.projects.recent_changes import MAX_DRIFT_SUSPECTS, RECENT_REVISIONS, recent_changes_of
@@ -75,6 +76,7 @@ def projects_page(
 def project_page(
     name: Annotated[str, Path(alias="project")],
     session: SessionDep,
+    caller: CallerDep,
     base_url: BaseUrl,
     view: Annotated[ProjectQuery, Depends()],
 ) -> HTMLResponse:
@@ -105,6 +107,7 @@ def project_page(
         tallies=count_results(session, runs),
         badge_query=f"?{urlencode({'branch': branch})}" if branch and branch != project.trunk else "",
         badge=badge,
+        addresses=describe_addresses(session, project) if caller.is_service_admin else [],
         base_url=base_url,
         limits={"revisions": RECENT_REVISIONS, "suspects": MAX_DRIFT_SUSPECTS, "rows": ROWS_PER_PAGE},
         listed=_FAILURES_LISTED,

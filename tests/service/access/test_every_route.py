@@ -14,6 +14,7 @@ from ulpwatch_server.main import create_app
 SCOPES = ["read", "submit", "execute", "admin"]
 FOR_ANYONE = {"/healthz", "/docs", "/openapi.json", "/signin", "/signout", "/static/{path}"}
 OF_ALL_PROJECTS = {"/workers", "/api/v1/workers", "/metrics"}
+FOR_THE_ADMIN = {"/api/v1/projects/{project}/notifications"}
 LISTS = {"/", "/api/v1/projects", "/compare", "/runs/compare"}
 # The parameters of paths that name nothing with an owner of its own.
 PLAIN = {"kind": "csv", "name": "actual", "path": "style.css"}
@@ -27,7 +28,7 @@ def routes(app):
 
 
 def owned_routes(lab):
-    others = FOR_ANYONE | OF_ALL_PROJECTS | LISTS
+    others = FOR_ANYONE | OF_ALL_PROJECTS | FOR_THE_ADMIN | LISTS
     return [(method, path) for method, path in routes(lab.apps["guarded"]) if path not in others]
 
 
@@ -132,7 +133,7 @@ def test_with_no_token_only_a_public_project_is_read(lab):
 def test_on_loopback_anyone_reads_and_nobody_writes(lab):
     client = visitor(lab.apps["open"])
     for method, path in routes(lab.apps["open"]):
-        if path not in FOR_ANYONE:
+        if path not in FOR_ANYONE | FOR_THE_ADMIN:
             response = ask(client, method, path, lab.things["hush"])
             assert succeeded(response) if needed(method) == "read" else response.status_code == 401, path
 
