@@ -1,8 +1,11 @@
 """`ulpwatch.compare`, with its whole report, beside checkers that give a verdict only."""
 
+import sys
 import tracemalloc
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -13,23 +16,28 @@ import ulpwatch
 from benchmarks.speed.pairs import noisy_pair
 from benchmarks.speed.timing import Amount, Ratio, Row, Work, median_times
 from ulpwatch.api import Checks
+from ulpwatch.tensors.convert import as_torch
 from ulpwatch.tensors.dtypes import Array
 from ulpwatch.tensors.parallel import THREADS
 
 SHAPE = (8192, 8192)
 # PyTorch's defaults for float32, and ours.
 TOLERANCES = {"rtol": 1.3e-6, "atol": 1e-5}
+_PYTORCH = "`torch.testing.assert_close`"
 
 
 def rows() -> Iterator[Row]:
     actual, expected = noisy_pair(SHAPE)
-    yield from _beside_peers(actual, expected)
+    yield from _small_assertions()
+    yield from _beside_reading_and_pytorch(actual, expected)
+    yield from _beside_reading_and_pytorch(*noisy_pair(SHAPE, "bfloat16"))
+    yield from _beside_other_peers(actual, expected)
     for name, work, target in _variations(actual, expected):
         seconds, plain = median_times(work, _comparing(actual, expected))
         yield Ratio(name, seconds, "float32", plain, target)
     small = [tensor[0, :1000] for tensor in (actual, expected)]
     seconds, peer = median_times(_comparing(*small), _pytorch(*small), rounds=21, calls=100)
-    yield Ratio("1,000 elements", seconds, "`assert_close`", peer, 8)
+    yield Ratio("the whole report on 1,000 elements", seconds, _PYTORCH, peer, 8)
     yield from _at_ten_times(actual, expected)
 
 
@@ -43,8 +51,12 @@ def _comparing(actual: Array, expected: Array, checks: Checks | None = None, pas
 
 
 def _pytorch(actual: Array, expected: Array) -> Work:
-    tensors = torch.from_numpy(actual), torch.from_numpy(expected)
-    return lambda: torch.testing.assert_close(*tensors)
+    return partial(torch.testing.assert_close, as_torch(actual), as_torch(expected))
+
+
+def _without_llvm(work: Work) -> Work:
+    """As in the light client, where llvmlite cannot be imported."""
+    return patch.dict(sys.modules, llvmlite=None)(work)  # type: ignore[no-any-return]
 
 
 def _polygraphy(actual: Array, expected: Array) -> None:
@@ -60,28 +72,48 @@ def _read_once(*tensors: Array) -> None:
         list(threads.map(np.max, parts))
 
 
-def _beside_peers(actual: Array, expected: Array) -> Iterator[Row]:
-    peers = [
-        ("`torch.testing.assert_close`", _pytorch(actual, expected), 1 / 20, 7),
-        ("reading both once", lambda: _read_once(actual, expected), 4, 15),
-        (
-            "NumPy's `assert_allclose`",
-            lambda: np.testing.assert_allclose(actual, expected, **TOLERANCES),
-            None,
-            3,
-        ),
-        ("Polygraphy's `simple`", lambda: _polygraphy(actual, expected), None, 3),
-    ]
-    for name, peer, target, rounds in peers:
-        seconds, peer_seconds = median_times(_comparing(actual, expected), peer, rounds=rounds)
-        yield Ratio("2^26 float32 pairs", seconds, name, peer_seconds, target)
+def _small_assertions() -> Iterator[Row]:
+    pairs = {dtype: noisy_pair((1, 1000), dtype) for dtype in ("float32", "bfloat16", "float16")}
+    wide = noisy_pair((1, 1000), reference="float64")[1]
+    pairs |= {"float64": (wide * (1 + 1e-15), wide), "int64": (np.arange(1000), np.arange(1000))}
+    for dtype, arrays in pairs.items():
+        ours = (partial(ulpwatch.assert_close, *x) for x in (arrays, tuple(map(as_torch, arrays))))
+        *times, peer = median_times(*ours, _pytorch(*arrays), rounds=21, calls=100)
+        for library, seconds in zip(("NumPy", "PyTorch"), times, strict=True):
+            yield Ratio(f"`assert_close` on 1,000 {dtype}, {library}", seconds, _PYTORCH, peer, 1.5)
 
 
-def _variations(actual: Array, expected: Array) -> Iterator[tuple[str, Work, float]]:
+def _beside_reading_and_pytorch(actual: Array, expected: Array) -> Iterator[Row]:
+    name, work = f"2^26 {actual.dtype.name} pairs", _comparing(actual, expected)
+    seconds, reading = median_times(work, partial(_read_once, actual, expected), rounds=15)
+    yield Ratio(name, seconds, "reading both once", reading, 2)
+    seconds, light, peer = median_times(work, _without_llvm(work), _pytorch(actual, expected), rounds=5)
+    yield Ratio(name, seconds, _PYTORCH, peer, 1 / 20)
+    yield Ratio(f"{name}, without LLVM", light, _PYTORCH, peer, 1)
+
+
+def _beside_other_peers(actual: Array, expected: Array) -> Iterator[Row]:
+    for name, peer in (
+        ("NumPy's `assert_allclose`", lambda: np.testing.assert_allclose(actual, expected, **TOLERANCES)),
+        ("Polygraphy's `simple`", lambda: _polygraphy(actual, expected)),
+    ):
+        seconds, peer_seconds = median_times(_comparing(actual, expected), peer, rounds=3)
+        yield Ratio("2^26 float32 pairs", seconds, name, peer_seconds)
+
+
+def _variations(actual: Array, expected: Array) -> Iterator[tuple[str, Work, float | None]]:
     for dtype in ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"):
         # One step apart, which among subnormals the default check would not allow.
         checks = [{"rule": "allclose", "rtol": 0.25, "atol": 2**-9}] if "float8" in dtype else None
         yield dtype, _comparing(*noisy_pair(SHAPE, dtype), checks), 1.5
+    # Most narrow pairs above are equal, which the scan exploits. Here half are a step apart.
+    narrow = noisy_pair(SHAPE, "bfloat16")[1]
+    yield (
+        "bfloat16, half of it unequal",
+        _comparing((narrow.view(np.uint16) & 0xFFFE).view(narrow.dtype), narrow),
+        1.5,
+    )
+    yield "values near 0.01, whose `atol` takes a pass", _comparing(actual / 128, expected / 128), None
     yield "against float64", _comparing(*noisy_pair(SHAPE, reference="float64")), 2
     yield "`almost_equal`", _comparing(actual, expected, [{"rule": "almost_equal"}]), 1.5
     for name, wrong in (

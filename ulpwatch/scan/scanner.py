@@ -19,14 +19,14 @@ from ulpwatch.tensors.blocks import make_block
 from ulpwatch.tensors.compared import ComparedTensors
 from ulpwatch.tensors.dtypes import Array, dtype_of
 from ulpwatch.tensors.layout import row_major_pieces
-from ulpwatch.tensors.parallel import THREADS
+from ulpwatch.tensors.parallel import THREADS, keep_freed_memory
 
 T = TypeVar("T")
 Piece = tuple[int, tuple[int | slice, ...]]
 
-# Compiled code has no temporaries, so its pieces can be large. With smaller ones, the interpreter would take
-# a tenth of the time.
+# Compiled code has no temporaries, so its pieces can be large.
 COMPILED_PIECE_ELEMENTS = 2**21
+_FEWEST_PIECES = 8
 # Below this, NumPy has finished long before the machine code is made.
 COMPILED_FROM_ELEMENTS = 2**19
 _BLOCKS_IN_FLIGHT = 256
@@ -72,10 +72,7 @@ def scan(compared: ComparedTensors, rules: Sequence[Rule], painter: HeatmapPaint
     stats, tallies = Stats(), [ElementTally()] * len(element_rules)
     worst_blocks = [range(0)] * len(element_rules)
     summaries: list[list[Any]] = [[] for _ in rules]
-    size = BLOCK_ELEMENTS if uses_numpy else COMPILED_PIECE_ELEMENTS
-    scratch = size * (
-        _NUMPY_BYTES if uses_numpy else _copied_bytes([actual, expected, *aux_tensors.values()])
-    )
+    size, scratch = _piece_size([actual, expected, *aux_tensors.values()], uses_numpy)
     pieces, report = row_major_pieces(actual.shape, size), progress.get()
     visits = map(visit, pieces) if actual.size <= size else _on_threads(visit, pieces, scratch)
     for measured, block_summaries in visits:
@@ -117,6 +114,17 @@ def _choose_measurer(compared: ComparedTensors, rules: Sequence[ElementRule]) ->
     return CompiledMeasurer
 
 
+def _piece_size(tensors: Sequence[Array], uses_numpy: bool) -> tuple[int, int]:
+    """The elements in a piece, and the bytes of its copies and temporaries."""
+    if uses_numpy:
+        return BLOCK_ELEMENTS, BLOCK_ELEMENTS * _NUMPY_BYTES
+    if copied := _copied_bytes(tensors):
+        return COMPILED_PIECE_ELEMENTS, COMPILED_PIECE_ELEMENTS * copied
+    # Each piece evicts the interpreter from the caches, so the fewer the better, if all threads have one.
+    share = -(-tensors[0].size // _FEWEST_PIECES)
+    return min(max(share, COMPILED_PIECE_ELEMENTS), 4 * COMPILED_PIECE_ELEMENTS), 0
+
+
 def _copied_bytes(tensors: Sequence[Array]) -> int:
     """For each element of a piece that machine code reads."""
     return sum(
@@ -127,9 +135,7 @@ def _copied_bytes(tensors: Sequence[Array]) -> int:
 
 
 def _on_threads(visit: Callable[[Piece], T], pieces: Iterator[Piece], scratch_bytes: int) -> Iterator[T]:
-    # glibc returns free memory to the system once it exceeds twice the largest allocation freed so far.
-    # Without this one, each block would fault its temporaries in again, which triples the time.
-    np.empty(BLOCK_ELEMENTS * _NUMPY_BYTES, np.uint8)
+    keep_freed_memory()
     with ThreadPoolExecutor(max(1, min(THREADS, _SCRATCH_BYTES // max(scratch_bytes, 1)))) as threads:
         while window := list(islice(pieces, _BLOCKS_IN_FLIGHT)):
             yield from threads.map(visit, window)

@@ -22,6 +22,14 @@ PIECE_ELEMENTS = 2**16
 SPLIT_FROM_ELEMENTS = 2**19
 
 
+def keep_freed_memory() -> None:
+    """Saves each piece from faulting its temporaries in again, which can triple the time.
+
+    glibc returns free memory to the system once there is twice as much as the largest allocation freed.
+    """
+    np.empty(2**23, np.uint8)
+
+
 def parallel_map(work: Callable[[T], R], items: Iterable[T], elements: int) -> list[R]:
     """Maps `work` over `items`, on threads if there are enough `elements` in all.
 
@@ -29,6 +37,7 @@ def parallel_map(work: Callable[[T], R], items: Iterable[T], elements: int) -> l
     """
     if elements < SPLIT_FROM_ELEMENTS:
         return list(map(work, items))
+    keep_freed_memory()
     with ThreadPoolExecutor(THREADS) as threads:
         return list(threads.map(np.errstate(**np.geterr())(work), items))
 

@@ -57,6 +57,18 @@ def awkward_pair(random, dtype, expected_dtype, shape, wild):
     return actual, round_to(expected, expected_dtype)
 
 
+def mostly_equal_pairs(random, dtype, expected_dtype):
+    """From chunk to chunk, none, few or many of the pairs differ. Rows are narrow, wide and very wide."""
+    for shape, wild in (((2100, 5), 0.02), ((35, 300), 0), ((1, 10_500), 0.001)):
+        actual, expected = awkward_pair(random, dtype, expected_dtype, shape, wild)
+        shares = np.repeat([0.02, 0, 0.12, 0.14, 1, 0.05, 0.05, 0.001, 0.1, 0.1, 0.1], 1024)[: actual.size]
+        differs = random.random(shape) < shares.reshape(shape)
+        # Equal NaNs and infinities stay in only some chunks.
+        expected = np.where(np.isfinite(expected) | differs, expected, np.zeros_like(expected))
+        expected.flat[[5000, 7000]] = round_to(np.array([np.nan, -np.inf]), expected_dtype)
+        yield np.where(differs, actual, round_to(expected, dtype)), expected
+
+
 def report_with(actual, expected, checks, noise, **settings):
     rules = [
         Auto() if check["rule"] == "auto" else resolve_checks([check], CheckContext(dtype_of(actual)))[0]
@@ -109,6 +121,7 @@ def assert_scans_agree_throughout(dtype, expected_dtype, checks):
         for shape, block in (((9, 31), 29), ((19, 150), 3000)):
             actual, expected = awkward_pair(random, dtype, expected_dtype, shape, wild)
             trials.append((layout(actual), expected, block))
+    trials += [(*pair, 5000) for pair in mostly_equal_pairs(random, dtype, expected_dtype)]
     for actual, expected, block in trials:
         noise = random.random(actual.shape) * FORMATS[dtype].unit_roundoff
         assert_scans_agree(actual, expected, checks, noise, block)

@@ -4,7 +4,13 @@ import numpy as np
 import pytest
 
 import ulpwatch
-from tests.unit.scan.both_scans import CHECKS, assert_scans_agree_throughout, report_with
+from tests.unit.scan.both_scans import (
+    CHECKS,
+    assert_scans_agree,
+    assert_scans_agree_throughout,
+    mostly_equal_pairs,
+    report_with,
+)
 from ulpwatch.ops.base import sanitise_noise
 from ulpwatch.rules import resolve_checks
 from ulpwatch.rules.base import CheckContext, ElementRule
@@ -48,6 +54,24 @@ def test_an_ops_senseless_noise_allows_nothing(noise):
 )
 def test_both_scans_agree_on_all_checks_together(dtype, expected_dtype):
     assert_scans_agree_throughout(DTYPES[dtype], DTYPES[expected_dtype], CHECKS)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "number"), [("float32", 1), ("bfloat16", 4), ("float16", 7), ("float8_e5m2fnuz", 10)]
+)
+def test_both_scans_agree_where_few_pairs_differ(dtype, number):
+    for actual, expected in mostly_equal_pairs(np.random.default_rng(1), DTYPES[dtype], DTYPES[dtype]):
+        assert_scans_agree(actual, expected, [CHECKS[number]], np.zeros(actual.shape), 2**16)
+
+
+@pytest.mark.parametrize("steps", [2**23 - 1, 2**23, 2**24 - 1, 2**25 - 1, 2**31 - 2**23 - 1])
+@pytest.mark.parametrize("sign", [0, 2**31])
+def test_a_far_float32_is_counted_in_its_own_bin(steps, sign):
+    actual, expected = np.ones(2048, np.uint32), np.zeros(2048, np.uint32)
+    actual[1500], expected[1500] = steps, sign
+    pair = actual.view(np.float32), expected.view(np.float32)
+    stats = report_with(*pair, [{"rule": "ulp", "max": 2**32}], pair[1], COMPILED_FROM_ELEMENTS=0).stats
+    assert (stats.max_ulp, stats.histogram[1], stats.histogram[steps.bit_length()]) == (steps, 2047, 1)
 
 
 def test_the_checks_cover_every_compiled_judge():

@@ -16,6 +16,8 @@ from llvmlite import binding, ir
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 Type = Any
+# The flag by which `abs`, `ctlz` and `cttz` are defined for every integer.
+NO_POISON = ir.IntType(1)(0)
 
 _PREFETCH = "llvm.prefetch.p0"
 _ONE_AT_A_TIME = threading.Lock()
@@ -49,6 +51,7 @@ class Value:
 
     __add__, __sub__ = _arithmetic("fadd", "add"), _arithmetic("fsub", "sub")
     __mul__, __truediv__ = _arithmetic("fmul", "mul"), _arithmetic("fdiv", None)
+    __floordiv__ = _arithmetic(None, "udiv")
     __and__, __or__, __xor__ = _arithmetic(None, "and_"), _arithmetic(None, "or_"), _arithmetic(None, "xor")
     __lshift__, __rshift__ = _arithmetic(None, "shl"), _arithmetic(None, "lshr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
@@ -94,7 +97,11 @@ class Value:
 
     def count(self) -> "Value":
         """The lanes that are true."""
-        return self.wrap(self.code.bitcast(self.raw, ir.IntType(self.lanes))).to(I64).intrinsic("ctpop")
+        return self.as_bits().to(I64).intrinsic("ctpop")
+
+    def as_bits(self) -> "Value":
+        """The lanes side by side in one integer, the first one lowest."""
+        return self.wrap(self.code.bitcast(self.raw, ir.IntType(self.lanes * self.element.width)))
 
     def view(self, element: Type) -> "Value":
         return self.wrap(self.code.bitcast(self.raw, self.typed(element)))
@@ -155,6 +162,9 @@ class Memory:
 
     def __init__(self, address: Value, element: Type) -> None:
         self._address, self._element = address, element
+
+    def where(self, condition: Value, other: "Memory") -> "Memory":
+        return Memory(where(condition, self._address, other._address), self._element)
 
     def load(self, index: Operand, lanes: int = 0) -> Value:
         kind = ir.VectorType(self._element, lanes) if lanes else self._element

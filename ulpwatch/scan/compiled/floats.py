@@ -9,9 +9,11 @@ from ulpwatch.scan.compiled.codegen import (
     F16,
     F32,
     F64,
+    I8,
     I16,
     I32,
     I64,
+    NO_POISON,
     Value,
     converts_halves,
     is_nan,
@@ -24,8 +26,9 @@ from ulpwatch.tensors.dtypes import FloatFormat
 _SINGLE_MIN_EXPONENT, _HALF_MIN_EXPONENT = -126, -14
 
 _HALF_INFINITY = 0x7C00
-
-_NO_POISON = ir.IntType(1)(0)
+# The exponent field of a float32 integer, less its bit length.
+LENGTH_BIAS = 126
+NEAR_STEPS = 2**23
 
 
 def decode(bits: Value, form: FloatFormat) -> Value:
@@ -56,7 +59,12 @@ def decode(bits: Value, form: FloatFormat) -> Value:
 def distance(first: Value, second: Value, form: FloatFormat) -> Value:
     """The steps between two bit patterns, unsigned. The two zeros are 0 apart."""
     one, other = (bits & (1 << form.bits - 1) - 1 for bits in (first, second))
-    return where(first ^ second < 0, one + other, (one - other).intrinsic("abs", flags=[_NO_POISON]))
+    return where(first ^ second < 0, one + other, (one - other).intrinsic("abs", flags=[NO_POISON]))
+
+
+def near_distance(first: Value, second: Value) -> Value:
+    """`distance` for float32 numbers, if it gives less than `NEAR_STEPS`. Opposite signs never do."""
+    return (first - second).intrinsic("abs", flags=[NO_POISON])
 
 
 def round_to(value: Value, form: FloatFormat, finite: Value) -> tuple[Value, Value]:
@@ -80,15 +88,18 @@ def binade(size: Value, form: FloatFormat) -> Value:
     return larger((size.view(I64) & 0x7FF << 52).view(F64), form.smallest_normal)
 
 
-def bit_length(number: Value) -> Value:
-    """The bit length of unsigned integers."""
+def length_code(number: Value, near: bool) -> Value:
+    """A byte for each unsigned integer: 0 for 0, and otherwise its bit length plus `LENGTH_BIAS`.
+
+    With `near` it is quicker, but right only below `NEAR_STEPS`.
+    """
     if number.element == I64:
-        return number.like(64) - number.intrinsic("ctlz", flags=[_NO_POISON])
+        zeros = number.intrinsic("ctlz", flags=[NO_POISON])
+        return where(number.equals(0), 0, number.like(64 + LENGTH_BIAS) - zeros).to(I8)
     # Few processors count a vector's zeros. A float's exponent does, once no carry can reach the top bit.
-    if number.element != I32:
-        return larger(number.to(I32).to(F32).view(I32) >> 23, 126) - 126
-    exponent = (number & ~(number >> 1)).to(F32).view(I32) >> 23
-    return smaller(larger(exponent, 126) - 126, 32)
+    if near or number.element != I32:
+        return (number.to(I32).to(F32).view(I32) >> 23).to(I8)
+    return smaller((number & ~(number >> 1)).to(F32).view(I32) >> 23, 32 + LENGTH_BIAS).to(I8)
 
 
 def _encode(single: Value, form: FloatFormat) -> Value:

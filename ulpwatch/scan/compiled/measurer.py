@@ -101,19 +101,22 @@ class CompiledMeasurer(Measurer):
         columns, width = min(size, self.painter.columns), width if width >= WIDE_CELL else 1
         first = row % height, column % width
         patch = np.zeros((-(-(first[0] + size // columns) // height), -(-(first[1] + columns) // width)))
-        table = np.empty((-(-size // CHUNK), len(COLUMNS) + 2 * len(self.rules)))
+        chunks = -(-size // CHUNK)
+        # Padded, or every column could fall in the same set of the cache.
+        table = np.empty((len(COLUMNS) + 2 * len(self.rules), chunks + 8))
         distances = np.zeros(1 + HISTOGRAM_BINS, np.uint64)
         expected = block.wide_expected if self._widens else block.expected
         noise = widen(block.aux_tensors["noise"]) if self.needs else block.actual
         arrays = [part for whole in (block.actual, expected, noise) for part in (whole, _padded_tail(whole))]
         self._function(
             size,
-            *map(_address, (*arrays, self._parameters, table, distances)),
+            *map(_address, (*arrays, self._parameters, table)),
+            *(table.shape[1], _address(distances)),
             *(columns, *first, height.bit_length() - 1, width.bit_length() - 1),
             *(_address(patch), patch.shape[1]),
         )
         self.painter.paint_patch(patch, (row, column), (height, width))
-        return np.ascontiguousarray(table.T), distances
+        return table[:, :chunks], distances
 
 
 def _address(array: Array) -> int:
@@ -149,7 +152,7 @@ def _stats(block: Block, table: Array, distances: Array) -> Stats:
         nonfinite_mismatches=int(mismatches),
         finite=finite,
         max_abs=max_abs,
-        max_rel=max_rel,
+        max_rel=max_rel if expected_squares else -1.0,
         max_ulp=int(distances[0]),
         mean_abs=absolute / finite,
         mean_signed=signed / finite,

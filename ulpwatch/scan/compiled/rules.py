@@ -50,8 +50,9 @@ class VectorPair:
         else:
             self.rounded, reference = round_to(self.expected, self.form, self.finite)
             self.measurable = (is_finite(self.actual) | assume_finite) & is_finite(self.rounded)
-        # Meaningless at a NaN.
-        self.steps = distance(bits[0], reference, self.form)
+        # Both in the output's format. They and the steps are meaningless at a NaN.
+        self.bits = bits[0], reference
+        self.steps = distance(*self.bits, self.form)
         self.difference = self.actual - self.expected
         self.error = abs(self.difference)
         self.equal = self.actual.equals(self.rounded)
