@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import zipfile
 
 import numpy as np
 import pytest
@@ -86,6 +87,31 @@ def test_what_torch_saves_is_read(torch, tmp_path, is_archive):
         ulpwatch.load(path)
 
 
+def test_a_pt_file_whose_data_is_damaged_or_absent_is_refused(torch, tmp_path):
+    x, path, short = torch.arange(6.0), tmp_path / "x.pt", tmp_path / "short.pt"
+    torch.save(x, path)
+    with zipfile.ZipFile(path) as whole, zipfile.ZipFile(short, "w") as cut:
+        for name in whole.namelist():
+            cut.writestr(name, whole.read(name)[: 8 if "/data/" in name else None])
+    path.write_bytes(path.read_bytes().replace(np.float32(5).tobytes(), np.float32(7).tobytes()))
+    with torch.serialization.skip_data():
+        torch.save(x, tmp_path / "absent.pt")
+    for file in (path, short, tmp_path / "absent.pt"):
+        with pytest.raises(ulpwatch.InputError, match="damaged"):
+            ulpwatch.load(file)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_gpus_checkpoint_is_read_whatever_else_it_holds(torch, tmp_path, monkeypatch):
+    x, path = torch.eye(2), tmp_path / "x.pt"
+    monkeypatch.setattr(torch.serialization, "location_tag", lambda _: "cuda:1")
+    torch.save({"x": x.to(torch.float8_e4m3fn), "sparse": x.to_sparse_csr()}, path)
+    assert ulpwatch.load(path, name="x").tolist() == x.tolist()
+    torch.save(x, path, pickle_protocol=5)
+    with pytest.raises(ulpwatch.InputError, match="pickle_protocol"):
+        ulpwatch.load(path)
+
+
 def test_a_pt_file_runs_no_code_and_takes_no_more_memory_than_the_limit(torch, tmp_path):
     class Touching:
         def __reduce__(self):
@@ -131,6 +157,8 @@ def test_other_onnx_messages_are_refused(tmp_path):
     for content, message in [
         (whole[:-3], "truncated or damaged"),
         (model.SerializeToString(), "not an ONNX tensor"),
+        (onnx.TensorProto(data_type=6, dims=[1], float_data=[1]).SerializeToString(), "holds 0"),
+        (onnx.TensorProto(data_type=21, dims=[2], raw_data=b"\1\2").SerializeToString(), "too long"),
         (tensor.SerializeToString(), "in another file"),
         (onnx.numpy_helper.from_array(np.array(["a"], object)).SerializeToString(), "data type 8"),
     ]:

@@ -201,14 +201,17 @@ def _detect_format(path: Path, content: Array, stated: StatedType) -> Format:
         return "pt"
     if suffix == ".pb":
         return "onnx"
-    if suffix in HEX_SUFFIXES or (STARTS_AS_HEX.match(head) and not _BINARY.search(head)):
-        return "hex"
     is_text = bool(head) and not _BINARY.search(head)
+    is_raw_size = stated.type and content.size in (stated.type.nbytes, packed_size(stated.type))
+    if (suffix in HEX_SUFFIXES and (is_text or not is_raw_size)) or (
+        is_text and STARTS_AS_HEX.match(head) and not (is_raw_size and suffix in (".bin", ".raw"))
+    ):
+        return "hex"
     has_digits = is_text and re.search(rb"\d|nan|inf", head, re.IGNORECASE)
     may_be_text = has_digits and suffix not in (".bin", ".raw")
     named_otherwise = suffix in (".npz", ".gguf") or (suffix in _TEXT_SUFFIXES and is_text)
     # Raw values may look like anything, so a file of exactly the stated size is taken to be raw.
-    if stated.type and content.size in (stated.type.nbytes, packed_size(stated.type)) and not named_otherwise:
+    if stated.type and is_raw_size and not named_otherwise:
         return "text" if may_be_text and b"\n" in head and _holds_numbers(path, stated.type.size) else "raw"
     if head.startswith(ZIP_MAGIC):
         return "npz"

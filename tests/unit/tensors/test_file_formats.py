@@ -123,10 +123,23 @@ def test_a_truncated_file_is_refused(write, name):
             ulpwatch.load(write(content[:length], name), dtype="float32", shape=(1, 8))
 
 
+def test_raw_bytes_under_a_hex_dumps_name_are_raw(write):
+    path = write(VALUES.tobytes(), "x.mem")
+    np.testing.assert_array_equal(ulpwatch.load(path, dtype="float32", shape=VALUES.shape), VALUES)
+    assert ulpwatch.load(write(b"40400000\n", "x.mem"), dtype="float32", shape=[]).tolist() == 3
+
+
+def test_a_heading_above_bit_patterns_gets_advice(write):
+    with pytest.raises(ulpwatch.InputError, match="start each heading with #"):
+        ulpwatch.load(write(b"out\n0x40400000\n", "x.csv"), dtype="float32")
+
+
 def test_a_npy_header_from_python_2(write):
     content = npy(VALUES).replace(b"(3, 32), }  ", b"(3L, 32L), }")
     assert b"32L" in content
     np.testing.assert_array_equal(ulpwatch.load(write(content)), VALUES)
+    with pytest.raises(ulpwatch.InputError, match="pickled"):
+        ulpwatch.load(write(content.replace(b"<f4", b"|O8")))
 
 
 @pytest.mark.parametrize(
@@ -142,6 +155,9 @@ def test_a_npy_header_from_python_2(write):
         ("# title\n0x3F80, 0x4000,\n0xc000, 0x0,\n", "x.txt", "bfloat16", [[1, 2], [-2, 0]]),
         ("ff 1 80", "x.hex", "int8", [-1, 1, -128]),
         ("a 1ff", "x.hex", "int32", [10, 511]),
+        ("0ff fff", "x.hex", "uint16", [255, 4095]),
+        ('"0x3c00","0"\n', "x.csv", "float16", [1, 0]),
+        ("40400000\n1\n", "x.hex", "float32", [3, 2.0**-149]),
         ("2 f", "x.hex", "float4_e2m1fn", [1, -6]),
     ],
 )
@@ -158,6 +174,17 @@ def test_a_hex_dump_holds_bits(write, text, name, dtype, values):
         ("4040000040400000", {}, "more than the 8 digits of float32"),
         ("00 00 40 40", {}, "its words have 2 digits, but float32 has 8"),
         ("01 00 00 00", {"dtype": "int32"}, "its words have 2 digits"),
+        # As Icarus Verilog writes registers of 24 bits, of 19 and of 16.
+        ("// 0x00000000\nffffff\n000005\n", {"dtype": "int32"}, "its words have 6 digits"),
+        ("20200\n1fc00\n", {}, "its words have 5 digits"),
+        ("ffff\nfffe\n", {"dtype": "int32"}, "its words have 4 digits"),
+        ("40400000\n4040", {}, "'4040' has fewer digits"),
+        ("a b\n40400000 00000000\n", {}, "'a' has fewer digits"),
+        ("0x10, 25", {"dtype": "int32"}, "'25' lacks the 0x"),
+        ("1,2\n3,,4", {"dtype": "uint8"}, "line 2: a value is missing"),
+        ("1\n#N/A\n", {"dtype": "uint8"}, "line 2: '#n/a' is not a word"),
+        ("1 /* 2", {"dtype": "uint8"}, "not closed"),
+        ("1 2", {"dtype": "bool"}, "no values of bool"),
         (":0400000000004040", {}, "Intel HEX"),
         ("1.5", {}, "line 1: '1.5' is not a word of hex digits"),
         ("// nothing", {}, "holds no words"),

@@ -83,7 +83,7 @@ def npz_entries(path: Path, content: Array, dtype: DType | None) -> dict[str, Te
 
 
 def _npy_dtype(descr: Any, given: DType | None) -> DType:
-    if descr == "|O":
+    if descr in ("|O", "|O4", "|O8"):
         raise InputError(
             "this .npy holds pickled Python objects, which are never loaded; save a numeric array"
         )

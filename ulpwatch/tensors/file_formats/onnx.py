@@ -14,17 +14,18 @@ from ulpwatch.tensors.file_formats.base import TensorEntry, view_as
 from ulpwatch.tensors.layout import TensorType, check_shape
 from ulpwatch.tensors.packing import unpack
 
-_DIMS, _DATA_TYPE, _FLOATS, _INT32S, _INT64S, _RAW, _DOUBLES, _UINT64S, _EXTERNAL = (
-    1,
-    2,
-    4,
-    5,
-    7,
-    9,
-    10,
-    11,
-    13,
-)
+_DIMS, _DATA_TYPE, _RAW, _EXTERNAL = 1, 2, 9, 13
+_FLOATS, _INT32S, _INT64S, _DOUBLES, _UINT64S = 4, 5, 7, 10, 11
+# Where values are if they are not raw. Those of other dtypes are in _INT32S.
+_FIELDS = {
+    "float32": _FLOATS,
+    "complex64": _FLOATS,
+    "float64": _DOUBLES,
+    "complex128": _DOUBLES,
+    "int64": _INT64S,
+    "uint32": _UINT64S,
+    "uint64": _UINT64S,
+}
 # By their codes. Strings are not read.
 _DTYPE_NAMES = """
     - float32 uint8 int8 uint16 int16 int32 int64 - bool float16 float64 uint32 uint64 complex64 complex128
@@ -50,7 +51,7 @@ def onnx_entry(content: Array) -> TensorEntry:
     if name == "-":
         raise InputError(f"ONNX's data type {codes[0]} is not read; save a numeric tensor")
     tensor = TensorType(DTYPES[name], check_shape(tuple(_varints(fields[_DIMS]).view(np.int64).tolist())))
-    held = next((x for x in (_RAW, _FLOATS, _DOUBLES, _INT32S, _INT64S, _UINT64S) if fields[x].size), _RAW)
+    held = _RAW if fields[_RAW].size else _FIELDS.get(name, _INT32S)
     is_packed, is_raw = bits_of(tensor.dtype) < 8, held in (_RAW, _FLOATS, _DOUBLES)
 
     def read() -> Array:
@@ -60,9 +61,10 @@ def onnx_entry(content: Array) -> TensorEntry:
             if is_raw
             else _varints(fields[held]).astype(f"<u{tensor.dtype.itemsize}").view(np.uint8)
         )
-        if is_packed and data.size == (tensor.size + 1) // 2:
-            return unpack(data, tensor.dtype)[: tensor.size].reshape(tensor.shape)
-        return view_as(data, tensor)
+        if not is_packed:
+            return view_as(data, tensor)
+        data = view_as(data, TensorType(DTYPES["uint8"], ((tensor.size + 1) // 2,)))
+        return unpack(data, tensor.dtype)[: tensor.size].reshape(tensor.shape)
 
     return TensorEntry(read, 0 if is_raw and not is_packed else tensor.nbytes)
 

@@ -93,7 +93,8 @@ def read_table(path: Path) -> Table:
     first = next((n for n, (_, line) in enumerate(lines) if _starts_with_a_number(line)), None)
     if first is None:
         where = f"; line {lines[-1][0]} is {lines[-1][1]!r:.60}" if lines else ""
-        raise InputError(f"no line of this text starts with a number{where}")
+        hint = ". For bit patterns, start each heading with #" if "0x" in where.lower() else ""
+        raise InputError(f"no line of this text starts with a number{where}{hint}")
     separator = _detect_separator(lines[first][1])
     data = [(number, line.lstrip()) for number, line in lines[first:]]
     width = len(_split(data[0][1], separator))
