@@ -91,7 +91,8 @@ def history_page(
         picks=likely_picks(rows),
         chart=Chart(rows, drawn, metric) if rows else None,
         latest=None if rows else _latest_result(session, series),
-        commands={each.series.device: _bisect_command(session, found, each, base_url) for each in timelines},
+        commands={each.series.device: _bisect_commands(session, found, each, base_url) for each in timelines},
+        drifts={each.series.device: ends for each in timelines if (ends := _drift_ends(each))},
         METRICS=metrics,
         MAX_UNTESTED=MAX_UNTESTED,
         COMMITS_DOWNLOADED=_COMMITS_DOWNLOADED,
@@ -127,18 +128,55 @@ def download_history(
     return Response(table, headers=headers, media_type="text/csv")
 
 
-def _bisect_command(session: Session, project: Project, timeline: Timeline, server: str) -> str | None:
-    """A result that was judged elsewhere, such as pytest's, has no suite that `ulpwatch bisect` could run."""
+def _drift_ends(timeline: Timeline) -> tuple[str, str] | None:
+    """The commits between which the error last grew, unless the case fails or the drift was accepted."""
+    if timeline.blame.first_bad and not timeline.blame.fixed_at:
+        return None
+    passed = [step for step in timeline.steps if step.sample.status == "passed"]
+    for number, step in enumerate(passed):
+        if drift := step.drift:
+            errors = ((x.commit.sha, getattr(x.sample, drift.statistic, None)) for x in passed[number + 1 :])
+            good = next((sha for sha, error in errors if error is not None and error <= drift.before), None)
+            return (good, step.commit.sha) if good and not step.acknowledgement else None
+    return None
+
+
+def _first_bad_that_ran(timeline: Timeline) -> str | None:
+    """`ulpwatch bisect` steps over a commit that does not compile, so it cannot start from one."""
+    shas = [step.commit.sha for step in timeline.steps]
+    if timeline.blame.first_bad not in shas:
+        return timeline.blame.first_bad
+    for step in timeline.steps[shas.index(timeline.blame.first_bad) :: -1]:
+        if step.sample.status == "passed":
+            break
+        if step.sample.status == "failed" or step.sample.error_kind in ("crash", "timeout"):
+            return step.commit.sha
+    return None
+
+
+def _bisect_commands(
+    session: Session, project: Project, timeline: Timeline, server: str
+) -> dict[str, str | None]:
+    """For the `break` and the `drift`. A result that was judged elsewhere, such as pytest's, has no suite."""
     series, blame = timeline.series, timeline.blame
     newest = select(Result.judged_by, Run.suite).join(Result.run).where(Result.series_id == series.id)
     recent = session.execute(newest.order_by(Result.id.desc()).limit(COMMITS_SHOWN)).all()
-    if not (blame.last_good and recent and recent[0].judged_by == "worker"):
-        return bisect_command(blame)
+    commands = {"break": bisect_command(blame), "drift": None}
+    if not (recent and recent[0].judged_by == "worker"):
+        return commands
     suite = next((x.suite for x in recent if x.suite), "SUITE")
-    options = {"good": blame.last_good, "bad": blame.first_bad, "case": series.name, "device": series.device}
-    options |= {"branch": timeline.branch, "project": project.name, "server": server}
-    words = [f"--{name}={value}" for name, value in options.items() if value]
-    return shlex.join(["ulpwatch", "bisect", f"./{suite}" if suite.startswith("-") else suite, *words])
+
+    def command(good: str, bad: str) -> str:
+        options = {"good": good, "bad": bad, "case": series.name, "device": series.device}
+        options |= {"branch": timeline.branch or "", "project": project.name, "server": server}
+        words = [f"--{name}={value}" for name, value in options.items() if value]
+        return shlex.join(["ulpwatch", "bisect", f"./{suite}" if suite.startswith("-") else suite, *words])
+
+    if blame.last_good and (bad := _first_bad_that_ran(timeline)):
+        commands["break"] = command(blame.last_good, bad)
+    if ends := _drift_ends(timeline):
+        commands["drift"] = command(*ends)
+    return commands
 
 
 def bisect_command(blame: Blame) -> str | None:

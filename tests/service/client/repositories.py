@@ -26,3 +26,14 @@ def commit(folder, files):
     git(folder, "add", *files)
     git(folder, "commit", "-m", "A change\n\nparent of nothing")
     return git(folder, "rev-parse", "HEAD")
+
+
+def graph(folder, parents):
+    """Empty commits, each with the parents whose numbers are listed for it. Returns their hashes."""
+    git(folder, "init", "--initial-branch=main")
+    tree, made = git(folder, "write-tree"), []
+    for number, own in enumerate(parents):
+        made.append(
+            git(folder, "commit-tree", tree, "-m", number, *(y for x in own for y in ("-p", made[x])))
+        )
+    return made

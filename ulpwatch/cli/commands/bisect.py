@@ -1,5 +1,6 @@
 """`ulpwatch bisect`."""
 
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -30,7 +31,9 @@ def bisect(
     """Find the commit that broke a case, or made its error grow."""
     from ulpwatch.cases.suite import suite_project
     from ulpwatch.cli import bisection
+    from ulpwatch.cli.commit_runs import Server, Tester
     from ulpwatch.cli.runs import run_labels
+    from ulpwatch.client.data_folder import default_data_folder
     from ulpwatch.client.git import Checkout
     from ulpwatch.client.worktree import temporary_worktree
 
@@ -46,26 +49,29 @@ def bisect(
             raise InputError(f"git knows no commit {name!r:.100}", option)
         ends.append(commit.sha)
     here = Path.cwd()
+    # So that a cancelled job or a closed terminal leaves no worktree behind.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
     with temporary_worktree(checkout.root, ends[1]) as worktree:
         remote = None
         if server and not local:
             branches = filter(None, (checkout.default_branch(), checkout.branch()))
             branch = branch or next((x for x in branches if ends[1] in worktree.first_parents(x)), None)
             labels = run_labels({"project": project or own_project, "branch": branch}, None)
-            remote = bisection.Server(server, data and data.resolve(), labels["project"], branch)
+            remote = Server(server, (data or default_data_folder()).resolve(), labels["project"], branch)
         folder = here.relative_to(checkout.root) if here.is_relative_to(checkout.root) else Path()
-        tester = bisection.Tester(
-            worktree, suite, suite.relative_to(checkout.root), build, device, remote, folder
-        )
+        tester = Tester(worktree, suite, build, device, remote, folder)
         found = bisection.bisect(tester, ends[0], ends[1], case)
         described = [one_line(worktree.describe(x)) for x in found["suspects"]]
     if as_json:
         print_json(found)
-    elif found["first_bad"]:
-        print(f"This commit {one_line(found['regression'])}:\n  {described[0]}")
     else:
-        print(
-            f"Commits with no verdict hide the one that {one_line(found['regression'])}. It is one of these:"
-        )
-        print("\n".join(f"  {line}" for line in described))
+        words = one_line(found["regression"])
+        hidden = f"Commits with no verdict hide the one that {words}. It is one of these:"
+        print(f"This commit {words}:" if found["first_bad"] else hidden, *described, sep="\n  ")
+        if found["case_changed"]:
+            print("The case itself changed there, so the kernel may have been like this before.")
+        if others := one_line(bisection.listed(found["other_cases"])):
+            print(f"Also broken at --bad, but not there: {others}. Look for each with --case.")
     raise typer.Exit(0 if found["first_bad"] else EXIT_NO_VERDICT)
