@@ -5,10 +5,10 @@ inputs:
     description: The TOML file of cases.
     required: true
   server:
-    description: The ulpwatch server's address. Without one, the suite runs in the job.
+    description: The ulpwatch server's address, by default ULPWATCH_SERVER. Without one, the suite runs in the job.
     default: ""
   token:
-    description: A token of that server, with the scope `execute`.
+    description: A token of that server, with the scope `execute`. By default it is ULPWATCH_TOKEN.
     default: ""
   gate:
     description: "`any` fails the job for every failure, and `new` only for new ones, which needs a server."
@@ -25,10 +25,11 @@ inputs:
 runs:
   using: composite
   steps:
+    # With the job's own packages, which a Python kernel or reference may import.
     - name: Install the client
       shell: bash
       run: |
-        python3 -m venv "$RUNNER_TEMP/ulpwatch"
+        python3 -m venv --system-site-packages "$RUNNER_TEMP/ulpwatch"
         "$RUNNER_TEMP/ulpwatch/bin/pip" install --quiet "$GITHUB_ACTION_PATH/client"
     # Inputs arrive as variables, so that none is read as shell code.
     - name: Run the suite
@@ -38,10 +39,11 @@ runs:
         GATE: ${{ inputs.gate }}
         DEVICE: ${{ inputs.device }}
         COMMENT: ${{ inputs.comment }}
-        ULPWATCH_SERVER: ${{ inputs.server }}
-        ULPWATCH_TOKEN: ${{ inputs.token }}
+        SERVER: ${{ inputs.server }}
+        TOKEN: ${{ inputs.token }}
         GITHUB_TOKEN: ${{ inputs.github-token }}
       run: |
+        export ULPWATCH_SERVER=${SERVER:-$ULPWATCH_SERVER} ULPWATCH_TOKEN=${TOKEN:-$ULPWATCH_TOKEN}
         options=("--gate=$GATE")
         if [[ -n $DEVICE ]]; then options+=("--device=$DEVICE"); fi
         if [[ $COMMENT == true ]]; then options+=(--comment); fi

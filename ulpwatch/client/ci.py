@@ -1,6 +1,6 @@
 """Detects a run's commit, branch and other labels from git and the CI service.
 
-To support another service, write a function that returns its `Job`, and call it from `current_job`.
+To support another service, write a function that returns its `Job`, and call it from `_current_job`.
 """
 
 import json
@@ -46,7 +46,7 @@ def detect(
     checkout = Checkout(folder)
     if checkout.refusal:
         print(f"git gives no history: {checkout.refusal}", file=sys.stderr)
-    ci_job, head = current_job(checkout), checkout.commit("HEAD")
+    ci_job, head = _current_job(checkout), checkout.commit("HEAD")
     job = _as_checked_out(ci_job, checkout, head)
     job = _with_commit(commit, job, checkout) if commit else job
     builds_on = _merge_target(job, head)
@@ -77,6 +77,13 @@ def detect(
         "default_branch": _valid_label(job.default_branch),
     }
     return {key: value for key, value in found.items() if value}
+
+
+def checked_out_job(folder: Path) -> Job | None:
+    """The CI job, if any. It has a pull request only if that is what `folder` holds."""
+    checkout = Checkout(folder)
+    job = _current_job(checkout)
+    return job and _as_checked_out(job, checkout, checkout.commit("HEAD"))
 
 
 def _as_checked_out(job: Job | None, checkout: Checkout, head: Commit | None) -> Job:
@@ -147,7 +154,7 @@ def _valid_link(text: str | None) -> str | None:
     return text if text and text.isprintable() and re.fullmatch(r"https?://\S{1,1990}", text) else None
 
 
-def current_job(checkout: Checkout) -> Job | None:
+def _current_job(checkout: Checkout) -> Job | None:
     if _variable("GITHUB_ACTIONS"):
         return _github(checkout)
     if _variable("GITLAB_CI"):
@@ -242,9 +249,12 @@ def _buildkite(checkout: Checkout) -> Job:
     )
     if not (job.pull_request and _variable("BUILDKITE_PULL_REQUEST_USING_MERGE_REFSPEC")):
         return job
-    # BUILDKITE_COMMIT is then GitHub's trial merge, whose second parent is the head.
+    # BUILDKITE_COMMIT is then GitHub's trial merge. Its second parent is the head that was tested, even if
+    # GitHub has not yet merged the newest.
     merge, head = checkout.commit(job.commit or "HEAD"), _sha(_variable("BUILDKITE_PULL_REQUEST_HEAD_COMMIT"))
-    if merge and merge.parents[1:] and head in (None, merge.parents[1]) and not _is_head(merge, checkout):
+    if merge and _is_head(merge, checkout):
+        return job
+    if merge and merge.parents[1:] and merge.sha != head:
         return replace(job, commit=merge.parents[1], trial_merge=merge.sha)
     return replace(job, commit=head, trial_merge=job.commit) if head and head != job.commit else job
 

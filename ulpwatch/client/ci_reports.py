@@ -174,7 +174,9 @@ def _code(text: str) -> str:
 
 
 def _escape_markdown(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>&~|$@#]|:(?=\S)|(?<=www)\.", r"\\\g<0>", _one_line(text))
+    # GitHub finds mentions and references after it has dropped the backslashes. `!` and `%` are GitLab's.
+    unlinked = re.sub(r"[@#!%](?=[\w\"])", "\\g<0>\N{ZERO WIDTH SPACE}", _one_line(text))
+    return re.sub(r"[\\`*_\[\]<>&~|$@#]|:(?=\S)|(?<=www)\.", r"\\\g<0>", unlinked)
 
 
 def _one_line(text: str) -> str:

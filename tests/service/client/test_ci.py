@@ -274,6 +274,10 @@ def test_buildkites_test_merge_is_filed_under_the_head(origin, clone, variables,
     variables(**BUILDKITE, BUILDKITE_COMMIT=commit, BUILDKITE_BRANCH="feature")
     variables(BUILDKITE_PULL_REQUEST=8, BUILDKITE_PULL_REQUEST_USING_MERGE_REFSPEC="true")
     assert (*place(folder)[:3], detect(folder)["builds_on"]) == (origin.e, "feature", "8", origin.c)
+    # Also if the head has moved on since GitHub made the merge.
+    for head in (origin.e, "1" * 40):
+        variables(BUILDKITE_PULL_REQUEST_HEAD_COMMIT=head)
+        assert place(folder)[:3] == (origin.e, "feature", "8")
 
 
 def test_details_that_the_server_would_refuse_are_left_out(origin, variables, tmp_path):

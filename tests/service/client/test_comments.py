@@ -1,4 +1,8 @@
-"""`--comment`, against stand-ins for GitHub's issue comments and GitLab's notes."""
+"""`--comment`, against stand-ins for GitHub's issue comments and GitLab's notes.
+
+They follow GitHub's OpenAPI description (@octokit/openapi 24.0.0) and its guide to rate limits and
+redirects, and GitLab's page on the Notes API.
+"""
 
 import json
 import os
@@ -14,6 +18,7 @@ import pytest
 import yaml
 
 from tests.server import ROOT, ULPWATCH
+from tests.service.client.repositories import commit, git
 from ulpwatch.client import comments
 from ulpwatch.client.comments import CommentError, update_comment
 from ulpwatch.client.run_summary import CHANGE_TITLES
@@ -43,15 +48,23 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(*forge.refusals.pop(0))
         if self.headers.get(header) != token:
             return self.reply(401)
+        is_github = forge.kind == "github"
+        if url.path == "/user":
+            # GitHub's route is not open to apps, and a job's token is an app's.
+            return self.reply(403) if is_github and forge.is_app else self.reply(200, {}, {"id": 1})
+        if forge.moved and not url.path.startswith("/moved"):
+            return self.reply(301 if self.command == "GET" else 307, {"Location": forge.moved + self.path})
+        url = url._replace(path=url.path.removeprefix("/moved"))
         if (self.command, url.path) == ("GET", listing):
             query = dict(parse_qsl(url.query))
-            size, page = min(int(query.get("per_page", 20)), 100), int(query.get("page", 1))
-            more = (
-                {"Link": '<http://elsewhere.invalid>; rel="next"'}
-                if forge.kind == "github"
-                else {"X-Next-Page": page + 1}
+            size, page = (
+                min(int(query.get("per_page", 30 if is_github else 20)), 100),
+                int(query.get("page", 1)),
             )
-            items = [{"id": key, "body": text} for key, text in forge.comments.items()]
+            link = f'<{forge.url}{listing}?per_page={size}&page={page + 1}>; rel="next"'
+            more = {"Link": link} if is_github else {"X-Next-Page": page + 1}
+            # GitHub lists the oldest first, and GitLab the newest.
+            items = [self.comment(key) for key in sorted(forge.comments, reverse=not is_github)]
             return self.reply(
                 200, more if len(items) > page * size else {}, items[(page - 1) * size :][:size]
             )
@@ -59,14 +72,22 @@ class Handler(BaseHTTPRequestHandler):
         if not (edited or (self.command, url.path) == ("POST", listing)):
             return self.reply(404)
         key = int(edited[1]) if edited else len(forge.comments) + 1
-        if forge.is_read_only or key in forge.others:
+        # GitHub lets whoever may write edit anybody's comment.
+        if forge.is_read_only or (key in forge.others and not is_github):
             return self.reply(403)
-        if len(body) > 65_536:
+        if len(body) > (65_536 if is_github else 1_000_000):
             return self.reply(422)
         forge.comments[key], forge.writes = body, forge.writes + 1
-        return self.reply(200 if edited else 201, {}, {"id": key, "body": body})
+        return self.reply(200 if edited else 201, {}, self.comment(key))
 
     do_GET = do_POST = do_PATCH = do_PUT = answer  # noqa: N815
+
+    def comment(self, key):
+        forge = self.server
+        author = {"id": 2 if key in forge.others else 1}
+        kind = "Bot" if forge.is_app and key not in forge.others else "User"
+        by = {"user": author | {"type": kind}} if forge.kind == "github" else {"author": author}
+        return {"id": key, "body": forge.comments[key], **by}
 
     def reply(self, status, headers=(), document=None):
         self.send_response(status)
@@ -86,6 +107,7 @@ def forge(request, monkeypatch, tmp_path):
             kind=request.param, comments={}, others=[], refusals=[], is_read_only=False, writes=0
         )
         url = f"http://127.0.0.1:{server.server_port}"
+        vars(server).update(url=url, is_app=True, moved=None)
         variables = {
             "github": f"GITHUB_ACTIONS=true GITHUB_REF=refs/pull/7/merge GITHUB_REPOSITORY=o/r "
             f"GITHUB_API_URL={url}",
@@ -123,17 +145,56 @@ def test_one_comment_follows_the_request_and_is_silent_until_there_is_news(forge
         update_comment(finished("new_failures"), "new", "a")
     assert (len(forge.comments), forge.writes) == (121, 1)
     assert (
-        "[`gemm`](http://ulpwatch.test/results/1) on `gpu`: crash: SIGSEGV \\@everyone" in forge.comments[121]
+        "[`gemm`](http://ulpwatch.test/results/1) on `gpu`: crash: SIGSEGV \\@\u200beveryone"
+        in forge.comments[121]
     )
     update_comment(finished("drifted"), "new", "another job")
     update_comment(finished(), "new", "a")
     assert ("passed: 1 passed" in forge.comments[121], "Drifted" in forge.comments[122]) == (True, True)
 
 
-def test_a_long_comment_is_cut_and_somebody_elses_is_left(forge):
-    forge.comments[1], forge.others = "<!-- ulpwatch a -->", [1]
+@pytest.mark.parametrize("is_app", [True, False])
+def test_a_long_comment_is_cut_and_somebody_elses_is_left(forge, is_app):
+    forge.comments[1], forge.others, forge.is_app = "<!-- ulpwatch a -->", [1], is_app
     update_comment(finished("new_failures", [f"{n}{'界' * 290}" for n in range(60)]), "new", "a")
     assert forge.comments[2].endswith("The rest does not fit.\n")
+    update_comment(finished(), "new", "a")
+    assert (forge.comments[1], "1 passed" in forge.comments[2]) == ("<!-- ulpwatch a -->", True)
+
+
+def test_a_redirect_is_followed_but_the_token_stays_with_its_host(forge):
+    forge.moved = f"{forge.url}/moved"
+    for kind in ("new_failures", "fixed"):
+        update_comment(finished(kind), "new", "a")
+    assert (len(forge.comments), forge.writes) == (1, 2)
+    # The same stand-in, under another name.
+    forge.moved = forge.moved.replace("127.0.0.1", "localhost")
+    with pytest.raises(CommentError, match="answered 301"):
+        update_comment(finished("drifted"), "new", "a")
+
+
+def test_missing_certificates_are_only_a_reason_for_no_comment(forge, monkeypatch, tmp_path):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "absent.pem"))
+    with pytest.raises(CommentError, match="cannot reach"):
+        update_comment(finished("fixed"), "new", "a")
+
+
+@pytest.mark.parametrize("forge", ["github"], indirect=True)
+def test_a_comment_names_its_commit_and_a_run_of_the_target_branch_writes_none(forge, monkeypatch, tmp_path):
+    base, head = commit(tmp_path, {"a": "1"}), commit(tmp_path, {"a": "2"})
+    (tmp_path / "event").write_text(json.dumps({"pull_request": {"number": 7, "head": {"sha": head}}}))
+    variables = {
+        "EVENT_NAME": "pull_request_target",
+        "EVENT_PATH": "event",
+        "REF": "refs/heads/main",
+        "SHA": base,
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(f"GITHUB_{name}", value)
+    update_comment(finished("new_failures"), "new", "a")
+    git(tmp_path, "checkout", "--detach", base)
+    update_comment(finished(), "new", "a")
+    assert (forge.writes, forge.comments[1].endswith(f"At `{head[:10]}`.\n")) == (1, True)
 
 
 def test_a_short_rate_limit_is_waited_out(forge, monkeypatch):
@@ -169,3 +230,7 @@ def test_the_action_comments_and_a_missing_permission_leaves_the_gate_alone(forg
     assert (
         "no comment: GitHub answered 403. The token needs `pull-requests: write`" in done.stderr
     ) == is_fork
+    # The job's own server is not dropped for want of an input.
+    environment["ULPWATCH_SERVER"] = forge.url
+    done = subprocess.run(["bash", "-ec", step["run"]], env=environment, capture_output=True, text=True)
+    assert "a server needs a project" in done.stderr
