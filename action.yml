@@ -44,6 +44,8 @@ runs:
         GITHUB_TOKEN: ${{ inputs.github-token }}
       run: |
         export ULPWATCH_SERVER=${SERVER:-$ULPWATCH_SERVER} ULPWATCH_TOKEN=${TOKEN:-$ULPWATCH_TOKEN}
+        # A kernel that runs in the job inherits all but ULPWATCH_*.
+        unset TOKEN
         options=("--gate=$GATE")
         if [[ -n $DEVICE ]]; then options+=("--device=$DEVICE"); fi
         if [[ $COMMENT == true ]]; then options+=(--comment); fi

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import tempfile
 import tomllib
 from collections.abc import Collection, Mapping
 from contextlib import chdir, closing
@@ -163,12 +162,12 @@ class Tester:
         }
 
     def _read(self, tables: list[Json]) -> Suite:
-        """From a file beside the suite, since their paths start there."""
+        """In the suite's own place, since their paths start there."""
         self._place.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=self._place.parent, suffix=".toml") as file:
-            file.write(tomli_w.dumps({"cases": tables}).encode())
-            file.flush()
-            return read_suite(Path(file.name), keep_unpaired=True)
+        # Not through a link, which may lead out of the worktree.
+        self._place.unlink(missing_ok=True)
+        self._place.write_bytes(tomli_w.dumps({"cases": tables}).encode())
+        return read_suite(self._place, keep_unpaired=True)
 
     def _shortened(self, error: InputError) -> str:
         return str(error).replace(f"{self.worktree.root}/", "").removeprefix("cases[0].")

@@ -102,7 +102,7 @@ def _thread(job: Job | None) -> _Thread:
     if job and (number := get("CI_MERGE_REQUEST_IID")):
         # A fork's pipeline has a project of its own.
         project = get("CI_MERGE_REQUEST_PROJECT_ID") or get("CI_PROJECT_ID")
-        api, headers = get("CI_API_V4_URL"), {"PRIVATE-TOKEN": _token("GITLAB_TOKEN")}
+        api, headers = get("CI_API_V4_URL", ""), {"PRIVATE-TOKEN": _token("GITLAB_TOKEN")}
         notes = f"{api}/projects/{project}/merge_requests/{number}/notes"
         return _Thread("GitLab", f"{api}/user", notes, notes, "PUT", headers, "the scope `api`")
     raise CommentError("this is no job of GitHub Actions, nor a merge request's at GitLab")

@@ -42,8 +42,8 @@ def read_hex(path: Path, stated: StatedType) -> Array:
     data = np.frombuffer(bytes.fromhex("".join(x.zfill(2 * size) for x in words)), f">u{size}")
     # Simulators wrap their lines at any length, so only a stated shape says where a row ends.
     is_matrix = len(set(row_lengths)) == 1 and 1 < row_lengths[0] < count
-    shape = (len(row_lengths), row_lengths[0]) if is_matrix else (count,)
-    shape = shape if stated.shape is None else stated.shape
+    rows = (len(row_lengths), row_lengths[0]) if is_matrix else (count,)
+    shape = rows if stated.shape is None else stated.shape
     if stated.dtype.kind == "b" and data.max() > 1:
         raise InputError("it holds words other than 0 and 1, which are no values of bool")
     if math.prod(shape) != count:
