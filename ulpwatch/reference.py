@@ -1,5 +1,6 @@
 """Computes an op's reference: the expected values, and what the rules need to derive a tolerance."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,13 +10,20 @@ import numpy as np
 from ulpwatch.ops import bind_op
 from ulpwatch.ops.base import BoundOp, ReferenceRequest
 from ulpwatch.ops.scaled_matmul import ScaledMatmul
+from ulpwatch.ops.tiles import Tiling
+from ulpwatch.rules.auto import Auto
 from ulpwatch.rules.base import EvaluatedOp, Rule
 from ulpwatch.tensors.compared import lazy_take
 from ulpwatch.tensors.dtypes import Array, Index, Tensors
 from ulpwatch.tensors.layout import TensorType
+from ulpwatch.tiled_auto import TiledAuto, TiledBudget
 
 # A sampled dot product copies its operands, so at most this many terms are held at once.
 _TERMS_AT_ONCE = 2**21
+# A dot product that is computed on its own costs as much as this many in a matrix product.
+_COST_ALONE = 400
+# A sample of a smaller output would leave few rows from which to tell how often their values repeat.
+_SKIP_ROWS_FROM = 2**16
 
 
 class Reference(NamedTuple):
@@ -55,6 +63,8 @@ def compute_reference(
             working = bound_op.op.working_reference(inputs, request)
             if working is not None:
                 return Reference(working, list(rules), {})
+        if tiling := _tiling(bound_op, inputs, rules, request):
+            return _compute_tiles(tiling, rules, request)
         if request.index is None:
             return _compute_whole(bound_op, inputs, rules, request)
         pieces = list(_compute_sample(bound_op, inputs, rules, request, request.index))
@@ -62,6 +72,48 @@ def compute_reference(
         name: np.concatenate([piece.aux_tensors[name] for piece in pieces]) for name in pieces[0].aux_tensors
     }
     return Reference(np.concatenate([piece.expected for piece in pieces]), pieces[0].rules, aux_tensors)
+
+
+def _tiling(
+    bound_op: BoundOp, inputs: Tensors, rules: Sequence[Rule], request: ReferenceRequest
+) -> Tiling | None:
+    """The tiles in which to compute the reference, if that saves memory or time."""
+    # Any other rule that derives something from the op may need all of it.
+    if not all(type(rule) is Auto or type(rule).bind is Rule.bind for rule in rules):
+        return None
+    if (tiling := Tiling.of(bound_op, inputs, request.dtype)) is None:
+        return None
+    index, size = request.index, math.prod(tiling.shape)
+    if index and bound_op.op.skips_rows and size >= _SKIP_ROWS_FROM:
+        return tiling
+    if index and bound_op.op.at(inputs, tuple(axis[:1] for axis in index)):
+        # The simulation of `intermediates` depends on the op's steps, which differ in the op that `at` gives.
+        if _COST_ALONE * len(index[0]) < size or bound_op.precision.intermediates:
+            return None
+        tiling.judged = len(index[0])
+    return tiling if len(tiling) > 1 else None
+
+
+def _compute_tiles(tiling: Tiling, rules: Sequence[Rule], request: ReferenceRequest) -> Reference:
+    dtype, index = request.dtype, request.index
+    expected = None
+    for tile in tiling.tiles() if index is None else ():
+        values = tile.bound_op.reference(tile.inputs, dtype)
+        expected = np.empty(tiling.shape, values.dtype) if expected is None else expected
+        expected[tile.region] = values
+    if not any(isinstance(rule, Auto) for rule in rules):
+        if expected is None:
+            assert index is not None
+            expected = tiling.gather(index, lambda x, own: {"": x.bound_op.reference(x.inputs, dtype)[own]})[
+                ""
+            ]
+        return Reference(expected, list(rules), {})
+    budget = TiledBudget(tiling, dtype, expected)
+    expected, aux_tensors = (expected, budget.scanned_tensors()) if index is None else budget.sample(index)
+    assert expected is not None
+    return Reference(
+        expected, [TiledAuto.of(budget) if isinstance(x, Auto) else x for x in rules], aux_tensors
+    )
 
 
 def _compute_whole(

@@ -45,24 +45,30 @@ class Emulation(NamedTuple):
 class Budget:
     """An error estimate in named parts, as in `Budget(rounding=a, drift=b) + Budget(arithmetic=c)`.
 
-    The parts named in `SYSTEMATIC_SHARES` add up to the noise. Two more parts are not noise: `reserve`, and
-    `correlated_error`, which is systematic error beyond those shares.
+    The parts named in `SYSTEMATIC_SHARES` add up to the noise. Three more parts are not noise: `reserve`;
+    `correlated_error`, which is systematic error beyond those shares; and `shared_error`, the worst case of
+    roundings that many elements share, which is systematic as far as the rounded values repeat.
 
-    `repetition` is the probability that two elements round an intermediate value the same way.
+    `counts` are the `significand_counts` of an intermediate value that each element rounds, and
+    `shared_counts` those of the shared values. Counts of an output's tiles add up.
     """
 
-    def __init__(self, repetition: float = 0.0, /, **parts: ErrorSize) -> None:
-        self.repetition = repetition
+    def __init__(
+        self, counts: Array | None = None, shared_counts: Array | None = None, /, **parts: ErrorSize
+    ) -> None:
+        self.counts, self.shared_counts = counts, shared_counts
         self.parts = parts
 
     def __add__(self, other: "Budget") -> "Budget":
         both = {name: self.parts[name] + size for name, size in other.parts.items() if name in self.parts}
-        return Budget(max(self.repetition, other.repetition), **(self.parts | other.parts | both))
+        counts = self.counts if self.repetition >= other.repetition else other.counts
+        shared_counts = other.shared_counts if self.shared_counts is None else self.shared_counts
+        return Budget(counts, shared_counts, **(self.parts | other.parts | both))
 
     def mapped(self, change: Callable[[Array], ErrorSize]) -> "Budget":
         """A budget with `change` applied to each part."""
         parts = {name: change(np.asarray(size)) for name, size in self.parts.items()}
-        return Budget(self.repetition, **parts)
+        return Budget(self.counts, self.shared_counts, **parts)
 
     def times(self, factor: ErrorSize) -> "Budget":
         """The budget of the value multiplied by `factor`, which must not be negative."""
@@ -86,6 +92,11 @@ class Budget:
             np.asarray(self.parts[name])[where] = size
 
     @property
+    def repetition(self) -> float:
+        """The probability that two elements round an intermediate value the same way."""
+        return 0.0 if self.counts is None else repetition_probability(self.counts)
+
+    @property
     def terms(self) -> dict[str, ErrorSize]:
         """The parts that make up the noise."""
         return {name: self.parts[name] for name in SYSTEMATIC_SHARES if name in self.parts}
@@ -98,7 +109,11 @@ class Budget:
     def systematic_error(self) -> Array:
         """The error that need not average out over the elements."""
         shares = (SYSTEMATIC_SHARES[name] * size for name, size in self.terms.items())
-        return np.asarray(sum(shares, self.parts.get("correlated_error", 0.0)))
+        correlated = self.parts.get("correlated_error", 0.0)
+        if self.shared_counts is not None and "shared_error" in self.parts:
+            share = correlated_share(repetition_probability(self.shared_counts))
+            correlated = correlated + share * self.parts["shared_error"]
+        return np.asarray(sum(shares, correlated))
 
 
 def significand_bins(values: Array) -> Array:

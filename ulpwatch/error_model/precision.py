@@ -12,7 +12,6 @@ from ulpwatch.error_model.budget import (
     Budget,
     Emulation,
     ErrorSize,
-    repetition_probability,
     significand_counts,
 )
 from ulpwatch.error_model.hardware import MATRIX_UNITS, Hardware, OperandKind
@@ -86,6 +85,8 @@ class Arithmetic:
     promote_every: int | None = None
     partials: FloatFormat | None = None
     winograd: bool = False
+    # The share of a product's elements that is at hand. Limits are set for all of them.
+    product_share: float = 1.0
 
     @classmethod
     def derive(
@@ -224,7 +225,7 @@ class Arithmetic:
         # Subnormal values lie so few steps from zero that their rounding errors need not be symmetric.
         correlated_error = np.where(sizes < self.intermediate.smallest_normal, error, 0.0)
         return Budget(
-            repetition_probability(significand_counts(sizes)),
+            significand_counts(sizes),
             intermediate=error,
             correlated_error=correlated_error,
         )

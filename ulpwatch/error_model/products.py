@@ -21,6 +21,8 @@ from ulpwatch.tensors.parallel import Slicer, map_pieces, parallel_map
 _FULL_DRIFT = 0.5 / math.sqrt(3)
 # Rows are scaled to about this, which leaves float32 room for squared sums and small products.
 _SCALED_MAXIMUM = 2.0**12
+# A smaller scale would have no reciprocal.
+_LEAST_SCALE = 2.0**-1022
 # The quantiles of each row's magnitudes at which terms are tested for being too small to change the sum.
 _QUANTILES = np.array([1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2])
 # This many rows of partial sums stay in the cache, and are still enough for BLAS to run at full speed.
@@ -87,11 +89,15 @@ def _subnormal_operands(a: Array, b: Array, arithmetic: Arithmetic, unscaled: bo
 class RowProfile:
     """Statistics of the magnitudes in each row, from a sample. Zeros are left out, as adding one is exact."""
 
-    def __init__(self, rows: Array) -> None:
-        sizes = np.abs(rows[..., _sample_positions(rows.shape[-1])])
+    def __init__(self, rows: Array, unit: ErrorSize = 1.0) -> None:
+        """The magnitudes are counted in multiples of `unit`."""
         self._length = rows.shape[-1]
-        self._sorted = np.sort(np.where(sizes > 0, sizes, np.nan), -1)
-        self._count = np.count_nonzero(sizes > 0, axis=-1, keepdims=True)
+        self._sorted = np.abs(rows[..., _sample_positions(self._length)], order="C")
+        self._sorted /= unit
+        counted = self._sorted > 0
+        self._count = counted.sum(-1, keepdims=True)
+        self._sorted[~counted] = np.nan
+        self._sorted.sort(-1)
 
     def quantile(self, share: ErrorSize) -> Array:
         return np.take_along_axis(self._sorted, (self._count * share).astype(np.intp), -1)
@@ -99,18 +105,20 @@ class RowProfile:
     @cached_property
     def repetition(self) -> Array:
         """The probability that two of a row's values are equal."""
-        places = np.arange(1, self._sorted.shape[-1])
-        starts = np.where(self._sorted[..., 1:] != self._sorted[..., :-1], places, 0)
-        pairs = (places - np.maximum.accumulate(starts, -1)).sum(-1, keepdims=True)
+        places = np.arange(1, self._sorted.shape[-1], dtype=np.int32)
+        starts = (self._sorted[..., 1:] != self._sorted[..., :-1]) * places
+        pairs = places.sum() - np.maximum.accumulate(starts, -1).sum(-1, keepdims=True)
         return np.asarray(2 * pairs / np.maximum(self._count * (self._count - 1), 1))
 
     @cached_property
     def quantum(self) -> Array:
         """The largest power of two that divides all of a row's values."""
-        fractions, exponents = np.frexp(np.nan_to_num(self._sorted, nan=2.0**100))
-        digits = (fractions * 2.0**53).astype(np.int64)
-        lowest = np.ldexp((digits & -digits).astype(np.float64), exponents - 53)
-        return np.asarray(lowest.min(-1, keepdims=True))
+        bits = self._sorted.view(np.int64)
+        # A value less the same without its lowest set bit. A power of two has none, and is its own quantum.
+        rest = (bits & (bits - 1)) * (bits << 12 != 0)
+        return np.asarray(
+            np.fmin.reduce(self._sorted - rest.view(np.float64), -1, keepdims=True, initial=2.0**100)
+        )
 
     def correlation(self, u: ErrorSize) -> Array:
         """How far a row's roundings err together, from 0 (independently) to 1 (all the same way).
@@ -123,7 +131,7 @@ class RowProfile:
         """The share of a row's values that its sum cannot tell from one in `groups` of the others."""
         sampled = self._sorted.shape[-1]
         lag = max(2, sampled // groups)
-        resolution = np.nansum(self._sorted, -1, keepdims=True) * (self._length / sampled * u / 2)
+        resolution = np.fmax(self._sorted, 0).sum(-1, keepdims=True) * (self._length / sampled * u / 2)
         close = self._sorted[..., lag:] - self._sorted[..., :-lag] <= resolution
         return np.asarray(close.sum(-1, keepdims=True) / np.maximum(self._count - lag, 1))
 
@@ -134,13 +142,10 @@ class _Operand:
     def __init__(self, values: Array, u: float) -> None:
         real = not is_complex(values.dtype)
         extremes = np.stack([values.min(-1), values.max(-1)], -1) if real else values
-        unit = unit_scale(np.abs(extremes), -1)
-        scaled = values / unit
-        scaled *= _SCALED_MAXIMUM
-        profile = RowProfile(scaled)
-        self.scale, self.values = unit / _SCALED_MAXIMUM, _as_float32_if_safe(scaled) if real else scaled
+        self.scale = np.maximum(unit_scale(np.abs(extremes), -1) / _SCALED_MAXIMUM, _LEAST_SCALE)
+        self.values, self.squares = _scaled_with_squares(values, self.scale)
+        profile = RowProfile(values, self.scale)
         self.extremes = extremes / self.scale if real else np.zeros(0)
-        self.squares = squared(self.values)
         self.correlation = profile.correlation(u)
         self.quantum, self.repetition = profile.quantum, profile.repetition
         self.quantiles = profile.quantile(_QUANTILES)
@@ -273,11 +278,15 @@ def _sample_positions(length: int) -> Array:
     return np.sort(np.random.default_rng(0).choice(length, count, replace=False))
 
 
-def _as_float32_if_safe(values: Array) -> Array:
+def _scaled_with_squares(values: Array, scale: Array) -> tuple[Array, Array]:
     """An estimate needs few digits, so float32 serves wherever no product's square can underflow."""
-    single = values.astype(np.float32)
-    small = np.abs(single) < 2.0**-30
-    return values if small.any() and values[small].any() else single
+    if not is_complex(values.dtype):
+        single = np.multiply(values, 1 / scale, out=np.empty_like(values, np.float32))
+        squares = np.square(single)
+        if not (small := squares < 2.0**-60).any() or not (small & (values != 0)).any():
+            return single, squares
+    scaled = values * (1 / scale)
+    return scaled, squared(scaled)
 
 
 def _capped_budget(name: str, relative: float, likely: Array, worst: Array) -> Budget:

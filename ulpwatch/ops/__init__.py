@@ -1,7 +1,7 @@
 """The ops, by name. An op gives a float64 reference and a model of a correct kernel's error.
 
 To add one, subclass `base.Op` (or `elementwise.Unary`) in the module for its kind, and list it in
-`_BUILT_IN`. docs/reference/ops.md defines each.
+`_BUILT_IN`. docs/reference/ops.md defines each. `tiles` cuts a large one by its `input_axes`.
 """
 
 from ulpwatch.error_model.precision import Precision

@@ -13,7 +13,7 @@ from ulpwatch.error_model.budget import Budget, Emulation
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.error_model.primitives import approximate_tanh_noise, sigmoid_noise
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import BudgetedOp, Op, Types
+from ulpwatch.ops.base import BudgetedOp, Elementwise, Op, Types
 from ulpwatch.ops.elementwise import Relu, Unary, map_scalar
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors
 from ulpwatch.tensors.parallel import Slicer
@@ -168,7 +168,7 @@ _GATES: dict[str, Unary] = {
 }
 
 
-class Glu(BudgetedOp):
+class Glu(Elementwise, BudgetedOp):
     """A gated linear unit in ggml's form: an activation of a, times b.
 
     Only swiglu_oai uses `alpha` and `limit`.

@@ -4,22 +4,21 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
+from pydantic import PrivateAttr
 
 from ulpwatch.error_model.budget import (
     SIGNIFICAND_BINS,
     Budget,
     Emulation,
-    correlated_share,
-    repetition_probability,
     significand_counts,
 )
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.error_model.products import RowProfile, product_budget
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import BudgetedOp, Types
+from ulpwatch.ops.base import BudgetedOp, InputAxes, Region, Types, last_axes
 from ulpwatch.ops.normalisation import below_maximum, denominator_budget, softmax, weight_errors
 from ulpwatch.tensors.dtypes import Array, FloatFormat, Shape, Tensors
 from ulpwatch.tensors.parallel import Slicer
@@ -29,15 +28,31 @@ from ulpwatch.validation import AnyCase, Finite
 _SCORES_AT_ONCE = 2**20
 
 
+class _Strip(NamedTuple):
+    """A few queries of one head, the keys and values that they may see, and their masked scores."""
+
+    where: tuple[int | slice | Array, ...]
+    q: Array
+    k: Array
+    v: Array
+    scores: Array
+    # The share of the strip's queries that is here. The others are in another tile, or are not wanted.
+    share: float
+
+
 class Attention(BudgetedOp):
     """On [..., heads, seq, dim]. Query heads may share key heads. A query that sees no key gives zeros."""
 
     name = "attention"
     inputs: ClassVar[tuple[str, ...]] = ("q", "k", "v")
+    product_rank: ClassVar[int | None] = 0
+    skips_rows: ClassVar[bool] = True
 
     causal: bool = False
     align: Annotated[Literal["top_left", "bottom_right"], AnyCase] = "top_left"
     scale: Finite | None = None
+    # Of a tile: its first query's number, and how many the whole op has.
+    _tile_queries: tuple[int, int] | None = PrivateAttr(None)
 
     def output_shape(self, types: Types) -> Shape:
         q, k, v = (types[name].shape for name in self.inputs)
@@ -52,16 +67,26 @@ class Attention(BudgetedOp):
     def scalars(self, types: Types) -> dict[str, Any]:
         return {**super().scalars(types), "scale": self._scale(types["q"].shape[-1])}
 
+    def input_axes(self, types: Types) -> InputAxes:
+        heads = last_axes(len(types["q"].shape) - 2, 2)
+        return {"q": (*heads, -2, None), "k": (*heads, None, None), "v": (*heads, None, None)}
+
+    def tile(self, inputs: Tensors, region: Region, shape: Shape) -> tuple["Attention", Tensors]:
+        op = self.model_copy()
+        op._tile_queries = region[-2].start, shape[-2]
+        return op, super().tile(inputs, region, shape)[1]
+
     def reference(self, x: Tensors) -> Array:
         output = np.zeros((*x["q"].shape[:-1], x["v"].shape[-1]))
-        for where, _, _, v, scores in self._strips(x):
+        for where, _, _, v, scores, _ in self._strips(x):
             output[where] = softmax(scores, -1) @ v
         return output
 
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         arithmetic = _with_format_of_weights(arithmetic)
         budget, counts, shared = Budget(), np.zeros(SIGNIFICAND_BINS), np.zeros(reference.shape)
-        for where, q, k, v, scores in self._strips(x) if x["k"].size else ():
+        for where, q, k, v, scores, share in self._strips(x) if x["k"].size else ():
+            arithmetic = replace(arithmetic, product_share=share)
             raw, result = np.exp(below_maximum(scores, -1)), reference[where]
             total = raw.sum(-1, keepdims=True)
             weights = raw / total
@@ -85,14 +110,13 @@ class Attention(BudgetedOp):
             return budget
         # A whole row shares its weights' roundings, which average out only over different weights. A kernel
         # that works in tiles rounds other weights than `emulations` does.
-        size = arithmetic.intermediate_error(shared)
-        return budget + Budget(correlated_error=correlated_share(repetition_probability(counts)) * size)
+        return budget + Budget(None, counts, shared_error=arithmetic.intermediate_error(shared))
 
     def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
         """The weights are rounded before their division (summed unrounded or rounded), or after it."""
         arithmetic = _with_format_of_weights(arithmetic)
         outputs = np.zeros((3, *x["q"].shape[:-1], x["v"].shape[-1]))
-        for where, _, _, v, scores in self._strips(x):
+        for where, _, _, v, scores, _ in self._strips(x):
             raw = np.exp(below_maximum(scores, -1))
             rounded, total = arithmetic.round_intermediate(raw), raw.sum(-1, keepdims=True)
             outputs[0][where] = rounded @ v / total
@@ -120,9 +144,10 @@ class Attention(BudgetedOp):
     def _scale(self, dim: int) -> float:
         return 1 / math.sqrt(dim) if self.scale is None else self.scale
 
-    def _strips(self, x: Tensors) -> Iterator[tuple[tuple[int | slice, ...], Array, Array, Array, Array]]:
-        """For a few queries of one head: their place in the output, q, k, v and the masked scores."""
-        queries, keys = x["q"].shape[-2], x["k"].shape[-2]
+    def _strips(self, x: Tensors) -> Iterator[_Strip]:
+        """Where the strips begin decides how many keys their sums have, so a tile keeps the whole op's."""
+        held, keys = x["q"].shape[-2], x["k"].shape[-2]
+        offset, queries = self._tile_queries or (0, held)
         diagonal = keys - queries if self.align == "bottom_right" else 0
         first_seeing = max(0, -diagonal) if self.causal else 0
         step = max(1, _SCORES_AT_ONCE // max(keys, 1))
@@ -137,12 +162,18 @@ class Attention(BudgetedOp):
                     nonfinite_keys[(nonfinite_keys > first_seeing) & (nonfinite_keys < queries)].tolist()
                 )
             for first, end in pairwise([*sorted(starts), queries]):
-                where = (*head, slice(first, end))
+                rows = np.arange(max(first - offset, 0), min(end - offset, held))
+                if self._wanted_rows is not None:
+                    rows = rows[self._wanted_rows[head][rows]]
+                if not rows.size:
+                    continue
+                is_run = rows[-1] - rows[0] < rows.size
+                where = (*head, slice(int(rows[0]), int(rows[-1]) + 1) if is_run else rows)
                 q, seen = x["q"][where], min(keys, end + diagonal) if self.causal else keys
                 scores = q @ k[:seen].T * self._scale(q.shape[-1])
                 if self.causal:
-                    scores[np.arange(seen) > np.arange(first, end)[:, None] + diagonal] = -np.inf
-                yield where, q, k[:seen], v[:seen], scores
+                    scores[np.arange(seen) > rows[:, None] + (offset + diagonal)] = -np.inf
+                yield _Strip(where, q, k[:seen], v[:seen], scores, rows.size / (end - first))
 
 
 def _with_format_of_weights(arithmetic: Arithmetic) -> Arithmetic:

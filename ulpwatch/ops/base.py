@@ -2,10 +2,11 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
+from pydantic import PrivateAttr
 
 from ulpwatch.error_model.budget import Budget, Emulation
 from ulpwatch.error_model.precision import Arithmetic, Precision
@@ -27,6 +28,11 @@ from ulpwatch.tensors.rounding import flush_to_zero, round_to
 from ulpwatch.validation import Model
 
 Types = Mapping[str, TensorType]
+# A box of an output.
+Region = tuple[slice, ...]
+# For each input's last axes, the output's axis that it runs along, counted from the end. None, or no entry,
+# means that every output element may need the whole axis.
+InputAxes = Mapping[str, tuple[int | None, ...]]
 _STORED_SAMPLES = 48
 
 
@@ -69,6 +75,13 @@ class Op(Model):
     list_params: ClassVar[tuple[str, ...]] = ()
     # The input that holds the output's old contents, if the op changes only part of it.
     destination: ClassVar[str | None] = None
+    # About how many elements a tile and its inputs may have. See `tiles`.
+    tile_elements: ClassVar[int] = 2**20
+    # How many of the output's last axes go into one `product_budget`, if not all.
+    product_rank: ClassVar[int | None] = None
+    # Whether the op saves work by computing only `_wanted_rows`, a mask over all but the output's last axis.
+    skips_rows: ClassVar[bool] = False
+    _wanted_rows: Array | None = PrivateAttr(None)
 
     @abstractmethod
     def output_shape(self, types: Types) -> Shape:
@@ -135,6 +148,15 @@ class Op(Model):
         """
         return None
 
+    def input_axes(self, types: Types) -> InputAxes | None:
+        """How the op can be cut into tiles, if it can. An axis that no input runs along stays whole."""
+        return None
+
+    def tile(self, inputs: Tensors, region: Region, shape: Shape) -> tuple["Op", Tensors]:
+        """The op and the inputs that give this region of an output of this shape."""
+        axes = self.input_axes({name: TensorType.of(x) for name, x in inputs.items()}) or {}
+        return self, {name: cut_along(x, axes.get(name, ()), region, shape) for name, x in inputs.items()}
+
     def working_reference(self, inputs: Tensors, request: ReferenceRequest) -> Array | None:
         """The result in the op's own compute type, if it defines one. Flat if `request.index` is given."""
         return None
@@ -142,6 +164,20 @@ class Op(Model):
     def scalars(self, types: Types) -> dict[str, Any]:
         """The parameters as a kernel receives them, with every default filled in."""
         return self.model_dump()
+
+
+class Elementwise(Op):
+    """An op whose inputs broadcast to the output, and whose elements do not depend on each other."""
+
+    def input_axes(self, types: Types) -> InputAxes:
+        return {name: last_axes(len(x.shape)) for name, x in types.items()}
+
+
+class Rowwise(Op):
+    """An op that takes each row of `x`, along its last axis, to the same row of the output."""
+
+    def input_axes(self, types: Types) -> InputAxes:
+        return {"x": (*last_axes(len(types["x"].shape) - 1, 1), None)}
 
 
 class BudgetedOp(Op):
@@ -162,6 +198,8 @@ class BoundOp:
     types: Types
     precision: Precision
     output_shape: Shape
+    # Of a tile: `Arithmetic.product_share`.
+    product_share: float = field(default=1.0, kw_only=True)
 
     @property
     def dot_length(self) -> int | None:
@@ -216,6 +254,8 @@ class BoundOp:
 
     def arithmetic(self, output: DType) -> Arithmetic:
         derived = Arithmetic.derive(self.precision, list(self._numbers.values()), output, self.operand_dtypes)
+        if self.product_share != 1:
+            derived = replace(derived, product_share=self.product_share)
         if derived.unit and derived.unit.is_coarse and not derived.promote_every:
             # These units take no scales, so their sums must leave them wherever a scale changes.
             return replace(derived, promote_every=self.op.rescales_every(self.types))
@@ -258,6 +298,21 @@ class BoundOp:
 def sanitise_noise(noise: Array) -> Array:
     """Zeroes noise that is negative or not finite, since an infinite allowance would accept anything."""
     return np.where(np.isfinite(noise), np.maximum(noise, 0.0), 0.0)
+
+
+def last_axes(count: int, before: int = 0) -> tuple[int, ...]:
+    """For `InputAxes`: the output's last `count` axes that come before its last `before`."""
+    return tuple(range(-before - count, -before))
+
+
+def cut_along(values: Array, axes: tuple[int | None, ...], region: Region, shape: Shape) -> Array:
+    """What a region of the output needs of an input. Neighbours share the entries of a shorter axis."""
+    for own, axis in zip(range(values.ndim - 1, -1, -1), reversed(axes), strict=False):
+        if axis is not None and (size := values.shape[own]) > 1:
+            span = region[axis]
+            wanted = span if size == shape[axis] else np.arange(span.start, span.stop) * size // shape[axis]
+            values = values[(*[slice(None)] * own, wanted)]
+    return values
 
 
 def checked_axis(axis: int, shape: Shape) -> int:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
@@ -11,7 +12,7 @@ from ulpwatch.error_model.budget import Budget, Emulation
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.error_model.products import product_budget, winograd_budget
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import BudgetedOp, Types
+from ulpwatch.ops.base import BudgetedOp, InputAxes, Region, Types
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors
 from ulpwatch.tensors.layout import row_major_pieces
 from ulpwatch.tensors.parallel import Slicer
@@ -30,6 +31,9 @@ class Conv2d(BudgetedOp):
     optional_inputs: ClassVar[tuple[str, ...]] = ("bias",)
     polynomial: ClassVar[bool] = True
     list_params: ClassVar[tuple[str, ...]] = tuple(_PARTS)
+    tile_elements: ClassVar[int] = 2**21
+    product_rank: ClassVar[int | None] = 0
+    skips_rows: ClassVar[bool] = True
 
     pad: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt] = (0, 0, 0, 0)
     stride: tuple[PositiveInt, PositiveInt] = (1, 1)
@@ -64,6 +68,19 @@ class Conv2d(BudgetedOp):
             for part, value in zip(parts, getattr(self, name), strict=True)
         }
 
+    def input_axes(self, types: Types) -> InputAxes:
+        return {"x": (-4, -3, None, None)}
+
+    def tile(self, inputs: Tensors, region: Region, shape: Shape) -> tuple[Self, Tensors]:
+        image, rows = inputs["x"][region[0]], region[1]
+        reach = (inputs["weight"].shape[1] - 1) * self.dilation[0] + 1
+        top, bottom = (at * self.stride[0] - self.pad[0] for at in (rows.start, rows.stop - 1))
+        # A tile that lies in the padding still gets a row, which a negative pad then takes away.
+        first = min(max(top, 0), image.shape[1] - 1)
+        end = max(min(bottom + reach, image.shape[1]), first + 1)
+        pad = (first - top, bottom + reach - end, *self.pad[2:])
+        return self.model_copy(update={"pad": pad}), {**inputs, "x": image[:, first:end]}
+
     def reference(self, x: Tensors) -> Array:
         image, weight = x["x"], x["weight"]
         output = np.zeros(self._shape(image.shape, weight.shape), np.result_type(image, weight))
@@ -73,7 +90,12 @@ class Conv2d(BudgetedOp):
         )
         for ky, to_rows, from_rows in rows:
             for kx, to_columns, from_columns in columns:
-                output[:, to_rows, to_columns] += image[:, from_rows, from_columns] @ weight[:, ky, kx].T
+                to, read = np.s_[:, to_rows, to_columns], image[:, from_rows, from_columns]
+                if self._wanted_rows is None:
+                    output[to] += read @ weight[:, ky, kx].T
+                else:
+                    wanted = np.nonzero(self._wanted_rows[to])
+                    output[to][wanted] += read[wanted] @ weight[:, ky, kx].T
         return np.asarray(output + x.get("bias", 0.0))
 
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
@@ -82,11 +104,18 @@ class Conv2d(BudgetedOp):
         filters, budget = weight.reshape(len(weight), length).T, Budget()
         places = reference.shape[:-1] if image.size else (0,)
         for first, where in row_major_pieces(places, max(1, _TERMS_AT_ONCE // max(length, 1))):
-            region = reference[where].shape
-            pixels = np.unravel_index(first + np.arange(math.prod(region[:-1])), places)
+            numbers = strip = first + np.arange(math.prod(reference[where].shape[:-1]))
+            if (
+                self._wanted_rows is not None
+                and not (numbers := strip[self._wanted_rows[where].ravel()]).size
+            ):
+                continue
+            pixels = np.unravel_index(numbers, places)
             windows = self._windows(image, weight.shape, pixels).reshape(-1, length)
-            piece = product_budget(windows, filters, arithmetic, bias)
-            budget.set_region(where, piece.reshaped(region), reference.shape)
+            piece = product_budget(
+                windows, filters, replace(arithmetic, product_share=numbers.size / strip.size), bias
+            )
+            budget.set_region(pixels, piece, reference.shape)
         sums = reference - x.get("bias", 0.0)
         if arithmetic.winograd and image.size and max(weight.shape[1:3]) > 1:
             norms = np.sqrt(self.reference({"x": np.square(image), "weight": np.square(weight)}))

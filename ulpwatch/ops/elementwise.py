@@ -12,12 +12,12 @@ from ulpwatch.error_model.budget import Budget, Emulation
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.error_model.primitives import function_noise
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Op, Types, broadcast
+from ulpwatch.ops.base import Elementwise, Op, Types, broadcast
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors, is_complex
 from ulpwatch.tensors.parallel import Slicer
 
 
-class Binary(Op):
+class Binary(Elementwise):
     """An op on two inputs, which broadcast as in NumPy."""
 
     inputs: ClassVar[tuple[str, ...]] = ("a", "b")
@@ -54,7 +54,7 @@ class Mul(Binary):
         return np.where(exact, 0.0, 2 * arithmetic.u * np.abs(reference) + arithmetic.underflow)
 
 
-class Unary(Op):
+class Unary(Elementwise):
     """A function of one input. A subclass implements `function`, and `error` if a few ULPs are too few."""
 
     inputs: ClassVar[tuple[str, ...]] = ("x",)

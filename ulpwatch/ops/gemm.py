@@ -14,8 +14,9 @@ from ulpwatch.error_model.budget import Budget, Emulation
 from ulpwatch.error_model.precision import Arithmetic, Precision
 from ulpwatch.error_model.products import product_budget
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import BudgetedOp, Op, ReferenceRequest, Types
-from ulpwatch.ops.gemm_params import GEMM_ACTIVATIONS, GemmParams
+from ulpwatch.ops.base import BudgetedOp, InputAxes, Op, ReferenceRequest, Types, last_axes
+from ulpwatch.ops.gemm_params import GEMM_ACTIVATIONS, VECTORS, GemmParams
+from ulpwatch.ops.matmul import PRODUCT_TILE_ELEMENTS
 from ulpwatch.tensors.dtypes import (
     DTYPES,
     Array,
@@ -47,6 +48,8 @@ class Gemm(GemmParams, BudgetedOp):
     name = "gemm"
     # Whether the fast path can compute this output. The further outputs cannot use it.
     has_fast_path: ClassVar[bool] = True
+    # The epilogue holds about as much as the product.
+    tile_elements: ClassVar[int] = PRODUCT_TILE_ELEMENTS // 2
 
     def further_outputs(self) -> dict[str, Op]:
         return {"e": _Auxiliary(**dict(self)), "amax": _Amax(**dict(self))}
@@ -76,6 +79,14 @@ class Gemm(GemmParams, BudgetedOp):
 
     def at(self, inputs: Tensors, index: Index) -> tuple[Op, Tensors] | None:
         return self._as_batch_of_elements(inputs, index)
+
+    def input_axes(self, types: Types) -> InputAxes | None:
+        batch = last_axes(max(len(types[name].shape) for name in "ab") - 2, 2)
+        return {
+            "a": (*batch, None, -2) if self.trans_a else (*batch, -2, None),
+            "b": (*batch, -1, None) if self.trans_b else (*batch, None, -1),
+            "c": (*batch, -2, -1),
+        } | {name: (*batch, self._axis(name)) for name in VECTORS}
 
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         _, budget = self._activated_with_budget(x, arithmetic)
@@ -207,6 +218,9 @@ class _Amax(Gemm):
         return (1,)
 
     def at(self, inputs: Tensors, index: Index) -> None:
+        return None
+
+    def input_axes(self, types: Types) -> None:
         return None
 
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:

@@ -12,10 +12,12 @@ from ulpwatch.error_model.products import product_budget
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import (
     BudgetedOp,
+    InputAxes,
     Op,
     Types,
     broadcast,
     checked_indices,
+    last_axes,
     repeats_into,
     with_rank,
 )
@@ -25,12 +27,26 @@ from ulpwatch.tensors.dtypes import Array, Index, Shape, Tensors
 Products = Iterator[tuple[tuple[int | Array, ...], Array, Array]]
 
 
+# Large, since each tile examines its rows and columns anew.
+PRODUCT_TILE_ELEMENTS = 2**23
+
+
+def product_axes(a: Shape, b: Shape) -> dict[str, tuple[int | None, ...]]:
+    """The `InputAxes` of a @ b, for operands of these shapes."""
+    batch = last_axes(max(len(a), len(b), 2) - 2, (len(a) > 1) + (len(b) > 1))
+    return {
+        "a": (*batch, -1 - (len(b) > 1), None) if len(a) > 1 else (),
+        "b": (*batch, None, -1) if len(b) > 1 else (),
+    }
+
+
 class Matmul(BudgetedOp):
     """a @ b, with NumPy's treatment of batches and vectors."""
 
     name = "matmul"
     inputs: ClassVar[tuple[str, ...]] = ("a", "b")
     polynomial: ClassVar[bool] = True
+    tile_elements: ClassVar[int] = PRODUCT_TILE_ELEMENTS
 
     def output_shape(self, types: Types) -> Shape:
         a, b = types["a"].shape, types["b"].shape
@@ -43,6 +59,9 @@ class Matmul(BudgetedOp):
 
     def reference(self, x: Tensors) -> Array:
         return x["a"] @ x["b"]
+
+    def input_axes(self, types: Types) -> InputAxes:
+        return product_axes(types["a"].shape, types["b"].shape)
 
     def at(self, inputs: Tensors, index: Index) -> tuple[Op, Tensors] | None:
         a, b = inputs["a"], inputs["b"]
@@ -63,6 +82,7 @@ class RowProducts(BudgetedOp):
     """The base of ggml's matrix products, in which both operands have K as their last axis."""
 
     polynomial: ClassVar[bool] = True
+    tile_elements: ClassVar[int] = PRODUCT_TILE_ELEMENTS
 
     def dot_length(self, types: Types) -> int:
         return types["a"].shape[-1]
@@ -87,6 +107,7 @@ class MulMat(RowProducts):
     """a [..., M, K] and b [..., N, K] give [..., N, M]. Neighbouring batches of b may share one of a."""
 
     name = "mul_mat"
+    product_rank: ClassVar[int | None] = 2
     inputs: ClassVar[tuple[str, ...]] = ("a", "b")
 
     def output_shape(self, types: Types) -> Shape:
@@ -106,6 +127,10 @@ class MulMat(RowProducts):
         for batch in np.ndindex(b.shape[:-2]):
             shared = tuple(i * a.shape[axis] // b.shape[axis] for axis, i in enumerate(batch))
             yield batch, b[batch], a[shared].T
+
+    def input_axes(self, types: Types) -> InputAxes:
+        batch = last_axes(len(types["b"].shape) - 2, 2)
+        return {"a": (*batch, -1, None), "b": (*batch, -2, None)}
 
     def at(self, inputs: Tensors, index: Index) -> tuple[Op, Tensors]:
         a, b = with_rank(inputs["a"], inputs["b"].ndim), inputs["b"]
@@ -129,6 +154,9 @@ class MulMatId(RowProducts):
                 f"ids [tokens, slots]; got {list(a)}, {list(b)} and {list(ids)}"
             )
         return (*ids, a[1])
+
+    def input_axes(self, types: Types) -> InputAxes:
+        return {"a": (-1, None), "b": (-3, None, None), "ids": (-3, None)}
 
     def index_range(self, name: str, types: Types) -> int:
         return types["a"].shape[0]

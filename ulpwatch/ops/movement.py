@@ -7,7 +7,17 @@ from pydantic import NonNegativeInt
 
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import Op, Types, checked_indices, repeats_into, tiled
+from ulpwatch.ops.base import (
+    Elementwise,
+    InputAxes,
+    Op,
+    Rowwise,
+    Types,
+    checked_indices,
+    last_axes,
+    repeats_into,
+    tiled,
+)
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors
 
 
@@ -19,7 +29,7 @@ class Copy(Op):
         return 0.0
 
 
-class PadReflect1d(Copy):
+class PadReflect1d(Rowwise, Copy):
     """Mirrors each row at both ends without repeating the edge, within ggml's limits."""
 
     name = "pad_reflect_1d"
@@ -46,7 +56,7 @@ class PadReflect1d(Copy):
         return np.asarray(x["x"].take(np.minimum(positions, 2 * last - positions), axis=-1))
 
 
-class Cont(Copy):
+class Cont(Elementwise, Copy):
     """A contiguous copy. It tests that a kernel follows the strides of its input."""
 
     name = "cont"
@@ -74,6 +84,10 @@ class GetRows(Copy):
             )
         return (*indices, x[-1])
 
+    def input_axes(self, types: Types) -> InputAxes:
+        rank = len(types["indices"].shape)
+        return {"x": (*last_axes(rank - 1, 2), None, -1), "indices": last_axes(rank, 1)}
+
     def index_range(self, name: str, types: Types) -> int:
         return types["x"].shape[-2]
 
@@ -99,6 +113,9 @@ class SetRows(Copy):
                 f"batch sizes divide those of x; got {list(x)}, {list(rows)} and {list(indices)}"
             )
         return x
+
+    def input_axes(self, types: Types) -> InputAxes:
+        return {"x": (-1,), "rows": (-1,)}
 
     def index_range(self, name: str, types: Types) -> int:
         return types["x"].shape[-2]

@@ -3,15 +3,27 @@
 import math
 from collections.abc import Iterator
 from itertools import product
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
+from pydantic import PrivateAttr
 
 from ulpwatch.error_model.budget import Budget, Emulation
 from ulpwatch.error_model.precision import Arithmetic, rounding_error
 from ulpwatch.error_model.sums import sum_budget
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import BudgetedOp, Types, checked_axis, repeats_into, tiled, with_rank
+from ulpwatch.ops.base import (
+    BudgetedOp,
+    InputAxes,
+    Region,
+    Rowwise,
+    Types,
+    checked_axis,
+    last_axes,
+    repeats_into,
+    tiled,
+    with_rank,
+)
 from ulpwatch.tensors.dtypes import Array, Index, Shape, Tensors, widen
 from ulpwatch.tensors.parallel import Slicer
 from ulpwatch.validation import Finite, NonNegative
@@ -26,6 +38,10 @@ class Softmax(BudgetedOp):
     def output_shape(self, types: Types) -> Shape:
         checked_axis(self.axis, types["x"].shape)
         return types["x"].shape
+
+    def input_axes(self, types: Types) -> InputAxes:
+        rank = len(types["x"].shape)
+        return {"x": tuple(None if (axis - self.axis) % rank == 0 else axis for axis in last_axes(rank))}
 
     def reference(self, x: Tensors) -> Array:
         return softmax(x["x"], self.axis)
@@ -46,7 +62,7 @@ class Softmax(BudgetedOp):
         yield Emulation(arithmetic.round_intermediate(at(weights)) / at(total))
 
 
-class SoftMax(BudgetedOp):
+class SoftMax(Rowwise, BudgetedOp):
     """ggml's softmax(scale x + slope mask) on the rows of x [..., heads, rows, n], with ALiBi's slopes.
 
     A head's sink is one more score in each of its rows, which counts in the denominator and has no output.
@@ -59,6 +75,8 @@ class SoftMax(BudgetedOp):
 
     scale: Finite = 1.0
     max_bias: NonNegative = 0.0
+    # Of a tile: which heads it has, and of how many.
+    _tile_heads: tuple[slice, int] | None = PrivateAttr(None)
 
     def output_shape(self, types: Types) -> Shape:
         x = types["x"].shape
@@ -88,7 +106,7 @@ class SoftMax(BudgetedOp):
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         scaled, bias = self.scale * x["x"], self._bias(x)
         # A slope is a power of a rounded base, with an exponent of up to twice the number of heads.
-        slope_roundings = 2 + _heads(x["x"]) if self.max_bias else 0
+        slope_roundings = 2 + self._own_heads(x)[1] if self.max_bias else 0
         roundings = np.abs(scaled) * (self.scale != 1) + np.abs(bias) * slope_roundings
         roundings = roundings + np.abs(scaled + bias) * (bias != 0)
         shifts = reference * arithmetic.u * np.where(np.isfinite(roundings), roundings, 0.0)
@@ -117,6 +135,24 @@ class SoftMax(BudgetedOp):
             rows["sinks"] = x["sinks"][head]
         return SoftMax(scale=self.scale), rows
 
+    def input_axes(self, types: Types) -> InputAxes:
+        rows = super().input_axes(types)["x"]
+        return {"x": rows, "mask": rows, "sinks": (-3,) if len(rows) > 2 else ()}
+
+    def tile(self, inputs: Tensors, region: Region, shape: Shape) -> tuple[Self, Tensors]:
+        op, x = self.model_copy(), {**inputs, "x": inputs["x"][region]}
+        if len(shape) > 2:
+            op._tile_heads = region[-3], shape[-3]
+            x |= {"sinks": x["sinks"][region[-3]]} if "sinks" in x else {}
+        if "mask" in x:
+            mask = with_rank(x["mask"], len(shape))
+            spans = zip(region[:-1], mask.shape, strict=False)
+            x["mask"] = mask[np.ix_(*(np.arange(span.start, span.stop) % size for span, size in spans))]
+        return op, x
+
+    def _own_heads(self, x: Tensors) -> tuple[slice, int]:
+        return self._tile_heads or (slice(None), _heads(x["x"]))
+
     def _scores(self, x: Tensors) -> Array:
         """With the sinks, if there are any, as a last column."""
         scores = np.asarray(self.scale * x["x"] + self._bias(x))
@@ -130,7 +166,8 @@ class SoftMax(BudgetedOp):
         if "mask" not in x:
             return np.zeros(())
         mask = tiled(x["mask"], x["x"].shape)
-        slopes = self.slopes(_heads(x["x"]))
+        own, heads = self._own_heads(x)
+        slopes = self.slopes(heads)[own]
         return np.asarray(mask * (slopes[:, None, None] if mask.ndim > 2 else slopes))
 
     def slopes(self, heads: int) -> Array:
@@ -140,7 +177,7 @@ class SoftMax(BudgetedOp):
         return np.asarray(np.exp2(-self.max_bias * steps / leading))
 
 
-class Norm(BudgetedOp):
+class Norm(Rowwise, BudgetedOp):
     """Normalises the last axis."""
 
     inputs: ClassVar[tuple[str, ...]] = ("x",)
@@ -285,15 +322,9 @@ def _rounded_scales(scale: Array, length: int, arithmetic: Arithmetic) -> list[A
     Near a tie, both neighbours are included.
     """
     error = arithmetic.u * math.sqrt(length) + arithmetic.function_error
-    found: list[Array] = []
-    for computed in (scale, scale * (1 - error), scale * (1 + error)):
-        for rounded in (
-            arithmetic.round_intermediate(computed),
-            1 / arithmetic.round_intermediate(1 / computed),
-        ):
-            if not any(np.array_equal(rounded, other, equal_nan=True) for other in found):
-                found.append(rounded)
-    return found
+    rounded = arithmetic.round_intermediate
+    computed = (scale, scale * (1 - error), scale * (1 + error))
+    return [found for each in computed for found in (rounded(each), 1 / rounded(1 / each))]
 
 
 def _heads(x: Array) -> int:

@@ -11,9 +11,12 @@ from ulpwatch.error_model.sums import sum_budget
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import (
     BudgetedOp,
+    InputAxes,
     Op,
+    Rowwise,
     Types,
     checked_axis,
+    last_axes,
 )
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors, is_complex
 
@@ -33,6 +36,10 @@ class Reduction(Op):
         shape = types["x"].shape
         axis = checked_axis(self.axis, shape)
         return shape[:axis] + shape[axis + 1 :]
+
+    def input_axes(self, types: Types) -> InputAxes:
+        kept, axis = last_axes(len(types["x"].shape) - 1), checked_axis(self.axis, types["x"].shape)
+        return {"x": (*kept[:axis], None, *kept[axis:])}
 
 
 class Sum(Reduction, BudgetedOp):
@@ -81,7 +88,7 @@ class Prod(Reduction, BudgetedOp):
         return np.asarray(over | under) if np.any(over | under) else None
 
 
-class SumRows(BudgetedOp):
+class SumRows(Rowwise, BudgetedOp):
     """Sums along the last axis and keeps it, as ggml does."""
 
     name = "sum_rows"
@@ -101,7 +108,7 @@ class SumRows(BudgetedOp):
         return Sum().budget(x, reference[..., 0], arithmetic).mapped(lambda size: size[..., None])
 
 
-class Mean(BudgetedOp):
+class Mean(Rowwise, BudgetedOp):
     """Averages along the last axis and keeps it, as ggml does."""
 
     name = "mean"

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_
 from ulpwatch.error_model.budget import Budget, Emulation
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.errors import InputError
-from ulpwatch.ops.base import BudgetedOp, Types
+from ulpwatch.ops.base import BudgetedOp, InputAxes, Region, Types, last_axes
 from ulpwatch.tensors.dtypes import Array, Index, Shape, Tensors
 from ulpwatch.tensors.parallel import Slicer
 from ulpwatch.validation import AnyCase, Finite
@@ -137,6 +137,13 @@ class Rope(BudgetedOp):
         positions = x["positions"].reshape(-1, x["x"].shape[-3])[:, index[-2]]
         rows = {"x": x["x"][index][:, None], "positions": positions if self.has_sections else positions[0]}
         return self, {**x, **rows}
+
+    def input_axes(self, types: Types) -> InputAxes:
+        return {"x": (*last_axes(len(types["x"].shape) - 1, 1), None), "positions": (-3,)}
+
+    def tile(self, inputs: Tensors, region: Region, shape: Shape) -> tuple[Self, Tensors]:
+        positions = inputs["positions"].reshape(-1, shape[-3])[:, region[-3]]
+        return self, {**inputs, "x": inputs["x"][region], "positions": positions}
 
     def reference(self, x: Tensors) -> Array:
         angles = self._angles(x)

@@ -8,11 +8,11 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 from pydantic import PrivateAttr
 
-from ulpwatch.error_model.budget import Budget, repetition_probability, significand_counts
+from ulpwatch.error_model.budget import Budget, significand_counts
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.error_model.products import product_budget
 from ulpwatch.errors import InputError, within
-from ulpwatch.ops.base import BudgetedOp, Op, Types, broadcast
+from ulpwatch.ops.base import BudgetedOp, InputAxes, Op, Region, Types, broadcast, cut_along, last_axes
 from ulpwatch.ops.block_formats import (
     Block,
     ElementName,
@@ -29,6 +29,7 @@ from ulpwatch.ops.block_formats import (
     sized_block,
     unswizzled,
 )
+from ulpwatch.ops.matmul import PRODUCT_TILE_ELEMENTS, product_axes
 from ulpwatch.tensors.convert import float4_along, is_packed_float4
 from ulpwatch.tensors.dtypes import (
     DTYPES,
@@ -80,6 +81,7 @@ class ScaledMatmul(BudgetedOp):
     side_inputs: ClassVar[tuple[str, ...]] = _SIDE_INPUTS
     polynomial: ClassVar[bool] = True
     saturates: ClassVar[bool] = True
+    tile_elements: ClassVar[int] = PRODUCT_TILE_ELEMENTS // 2
     list_params: ClassVar[tuple[str, ...]] = ("a_block", "b_block")
 
     a_block: Block | None = None
@@ -189,6 +191,24 @@ class ScaledMatmul(BudgetedOp):
             parts = {name: operand.values, f"{name}_scale": operand.scale, f"{name}_zero": operand.zero}
             picked |= {key: x for key, x in parts.items() if x is not None}
         return self.model_copy(update={"a_block": a.block, "b_block": b.block}), picked
+
+    def input_axes(self, types: Types) -> InputAxes | None:
+        if self._weights is not None:
+            return None
+        axes = product_axes(types["a"].shape, types["b"].shape)
+        return axes | {"bias": last_axes(len(axes["a"]))}
+
+    def tile(self, inputs: Tensors, region: Region, shape: Shape) -> tuple[Self, Tensors]:
+        """Each row of a and each column of b takes its block's scales along, so a tile may cut a block."""
+        x, blocks = dict(super().tile(inputs, region, shape)[1]), {}
+        for name, k_axis in K_AXES.items():
+            block, axis = self.operand(name, inputs).block, -3 - k_axis
+            lines = np.arange(region[axis].start, region[axis].stop) // block[axis]
+            for key in {f"{name}_scale", f"{name}_zero"} & x.keys():
+                grid = cut_along(x[key], (*last_axes(len(shape) - 2, 2), None, None), region, shape)
+                x[key] = grid.take(lines, axis, mode="wrap")
+            blocks[f"{name}_block"] = (1, block[1]) if name == "a" else (block[0], 1)
+        return self.model_copy(update=blocks), x
 
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         a, b = self.operand("a", x), self.operand("b", x)
@@ -386,8 +406,7 @@ class ScaledMatmul(BudgetedOp):
             budget += Budget(intermediate=form.unit_roundoff * product / 2)
         if "bias" in x:
             # Rounded sums that get the same bias all round the same way again.
-            repetition = repetition_probability(significand_counts(np.abs(x["bias"])))
-            budget += Budget(repetition) + arithmetic.output_rounding(product)
+            budget += Budget(significand_counts(np.abs(x["bias"]))) + arithmetic.output_rounding(product)
         return budget
 
 
