@@ -5,6 +5,7 @@ To add one, subclass `base.ElementRule` (or `base.Rule`, to judge the tensor as 
 """
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 from ulpwatch.errors import InputError, look_up, within
 from ulpwatch.limits import MAX_CHECKS
@@ -43,8 +44,7 @@ _BUILT_IN: list[type[Rule]] = [
 RULES = Registry("ulpwatch.rules", {rule.name: rule for rule in _BUILT_IN})
 
 _PLAIN_TYPES = frozenset({str, float, bool, int, type(None)})
-_MOST_RESOLVED = 1024
-_resolved: dict[tuple[str, DType, bool], list[Rule]] = {}
+_PlainCheck = tuple[tuple[str, object, type], ...]
 
 
 def resolve_checks(checks: object, context: CheckContext) -> list[Rule]:
@@ -66,22 +66,20 @@ def resolve_checks(checks: object, context: CheckContext) -> list[Rule]:
 
 def resolve_comparison_checks(checks: object, dtype: DType, has_bound: bool = False) -> list[Rule]:
     """`resolve_checks` where there is no op. A suite repeats a few checks, so the answers are kept."""
-    if checks is not None and not _is_plain(checks):
-        return resolve_checks(checks, CheckContext(dtype, has_bound=has_bound))
-    # As text, since True equals 1, and 0.0 equals -0.0.
-    key = repr(checks), dtype, has_bound
-    if (rules := _resolved.get(key)) is None:
-        if len(_resolved) >= _MOST_RESOLVED:
-            _resolved.clear()
-        rules = _resolved[key] = resolve_checks(checks, CheckContext(dtype, has_bound=has_bound))
-    return list(rules)
+    if checks is None:
+        return list(_resolve_plain(None, dtype, has_bound))
+    if type(checks) is list and all(type(check) is dict for check in checks):
+        # With the types, since True equals 1.
+        plain = tuple(tuple((key, value, type(value)) for key, value in check.items()) for check in checks)
+        if all(kind in _PLAIN_TYPES for check in plain for _, _, kind in check):
+            return list(_resolve_plain(plain, dtype, has_bound))
+    return resolve_checks(checks, CheckContext(dtype, has_bound=has_bound))
 
 
-def _is_plain(checks: object) -> bool:
-    """Whether their `repr` says everything about them."""
-    return type(checks) is list and all(
-        type(check) is dict and _PLAIN_TYPES.issuperset(map(type, check.values())) for check in checks
-    )
+@lru_cache(maxsize=1024)
+def _resolve_plain(plain: tuple[_PlainCheck, ...] | None, dtype: DType, has_bound: bool) -> list[Rule]:
+    checks = None if plain is None else [{key: value for key, value, _ in check} for check in plain]
+    return resolve_checks(checks, CheckContext(dtype, has_bound=has_bound))
 
 
 def _parse_check(check: object) -> Rule:

@@ -137,7 +137,9 @@ class AllClose(ElementRule):
         return (judge, self.rtol or 0.0, self.atol or 0.0, self.equal_nan)
 
     def _allowance(self, block: Block) -> Array:
-        return np.asarray((self.atol or 0.0) + (self.rtol or 0.0) * block.magnitude)
+        allowance = block.magnitude * (self.rtol or 0.0)
+        allowance += self.atol or 0.0
+        return allowance
 
 
 class _Defaults(NamedTuple):

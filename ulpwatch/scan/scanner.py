@@ -117,7 +117,9 @@ def _choose_measurer(compared: ComparedTensors, rules: Sequence[ElementRule]) ->
 def _piece_size(tensors: Sequence[Array], uses_numpy: bool) -> tuple[int, int]:
     """The elements in a piece, and the bytes of its copies and temporaries."""
     if uses_numpy:
-        return BLOCK_ELEMENTS, BLOCK_ELEMENTS * _NUMPY_BYTES
+        # Threads wait for the interpreter's lock after each NumPy call, so a long scan makes fewer.
+        size = BLOCK_ELEMENTS * (2 if tensors[0].size >= 2 * COMPILED_PIECE_ELEMENTS else 1)
+        return size, size * _NUMPY_BYTES
     if copied := _copied_bytes(tensors):
         return COMPILED_PIECE_ELEMENTS, COMPILED_PIECE_ELEMENTS * copied
     # Each piece evicts the interpreter from the caches, so the fewer the better, if all threads have one.

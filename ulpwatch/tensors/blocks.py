@@ -19,11 +19,11 @@ _UINT64_MAX = np.uint64(2**64 - 1)
 _REFERENCE_QUANTITIES = ("wide_expected", "wide_rounded")
 
 if TYPE_CHECKING:
-    from functools import cached_property
+    from functools import cached_property as cached_property
 else:
 
     class cached_property:  # noqa: N801
-        """Before Python 3.12, that of functools has one lock for all instances, so threads take turns."""
+        """Before Python 3.12, functools has one lock for all instances, so that threads take turns."""
 
         def __init__(self, compute):
             self._compute, self.__doc__ = compute, compute.__doc__

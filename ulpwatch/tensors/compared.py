@@ -3,12 +3,11 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
-from ulpwatch.tensors.blocks import Block, make_block
+from ulpwatch.tensors.blocks import Block, cached_property, make_block
 from ulpwatch.tensors.dtypes import Array, Index, dtype_of, format_of, is_integer, widen
 from ulpwatch.tensors.layout import flat_piece, row_major_pieces
 from ulpwatch.tensors.parallel import parallel_map

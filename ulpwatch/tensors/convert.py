@@ -129,7 +129,9 @@ def _from_torch(tensor: Any) -> Array:
             "it has no memory of its own; pass the tensors that it wraps, or the result of "
             "dequantize() or full_tensor()"
         ) from None
-    name, data = str(tensor.dtype).removeprefix("torch."), tensor.detach().resolve_conj().resolve_neg()
+    name, data = str(tensor.dtype).removeprefix("torch."), tensor
+    if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
+        data = tensor.detach().resolve_conj().resolve_neg()
     if name not in _TORCH_ONLY_DTYPES:
         return np.from_dlpack(data.cpu())
     # As integers, because NumPy refuses these dtypes. PyTorch also cannot copy int4, and exports it as int8.

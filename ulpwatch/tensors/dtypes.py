@@ -148,17 +148,19 @@ def without_spare_bits(array: Array) -> Array:
 
     They mean nothing, but ml_dtypes would read any of them as a float's sign.
     """
-    if array.dtype.kind != "V" or (bits := bits_of(array.dtype)) >= 8:
+    if array.dtype.kind != "V" or array.itemsize > 1 or (bits := bits_of(array.dtype)) >= 8:
         return array
     codes = array.view(np.uint8)
     return np.asarray(codes & 2**bits - 1).view(array.dtype) if codes.max(initial=0) >> bits else array
 
 
-@np.errstate(invalid="ignore")  # signalling NaNs
 def widen(array: Array) -> Array:
     """The values as float64 or complex128: exact, except for integers beyond 2**53."""
     wide = np.complex128 if is_complex(array.dtype) else np.float64
-    return without_spare_bits(array).astype(wide, copy=False)
+    if array.dtype == wide:
+        return array
+    with np.errstate(invalid="ignore"):  # signalling NaNs
+        return without_spare_bits(array).astype(wide)
 
 
 def python_values(array: Array) -> Any:

@@ -1,4 +1,4 @@
-"""Measures pieces of real floats with the generated code, which takes a tenth of a second to compile."""
+"""Measures pieces of real floats with the generated code, which takes a fifth of a second to compile."""
 
 import math
 import threading
@@ -191,10 +191,10 @@ def _transposer(itemsize: int) -> Callable[..., None]:
         program.counting(0, rows, _TILE_SIDE) as row,
         program.counting(strip, strip + _STRIP_COLUMNS, _TILE_SIDE) as column,
     ):
-        lines = [
-            Memory(source + (column + at) * column_bytes, element).load(row, _TILE_SIDE)
-            for at in range(_TILE_SIDE)
-        ]
+        sources = [Memory(source + (column + at) * column_bytes, element) for at in range(_TILE_SIDE)]
+        for each in sources:
+            each.prefetch(row + 4 * _TILE_SIDE)
+        lines = [each.load(row, _TILE_SIDE) for each in sources]
         # Three perfect shuffles transpose an 8 x 8 square.
         for _ in range(3):
             lines = [lines[at].shuffle(order, lines[at + 4]) for at in range(4) for order in (low, high)]

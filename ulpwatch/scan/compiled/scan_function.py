@@ -63,6 +63,7 @@ class _Path(IntEnum):
     A path that finds its assumption broken says so, and a later one measures the chunk again.
     """
 
+    # Also assumes, unless a tensor is float64, that no distance reaches `NEAR_STEPS`.
     ALL_PASS = 0
     FINITE = 1
     GENERAL = 2
@@ -224,7 +225,9 @@ def compile_scan(
     severity, max_rel = program.scratch(F64, CHUNK), Variable(program.constant(0.0, F64))
     codes, max_steps = program.scratch(I8, CHUNK), Variable(program.constant(0))
     path, distances = Variable(program.constant(_Path.ALL_PASS.value)), Memory(given.distances, I64)
-    painter, equal = _Painter(program, given), Variable(program.constant(CHUNK))
+    painter = _Painter(program, given)
+    # How many pairs of the previous chunk were equal.
+    equal = Variable(program.constant(CHUNK))
     # float64 pairs are seldom equal, and `auto` reads a third tensor.
     may_gather = forms[0] == forms[1] and forms[0].bits < 64 and all(x.judge != "auto" for x in checks)
     differing = _DifferingPairs(program, forms[0]) if may_gather else None
@@ -407,6 +410,7 @@ def _count_bins(program: Program, size: Value, codes: Memory, histogram: Memory)
         def take(first: Operand) -> None:
             found.set(found.value + codes.load(first, _BYTE_LANES).equals(wanted).to(I8))
 
+        # Unrolled for a whole chunk.
         with program.when(size.equals(CHUNK)):
             for first in range(0, CHUNK, _BYTE_LANES):
                 take(first)
