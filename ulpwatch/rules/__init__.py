@@ -70,7 +70,9 @@ def resolve_comparison_checks(checks: object, dtype: DType, has_bound: bool = Fa
         return list(_resolve_plain(None, dtype, has_bound))
     if type(checks) is list and all(type(check) is dict for check in checks):
         # With the types, since True equals 1.
-        plain = tuple(tuple((key, value, type(value)) for key, value in check.items()) for check in checks)
+        plain: tuple[_PlainCheck, ...] = tuple(
+            tuple((key, x, type(x)) for key, x in check.items()) for check in checks
+        )
         if all(kind in _PLAIN_TYPES for check in plain for _, _, kind in check):
             return list(_resolve_plain(plain, dtype, has_bound))
     return resolve_checks(checks, CheckContext(dtype, has_bound=has_bound))

@@ -7,6 +7,7 @@ from ml_dtypes import bfloat16, float8_e5m2
 import ulpwatch
 from ulpwatch.cases.labels import reported_checks_digest
 from ulpwatch.cases.reported import ReportedCase
+from ulpwatch.rules import closeness
 
 F = np.float32
 
@@ -94,3 +95,10 @@ def test_float64_s_residue_is_a_zero_but_data_as_small_are_not(rng):
     assert ulpwatch.compare((x - x.mean(0)).mean(0), (x - x.mean(0, float)).mean(0))
     assert ulpwatch.compare(0.0, 0.1 + 0.2 - 0.3)
     assert not ulpwatch.compare(0 * x, x.astype(float) * 1e-17)
+
+
+def test_the_quick_median_and_quartile_are_numpys():
+    for size in range(1, 40):
+        values = np.random.default_rng(size).standard_normal(size)
+        assert closeness._median(values) == np.median(values)
+        assert closeness._upper_quartile(values) == pytest.approx(np.quantile(values, 0.75), rel=1e-14)
