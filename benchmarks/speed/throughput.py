@@ -71,7 +71,7 @@ def _cases() -> Iterator[Row]:
             _through(each, 100)
         works = partial(_run, 1000), partial(_through, server, 1000), partial(_through, single, 1000)
         local, served, one_slot = median_times(*works, rounds=3, warm=False)
-        yield Ratio("1,000 small C cases through the service", served, "local run", local, 2)
+        yield Ratio("1,000 small C cases through the service", served, "local run", local, 1.2)
         yield Ratio("the same with one slot, not two", one_slot, "local run", local)
         (large,) = median_times(partial(_through, server, 10_000), rounds=1, warm=False)
         yield Ratio("10,000 through the service", large, "1,000", served)
@@ -105,13 +105,14 @@ def _stored_bytes(data: Path) -> int:
 
 def _storage() -> Iterator[Row]:
     with start_server() as server:
-        for side, count in ((16, 100), (512, 20)):
+        for side, count in ((16, 100), (512, 50)):
             for status, bug in (("passed", ""), ("failed", "out[n + 1] += 100;")):
                 before = _stored_bytes(server.data)
                 results = server.finished("speed", *(_case(2, [side], [side], bug) for _ in range(count)))
                 assert {result["status"] for result in results} == {status}
                 size = (_stored_bytes(server.data) - before) / count
-                yield Amount(f"stored for a result that {status}, {side} by {side} float32", size, "bytes")
+                work = f"stored for a result that {status}, {side} by {side} float32"
+                yield Amount(work, size, "bytes", 4000 if status == "passed" else None)
 
 
 def rows() -> Iterator[Row]:

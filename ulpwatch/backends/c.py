@@ -53,7 +53,7 @@ def load(kernel: Json, dtype: str) -> Loaded:
         if kernel.keys() & {"source", "sources", "library"} or project.library_files(kernel):
             # Or a kernel that lacks `entry` would pass, on the strength of a library that it links with.
             raise NoVerdictError("compile", f"{_no_entry(kernel)}. The one in {home} is not its own.")
-        environment["library"] = str(home)
+        environment["library"] = str(home.resolve())
 
     def launch(call: Call) -> None:
         base = ctypes.addressof(ctypes.c_char.from_buffer(call.memory))
@@ -181,7 +181,7 @@ def _no_entry(kernel: Json) -> str:
 def _file_of(function: Any) -> Path:
     found = _SymbolInfo()
     ctypes.CDLL(None).dladdr(function, ctypes.byref(found))
-    return Path(os.fsdecode(found.file)).resolve()
+    return Path(os.path.normpath(Path.cwd() / os.fsdecode(found.file)))
 
 
 BACKEND = Backend(

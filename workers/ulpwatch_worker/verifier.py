@@ -8,9 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from sqlalchemy import bindparam, select
 from sqlalchemy.exc import DBAPIError
 
-from ulpwatch.cases.plan import CasePlan
+from ulpwatch.cases.plan import CasePlan, plan_point
+from ulpwatch.cases.schema import Case
+from ulpwatch.cases.sweep import Point
 from ulpwatch.execution.case_process import CaseKilledError, CaseProcess, Save
 from ulpwatch.execution.execute import run_case
 from ulpwatch.execution.kernels.channel import StoppedError
@@ -18,12 +21,13 @@ from ulpwatch.execution.kernels.runner import KernelRunner
 from ulpwatch.execution.result import CaseResult
 from ulpwatch.progress import progress
 from ulpwatch.sandbox.policy import Sandbox
-from ulpwatch_server.db.lookups import get_result
 from ulpwatch_server.db.outages import outage_of
+from ulpwatch_server.db.tables import Result, Run, StoredCase
 from ulpwatch_server.logs import start_logging
-from ulpwatch_server.results.recording import Record, plan_result, record_outcome
+from ulpwatch_server.results.recording import Record, record_outcome
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
+from ulpwatch_server.storage.catalog import tensor_describer
 from ulpwatch_worker.retry import retry_during_outage
 
 logger = logging.getLogger(__name__)
@@ -34,6 +38,19 @@ _HANG_AFTER_S = 1800
 # a quicker one is far from its limits, and storing them twice would slow it.
 _SAVE_TENSORS_AFTER_S = 0.25
 _STDERR = 2
+_POINT = (
+    select(
+        Result.case_id,
+        Result.name,
+        Result.dims,
+        Result.params,
+        Result.dtype,
+        Result.hard_values,
+        Run.project_id,
+    )
+    .join(Run)
+    .where(Result.id == bindparam("id"))
+)
 
 
 class Fault(NamedTuple):
@@ -41,6 +58,12 @@ class Fault(NamedTuple):
 
     cause: str
     is_outage: bool = False
+
+
+class _ParsedCase(NamedTuple):
+    id: int
+    case: Case
+    time_limit_s: float
 
 
 class Verifier:
@@ -53,6 +76,8 @@ class Verifier:
         self._save = save
         self._runner = KernelRunner(None, sandbox)
         self._run_id: int | None = None
+        # The points of a sweep come one after another, and their case may list thousands of files.
+        self._case: _ParsedCase | None = None
         self.stop = self._runner.stop
 
     def verify(self, run_id: int, result_id: int) -> Record | Fault:
@@ -72,6 +97,7 @@ class Verifier:
     def release(self) -> None:
         """Ends the kernels' processes, which may hold much of the host's or a device's memory."""
         self._runner.close()
+        self._case = None
 
     def _verify(self, result_id: int) -> Record | Fault:
         plan, time_limit_s = retry_during_outage(partial(self._plan, result_id))
@@ -102,8 +128,12 @@ class Verifier:
 
     def _plan(self, result_id: int) -> tuple[CasePlan, float]:
         with self._service.database.reading() as session:
-            result = get_result(session, result_id)
-            return plan_result(session, result), result.case.time_limit_s
+            row = session.connection().execute(_POINT, {"id": result_id}).one()
+            if self._case is None or self._case.id != row.case_id:
+                stored = session.get_one(StoredCase, row.case_id)
+                self._case = _ParsedCase(stored.id, Case.parse(stored.spec), stored.time_limit_s)
+            point = Point(row.name, self._case.case, row.dims, row.params, row.dtype, row.hard_values)
+            return plan_point(point, tensor_describer(session, row.project_id)), self._case.time_limit_s
 
 
 class VerifierProcess:

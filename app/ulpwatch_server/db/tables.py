@@ -13,6 +13,7 @@ from ulpwatch.jsonable import Json
 from ulpwatch.tensors.dtypes import DTYPES
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch_server.db.engine import SecretText, UtcDateTime, now
+from ulpwatch_server.db.reports import StoredReport
 
 # `Commit.position` of a new commit, and of one that must be ordered again because more is known of it.
 UNPLACED, OUTDATED = 0, -1
@@ -261,7 +262,7 @@ class Result(ReportColumns, Base):
     note: Mapped[str | None] = mapped_column(sort_order=1)
     input_ids: Mapped[Json | None] = mapped_column(sort_order=1)
     environment: Mapped[Json | None] = mapped_column(sort_order=1)
-    report: Mapped[Json | None] = mapped_column(sort_order=1)
+    report: Mapped[Json | None] = mapped_column(StoredReport, sort_order=1)
     log: Mapped[str] = mapped_column(default="", sort_order=1)
 
     run: Mapped[Run] = relationship(lazy="raise")

@@ -15,6 +15,7 @@ from ulpwatch.jsonable import Json
 from ulpwatch.report.summary import figure
 from ulpwatch_server.commits.lineage import branch_lineage
 from ulpwatch_server.db.engine import in_ids
+from ulpwatch_server.db.reports import report_key
 from ulpwatch_server.db.tables import Commit, Part, Project, Result, Series
 from ulpwatch_server.history.samples import Sample
 from ulpwatch_server.history.timeline import Step, Timeline, timeline_of
@@ -148,7 +149,7 @@ def _entries(
     wanted = in_ids(Result.id, (sample.id for samples in shown for sample in samples))
     columns = [getattr(Part if part else Result, name) for name in metrics]
     # A part's checks are not read, since they lie deep in a report that may have thousands of parts.
-    query = select(Result.id, null() if part else Result.report["checks"], *columns)
+    query = select(Result.id, null() if part else report_key(Result.report, "checks"), *columns)
     if part:
         query = query.join(Part).where(Part.name == part)
     found = {

@@ -11,6 +11,7 @@ from ulpwatch.jsonable import Json
 from ulpwatch.report.summary import headline_report
 from ulpwatch_server.commits.lineage import Lineage, branch_lineage, has_result, span_of
 from ulpwatch_server.db.engine import in_ids
+from ulpwatch_server.db.reports import report_key
 from ulpwatch_server.db.tables import Acknowledgement, Commit, Part, Project, Result, Run, Series
 from ulpwatch_server.history.acknowledgements import acknowledgements_for
 from ulpwatch_server.history.drift import WINDOW, Drift
@@ -149,7 +150,7 @@ def _details(
     # Reports are large, so one is read whole only if a part may stand for it.
     part_failed = exists().where(Part.result_id == Result.id, Part.status == "failed")
     whole = case((and_(part_failed, Result.report["shows"].as_string().is_(None)), Result.report))
-    details = select(Result.id, Run.branch, Result.report["stats"], whole).join(Result.run)
+    details = select(Result.id, Run.branch, report_key(Result.report, "stats"), whole).join(Result.run)
     return {
         result_id: (branch, headline_report(report)["stats"] if report else stats)
         for result_id, branch, stats, report in session.execute(details.where(shown))

@@ -30,6 +30,8 @@ _STATISTICS = ("max_abs", "mean_abs", "mean_signed", "max_rel", "max_ulp", "rmse
 UNKNOWN_CAUSE = "unknown"
 _CAUSE_LENGTH = 60
 _HEADLINE_LENGTH = 400
+# A pass's whole heatmap is rounding noise, and would be nine tenths of what it stores.
+_PASS_CELLS = 16
 
 
 @dataclass
@@ -115,7 +117,8 @@ def _keep_failures(outcome: CaseResult, record: Record, store: TensorStore, budg
 
 
 def _report_columns(report: Report, described: Json, record: Record, store: TensorStore) -> Json:
-    heatmap_id = record.keep_heatmap(store, report.heatmap.cells) if report.stats.count else None
+    heatmap = report.heatmap if report.failed else report.heatmap.coarsened(_PASS_CELLS)
+    heatmap_id = record.keep_heatmap(store, heatmap.cells) if report.stats.count else None
     return {**_statistics_columns(described), "heatmap_id": heatmap_id}
 
 

@@ -18,6 +18,11 @@ ROWS = {
     "all the evidence": MAX_UNPACKED_BYTES_PER_RUN,
 }
 NAMED_ROWS = {
+    "files of one kernel": "MAX_PROJECT_FILES",
+    "bytes in those files": "MAX_PROJECT_BYTES",
+    "folders and file": "MAX_PATH_DEPTH",
+    "variables in": "MAX_VARIABLES",
+    "characters in one": "MAX_VARIABLE_LENGTH",
     "elements that": "MAX_CASE_ELEMENTS",
     "elements in all": "MAX_ELEMENTS_PER_RESULT",
     "dimensions": "MAX_RANK",

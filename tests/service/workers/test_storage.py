@@ -4,7 +4,11 @@ import numpy as np
 import pytest
 import sqlalchemy as sa
 
+from tests.kernels import add_case, run_one
+from tests.service.storage.lab import Lab
 from tests.slots import local_slot
+from ulpwatch.html.explorer.embedding import heatmap_sheet
+from ulpwatch_server.db.reports import StoredReport
 from ulpwatch_server.results.recording import Record
 from ulpwatch_server.runs.schemas import RunIn
 from ulpwatch_server.runs.submit import submit_run
@@ -59,3 +63,24 @@ def test_a_small_pass_takes_one_commit_and_no_file(service):
     assert list(service.settings.data.glob("tensors/*/*")) == []
     with service.database.reading() as session:
         assert session.scalars(sa.text("SELECT status FROM results")).all() == ["passed"] * 10
+
+
+def test_a_large_pass_has_its_whole_report_and_a_small_row(service):
+    case = add_case(dims={"M": 512, "N": 500})
+    lab = Lab(service)
+    stored = lab.verify(case)
+    assert stored["report"] == run_one(case)["report"]
+    assert lab.files() == {}
+    with service.database.reading() as session:
+        report, heatmap = session.execute(sa.text("SELECT report, heatmap_id FROM results")).one()
+    assert len(report) + len(heatmap) < 1200
+    sheet = heatmap_sheet(stored["report"], service.store.get(heatmap))
+    assert list(sheet["cell"]) == [32, 32]
+
+
+def test_a_report_that_was_stored_compressed_still_opens():
+    assert StoredReport().process_result_value("eLsHSFvdq0ZLz6heR6gDACTaDk4=", None) == {
+        "passed": True,
+        "warnings": [],
+        "parts": {},
+    }
