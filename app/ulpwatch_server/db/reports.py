@@ -43,7 +43,7 @@ class StoredReport(sa.TypeDecorator[Json]):
     cache_ok = True
 
     def process_bind_param(self, value: Json | None, dialect: sa.Dialect) -> Json | str | None:
-        if value is None or not value["passed"] or value["warnings"]:
+        if value is None or not value.get("passed") or value.get("warnings"):
             return value
         if len(text := json.dumps(value, separators=(",", ":")).encode()) > _MOST_PACKED_BYTES:
             return value

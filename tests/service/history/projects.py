@@ -18,7 +18,7 @@ _numbers = itertools.count()
 def judged(status, error, **digests):
     columns = {"status": status, "max_abs": error, "rmse": error, "element_count": 4096}
     digests = {"inputs": "seeded", "output": f"{status} {error}", **digests}
-    report = {"stats": {"max_abs": error}}
+    report = {"passed": status == "passed", "stats": {"max_abs": error}}
     return {**columns, "report": report, **{f"{name}_digest": value for name, value in digests.items()}}
 
 
