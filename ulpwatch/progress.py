@@ -18,7 +18,7 @@ class Progress:
     """Sends each new step to `listener`. Without a listener it does nothing."""
 
     def __init__(self) -> None:
-        self.listener: Callable[[Step], None] | None = None
+        self.listener: Callable[[Step], object] | None = None
         self._step = Step()
 
     def begin(self, activity: str, limit_s: float | None = None, timed: bool = True) -> None:

@@ -5,6 +5,7 @@ Only a kill can stop a long NumPy call. The child is trusted code, and starts th
 
 import contextlib
 import fcntl
+import json
 import os
 import pickle
 import signal
@@ -157,10 +158,13 @@ class _Child:
         cleanup.callback(delete_folder, scratch)
         self.messages, sink = Pipe(duplex=False)
         source, self._requests = Pipe(duplex=False)
-        cleanup.callback(self.messages.close)
-        cleanup.callback(self._requests.close)
-        with source, sink:
-            child_ends = source.fileno(), sink.fileno()
+        # Steps have a pipe that nothing waits on. Waking for each of them costs much of a small case's time.
+        self._steps, step_sink = Pipe(duplex=False)
+        os.set_blocking(self._steps.fileno(), False)
+        for connection in (self.messages, self._requests, self._steps):
+            cleanup.callback(connection.close)
+        with source, sink, step_sink:
+            child_ends = source.fileno(), sink.fileno(), step_sink.fileno()
             tethered = TetheredProcess(
                 "ulpwatch.execution.case_process",
                 [str(descriptor) for descriptor in child_ends],
@@ -175,6 +179,14 @@ class _Child:
         """Streams the pickle, since `Connection.send` would copy tensors. `_Monitor` sees a dead child."""
         with contextlib.suppress(BrokenPipeError), open(self._requests.fileno(), "wb", closefd=False) as pipe:
             pickle.dump(request, pipe, protocol=5)
+
+    def new_steps(self) -> list[Step]:
+        """Each is one short write, so none arrives in part."""
+        lines = b""
+        with contextlib.suppress(BlockingIOError):
+            while piece := os.read(self._steps.fileno(), 2**16):
+                lines += piece
+        return [Step(*json.loads(line)) for line in lines.splitlines()]
 
 
 class _Monitor:
@@ -198,6 +210,7 @@ class _Monitor:
             ready = self._child.messages.poll(_POLL_S)
             before, looked = looked, time.monotonic()
             self._spent_s += min(looked - before, MAX_POLL_GAP_S) * self._step.timed
+            self._follow_steps()
             if ready:
                 match self._receive():
                     case "result", result:
@@ -212,10 +225,6 @@ class _Monitor:
                         self._out_of_memory(detail)
                     case "memory", detail:
                         self._out_of_memory(detail)
-                    case "step", step:
-                        self._step = step
-                        if step.limit_s is not None:
-                            self._limit_s, self._spent_s = step.limit_s, 0.0
             if self._spent_s > self._limit_s:
                 message = f"the case was still {self._step.activity} after {self._limit_s:g} s (timeout_s)"
                 raise CaseKilledError(NoVerdictError("timeout", message), self._saved, retry=False)
@@ -223,6 +232,12 @@ class _Monitor:
                 measured = looked
                 self._check_memory()
         raise StoppedError
+
+    def _follow_steps(self) -> None:
+        for step in self._child.new_steps():
+            self._step = step
+            if step.limit_s is not None:
+                self._limit_s, self._spent_s = step.limit_s, 0.0
 
     def _receive(self) -> tuple[str, Any]:
         try:
@@ -277,11 +292,11 @@ class _Monitor:
         raise CaseKilledError(NoVerdictError("infrastructure", message), self._saved, retry=False)
 
 
-def _serve(request_fd: int, message_fd: int) -> None:
+def _serve(request_fd: int, message_fd: int, step_fd: int) -> None:
     """The child's main loop."""
     host_memory.be_first_oom_victim()
     messages = Connection(message_fd, readable=False)
-    progress.listener = lambda step: messages.send(("step", step))
+    progress.listener = lambda step: os.write(step_fd, json.dumps(step).encode() + b"\n")
     with open(request_fd, "rb") as requests:
         try:
             with loading_for_good():
@@ -301,4 +316,4 @@ def _serve(request_fd: int, message_fd: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]), int(sys.argv[2]))
+    _serve(*map(int, sys.argv[1:]))

@@ -44,7 +44,7 @@ LOGGED_COLUMNS = (
     Result.kernel_seconds,
 )
 
-# Built once: building this for each case took longer than running it.
+# Built once: building these for each case took longer than running them.
 _FIRST_QUEUED = (
     select(Result.id)
     .where(Result.id.in_(bindparam("among", expanding=True)), Result.status == "queued")
@@ -57,6 +57,15 @@ _CLAIM = (
     .where(Result.id == _FIRST_QUEUED.scalar_subquery(), Result.status == "queued")
     .values(status="running", attempt=Result.attempt + 1)
     .returning(Result.id, Result.attempt)
+)
+_FINISH = (
+    update(Result)
+    .where(
+        Result.id == bindparam("held_id"),
+        Result.attempt == bindparam("held_attempt"),
+        Result.status == "running",
+    )
+    .returning(*LOGGED_COLUMNS)
 )
 _SET_IDLE_TIMEOUT = select(func.set_config("idle_in_transaction_session_timeout", bindparam("limit"), True))
 
@@ -109,9 +118,11 @@ def renew(service: Service, lease: Lease) -> bool:
 
 def finish(session: Session, lease: Lease, record: Record) -> bool:
     """Stores a case's result. Returns False, having written nothing, if the lease was lost."""
-    final = update(Result).where(lease.held).returning(*LOGGED_COLUMNS)
+    held = {"held_id": lease.result_id, "held_attempt": lease.attempt}
     ended = (
-        session.connection().execute(final, {**record.columns, "due_at": None, "finished_at": now()}).all()
+        session.connection()
+        .execute(_FINISH, {**record.columns, **held, "due_at": None, "finished_at": now()})
+        .all()
     )
     if not ended:
         return False

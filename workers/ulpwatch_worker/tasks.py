@@ -29,6 +29,9 @@ from ulpwatch_worker.verifier import VerifierProcess
 
 logger = logging.getLogger(__name__)
 
+# A longer list slows every claim. If other slots took all of these, the scheduler is asked again.
+_CLAIM_AMONG = 16
+
 
 class _Postponed:
     """An attempt met an outage. The case is queued again, and keeps all its attempts."""
@@ -76,7 +79,7 @@ class Slot:
                 ending = self._attempt(run_id, lease)
                 continues = isinstance(ending, Record) and time.monotonic() < deadline
                 remaining = [each for each in result_ids if each > lease.result_id] if continues else []
-                lease = retry_during_outage(partial(self._end, lease, ending, remaining))
+                lease = retry_during_outage(partial(self._end, lease, ending, remaining[:_CLAIM_AMONG]))
         return True
 
     def _end(self, lease: Lease, ending: _Ending, remaining: Sequence[int]) -> Lease | None:
