@@ -211,14 +211,21 @@ class NoisyRun(Run):
     def _function(self, step: Step, arguments: list[Any], result: Array) -> Array:
         if is_integer(result.dtype):
             return result
-        x = np.asarray(arguments[0]) if arguments else result
-        noise = function_noise(step.name, x, result, self._arithmetic, fused=True) + self._u * np.abs(result)
-        if step.name in ("exp", "sigmoid"):
-            # Fused kernels fold a factor into the argument, and vectorised ones flush a subnormal result.
-            slope = np.abs(result if step.name == "exp" else result * (1 - result))
-            lost = np.minimum(np.abs(result), self._arithmetic.accumulator.smallest_normal)
-            noise = noise + self._u * np.abs(x) * slope + 2 * lost
-        return self._with_budget(result, *_deviations(Budget(arithmetic=noise)))
+        changed = self._budget_draw()
+
+        def noisy(y: Array, x: Array) -> Array:
+            noise = function_noise(step.name, x, y, self._arithmetic, fused=True) + self._u * np.abs(y)
+            if step.name in ("exp", "sigmoid"):
+                # Fused kernels fold a factor into the argument, and vectorised ones flush a subnormal result.
+                slope = np.abs(y if step.name == "exp" else y * (1 - y))
+                lost = np.minimum(np.abs(y), self._arithmetic.accumulator.smallest_normal)
+                noise = noise + self._u * np.abs(x) * slope + 2 * lost
+            return changed(y, *_deviations(Budget(arithmetic=noise)))
+
+        argument = np.asarray(arguments[0]) if arguments else result
+        return (
+            _piecewise(noisy, result, argument) if argument.shape == result.shape else noisy(result, argument)
+        )
 
     def _summed(self, step: Step, arguments: list[Any], result: Array, visit: Visit) -> Array:
         known = self._baseline.sums.get(visit)
@@ -307,13 +314,17 @@ class NoisyRun(Run):
         return self._with_budget(result, *_deviations(Budget(arithmetic=noise)))
 
     def _with_budget(self, values: Array, independent: ErrorSize, shared: ErrorSize) -> Array:
+        return _piecewise(self._budget_draw(), values, independent, shared)
+
+    def _budget_draw(self) -> Callable[[Array, Array, Array], Array]:
+        """One sample of an error, as a function of the values and of their `_deviations`."""
         # What elements share may be an offset, or a factor.
         offset, factor, seed = self._shared(), self._shared(), self._random.getrandbits(64)
 
         def changed(x: Array, own: Array, common: Array) -> Array:
             return np.asarray(_with_noise(x, own, seed) + _finite((offset + factor * np.sign(x)) * common))
 
-        return _piecewise(changed, values, independent, shared)
+        return changed
 
     def _shared(self) -> float:
         """One draw for a whole tensor, with a standard deviation of 1."""
