@@ -66,6 +66,13 @@ def _ramp(stops: list[tuple[int, int, int]], position: Array) -> Array:
     return np.stack([np.interp(position, places, channel) for channel in zip(*stops, strict=True)], axis=-1)
 
 
+def at_reported_shape(cells: Array, report: Json) -> Array:
+    """Spreads the merged cells that a server keeps of a pass, so that its picture keeps its proportions."""
+    for axis, count in enumerate(report["heatmap"]["shape"]):
+        cells = cells.take(np.arange(count) // cell_extent(count, cells.shape[axis]), axis)
+    return cells
+
+
 def render_png(cells: Array, report: Json, size: int) -> bytes:
     """A picture of at most `size` pixels a side. Cells are merged by their maximum, never by resampling."""
     rows, columns = (cell_extent(length, size // _MIN_CELL_PIXELS) for length in cells.shape)

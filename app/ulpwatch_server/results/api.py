@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 
 from ulpwatch.cases.repro import case_of
 from ulpwatch.errors import ErrorKind
-from ulpwatch.html.heatmap import render_png
+from ulpwatch.html.heatmap import at_reported_shape, render_png
 from ulpwatch.jsonable import Json
 from ulpwatch_server.db.lookups import NotFoundError, get_result, get_run
 from ulpwatch_server.db.tables import Result, Status
@@ -152,7 +152,8 @@ def read_heatmap(
         raise NotFoundError("The heatmap was dropped to keep storage within its budget.")
     if view.columns.heatmap_id is None or view.report is None:
         raise NotFoundError("This result has no heatmap: no element was compared, or none was sent.")
-    picture = render_png(service.store.get(view.columns.heatmap_id), view.report, size)
+    cells = at_reported_shape(service.store.get(view.columns.heatmap_id), view.report)
+    picture = render_png(cells, view.report, size)
     return Response(picture, media_type="image/png", headers={"Cache-Control": "private, max-age=3600"})
 
 

@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 from ulpwatch.errors import InputError, unknown
 from ulpwatch.html.charts import scatter_of
 from ulpwatch.html.explorer.planes import Plane
-from ulpwatch.html.heatmap import ColourScale, render_png
+from ulpwatch.html.heatmap import ColourScale, at_reported_shape, render_png
 from ulpwatch.html.model_view import ModelView, is_model
 from ulpwatch.html.report_page import ReportContext
 from ulpwatch_server.auth.callers import TokenName
@@ -134,9 +134,10 @@ def heatmap_beside(
 ) -> Response:
     """Draws another result's heatmap in the colours of this one's."""
     own, other = (view_of(session, get_result(session, key), part) for key in (result_id, other_id))
-    if own.report is None or other.heatmap_id is None:
+    if own.report is None or other.report is None or other.heatmap_id is None:
         raise NotFoundError("This result has no heatmap, or it was dropped.")
-    picture = render_png(service.store.get(other.heatmap_id), own.report, _PICTURE_SIZE)
+    cells = at_reported_shape(service.store.get(other.heatmap_id), other.report)
+    picture = render_png(cells, own.report, _PICTURE_SIZE)
     return Response(picture, media_type="image/png", headers={"Cache-Control": "private, max-age=3600"})
 
 

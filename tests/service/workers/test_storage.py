@@ -1,8 +1,11 @@
 """What a result costs in files and commits."""
 
+import io
+
 import numpy as np
 import pytest
 import sqlalchemy as sa
+from PIL import Image
 
 from tests.kernels import add_case, run_one
 from tests.service.storage.lab import Lab
@@ -66,7 +69,7 @@ def test_a_small_pass_takes_one_commit_and_no_file(service):
 
 
 def test_a_large_pass_has_its_whole_report_and_a_small_row(service):
-    case = add_case(dims={"M": 512, "N": 500})
+    case = add_case(dims={"M": 512, "N": 130})
     lab = Lab(service)
     stored = lab.verify(case)
     assert stored["report"] == run_one(case)["report"]
@@ -75,7 +78,8 @@ def test_a_large_pass_has_its_whole_report_and_a_small_row(service):
         report, heatmap = session.execute(sa.text("SELECT report, heatmap_id FROM results")).one()
     assert len(report) + len(heatmap) < 1200
     sheet = heatmap_sheet(stored["report"], service.store.get(heatmap))
-    assert list(sheet["cell"]) == [32, 32]
+    assert list(sheet["cell"]) == [32, 16]
+    assert Image.open(io.BytesIO(lab.get("/results/1/heatmap.png?size=1024").content)).size == (520, 1024)
 
 
 def test_a_report_that_was_stored_compressed_still_opens():
