@@ -24,6 +24,8 @@ _LINK_TAGS = {
 }
 # An inline script cannot have `defer`, but a module waits for the document in the same way.
 _INLINE_TAGS = {"css": Markup("<style>{}</style>"), "js": Markup('<script type="module">{}</script>')}
+_BELOW_A_MILLION = re.compile(r"-?([\d.]+e\+0[1-5]|\d{4,6})")
+_EXPONENT = re.compile(r"e\+?(-?)0*(?=\d)")
 
 
 class Viewer(NamedTuple):
@@ -68,13 +70,24 @@ def _assets(context: jinja2.runtime.Context, *names: str) -> Markup:
 
 def _readable(figure: str) -> str:
     """Writes 2.1e+05 as 210,000 and 1.2e-06 as 1.2e-6, as the charts do."""
-    if re.fullmatch(r"-?([\d.]+e\+0[1-5]|\d{4,6})", figure):
+    if _BELOW_A_MILLION.fullmatch(figure):
         return f"{float(figure):,.0f}"
-    return re.sub(r"e\+?(-?)0*(?=\d)", r"e\1", figure).replace("Infinity", "∞")
+    return _EXPONENT.sub(lambda found: f"e{found[1]}", figure).replace("Infinity", "∞")
 
 
 def _figure(value: Any, digits: int = 3) -> str:
     return _readable(summary.figure(value, digits))
+
+
+def _number(value: float | None, metric: str = "") -> str:
+    """One of a result's stored figures. Rounding never brings a share of the tolerance to 1, its limit."""
+    if value is None:
+        return "\N{EN DASH}"
+    if metric == "max_ulp" and value < 1e6 and value == int(value):
+        return _figure(int(value))
+    if metric == "tolerance_used" and 0.99 < value < 1.01:
+        return _figures_apart([value, 1.0])[0]
+    return _figure(value)
 
 
 def _value_and_limit(check: Json) -> list[str]:
@@ -105,6 +118,7 @@ _templates.globals.update(
 )
 _templates.filters.update(
     figure=_figure,
+    number=_number,
     element_figures=summary.element_figures,
     figures_apart=_figures_apart,
     value_and_limit=_value_and_limit,

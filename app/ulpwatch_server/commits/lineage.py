@@ -8,20 +8,23 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Self
+from functools import cache
+from typing import Any, Self
 
 from sqlalchemy import ColumnElement, Select, and_, false, func, select, true
 from sqlalchemy.orm import Session, aliased
 
 from ulpwatch_server.commits.order import ancestors
-from ulpwatch_server.db.engine import MAX_ID, in_ids
-from ulpwatch_server.db.tables import OUTDATED, Commit, CommitParent, Project, Result, Run, Series
+from ulpwatch_server.db.engine import MAX_ID, in_ids, int_parameter
+from ulpwatch_server.db.tables import OUTDATED, Commit, CommitParent, Project, Result, Run
 
-# Made once, because aliases are slow to make.
-_ALIASES = aliased(Commit), aliased(CommitParent)
 # A series with this many results fills a page of history long before the commits run out.
 _SHORT_SERIES = 200
 _ANY_RUN = true()
+_NAMED_BOUNDS: dict[str, Any] = {
+    "side": "side",
+    **{name: int_parameter(name) for name in ("project", "bottom", "top", "trunk_top")},
+}
 # A condition on runs. A rerun says nothing of where its branch is now.
 MOVES_ITS_BRANCH = and_(Run.rerun_of.is_(None), ~Run.abandoned)
 
@@ -99,6 +102,19 @@ class Lineage:
     runs: ColumnElement[bool] = _ANY_RUN
     # The position of a commit of the trunk, newer than `fork`, that its tip has merged.
     merged: int | None = None
+    is_pattern: bool = False
+
+    @property
+    def pattern(self) -> "Lineage":
+        """Stands for every lineage with the same SQL. Run its statements with this one's `parameters`."""
+        side, fork = frozenset([0] if self.side else []), None if self.fork is None else 0
+        return Lineage(0, side, fork, runs=self.runs, is_pattern=True)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        trunk_top = min(self.top, self.fork or 0)
+        bounds = {"bottom": self.bottom, "top": self.top, "trunk_top": trunk_top}
+        return {"project": self.project_id, "side": sorted(self.side), **bounds}
 
     def before(self, position: int) -> Self:
         return replace(self, top=min(self.top, position - 1), merged=None)
@@ -122,11 +138,12 @@ class Lineage:
 
     def _members(self) -> tuple[ColumnElement[bool], ...]:
         trunk = false() if self.fork is None else and_(Commit.on_trunk)
+        given = _NAMED_BOUNDS if self.is_pattern else self.parameters
         # Where one upper bound will do there is no other, since SQLite seeks by only one of two.
-        member, top = trunk, min(self.top, self.fork or 0)
+        member, top = trunk, given["trunk_top"]
         if self.side:
-            member, top = in_ids(Commit.id, self.side) | (trunk & (Commit.position <= top)), self.top
-        return Commit.project_id == self.project_id, Commit.position.between(self.bottom, top), member
+            member, top = in_ids(Commit.id, given["side"]) | (trunk & (Commit.position <= top)), given["top"]
+        return Commit.project_id == given["project"], Commit.position.between(given["bottom"], top), member
 
     def newest(self, session: Session, *conditions: ColumnElement[bool]) -> Commit | None:
         return session.scalar(self.commits(*conditions).limit(1))
@@ -176,22 +193,17 @@ def has_result(
     return runs.correlate_except(Run).limit(1).scalar_subquery().is_not(None)
 
 
-def ran_in(run_ids: Collection[int]) -> ColumnElement[bool]:
-    """A condition on results: of the outer query's series, and in these runs.
-
-    It takes one seek per series.
-    """
-    # The `+ 0` keeps a query planner from seeking once for each run.
-    among_them = Result.run_id >= min(run_ids, default=MAX_ID), in_ids(Result.run_id + 0, run_ids)
-    return and_(Result.series_id == Series.id, *among_them)
+@cache
+def _span_query() -> Select[int, int, int]:
+    own = select(Result.run_id).where(Result.series_id == int_parameter("series"))
+    runs = own.limit(_SHORT_SERIES).subquery()
+    commits = runs.join(Run, Run.id == runs.c.run_id).outerjoin(Commit, Commit.id == Run.commit_id)
+    return select(func.count(), func.min(Commit.position), func.max(Commit.position)).select_from(commits)
 
 
 def span_of(session: Session, series_id: int) -> tuple[int, int]:
     """Returns the positions between which a series ran, so that a short history need not try every commit."""
-    runs = select(Result.run_id).where(Result.series_id == series_id).limit(_SHORT_SERIES).subquery()
-    commits = runs.join(Run, Run.id == runs.c.run_id).outerjoin(Commit, Commit.id == Run.commit_id)
-    ends = select(func.count(), func.min(Commit.position), func.max(Commit.position)).select_from(commits)
-    count, bottom, top = session.execute(ends).one()
+    count, bottom, top = session.execute(_span_query(), {"series": series_id}).one()
     return (bottom or 0, top or 0) if count < _SHORT_SERIES else (OUTDATED, MAX_ID)
 
 
@@ -219,14 +231,15 @@ def _lineage_to(session: Session, project_id: int, tips: Collection[int]) -> Lin
     return Lineage(project_id, frozenset(side), fork, ordered[0].position, merged=merged)
 
 
-def _read_links(session: Session, commit_ids: Collection[int]) -> dict[int, GraphCommit]:
-    walk = select(Commit.id, Commit.on_trunk).where(in_ids(Commit.id, commit_ids)).cte(recursive=True)
-    parent, edge = _ALIASES
+@cache
+def _links_query() -> Select[*tuple[Any, ...]]:
+    walk = select(Commit.id, Commit.on_trunk).where(in_ids(Commit.id, "tips")).cte(recursive=True)
+    parent, edge = aliased(Commit), aliased(CommitParent)
     step = select(parent.id, parent.on_trunk).where(
         edge.commit_id == walk.c.id, parent.id == edge.parent_id, ~walk.c.on_trunk
     )
     columns = Commit.id, Commit.position, Commit.on_trunk, Commit.landed_run_id, Commit.parents_known
-    query = (
+    return (
         select(CommitParent.parent_id, *columns)
         .select_from(Commit)
         .outerjoin(CommitParent, (CommitParent.commit_id == Commit.id) & ~Commit.on_trunk)
@@ -234,8 +247,12 @@ def _read_links(session: Session, commit_ids: Collection[int]) -> dict[int, Grap
         .where(Commit.id.in_(select(walk.union(step).c.id)))
         .order_by(Commit.position, CommitParent.number)
     )
+
+
+def _read_links(session: Session, commit_ids: Collection[int]) -> dict[int, GraphCommit]:
+    rows = session.execute(_links_query(), {"tips": sorted(commit_ids)})
     links: dict[int, GraphCommit] = {}
-    for parent_id, commit_id, position, on_trunk, landed_run_id, parents_known in session.execute(query):
+    for parent_id, commit_id, position, on_trunk, landed_run_id, parents_known in rows:
         new = GraphCommit(
             commit_id, position, on_trunk, landed_run_id, parents_known, fork=position * on_trunk
         )

@@ -133,9 +133,19 @@ def insert_missing(session: Session, model: type[DeclarativeBase], rows: Sequenc
         session.execute(insert(model).on_conflict_do_nothing(), rows)
 
 
-def in_ids(column: sa.SQLColumnExpression[Any], ids: Iterable[int]) -> sa.ColumnElement[bool]:
-    """`column IN (ids)`, with the numbers inline, since databases limit a statement's parameters."""
+def in_ids(column: sa.SQLColumnExpression[Any], ids: Iterable[int] | str) -> sa.ColumnElement[bool]:
+    """`column IN (ids)`, with the numbers inline, since databases limit a statement's parameters.
+
+    A string names the parameter that gives the ids as a list, when the statement is run.
+    """
+    if isinstance(ids, str):
+        return column.in_(sa.bindparam(ids, type_=sa.BigInteger, expanding=True, literal_execute=True))
     return column.in_(sa.bindparam(None, sorted(ids), expanding=True, literal_execute=True))
+
+
+def int_parameter(name: str) -> sa.BindParameter[int]:
+    """A parameter of a statement that is built once. Building one takes longer than running most."""
+    return sa.bindparam(name, type_=sa.BigInteger)
 
 
 def _timeouts(url: sa.URL) -> dict[str, str]:

@@ -6,9 +6,10 @@ is fixed or gets far worse.
 
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, SQLColumnExpression, and_, case, func, select
+from sqlalchemy import ColumnElement, Select, SQLColumnExpression, and_, case, func, select
 from sqlalchemy.orm import Session, aliased
 
 from ulpwatch.errors import InputError
@@ -17,7 +18,14 @@ from ulpwatch_server.commits.lineage import Ancestry, has_result
 from ulpwatch_server.db.engine import MAX_ID, in_ids, now
 from ulpwatch_server.db.lookups import NotFoundError, get_run
 from ulpwatch_server.db.tables import Acknowledgement, Commit, Project, Result, Run
-from ulpwatch_server.history.samples import Sample, ever_passed, passes, read_samples
+from ulpwatch_server.history.samples import (
+    Sample,
+    ever_passed,
+    fetch_samples,
+    passes,
+    read_samples,
+    select_samples,
+)
 from ulpwatch_server.history.transitions import worsened
 from ulpwatch_server.web.dependencies import Paging
 
@@ -25,8 +33,17 @@ from ulpwatch_server.web.dependencies import Paging
 _SAME_LEVEL = 1.5
 # A position after that of any commit.
 _NEWEST = MAX_ID - 1
-# The marked result, its run and its commit. Made once, because aliases are slow to make.
-_MARKED = aliased(Result), aliased(Run), aliased(Commit)
+# The marked result, its run and its commit.
+_MARKED, _MARKED_RUN, _MARKED_COMMIT = aliased(Result), aliased(Run), aliased(Commit)
+_SAME_SERIES = Result.series_id == Acknowledgement.series_id
+_IN_FORCE = (
+    select(Acknowledgement)
+    .where(in_ids(Acknowledgement.series_id, "series"), Acknowledgement.withdrawn_at.is_(None))
+    .where(~Acknowledgement.posted_with_result | in_ids(Acknowledgement.result_id, "results"))
+    .order_by(Acknowledgement.id.desc())
+)
+_SAMPLES = select_samples(in_ids(Result.id, "ids"))
+_RUNS = select(Run).where(in_ids(Run.id, "ids"))
 
 
 def acknowledge(session: Session, result_id: int, kind: str, **record: str | None) -> Acknowledgement:
@@ -140,14 +157,10 @@ def acknowledgements_for(
 
     The series in `past_the_fix` may have the default branch's fix, whatever their merge base is.
     """
-    of_series = in_ids(Acknowledgement.series_id, {sample.series_id for sample in samples})
-    may_cover = ~Acknowledgement.posted_with_result | in_ids(
-        Acknowledgement.result_id, {x.id for x in samples}
-    )
-    query = select(Acknowledgement).where(of_series, may_cover, Acknowledgement.withdrawn_at.is_(None))
-    if not (records := session.scalars(query.order_by(Acknowledgement.id.desc())).all()):
+    given = {"series": sorted({x.series_id for x in samples}), "results": sorted(x.id for x in samples)}
+    if not (records := session.scalars(_IN_FORCE, given).all()):
         return {}
-    marked = {x.id: x for x in read_samples(session, in_ids(Result.id, (each.result_id for each in records)))}
+    marked = {x.id: x for x in fetch_samples(session, _SAMPLES, ids=[each.result_id for each in records])}
     marked_series = {record.series_id for record in records}
     samples = [sample for sample in samples if sample.series_id in marked_series]
     places = _run_positions(session, {sample.run_id for sample in (*samples, *marked.values())})
@@ -166,7 +179,7 @@ def acknowledgements_for(
 
 
 def _run_positions(session: Session, run_ids: Iterable[int]) -> dict[int, _RunPosition]:
-    runs = session.scalars(select(Run).where(in_ids(Run.id, run_ids))).all()
+    runs = session.scalars(_RUNS, {"ids": sorted(run_ids)}).all()
     tips = {
         run.id: [commit_id for commit_id in (run.commit_id, run.builds_on_id) if commit_id]
         for run in runs
@@ -184,49 +197,60 @@ def _run_positions(session: Session, run_ids: Iterable[int]) -> dict[int, _RunPo
 
 def _trunk_ranges(session: Session, known: Mapping[int, _RunPosition]) -> dict[int, _TrunkRange]:
     """Returns each known failure's range. One from a branch reaches the trunk where that next fails alike."""
-    marked, marked_run, own = _MARKED
-    same_series = Result.series_id == Acknowledgement.series_id
+    on_trunk = sorted(key for key, place in known.items() if place.on_trunk)
+    rows = session.execute(_passes_around_query(), {"ids": on_trunk}) if on_trunk else ()
+    ranges = {key: _TrunkRange((good or 0) + 1, fixed_at or MAX_ID, MAX_ID) for key, good, fixed_at in rows}
+    on_branch = sorted(known.keys() - on_trunk)
+    return ranges | (_ranges_from_branches(session, on_branch) if on_branch else {})
 
+
+@cache
+def _passes_around_query() -> Select[*tuple[Any, ...]]:
+    """Selects the positions of the nearest passes before and after each mark on the trunk."""
+    position, own = Commit.position, _MARKED_COMMIT.position
+    return _of_marks(_first_pass(position.desc(), position < own), _first_pass(position, position > own))
+
+
+def _ranges_from_branches(session: Session, ids: Sequence[int]) -> dict[int, _TrunkRange]:
     def each(value: SQLColumnExpression[Any], ids: Collection[int]) -> dict[int, int]:
-        query = select(Acknowledgement.id, value).join(marked, marked.id == Acknowledgement.result_id)
-        query = query.join(marked_run, marked_run.id == marked.run_id)
-        query = query.outerjoin(own, own.id == marked_run.commit_id).where(in_ids(Acknowledgement.id, ids))
-        return {key: found for key, found in session.execute(query) if found} if ids else {}
+        rows = session.execute(_of_marks(value), {"ids": sorted(ids)}) if ids else ()
+        return {key: found for key, found in rows if found}
 
     def given(values: Mapping[int, int], default: int) -> ColumnElement[int]:
         return case({0: default, **values}, value=Acknowledgement.id, else_=default)
 
-    def first(order: SQLColumnExpression[Any], *conditions: ColumnElement[bool]) -> ColumnElement[int]:
-        trunk = select(Commit.position).where(
-            Commit.project_id == Acknowledgement.project_id, Commit.on_trunk
-        )
-        return trunk.where(*conditions).correlate_except(Commit).order_by(order).limit(1).scalar_subquery()
-
-    def first_pass(order: SQLColumnExpression[Any], condition: ColumnElement[bool]) -> ColumnElement[int]:
-        return case((ever_passed(same_series), first(order, condition, passes(same_series))))
-
-    on_trunk = {key: place.fork for key, place in known.items() if place.on_trunk}
-    on_branch = known.keys() - on_trunk.keys()
-    last_good = each(first_pass(Commit.position.desc(), Commit.position < own.position), on_trunk)
-    last_good |= each(first_pass(Commit.position.desc(), Commit.landed_run_id <= marked.run_id), on_branch)
+    last_good = each(_first_pass(Commit.position.desc(), Commit.landed_run_id <= _MARKED.run_id), ids)
     branch_fix = (
         select(func.min(Result.id))
         .join(Result.run)
         .join(Run.commit)
-        .where(same_series, Result.run_id > marked.run_id, Result.status == "passed")
-        .where(Run.branch == marked_run.branch, Commit.position > own.position)
+        .where(_SAME_SERIES, Result.run_id > _MARKED.run_id, Result.status == "passed")
+        .where(Run.branch == _MARKED_RUN.branch, Commit.position > _MARKED_COMMIT.position)
         .correlate_except(Result, Run, Commit)
     )
-    branch_fixes = each(branch_fix.scalar_subquery(), on_branch)
-    errors = func.coalesce(Result.max_abs, 0), func.coalesce(marked.max_abs, 0)
+    branch_fixes = each(branch_fix.scalar_subquery(), ids)
+    errors = func.coalesce(Result.max_abs, 0), func.coalesce(_MARKED.max_abs, 0)
     same_failure = and_(
-        Result.status == marked.status, *(a / _SAME_LEVEL <= b for a, b in (errors, errors[::-1]))
+        Result.status == _MARKED.status, *(a / _SAME_LEVEL <= b for a, b in (errors, errors[::-1]))
     )
-    fails = has_result(same_series, same_failure, Result.id < given(branch_fixes, MAX_ID))
-    arrived = each(first(Commit.position, Commit.position > given(last_good, 0), fails), on_branch)
-    failing_at = on_trunk | arrived
-    fixed_at = each(first_pass(Commit.position, Commit.position > given(failing_at, 0)), failing_at)
-    starts = {key: last_good.get(key, 0) + 1 for key in on_trunk} | arrived
-    return {
-        key: _TrunkRange(*(x.get(key, MAX_ID) for x in (starts, fixed_at, branch_fixes))) for key in known
-    }
+    fails = has_result(_SAME_SERIES, same_failure, Result.id < given(branch_fixes, MAX_ID))
+    arrived = each(_first(Commit.position, Commit.position > given(last_good, 0), fails), ids)
+    fixed_at = each(_first_pass(Commit.position, Commit.position > given(arrived, 0)), arrived)
+    return {key: _TrunkRange(*(x.get(key, MAX_ID) for x in (arrived, fixed_at, branch_fixes))) for key in ids}
+
+
+def _of_marks(*values: SQLColumnExpression[Any]) -> Select[*tuple[Any, ...]]:
+    """Selects these values for each of the acknowledgements `ids`."""
+    query = select(Acknowledgement.id, *values).join(_MARKED, _MARKED.id == Acknowledgement.result_id)
+    query = query.join(_MARKED_RUN, _MARKED_RUN.id == _MARKED.run_id)
+    query = query.outerjoin(_MARKED_COMMIT, _MARKED_COMMIT.id == _MARKED_RUN.commit_id)
+    return query.where(in_ids(Acknowledgement.id, "ids"))
+
+
+def _first(order: SQLColumnExpression[Any], *conditions: ColumnElement[bool]) -> ColumnElement[int]:
+    trunk = select(Commit.position).where(Commit.project_id == Acknowledgement.project_id, Commit.on_trunk)
+    return trunk.where(*conditions).correlate_except(Commit).order_by(order).limit(1).scalar_subquery()
+
+
+def _first_pass(order: SQLColumnExpression[Any], condition: ColumnElement[bool]) -> ColumnElement[int]:
+    return case((ever_passed(_SAME_SERIES), _first(order, condition, passes(_SAME_SERIES))))

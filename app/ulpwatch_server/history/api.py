@@ -19,7 +19,7 @@ from ulpwatch_server.history.acknowledgements import acknowledge, list_acknowled
 from ulpwatch_server.history.changes import Changes, changes_of, changes_of_result
 from ulpwatch_server.history.drift import Drift
 from ulpwatch_server.history.parts import latest_part
-from ulpwatch_server.history.timeline import Blame, Step, Timeline, drifted_at, timeline_of
+from ulpwatch_server.history.timeline import Blame, Step, Timeline, details_of, drifted_at, timeline_of
 from ulpwatch_server.history.transitions import Change
 from ulpwatch_server.web.dependencies import (
     BaseUrl,
@@ -184,14 +184,14 @@ class StepOut(BaseModel):
     acknowledgement: AcknowledgementOut | None
 
     @classmethod
-    def of(cls, step: Step, part: str | None, base_url: str) -> Self:
+    def of(cls, step: Step, branch: str | None, stats: Json | None, part: str | None, base_url: str) -> Self:
         sample, record = step.sample, step.acknowledgement
         return cls(
             commit=step.commit.sha,
             committed_at=step.commit.committed_at,
-            branch=step.branch,
+            branch=branch,
             status=sample.status,
-            stats=step.stats,
+            stats=stats,
             tolerance_used=sample.tolerance_used,
             result_id=sample.id,
             run_id=sample.run_id,
@@ -222,11 +222,12 @@ class HistoryOut(Page[StepOut]):
     last_break: BreakOut | None = Field(description="For a case that has passed since, where it last failed.")
 
     @classmethod
-    def of(cls, timeline: Timeline, base_url: str) -> Self:
+    def of(cls, session: Session, timeline: Timeline, base_url: str) -> Self:
+        details = details_of(session, timeline)
         is_fixed = timeline.blame.fixed_at is not None
         present = Blame() if is_fixed else timeline.blame
         return cls(
-            items=[StepOut.of(step, timeline.part, base_url) for step in timeline.steps],
+            items=[StepOut.of(x, *details[x.sample.id], timeline.part, base_url) for x in timeline.steps],
             next=timeline.next,
             case=timeline.series.name,
             part=timeline.part,
@@ -263,7 +264,7 @@ def read_history(
     series = get_series(session, found, case, device)
     if part:
         latest_part(session, [series], part)
-    return HistoryOut.of(timeline_of(session, found, series, branch, paging, part or None), base_url)
+    return HistoryOut.of(session, timeline_of(session, found, series, branch, paging, part or None), base_url)
 
 
 @writes.post("/results/{result_id:id}/acknowledgements", status_code=HTTPStatus.CREATED)

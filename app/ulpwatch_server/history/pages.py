@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 
 from ulpwatch.client.history_csv import history_csv
 from ulpwatch.errors import look_up, within
-from ulpwatch_server.db.engine import MAX_ID
+from ulpwatch_server.db.engine import MAX_ID, int_parameter
 from ulpwatch_server.db.lookups import get_project, get_series, word_pattern
 from ulpwatch_server.db.tables import Project, Result, Run, Series
 from ulpwatch_server.history.api import HistoryOut
@@ -31,6 +31,13 @@ _BRANCHES_OFFERED = 50
 _CASES_PER_PAGE = 100
 _MAX_SEARCH_WORDS = 10
 _SPELLINGS_TRIED = 5000
+_NEWEST_JUDGES = (
+    select(Result.judged_by, Run.suite)
+    .join(Result.run)
+    .where(Result.series_id == int_parameter("series"))
+    .order_by(Result.id.desc())
+    .limit(COMMITS_SHOWN)
+)
 
 Cursor = Annotated[int | None, Query(ge=0, le=MAX_ID)]
 Cases = dict[str, list[tuple[str, State | None]]]
@@ -118,7 +125,7 @@ def download_history(
         latest_part(session, series, part)
     paging = Paging(_COMMITS_DOWNLOADED, cursor)
     timelines = timelines_of(session, found, series, branch or None, paging, part or None)
-    histories = [HistoryOut.of(timeline, base_url).model_dump(mode="json") for timeline in timelines]
+    histories = [HistoryOut.of(session, each, base_url).model_dump(mode="json") for each in timelines]
     stem = "-".join(re.findall(r"[A-Za-z0-9_]+", f"history {case} {part} {device}"))[:100]
     headers = {"Content-Disposition": f'attachment; filename="{stem}.{kind}"'}
     if kind == "json":
@@ -159,8 +166,7 @@ def _bisect_commands(
 ) -> dict[str, str | None]:
     """For the `break` and the `drift`. A result that was judged elsewhere, such as pytest's, has no suite."""
     series, blame = timeline.series, timeline.blame
-    newest = select(Result.judged_by, Run.suite).join(Result.run).where(Result.series_id == series.id)
-    recent = session.execute(newest.order_by(Result.id.desc()).limit(COMMITS_SHOWN)).all()
+    recent = session.execute(_NEWEST_JUDGES, {"series": series.id}).all()
     commands = {"break": bisect_command(blame), "drift": None}
     if not (recent and recent[0].judged_by == "worker"):
         return commands

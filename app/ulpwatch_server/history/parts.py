@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import ColumnElement, and_, select
+from sqlalchemy import ColumnElement, and_, bindparam, select
 from sqlalchemy.orm import Session, aliased
 
 from ulpwatch.jsonable import Json, jsonable
 from ulpwatch_server.commits.lineage import has_result
-from ulpwatch_server.db.engine import in_ids
+from ulpwatch_server.db.engine import in_ids, int_parameter
 from ulpwatch_server.db.lookups import NotFoundError
 from ulpwatch_server.db.tables import Part, Result, Series
 from ulpwatch_server.history.drift import LEAST_STEP, Drift
@@ -17,11 +17,13 @@ from ulpwatch_server.history.samples import (
     BROKEN,
     SAMPLE_COLUMNS,
     Sample,
+    at_commits,
     drift_of,
     ever_passed,
+    fetch_samples,
     passes,
-    read_samples,
     same_output,
+    select_samples,
 )
 
 _STATISTICS = (
@@ -33,6 +35,38 @@ _PART_COLUMNS = (
     *(column if column.key == "name" else getattr(Part, column.key, column) for column in SAMPLE_COLUMNS),
     Part.own_error,
 )
+_OF_SERIES = Result.series_id == int_parameter("series")
+_IS_PART = Part.name == bindparam("part")
+_AT_COMMITS = at_commits("commits")
+_SAMPLES_AT_COMMITS = select_samples(_OF_SERIES, _AT_COMMITS)
+_MODELS = (
+    select(Part.result_id).where(in_ids(Part.result_id, "results"), Part.own_error.is_not(None)).distinct()
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Conditions:
+    """The SQL for following a series or a part. It takes `Followed.parameters`."""
+
+    # These two are conditions on results.
+    results: ColumnElement[bool]
+    broken: ColumnElement[bool]
+    # Conditions on commits: it passed there, and no rerun disagrees.
+    passes: tuple[ColumnElement[bool], ...]
+
+
+def _with_part(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
+    part = select(Part.name).where(Part.result_id == Result.id, _IS_PART, *conditions)
+    return and_(_OF_SERIES, part.correlate_except(Part).exists())
+
+
+_PART_FAILED = _with_part(Part.status == "failed")
+_WHOLE_SERIES = Conditions(
+    _OF_SERIES, and_(_OF_SERIES, BROKEN), (ever_passed(_OF_SERIES), passes(_OF_SERIES))
+)
+_ONE_PART = Conditions(
+    _with_part(), _PART_FAILED, (has_result(_with_part(Part.status == "passed")), ~has_result(_PART_FAILED))
+)
 
 
 @dataclass(frozen=True)
@@ -43,32 +77,20 @@ class Followed:
     part: str | None = None
 
     @property
-    def results(self) -> ColumnElement[bool]:
-        """A condition on results, as `broken` is."""
-        return self._with_part() if self.part else Result.series_id == self.series_id
+    def conditions(self) -> Conditions:
+        return _ONE_PART if self.part else _WHOLE_SERIES
 
     @property
-    def broken(self) -> ColumnElement[bool]:
-        return self._with_part(Part.status == "failed") if self.part else and_(self.results, BROKEN)
+    def parameters(self) -> dict[str, object]:
+        return {"series": self.series_id, "part": self.part}
 
-    @property
-    def passes(self) -> tuple[ColumnElement[bool], ...]:
-        """Conditions on commits: it passed there, and no rerun disagrees."""
+    def samples(self, session: Session, commit_ids: Iterable[int]) -> list[Sample]:
+        """Returns its samples at these commits, oldest first."""
+        given = {**self.parameters, "commits": sorted(commit_ids)}
         if self.part:
-            return has_result(self._with_part(Part.status == "passed")), ~has_result(self.broken)
-        return ever_passed(self.results), passes(self.results)
-
-    def samples(self, session: Session, *conditions: ColumnElement[bool]) -> list[Sample]:
-        """Oldest first."""
-        of_series = Result.series_id == self.series_id
-        if self.part:
-            found = _part_samples(session, of_series, Part.name == self.part, *conditions)
+            found = _part_samples(session, _OF_SERIES, _IS_PART, _AT_COMMITS, **given)
             return sorted(sample for _, sample in found)
-        return read_samples(session, of_series, *conditions)
-
-    def _with_part(self, *conditions: ColumnElement[bool]) -> ColumnElement[bool]:
-        part = select(Part.name).where(Part.result_id == Result.id, Part.name == self.part, *conditions)
-        return and_(Result.series_id == self.series_id, part.correlate_except(Part).exists())
+        return fetch_samples(session, _SAMPLES_AT_COMMITS, **given)
 
 
 def latest_part(session: Session, series: Sequence[Series], name: str) -> Part:
@@ -107,17 +129,18 @@ def model_drifts(session: Session, pairs: Iterable[tuple[Sample | None, Sample]]
         for before, after in pairs
         if before and after.status == "passed" and not same_output(before, after)
     }
-    models = select(Part.result_id).where(in_ids(Part.result_id, changed), Part.own_error.is_not(None))
     found = {}
-    for after_id in session.scalars(models.distinct()).all():
+    for after_id in session.scalars(_MODELS, {"results": sorted(changed)}).all():
         if drifts := drifted_layers(session, changed[after_id].id, after_id):
             name = max(drifts, key=lambda name: (drifts[name].factor, name))
             found[after_id] = drifts[name]._replace(statistic=f"own_error of {name}")
     return found
 
 
-def _part_samples(session: Session, *conditions: ColumnElement[bool]) -> list[tuple[str, Sample]]:
+def _part_samples(
+    session: Session, *conditions: ColumnElement[bool], **parameters: object
+) -> list[tuple[str, Sample]]:
     query = select(Part.name, *_PART_COLUMNS).select_from(Result).join(Result.run).join(Part)
-    rows = session.connection().execute(query.where(*conditions))
+    rows = session.connection().execute(query.where(*conditions), parameters)
     # A result's `error_kind` may say that another of its parts gave no verdict.
     return [(name, Sample._make(row)._replace(error_kind=None)) for name, *row in rows]

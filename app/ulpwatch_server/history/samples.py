@@ -13,9 +13,9 @@ History uses these terms, besides those of `commits.lineage`:
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, and_, null, or_, select
+from sqlalchemy import ColumnElement, Select, and_, null, or_, select
 from sqlalchemy.orm import Session
 
 from ulpwatch.execution.result import run_status
@@ -25,7 +25,8 @@ from ulpwatch_server.db.tables import NO_VERDICT, Result, Run
 from ulpwatch_server.history.drift import WINDOW, Drift, Observation, find_drift, is_beyond_chance, may_drift
 
 BROKEN = or_(Result.status == "failed", and_(Result.status == "error", Result.error_kind != "infrastructure"))
-JUDGED = or_(Result.status == "passed", BROKEN)
+PASSED = Result.status == "passed"
+JUDGED = or_(PASSED, BROKEN)
 SETTLED = or_(Result.status.in_(["passed", "unsupported", "unchecked"]), BROKEN)
 # The order in which reruns become the representative, weakest first. A pass hides no failure of the kernel.
 _WEAKEST_FIRST = "cancelled queued running infrastructure unsupported unchecked passed error failed".split()  # noqa: SIM905
@@ -82,7 +83,7 @@ class Sample(NamedTuple):
     @property
     def settled(self) -> bool:
         """Whether it says anything of the kernel."""
-        return self.judged or self.status in ("unsupported", "unchecked")
+        return self.status in ("passed", "unsupported", "unchecked") or self.broken
 
     @property
     def waiting(self) -> bool:
@@ -104,15 +105,25 @@ class Sample(NamedTuple):
 
 
 SAMPLE_COLUMNS = (*(getattr(Result, name) for name in Sample._fields[:-2]), Run.commit_id)
+_SAMPLES = select(*SAMPLE_COLUMNS, null()).select_from(Result).join(Result.run)
+SampleQuery = Select[*tuple[Any, ...]]
+
+
+def select_samples(*conditions: ColumnElement[bool]) -> SampleQuery:
+    return _SAMPLES.where(*conditions)
+
+
+def fetch_samples(session: Session, query: SampleQuery, **parameters: object) -> list[Sample]:
+    """Runs a query of `select_samples`, and returns its results oldest first."""
+    return sorted(map(Sample._make, session.connection().execute(query, parameters).all()))
 
 
 def read_samples(session: Session, *conditions: ColumnElement[bool]) -> list[Sample]:
     """Returns the matching results, oldest first."""
-    query = select(*SAMPLE_COLUMNS, null()).select_from(Result).join(Result.run).where(*conditions)
-    return sorted(map(Sample._make, session.connection().execute(query).all()))
+    return fetch_samples(session, select_samples(*conditions))
 
 
-def at_commits(commit_ids: Iterable[int]) -> ColumnElement[bool]:
+def at_commits(commit_ids: Iterable[int] | str) -> ColumnElement[bool]:
     """A condition on results: its run is of one of these commits."""
     return Result.run_id.in_(select(Run.id).where(in_ids(Run.commit_id, commit_ids)).correlate(None))
 
@@ -204,7 +215,10 @@ def could_drift(previous: Sample, current: Sample) -> bool:
 
 
 def last_pass(earlier: Sequence[Sample]) -> Sample | None:
-    return next((sample for sample in reversed(earlier) if sample.status == "passed"), None)
+    for sample in reversed(earlier):
+        if sample.status == "passed":
+            return sample
+    return None
 
 
 def drift_of(earlier: Sequence[Sample], current: Sample) -> Drift | None:

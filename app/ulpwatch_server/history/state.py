@@ -10,16 +10,16 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Text, and_, case, cast, func, or_, select, union_all
+from sqlalchemy import ColumnElement, Select, Text, and_, cast, func, or_, select, true, union_all
 from sqlalchemy.orm import Session
 
-from ulpwatch_server.commits.lineage import Lineage, branch_lineage, has_result, ran_in
+from ulpwatch_server.commits.lineage import Lineage, branch_lineage, has_result
 from ulpwatch_server.commits.order import guess_default
-from ulpwatch_server.db.engine import in_ids
+from ulpwatch_server.db.engine import in_ids, int_parameter
 from ulpwatch_server.db.tables import COMPARE, Commit, Project, Result, Run, Series
 from ulpwatch_server.history.drift import WINDOW
 from ulpwatch_server.history.samples import (
@@ -37,6 +37,7 @@ REVISIONS_READ = 50
 # The `+ 0` keeps a query planner off the index by series, which would walk the results of every commit.
 SERIES = (Result.series_id + 0).label("series")
 _BRANCHES_OFFERED = 50
+_ANY_RESULT = true()
 
 
 class RunInfo(NamedTuple):
@@ -138,25 +139,21 @@ class State(NamedTuple):
     reruns: list[Sample]
     # The results at the newest commit that has any, finished or not.
     latest: list[Sample]
+    # The result that pages show. A failure stays in view, while a pass gives way to an unfinished result.
+    shown: Sample
+    broken: bool
     # Whether it once had a verdict, and is now unsupported or unchecked.
     lapsed: bool = False
 
     @classmethod
     def of(cls, reruns: list[Sample], latest: list[Sample]) -> "State":
         worst = representative(reruns)
-        return cls(worst, reruns, latest) if worst.settled else cls(None, [], latest)
-
-    @property
-    def broken(self) -> bool:
-        return self.sample is not None and self.sample.broken
-
-    @property
-    def shown(self) -> Sample:
-        """The result that pages show.
-
-        A failure stays in view, while a pass gives way to an unfinished result.
-        """
-        return self.sample if self.sample and self.sample.broken else representative(self.latest)
+        if worst.broken:
+            return cls(worst, reruns, latest, worst, True)
+        shown = worst if latest is reruns else representative(latest)
+        return (
+            cls(worst, reruns, latest, shown, False) if worst.settled else cls(None, [], latest, shown, False)
+        )
 
 
 def recent_branches(session: Session, project: Project) -> list[str | None]:
@@ -239,11 +236,12 @@ def states_of(
     only = [] if series is None else [in_ids(Result.series_id + 0, series)]
     latest = grouped(read_samples(session, recent.runs_between(0, 0), *only), "series_id")
     latest |= _not_yet_reported(session, recent, None if series is None else set(series) - latest.keys())
-    unfinished = [key for key, samples in latest.items() if not representative(samples).settled]
+    states = {key: State.of(samples, samples) for key, samples in latest.items()}
+    unfinished = [key for key, state in states.items() if not state.sample]
     earlier = _samples_at_revisions(
         session, recent, last_runs_before(session, recent, 0, unfinished, SETTLED)
     )
-    states = {key: State.of(earlier.get(key, samples), samples) for key, samples in latest.items()}
+    states |= {key: State.of(samples, latest[key]) for key, samples in earlier.items()}
     unjudged = [key for key, state in states.items() if state.sample and not state.sample.judged]
     judged_before = last_runs_before(session, recent, 0, unjudged, JUDGED)
     lapsed = (key for key in unjudged if key in judged_before or any(x.judged for x in states[key].reruns))
@@ -255,18 +253,38 @@ def last_runs_before(
     recent: RecentRevisions,
     age: int,
     series: Collection[int] | None,
-    *of_result: ColumnElement[bool],
+    of_result: ColumnElement[bool] = _ANY_RESULT,
 ) -> dict[int, int]:
     """For each series with no such result at this age, finds a run of the nearest older revision with one."""
     older = [run_id for run_id, own_age in recent.age_of_run.items() if own_age > age]
     if not older or not (series is None or series):
         return {}
-    present = select(Result.series_id).where(recent.runs_between(age, age), *of_result).correlate(None)
-    rank = case({run_id: number for number, run_id in enumerate(older)}, value=Result.run_id)
-    nearest = select(func.min(rank)).where(ran_in(older), *of_result).scalar_subquery()
-    wanted = Series.project_id == recent.lineage.project_id if series is None else in_ids(Series.id, series)
-    rows = session.execute(select(Series.id, nearest).where(wanted, Series.id.not_in(present)))
-    return {series_id: older[number] for series_id, number in rows if number is not None}
+    given = {
+        "project": recent.lineage.project_id,
+        "series": sorted(series or ()),
+        "present": recent.revisions[age].run_ids,
+        "older": older,
+        "least": min(older),
+    }
+    rows = session.connection().execute(_older_runs_query(series is None, of_result), given).all()
+    ranks = {str(run_id): rank for rank, run_id in enumerate(older)}
+    # Most series ran in the same runs as many others.
+    nearest = {
+        runs: older[min(map(ranks.__getitem__, runs.split(",")))] for runs in {x for _, x in rows if x}
+    }
+    return {series_id: nearest[runs] for series_id, runs in rows if runs}
+
+
+@lru_cache
+def _older_runs_query(all_series: bool, of_result: ColumnElement[bool]) -> Select[int, str]:
+    """Selects each series that the runs `present` lack, with those of the runs `older` that have it."""
+    present = select(Result.series_id).where(in_ids(Result.run_id, "present"), of_result).correlate(None)
+    # It takes one seek per series. The `+ 0` keeps a query planner from seeking once for each run.
+    among_them = Result.run_id >= int_parameter("least"), in_ids(Result.run_id + 0, "older")
+    runs = select(func.aggregate_strings(cast(Result.run_id, Text), ","))
+    runs = runs.where(Result.series_id == Series.id, *among_them, of_result)
+    wanted = Series.project_id == int_parameter("project") if all_series else in_ids(Series.id, "series")
+    return select(Series.id, runs.scalar_subquery()).where(wanted, Series.id.not_in(present))
 
 
 def _samples_at_revisions(
@@ -289,9 +307,9 @@ def _not_yet_reported(
     repeated, replaced = _superseded(session, recent, old, {*recent.revisions[0].run_ids, *later.values()})
     unreported = {}
     for key, samples in absent.items():
+        runs = {each.run_id for each in samples}
         # An unfinished result may stand before an earlier failure.
-        may_fail = any(each.broken or not each.settled for each in samples)
-        if not all(each.run_id in (replaced if may_fail else repeated) for each in samples):
+        if not runs <= repeated or (not runs <= replaced and any(x.broken or not x.settled for x in samples)):
             unreported[key] = samples
     return unreported
 

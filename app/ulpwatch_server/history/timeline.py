@@ -1,25 +1,25 @@
 """One series, or one part of its results, over the commits of a branch, and the commit at which it broke."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
 
-from sqlalchemy import ColumnElement, SQLColumnExpression, and_, case, exists, func, select
+from sqlalchemy import ColumnElement, Select, SQLColumnExpression, and_, case, exists, func, select
 from sqlalchemy.orm import Session
 
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
 from ulpwatch.report.summary import headline_report
-from ulpwatch_server.commits.lineage import Lineage, branch_lineage, has_result, span_of
-from ulpwatch_server.db.engine import in_ids
+from ulpwatch_server.commits.lineage import Lineage, branch_lineage, has_result, span_of, trunk_lineage
+from ulpwatch_server.db.engine import in_ids, int_parameter
 from ulpwatch_server.db.reports import report_key
 from ulpwatch_server.db.tables import Acknowledgement, Commit, Part, Project, Result, Run, Series
 from ulpwatch_server.history.acknowledgements import acknowledgements_for
 from ulpwatch_server.history.drift import WINDOW, Drift
-from ulpwatch_server.history.parts import Followed, model_drifts, stats_of
+from ulpwatch_server.history.parts import Conditions, Followed, model_drifts, stats_of
 from ulpwatch_server.history.samples import (
     SETTLED,
     Sample,
-    at_commits,
     contradiction,
     drift_of,
     grouped,
@@ -31,15 +31,16 @@ from ulpwatch_server.web.dependencies import Paging
 
 MAX_UNTESTED = 1000
 
+# Gives the conditions on the commits that are wanted.
+_Kind = Callable[[Conditions], tuple[ColumnElement[bool], ...]]
+
 
 @dataclass(frozen=True)
 class Step:
     """A series at one commit. `sample` is the representative of `reruns`."""
 
     commit: Commit
-    branch: str | None
     sample: Sample
-    stats: Json | None
     reruns: list[Sample]
     changed: list[str]
     drift: Drift | None
@@ -47,7 +48,7 @@ class Step:
 
     @property
     def flaky(self) -> bool:
-        return any(contradiction(sample, self.reruns) for sample in self.reruns)
+        return len(self.reruns) > 1 and any(contradiction(sample, self.reruns) for sample in self.reruns)
 
 
 @dataclass(frozen=True)
@@ -93,17 +94,40 @@ def timeline_of(
         if last_seen is None or last_seen.project_id != project.id:
             raise InputError("expected the `next` of the page before", "cursor")
         rest = lineage.before(last_seen.position)
-    tested = rest.commits(has_result(followed.results)).limit(paging.limit + 1)
-    commits, cursor = paging.split(session.scalars(tested).all())
+    commits, cursor = paging.split(_newest(session, _tested, rest, followed, paging.limit + 1))
     steps = _steps(session, followed, lineage, commits) if commits else []
     return Timeline(series, part, branch, steps, cursor, blame(session, lineage, followed))
 
 
+def _tested(followed: Conditions) -> tuple[ColumnElement[bool], ...]:
+    return (has_result(followed.results),)
+
+
+def _settled(followed: Conditions) -> tuple[ColumnElement[bool], ...]:
+    return (has_result(followed.results, SETTLED),)
+
+
+def _passed(followed: Conditions) -> tuple[ColumnElement[bool], ...]:
+    return followed.passes
+
+
+@lru_cache
+def _newest_query(kind: _Kind, lineage: Lineage, followed: Conditions) -> Select[Commit]:
+    return lineage.commits(*kind(followed)).limit(int_parameter("limit"))
+
+
+def _newest(
+    session: Session, kind: _Kind, lineage: Lineage, followed: Followed, limit: int
+) -> Sequence[Commit]:
+    query = _newest_query(kind, lineage.pattern, followed.conditions)
+    return session.scalars(query, {**lineage.parameters, **followed.parameters, "limit": limit}).all()
+
+
 def _home_branch(session: Session, project: Project, series: Series, span: tuple[int, int]) -> str | None:
     """Returns the default branch, unless the series has never run there."""
-    of_series = Result.series_id == series.id
-    if branch_lineage(session, project, project.trunk).within(*span).newest(session, has_result(of_series)):
+    if _newest(session, _tested, trunk_lineage(project.id).within(*span), Followed(series.id), 1):
         return project.trunk
+    of_series = Result.series_id == series.id
     runs = select(Run).join(Result, Result.run_id == Run.id).where(of_series, Run.commit_id.is_not(None))
     latest = session.scalar(runs.order_by(Result.id.desc()).limit(1))
     return latest.branch if latest else project.trunk
@@ -111,39 +135,35 @@ def _home_branch(session: Session, project: Project, series: Series, span: tuple
 
 def _steps(session: Session, followed: Followed, lineage: Lineage, page: Sequence[Commit]) -> list[Step]:
     past = lineage.before(page[-1].position)
-    older = session.scalars(past.commits(has_result(followed.results, SETTLED)).limit(WINDOW))
+    older = _newest(session, _settled, past, followed, WINDOW)
     # A drift can span a break of any length.
-    last_good = session.scalars(past.commits(*followed.passes).limit(1))
-    commits = list(dict.fromkeys([*page, *older, *last_good]))
-    reruns = grouped(followed.samples(session, at_commits(commit.id for commit in commits)), "commit_id")
-    samples = [representative(reruns[commit.id]) for commit in commits]
-    detail = _details(session, samples[: len(page)], followed.part)
-    oldest_first = list(zip(reversed(commits), reversed(samples), strict=True))
-    earlier = [sample for _, sample in oldest_first[: -len(page)]]
-    steps, since_last_pass = [], []
-    for commit, sample in oldest_first[-len(page) :]:
-        branch, stats = detail[sample.id]
-        changed = what_changed(earlier[-1] if earlier else None, sample)
-        steps.append(
-            Step(commit, branch, sample, stats, reruns[commit.id], changed, drift_of(earlier, sample))
-        )
+    last_good = _newest(session, _passed, past, followed, 1)
+    commits = {commit.id: commit for commit in (*page, *older, *last_good)}
+    reruns = grouped(followed.samples(session, commits), "commit_id")
+    oldest_first = [representative(reruns[commit_id]) for commit_id in reversed(commits)]
+    earlier, shown = oldest_first[: -len(page)], oldest_first[-len(page) :]
+    changed, drifts, since_last_pass = {}, {}, []
+    for sample in shown:
+        changed[sample.id] = what_changed(earlier[-1] if earlier else None, sample)
+        drifts[sample.id] = drift_of(earlier, sample)
         since_last_pass.append((last_pass(earlier), sample))
         if sample.settled:
             earlier.append(sample)
-    of_layers = {} if followed.part else model_drifts(session, since_last_pass)
-    steps = [replace(step, drift=of_layers.get(step.sample.id, step.drift)) for step in steps]
+    records = {}
     # An acknowledgement is of a whole result, and need not be about this part.
-    notable = [step.sample for step in steps if step.sample.broken or step.drift]
-    records = {} if followed.part else acknowledgements_for(session, notable)
-    return [replace(step, acknowledgement=records.get(step.sample.id)) for step in reversed(steps)]
+    if not followed.part:
+        drifts.update(model_drifts(session, since_last_pass))
+        records = acknowledgements_for(session, [x for x in shown if x.broken or drifts[x.id]])
+    return [
+        Step(commit, x, reruns[commit.id], changed[x.id], drifts[x.id], records.get(x.id))
+        for commit, x in zip(page, reversed(shown), strict=True)
+    ]
 
 
-def _details(
-    session: Session, samples: Sequence[Sample], part: str | None
-) -> dict[int, tuple[str | None, Json | None]]:
-    """Returns each result's branch and statistics."""
-    shown = in_ids(Result.id, (sample.id for sample in samples))
-    if part:
+def details_of(session: Session, timeline: Timeline) -> dict[int, tuple[str | None, Json | None]]:
+    """Returns the branch and the statistics of each step's result, by its id."""
+    shown = in_ids(Result.id, (step.sample.id for step in timeline.steps))
+    if part := timeline.part:
         parts = select(Run.branch, Part).select_from(Result).join(Result.run).join(Part)
         found = session.execute(parts.where(shown, Part.name == part))
         return {row.result_id: (branch, stats_of(row)) for branch, row in found}
@@ -157,8 +177,9 @@ def _details(
     }
 
 
-def blame(session: Session, lineage: Lineage, followed: Followed) -> Blame:
-    """Finds the series' newest break on the lineage, whether or not it was fixed. A crash is a break too."""
+@lru_cache
+def _break_query(lineage: Lineage, followed: Conditions) -> Select[int, int, int]:
+    """Selects the positions of the last pass before the newest break, of its start, and of its fix."""
     position = Commit.position
 
     def first(order: SQLColumnExpression[int], *conditions: ColumnElement[bool]) -> ColumnElement[int]:
@@ -173,13 +194,27 @@ def blame(session: Session, lineage: Lineage, followed: Followed) -> Blame:
     ends = select(func.coalesce(before, 0).label("good"), after.label("fixed")).select_from(last_bad.table)
     good, fixed = ends.limit(1).subquery().c
     first_bad = first(position, position > good, has_result(followed.broken))
-    good_at, bad_at, fixed_at = session.execute(select(good, first_bad, fixed)).first() or (0, 0, None)
-    between = lineage.within(good_at + 1 if good_at else bad_at, bad_at - 1).commits().limit(MAX_UNTESTED)
-    ids = between.with_only_columns(Commit.id).subquery().select()
-    own = select(Commit.id).where(
-        Commit.project_id == lineage.project_id, position.in_([good_at, bad_at, fixed_at])
+    return select(good, first_bad, fixed)
+
+
+@lru_cache
+def _hashes_query(lineage: Lineage) -> Select[int, str]:
+    """Selects the hashes of the lineage's commits, and of those at the positions `ends`."""
+    ids = lineage.commits().limit(MAX_UNTESTED).with_only_columns(Commit.id).subquery().select()
+    ends = select(Commit.id).where(
+        Commit.project_id == int_parameter("project"), in_ids(Commit.position, "ends")
     )
-    shas = dict(session.execute(select(position, Commit.sha).where(Commit.id.in_(ids.union(own)))).all())
+    return select(Commit.position, Commit.sha).where(Commit.id.in_(ids.union(ends)))
+
+
+def blame(session: Session, lineage: Lineage, followed: Followed) -> Blame:
+    """Finds the series' newest break on the lineage, whether or not it was fixed. A crash is a break too."""
+    query = _break_query(lineage.pattern, followed.conditions)
+    found = session.execute(query, lineage.parameters | followed.parameters).first()
+    good_at, bad_at, fixed_at = found or (0, 0, None)
+    between = lineage.within(good_at + 1 if good_at else bad_at, bad_at - 1)
+    given = {**between.parameters, "ends": [each for each in (good_at, bad_at, fixed_at) if each is not None]}
+    shas = dict(session.execute(_hashes_query(between.pattern), given).all())
     untested = [shas[each] for each in sorted(shas, reverse=True) if good_at < each < bad_at]
     return Blame(shas.get(bad_at), shas.get(good_at), untested, shas.get(fixed_at or 0))
 

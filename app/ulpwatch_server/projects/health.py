@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from sqlalchemy.orm import Session
@@ -59,7 +60,7 @@ class Health:
         """The cases that once had a verdict, and are now unsupported or unchecked."""
         return [state.sample for state in self.states if state.sample and state.lapsed]
 
-    @property
+    @cached_property
     def no_verdict(self) -> int:
         return sum(state.shown.has_no_verdict for state in self.states)
 
@@ -71,7 +72,8 @@ class Health:
 
     @cached_property
     def _newest(self) -> list[State]:
-        return [state for state in self.states if self.age(state.latest[0]) == 0]
+        runs = set(self.recent.revisions[0].run_ids)
+        return [state for state in self.states if state.latest[0].run_id in runs]
 
     @cached_property
     def counts(self) -> Counter[str]:
@@ -81,22 +83,24 @@ class Health:
     @cached_property
     def waiting(self) -> list[Sample]:
         """One result for each case of the newest revision that is under way, if only in a rerun."""
-        under_way = (next((each for each in state.latest if each.waiting), None) for state in self._newest)
-        return [sample for sample in under_way if sample]
+        under_way: dict[int, Sample] = {}
+        for sample in (each for state in self._newest for each in state.latest if each.waiting):
+            under_way.setdefault(sample.series_id, sample)
+        return [*under_way.values()]
 
     @cached_property
     def behind(self) -> list[UnreportedCases]:
-        cases = defaultdict(list)
+        cases, ages = defaultdict(list), self.recent.age_of_run
         for state in self.states:
-            if self.age(state.latest[0]):
-                cases[self.age(state.shown), state.shown.device].append(state.shown)
+            if ages[state.latest[0].run_id]:
+                cases[ages[state.shown.run_id], state.shown.device].append(state.shown)
         groups = [
             UnreportedCases(device, self.recent.revisions[age], cases[age, device])
             for age, device in sorted(cases)
         ]
         return sorted(groups, key=lambda group: not group.failing)
 
-    @property
+    @cached_property
     def status(self) -> str:
         """It is `passed` only if everything has reported at the newest revision."""
         if self.failing:
@@ -125,8 +129,8 @@ class Health:
     def run_id(self) -> int:
         """The run that best explains the status."""
         unfinished = (state.shown for state in self._newest if not state.shown.settled)
-        odd = [*(sample for sample, _ in self.failing), *unfinished, *self.lapsed]
-        return odd[0].run_id if odd else self.recent.revisions[0].run_ids[-1]
+        odd = next(chain((sample for sample, _ in self.failing), unfinished, self.lapsed), None)
+        return odd.run_id if odd else self.recent.revisions[0].run_ids[-1]
 
 
 def health_of(session: Session, recent: RecentRevisions) -> Health:

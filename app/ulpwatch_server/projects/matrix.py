@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from functools import lru_cache
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlencode
 
@@ -14,6 +15,7 @@ ROWS_PER_PAGE = 30
 _MAX_COLUMNS = 14
 # A pass hides no case that has yet to get its verdict.
 _MILDEST_FIRST = ("unsupported", "unchecked", "passed", "cancelled", "queued", "running", "error", "failed")
+_SEVERITY = {status: rank for rank, status in enumerate(_MILDEST_FIRST)}
 
 Key = TypeVar("Key")
 
@@ -65,26 +67,26 @@ class Matrix:
 
 def matrix_of(series: Sequence[Sample], device: str | None, page: int) -> Matrix:
     """If not all fit, the worst rows and devices come first. A page past the end gives the last."""
-    by_device = _worst_first(series, lambda each: each.device)
+    worst_first = sorted(
+        series, key=lambda x: (_SEVERITY[x.status], x.tolerance_used or 0, -x.id), reverse=True
+    )
+    by_device = _grouped(worst_first, attrgetter("device"))
     columns = _columns({device: by_device[device]} if device in by_device and device else by_device)
-    by_row = _worst_first((each for name in columns for each in by_device[name]), _row)
+    by_row = _grouped((x for x in worst_first if x.device in columns), lambda x: _row(x.op, x.base_name))
     first = min(page - 1, max(len(by_row) - 1, 0) // ROWS_PER_PAGE) * ROWS_PER_PAGE
     rows = {row: _cells(row, by_row[row]) for row in [*by_row][first : first + ROWS_PER_PAGE]}
     return Matrix(columns, rows, len(by_row), sorted(by_device), first)
 
 
-def _severity(each: Sample) -> tuple[int, float]:
-    return _MILDEST_FIRST.index(each.status), each.tolerance_used or 0
-
-
-def _row(each: Sample) -> Row:
+@lru_cache(maxsize=1024)
+def _row(op: str | None, base_name: str) -> Row:
     """A parametrised test is one row, as a sweep is."""
-    return Row(each.op, True) if each.op else Row(each.base_name.partition("[")[0] or each.base_name, False)
+    return Row(op, True) if op else Row(base_name.partition("[")[0] or base_name, False)
 
 
-def _worst_first(series: Iterable[Sample], key: Callable[[Sample], Key]) -> dict[Key, list[Sample]]:
+def _grouped(series: Iterable[Sample], key: Callable[[Sample], Key]) -> dict[Key, list[Sample]]:
     groups = defaultdict(list)
-    for each in sorted(series, key=lambda each: (*_severity(each), -each.id), reverse=True):
+    for each in series:
         groups[key(each)].append(each)
     return dict(groups)
 
@@ -100,10 +102,7 @@ def _columns(by_device: dict[str, list[Sample]]) -> dict[str, list[str]]:
 
 
 def _cells(row: Row, worst_first: Sequence[Sample]) -> dict[tuple[str, str], Cell]:
-    def column(each: Sample) -> tuple[str, str]:
-        return each.device, each.dtype
-
-    groups = {key: [*cases] for key, cases in groupby(sorted(worst_first, key=column), column)}
+    groups = _grouped(worst_first, attrgetter("device", "dtype"))
     return {
         key: Cell(row, cases[0], len(cases), sum(each.broken for each in cases))
         for key, cases in groups.items()

@@ -4,19 +4,21 @@ SQL first picks out the few series whose status or error changed, so that only t
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from sqlalchemy import BigInteger, ColumnElement, Select, and_, case, cast, func, or_, select
+from sqlalchemy import ColumnElement, Select, Text, and_, case, cast, func, literal, or_, select
 from sqlalchemy.orm import Session, aliased
 
 from ulpwatch_server.db.tables import Commit, Part, Result
 from ulpwatch_server.history.acknowledgements import acknowledgements_for
-from ulpwatch_server.history.drift import WINDOW
+from ulpwatch_server.history.drift import WINDOW, Drift
 from ulpwatch_server.history.parts import model_drifts
 from ulpwatch_server.history.samples import (
+    PASSED,
     SETTLED,
     Sample,
     drift_of,
@@ -37,6 +39,8 @@ RECENT_REVISIONS = 10
 MAX_DRIFT_SUSPECTS = 100
 # Where inputs vary, `find_drift` asks for at least this much of one statistic or the other.
 _RMSE_RISE, _MAX_ABS_RISE = 1.5, 2.0
+# Made once, because an alias is slow to make.
+_PASS = aliased(Result)
 
 
 @dataclass(frozen=True)
@@ -69,11 +73,8 @@ class RecentChanges:
 
 class _ChangedSeries(NamedTuple):
     series_id: int
-    # These four are sets of ages, as bit masks.
-    failed: int | None
-    erred: int | None
-    passed: int | None
-    settled: int
+    # Each settled result as "run:status", joined by commas.
+    results: str
     least_rmse: float | None
     most_rmse: float | None
     error_changed: bool | None
@@ -85,14 +86,60 @@ class _ChangedSeries(NamedTuple):
     def rise(self) -> float:
         return (self.most_rmse or 0) / self.least_rmse if self.least_rmse else float("inf")
 
-    def ages_around_changes(self) -> Iterator[int]:
-        masks = self.failed or 0, self.erred or 0, self.passed or 0
-        ages = [age for age in range(self.settled.bit_length()) if self.settled >> age & 1]
+    def verdicts_by_age(self, recent: RecentRevisions) -> dict[int, set[str]]:
+        """It has each age with a settled result. Of an unsupported or unchecked one it keeps no status."""
+        verdicts: dict[int, set[str]] = defaultdict(set)
+        for result in self.results.split(","):
+            run_id, _, status = result.partition(":")
+            verdicts[recent.age_of_run[int(run_id)]].add(status)
+        return {age: statuses & {"passed", "failed", "error"} for age, statuses in verdicts.items()}
+
+    def ages_to_read(self, recent: RecentRevisions, may_drift: bool) -> set[int]:
+        verdicts = self.verdicts_by_age(recent)
+        if may_drift:
+            return {*verdicts, *range(min(len(recent.revisions), RECENT_REVISIONS + WINDOW))}
+        ages = sorted(verdicts)
+        wanted = {ages[-1]} if ages[-1] < RECENT_REVISIONS else set()
         for newer, older in pairwise(ages):
-            if self.failure_changed or any((mask >> newer ^ mask >> older) & 1 for mask in masks):
-                yield from (newer, older)
-        if ages[-1] < RECENT_REVISIONS:
-            yield ages[-1]
+            if self.failure_changed or verdicts[newer] != verdicts[older]:
+                wanted.update((newer, older))
+        return wanted
+
+
+class _History(NamedTuple):
+    """One series at the revisions that were read, oldest first."""
+
+    reruns: list[list[Sample]]
+    samples: list[Sample]
+    # The places of the revisions whose changes are reported.
+    reported: list[int]
+
+    @classmethod
+    def of(cls, recent: RecentRevisions, results: Sequence[Sample]) -> Self:
+        by_age = defaultdict(list)
+        for result in results:
+            by_age[recent.age_of_run[result.run_id]].append(result)
+        ages = sorted(by_age, reverse=True)
+        reruns = [by_age[age] for age in ages]
+        reported = [number for number, age in enumerate(ages) if age < RECENT_REVISIONS]
+        return cls(reruns, [*map(representative, reruns)], reported)
+
+    def since_last_pass(self) -> Iterator[tuple[Sample | None, Sample]]:
+        return ((last_pass(self.samples[:number]), self.samples[number]) for number in self.reported)
+
+    def changes(
+        self, of_layers: Mapping[int, Drift], may_drift: bool
+    ) -> Iterator[tuple[str, Sample, Change]]:
+        """Yields its changes, by the same rules as a run's."""
+        for number in self.reported:
+            past, sample = self.samples[:number], self.samples[number]
+            before, earlier_reruns = (past[-1], self.reruns[number - 1]) if past else (None, [])
+            drift = of_layers.get(sample.id) or drift_of(past, sample) if may_drift else None
+            for kind in (name for name in lists_of(past, sample, drift) if name in _KINDS):
+                changed, own_drift = what_changed(before, sample), drift if kind == "drifted" else None
+                change = Change(sample.name, sample.device, sample, before, changed, None, own_drift)
+                if not (kind == "fixed" and passed_by_chance(change, self.reruns[number], earlier_reruns)):
+                    yield kind, sample, change
 
 
 def recent_changes_of(session: Session, recent: RecentRevisions) -> RecentChanges:
@@ -102,18 +149,16 @@ def recent_changes_of(session: Session, recent: RecentRevisions) -> RecentChange
     if not recent.revisions:
         return RecentChanges([], False)
     samples, suspects, more_may_drift = _samples_of_changed_series(session, recent)
-    found = [
-        each
-        for series_id, results in grouped(samples, "series_id").items()
-        for each in _changes(session, recent, results, series_id in suspects)
-    ]
+    histories = {key: _History.of(recent, own) for key, own in grouped(samples, "series_id").items()}
+    of_layers = model_drifts(session, (pair for key in suspects for pair in histories[key].since_last_pass()))
+    found = [each for key, own in histories.items() for each in own.changes(of_layers, key in suspects)]
     records = acknowledgements_for(
         session, [sample for _, sample, change in found if sample.broken or change.drift]
     )
     groups = defaultdict(list)
     for kind, sample, change in found:
         before = recent.age_of_run[change.before.run_id] if change.before else -1
-        change = replace(change, acknowledgement=records.get(sample.id))
+        change = replace(change, acknowledgement=records[sample.id]) if sample.id in records else change
         groups[recent.age_of_run[sample.run_id], _KINDS.index(kind), before].append(change)
     commits = _commits(session, recent)
     events = []
@@ -129,32 +174,6 @@ def recent_changes_of(session: Session, recent: RecentRevisions) -> RecentChange
             )
         )
     return RecentChanges(events, more_may_drift)
-
-
-def _changes(
-    session: Session, recent: RecentRevisions, results: Sequence[Sample], may_drift: bool
-) -> Iterator[tuple[str, Sample, Change]]:
-    """Yields one series' changes, by the same rules as a run's."""
-    by_age = defaultdict(list)
-    for result in results:
-        by_age[recent.age_of_run[result.run_id]].append(result)
-    ages = sorted(by_age, reverse=True)
-    samples = [representative(by_age[age]) for age in ages]
-    reported = [number for number, age in enumerate(ages) if age < RECENT_REVISIONS]
-    pairs = ((last_pass(samples[:number]), samples[number]) for number in reported)
-    of_layers = model_drifts(session, pairs) if may_drift else {}
-    for number in reported:
-        past, sample, reruns = samples[:number], samples[number], by_age[ages[number]]
-        before, earlier_reruns = (past[-1], by_age[ages[number - 1]]) if past else (None, [])
-        drift = of_layers.get(sample.id) or drift_of(past, sample) if may_drift else None
-        change = Change(sample.name, sample.device, sample, before, what_changed(before, sample), None)
-        for kind in lists_of(past, sample, drift):
-            if kind == "drifted":
-                yield kind, sample, replace(change, drift=drift)
-            elif kind in _KINDS and not (
-                kind == "fixed" and passed_by_chance(change, reruns, earlier_reruns)
-            ):
-                yield kind, sample, change
 
 
 def _display_order(change: Change) -> tuple[bool, float, int]:
@@ -187,70 +206,71 @@ def _samples_of_changed_series(
     """Returns the samples, the series to check for drift, and whether any suspects were left out."""
     # A job that skips commits has its baseline further back, and a drift may span a break.
     older: dict[int, set[int]] = defaultdict(set)
-    for wanted_there in (SETTLED, Result.status == "passed"):
+    for wanted_there in (SETTLED, PASSED):
         for age, series in recent.by_age(
             last_runs_before(session, recent, RECENT_REVISIONS, None, wanted_there)
         ).items():
             older[age].update(series)
     window = recent.index_entries_of(older, all_to=RECENT_REVISIONS)
-    changed_series = [_ChangedSeries(*row) for row in session.execute(_changed_series_query(recent, window))]
+    changed_series = [_ChangedSeries(*row) for row in session.execute(_changed_series_query(window))]
     risen = sorted(
-        (each for each in changed_series if each.error_changed or each.is_model), key=lambda each: -each.rise
+        (each for each in changed_series if each.error_changed or each.is_model),
+        key=lambda each: (-each.rise, each.series_id),
     )
     suspects = {each.series_id for each in risen[:MAX_DRIFT_SUSPECTS]}
     wanted = defaultdict(set)
     for each in changed_series:
-        for age in range(len(recent.revisions)) if each.series_id in suspects else each.ages_around_changes():
-            if age < RECENT_REVISIONS + WINDOW or each.settled >> age & 1:
-                wanted[age].add(each.series_id)
+        for age in each.ages_to_read(recent, each.series_id in suspects):
+            wanted[age].add(each.series_id)
     return read_samples(session, recent.results_of(wanted), SETTLED), suspects, len(risen) > len(suspects)
 
 
-def _changed_series_query(recent: RecentRevisions, window: ColumnElement[bool]) -> Select[*tuple[Any, ...]]:
-    bit = case({run_id: 1 << age for run_id, age in recent.age_of_run.items()}, value=Result.run_id)
-    masks = [
-        _age_mask(case((Result.status == status, bit))).label(status)
-        for status in ("failed", "error", "passed")
-    ]
-    rmse = _passing(Result.rmse)
-    errors = (
-        func.min(rmse).label("least"),
-        func.max(rmse).label("most"),
-        _error_changed().label("error_changed"),
-    )
-    query = select(
-        SERIES, *masks, _age_mask(bit).label("settled"), *errors, _failure_changed().label("failure_changed")
-    )
-    each = query.where(window, SETTLED).group_by("series").subquery().c
-    states = each.failed, each.error, each.passed
-    mixed = or_(*(mask != each.settled for mask in states))
-    new_and_broken = and_(
-        func.coalesce(each.failed, each.error).is_not(None), each.settled < 1 << RECENT_REVISIONS
-    )
+@cache
+def _summaries() -> Select[*tuple[Any, ...]]:
+    """Sums up each series. One that always broke is not steady, since it may be new."""
+    results = func.aggregate_strings(cast(Result.run_id, Text) + _inline(":") + Result.status, ",")
+    rmse, status = _passing(Result.rmse), func.min(Result.status)
+    columns = {
+        "results": results,
+        "least": func.min(rmse),
+        "most": func.max(rmse),
+        "error_changed": _error_changed(),
+        "failure_changed": _failure_changed(),
+        "not_steady": or_(status != func.max(Result.status), status.in_(["failed", "error"])),
+    }
+    return select(SERIES, *(x.label(name) for name, x in columns.items())).where(SETTLED).group_by("series")
+
+
+def _changed_series_query(window: ColumnElement[bool]) -> Select[*tuple[Any, ...]]:
+    *columns, not_steady = each = _summaries().where(window).subquery().c
     is_model = _is_model(each.series)
-    changed = or_(mixed, new_and_broken, each.error_changed, each.failure_changed, is_model)
-    return select(*each, is_model).where(changed)
+    return select(*columns, is_model).where(
+        or_(not_steady, each.error_changed, each.failure_changed, is_model)
+    )
 
 
 def _is_model(series_id: ColumnElement[int]) -> ColumnElement[bool]:
     """Whether the series' latest pass has layers."""
-    result = aliased(Result)
-    passes = select(result.id).where(result.series_id == series_id, result.status == "passed")
-    latest = passes.order_by(result.run_id.desc()).limit(1).correlate_except(result).scalar_subquery()
+    passes = select(_PASS.id).where(_PASS.series_id == series_id, _PASS.status == "passed")
+    latest = passes.order_by(_PASS.run_id.desc()).limit(1).correlate_except(_PASS).scalar_subquery()
     return select(Part.name).where(Part.result_id == latest, Part.own_error.is_not(None)).exists()
 
 
-def _age_mask(bit: ColumnElement[int]) -> ColumnElement[int]:
-    return cast(func.sum(bit.distinct()), BigInteger)
+def _inline(constant: object) -> ColumnElement[Any]:
+    """A database computes a repeated aggregate once, but only if it holds no parameter."""
+    return literal(constant, literal_execute=True)
 
 
 def _passing(figure: Any) -> ColumnElement[Any]:
-    return case((Result.status == "passed", figure))
+    return case((Result.status == _inline("passed"), figure))
 
 
 def _failure_changed() -> ColumnElement[bool]:
     """A condition on a series: its failures differ, so one may be of a new kind or far worse."""
-    kind, rmse = Result.error_kind, case((Result.status == "failed", func.coalesce(Result.rmse, -1)))
+    kind, rmse = (
+        Result.error_kind,
+        case((Result.status == _inline("failed"), func.coalesce(Result.rmse, _inline(-1)))),
+    )
     return or_(func.min(kind) != func.max(kind), func.min(rmse) != func.max(rmse))
 
 
