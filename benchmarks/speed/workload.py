@@ -16,6 +16,7 @@ from benchmarks.speed.large_project import CASE, NEVER_PASSES, PROJECT, sha_of
 from benchmarks.speed.timing import Work
 from ulpwatch_server.db.engine import now
 from ulpwatch_server.db.tables import Result, Run, Series
+from ulpwatch_server.history.cache import clear_cache
 from ulpwatch_server.main import create_app
 from ulpwatch_server.results.recording import Record
 from ulpwatch_server.service import Service
@@ -44,6 +45,7 @@ ADDRESSES = (
     *("/api/v1/results/{failed}" + rest for rest in ("", "/case", "/heatmap.png", "/elements")),
     "/api/v1/results/{failed}/tensors/actual",
 )
+CACHED = (_IN_PROJECT, "/runs/{run}", "/runs/{run}/compare?with={first}")
 
 
 class Workload:
@@ -54,6 +56,7 @@ class Workload:
 
     def reads(self) -> dict[str, Work]:
         pages = {f"`{address.replace(_CELL, '')}`": partial(self._get, address) for address in ADDRESSES}
+        pages |= {f"`{address}`, again": partial(self._get_again, address) for address in CACHED}
         return pages | {f"SQL: {name}": partial(self._select, sql) for name, sql in _documented()}
 
     def writes(self) -> dict[str, Work]:
@@ -66,6 +69,11 @@ class Workload:
         }
 
     def _get(self, address: str) -> None:
+        """The first view since the project changed."""
+        clear_cache()
+        self._get_again(address)
+
+    def _get_again(self, address: str) -> None:
         response = self.client.get(address.format(**self.fields), follow_redirects=False)
         assert response.status_code in (200, 303), (address, response.text)
 

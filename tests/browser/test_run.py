@@ -18,8 +18,8 @@ from tests.pages import MARKUP, assert_usable
 from tests.server import ulpwatch as run_command
 from tests.server import wait_for
 from tests.service.api.test_database import write_release
+from ulpwatch_server.history.cache import MIN_RESULTS_CACHED
 from ulpwatch_server.results.recording import cause_columns
-from ulpwatch_server.runs.overview import MIN_RESULTS_CACHED
 from ulpwatch_server.runs.sweeps import CELLS_SHOWN, describe_values
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings

@@ -3,11 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Container, Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
 from sqlalchemy.orm import Session
 
 from ulpwatch_server.db.tables import Result, Run
+from ulpwatch_server.history.cache import cached
 from ulpwatch_server.history.changes import Changes, changes_against, samples_of_same_code
 from ulpwatch_server.history.samples import Sample, read_samples, what_changed
 from ulpwatch_server.history.transitions import Change
@@ -41,24 +43,32 @@ class Pair(NamedTuple):
     def difference(self) -> Difference | None:
         """What to show in place of the ratio, if anything."""
         old, new = self.before, self.after
-        if not (old and new and old.settled and new.settled):
+        if self.difference_in_kind or not (old and new and old.settled and new.settled):
+            return self.difference_in_kind
+        return "noise" if max(_above_noise(old), _above_noise(new)) <= 1 else None
+
+    @property
+    def difference_in_kind(self) -> Difference | None:
+        """How the two differ, if in more than their figures."""
+        old, new = self.before, self.after
+        if not (old and new and (old.broken or new.broken) and old.settled and new.settled):
             return None
         if _has_nan(old) != _has_nan(new):
             return "nonfinite"
-        if (old.broken or new.broken) and not old.broke_like(new):
-            return "verdict"
-        return "noise" if max(_above_noise(old), _above_noise(new)) <= 1 else None
+        return None if old.broke_like(new) else "verdict"
 
     def rank(self, metric: str) -> tuple[float, ...]:
         """The sort key, largest first. A factor counts only as far as it reaches above the noise."""
-        if self.difference in ("nonfinite", "verdict"):
-            return 2, _fails(self.after), self.difference == "nonfinite"
+        if difference := self.difference_in_kind:
+            return 2, _fails(self.after), difference == "nonfinite"
         failing = _fails(self.before) or _fails(self.after)
         if not (self.before and self.after and (ratio := self.ratio(metric)) is not None):
             return failing, 0
+        if ratio == 1:
+            return failing, 0, ratio
         reach = max(_above_noise(self.before), _above_noise(self.after))
         factor = max(ratio, 1 / ratio) if ratio else math.inf
-        return failing, min(factor, reach) if factor > 1 else 0, ratio
+        return failing, min(factor, reach), ratio
 
 
 def _has_nan(sample: Sample) -> bool:
@@ -82,6 +92,11 @@ class Comparison(NamedTuple):
 
 
 def compare_runs(session: Session, run: Run, other: Run, metric: str) -> Comparison:
+    key, read = ("comparison", run.id, other.id, metric), partial(_compare, session, run, other, metric)
+    return cached(session, run.project, key, read, lambda comparison: len(comparison.lists["all"]))
+
+
+def _compare(session: Session, run: Run, other: Run, metric: str) -> Comparison:
     same_code, theirs = samples_of_same_code(session, run), read_samples(session, Result.run_id == other.id)
     own = [sample for sample in same_code if sample.run_id == run.id]
     devices = {
@@ -172,4 +187,4 @@ def _fails(sample: Sample | None) -> bool:
 
 def _error_differs(pair: Pair, metric: str) -> bool:
     """Whether the error differs. A crash has no figure, and no figure includes NaN."""
-    return pair.difference in ("nonfinite", "verdict") or pair.ratio(metric) not in (None, 1)
+    return bool(pair.difference_in_kind) or pair.ratio(metric) not in (None, 1)

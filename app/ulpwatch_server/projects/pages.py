@@ -3,8 +3,9 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from shlex import quote
-from typing import Annotated
+from typing import Annotated, NamedTuple
 from urllib.parse import urlencode
 
 from fastapi import APIRouter, Depends, Path, Query
@@ -16,11 +17,17 @@ from ulpwatch_server.auth.callers import CallerDep
 from ulpwatch_server.db.engine import MAX_ID
 from ulpwatch_server.db.lookups import NotFoundError, all_projects, count_results, get_project
 from ulpwatch_server.db.tables import Project, Result, Run
+from ulpwatch_server.history.cache import cached
 from ulpwatch_server.history.state import home_branch, recent_branches, recent_on_branch
 from ulpwatch_server.notifications.addresses import describe_addresses
 from ulpwatch_server.projects.health import Health, health_of
 from ulpwatch_server.projects.matrix import ROWS_PER_PAGE, matrix_of
-from ulpwatch_server.projects.recent_changes import MAX_DRIFT_SUSPECTS, RECENT_REVISIONS, recent_changes_of
+from ulpwatch_server.projects.recent_changes import (
+    MAX_DRIFT_SUSPECTS,
+    RECENT_REVISIONS,
+    RecentChanges,
+    recent_changes_of,
+)
 from ulpwatch_server.runs.results_table import read_entries
 from ulpwatch_server.web.dependencies import BaseUrl, Paging, QueryText, SessionDep, render
 from ulpwatch_server.workers.queues import unserved_queues
@@ -88,7 +95,8 @@ def project_page(
         )
     home = home_branch(session, project)
     branch = home if view.branch is None else view.branch or None
-    health = _health(session, project, branch)
+    read = partial(_read_branch, session, project, branch)
+    health, recent_changes, gists = cached(session, project, ("branch", branch), read, lambda x: x.size)
     runs, older = _runs(session, project, view)
     badge = f"{base_url}/api/v1/projects/{project.name}/badge.svg"
     return render(
@@ -99,8 +107,8 @@ def project_page(
         branches=[*dict.fromkeys([home, *branches, branch])],
         health=health,
         unserved=unserved_queues(session, health.waiting[0].run_id) if health and health.waiting else {},
-        gists=_gists(session, health) if health else {},
-        recent_changes=health and recent_changes_of(session, health.recent),
+        gists=gists,
+        recent_changes=recent_changes,
         matrix=health and matrix_of([state.shown for state in health.states], view.device, view.ops),
         runs=runs,
         older=older,
@@ -117,6 +125,22 @@ def project_page(
 def _health(session: Session, project: Project, name: str | None) -> Health | None:
     recent = recent_on_branch(session, project, name)
     return health_of(session, recent) if recent.revisions else None
+
+
+class _Branch(NamedTuple):
+    health: Health | None
+    recent_changes: RecentChanges | None
+    gists: dict[int, str]
+
+    @property
+    def size(self) -> int:
+        return len(self.health.states) if self.health else 0
+
+
+def _read_branch(session: Session, project: Project, name: str | None) -> _Branch:
+    if health := _health(session, project, name):
+        return _Branch(health, recent_changes_of(session, health.recent), _gists(session, health))
+    return _Branch(None, None, {})
 
 
 def _gists(session: Session, health: Health) -> dict[int, str]:

@@ -1,19 +1,19 @@
 """What a run's page shows: a snapshot of the whole run, and an overview of it under the page's filters."""
 
-import threading
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple, Self
 
-from sqlalchemy import and_, func, select
+from sqlalchemy import and_, select
 from sqlalchemy.orm import Session, aliased
 
 from ulpwatch_server.db.engine import in_ids
-from ulpwatch_server.db.lookups import Tally, get_run
-from ulpwatch_server.db.tables import Acknowledgement, Result, Run
+from ulpwatch_server.db.lookups import get_run
+from ulpwatch_server.db.tables import Result, Run
+from ulpwatch_server.history.cache import cached
 from ulpwatch_server.history.changes import Changes, changes_of
 from ulpwatch_server.history.transitions import Change
 from ulpwatch_server.runs.problems import Problem, mark_problems, problems_of
@@ -27,13 +27,9 @@ from ulpwatch_server.runs.results_table import (
 )
 from ulpwatch_server.runs.sweeps import CELLS_SHOWN, Grid, Sweep, grid_of, sweeps_of
 
-MIN_RESULTS_CACHED = 2000
-_RUNS_CACHED = 4
 _PAGE_SIZE = 100
 _GRIDS_SHOWN = 6
 _OPTIONS_SHOWN = 200
-
-_cache_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -72,6 +68,8 @@ class Snapshot:
 
 def _not_repeated(session: Session, run: Run) -> list[Entry]:
     """A rerun may itself be rerun, and each has some of the points of the one before."""
+    if not run.rerun_of:
+        return []
     own, found = aliased(Result), []
     cases = select(own.base_name).where(own.run_id == run.id)
     while run.rerun_of:
@@ -82,39 +80,9 @@ def _not_repeated(session: Session, run: Run) -> list[Entry]:
     return found
 
 
-# The least recently used comes first.
-_cache: dict[tuple[object, int], tuple[object, Snapshot]] = {}
-
-
-def snapshot_of(session: Session, run: Run, tally: Tally) -> Snapshot:
-    """Reads the run. A large one is cached, so that filtering and paging are quick."""
-    if tally.total < MIN_RESULTS_CACHED:
-        return Snapshot.read(session, run)
-    key, state = (session.get_bind(), run.id), (tally, _project_state(session, run))
-    with _cache_lock:
-        cached = _cache.get(key)
-    if cached is None or cached[0] != state:
-        cached = state, Snapshot.read(session, run)
-    with _cache_lock:
-        _cache.pop(key, None)
-        _cache[key] = cached
-        if len(_cache) > _RUNS_CACHED:
-            del _cache[next(iter(_cache))]
-    return cached[1]
-
-
-def _project_state(session: Session, run: Run) -> object:
-    """Returns a value that changes with all that can change a verdict on the run.
-
-    Finished results never do.
-    """
-    in_project, marks = Run.project_id == run.project_id, Acknowledgement.project_id == run.project_id
-    counts = (
-        select(func.count(), func.max(Run.id)).where(in_project),
-        select(func.count()).where(Result.due_at.is_not(None), Result.run.has(in_project)),
-        select(func.count(), func.count(Acknowledgement.withdrawn_at)).where(marks),
-    )
-    return run.project.trunk, [tuple(session.execute(query).one()) for query in counts]
+def snapshot_of(session: Session, run: Run) -> Snapshot:
+    read = partial(Snapshot.read, session, run)
+    return cached(session, run.project, ("run", run.id), read, lambda snapshot: len(snapshot.entries))
 
 
 class Option(NamedTuple):

@@ -43,7 +43,7 @@ def run_page(
     siblings = _runs_of_commit(session, run, _SIBLINGS)
     # Counted first: a page that says that the run has ended must hold all its verdicts.
     tallies = count_results(session, [run, *source, *siblings])
-    view = Overview(selection, snapshot_of(session, run, tallies[run.id]))
+    view = Overview(selection, snapshot_of(session, run))
     return render(
         "run.html",
         run=run,

@@ -6,7 +6,7 @@ To sort by it, add it to `_SORT_FIELDS` and `Selection.sort`.
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal
@@ -152,8 +152,14 @@ class Entry:
             "dtype": self.dtype,
             "device": self.device,
             "hard_values": self.hard_values or "none",
-            **json.loads(self.dims_json),
+            **_dims(self.dims_json),
         }
+
+
+@lru_cache(maxsize=4096)
+def _dims(text: str) -> Mapping[str, Value]:
+    """Many points have the same dims, on other devices or in other dtypes."""
+    return dict(json.loads(text))
 
 
 @lru_cache(maxsize=4096)
