@@ -1,7 +1,9 @@
 """Every page and query at a million results, beside its own time at ten thousand, on both databases."""
 
+import gc
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from benchmarks.speed.large_project import fill
@@ -13,23 +15,38 @@ from ulpwatch_server.settings import Settings
 
 FEW_RUNS, MANY_RUNS = 10, 1000
 # These only shorten the filling. Memory and the planner are as PostgreSQL ships them.
-_UNLOGGED_FILLING = {"wal_level": "minimal", "max_wal_senders": 0, "max_wal_size": "8GB"}
+UNLOGGED_FILLING = {"wal_level": "minimal", "max_wal_senders": 0, "max_wal_size": "8GB"}
 
 
 def rows() -> Iterator[Row]:
     yield from _on("SQLite", None, None)
-    with Postgres(**_UNLOGGED_FILLING) as postgres:
+    with Postgres(**UNLOGGED_FILLING) as postgres:
         yield from _on("PostgreSQL", postgres.create_database("small"), postgres.create_database("large"))
 
 
 def _on(database: str, small_url: str | None, large_url: str | None) -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as folder:
-        small = Service(Settings(data=Path(folder, "small"), database_url=small_url))
-        large = Service(Settings(data=Path(folder, "large"), database_url=large_url))
-        fill(small, FEW_RUNS)
-        fill(large, MANY_RUNS)
-        with open_workload(small) as few, open_workload(large) as many:
-            for works in (Workload.reads, Workload.writes):
-                for (name, work), peer in zip(works(many).items(), works(few).values(), strict=True):
-                    seconds, peer_seconds = median_times(work, peer)
-                    yield Ratio(f"{database}: {name}", seconds, "10,000", peer_seconds, 2)
+    with side_by_side((small_url, large_url), (FEW_RUNS, MANY_RUNS)) as (few, many):
+        for name, seconds, peer_seconds in times(few, many):
+            yield Ratio(f"{database}: {name}", seconds, "10,000", peer_seconds, 2)
+
+
+@contextmanager
+def side_by_side(urls: Sequence[str | None], runs: Sequence[int]) -> Iterator[list[Workload]]:
+    """Fills each database with so many runs. A URL of None stands for SQLite."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        workloads = []
+        for url, count in zip(urls, runs, strict=True):
+            service = Service(Settings(data=Path(folder, str(count)), database_url=url))
+            fill(service, count)
+            workloads.append(stack.enter_context(open_workload(service)))
+        # As `ulpwatch serve` does. Or each full collection would search all that was imported.
+        gc.freeze()
+        yield workloads
+
+
+def times(few: Workload, many: Workload) -> Iterator[tuple[str, float, float]]:
+    """Yields each work's name, its seconds on the larger database, and those on the smaller."""
+    for works in (Workload.reads, Workload.writes):
+        for (name, work), peer in zip(works(many).items(), works(few).values(), strict=True):
+            seconds, peer_seconds = median_times(work, peer)
+            yield name, seconds, peer_seconds
