@@ -11,6 +11,7 @@ from ulpwatch.cli.runs import run_locally
 SIGNATURE = "void add(float *a, float *b, float *out, int n)"
 LOOP = SIGNATURE + " { for (int i = 0; i < n; i++) out[i] = plus(a[i], b[i]); }\n"
 PLUS = "float plus(float a, float b) { return a + b; }\n"
+MINUS = PLUS.replace("+", "-")
 DECLARED = "float plus(float a, float b);\n"
 C = {"backend": "c", "entry": "add", "args": ["a", "b", "out", "M * N"]}
 

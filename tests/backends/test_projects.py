@@ -11,7 +11,7 @@ import pytest
 
 from tests.conftest import need, oracle
 from tests.kernels import add_case, python_case, run_all
-from tests.projects import DECLARED, LOOP, PLUS, SIGNATURE, cc, outcome, run_suite, write_project
+from tests.projects import DECLARED, LOOP, MINUS, PLUS, SIGNATURE, cc, outcome, run_suite, sent, write_project
 from tests.server import ROOT
 
 ASSEMBLY = {
@@ -70,7 +70,7 @@ def test_c_cpp_and_assembly_link_and_each_gets_its_own_standard(tmp_path):
     )
 
 
-@pytest.mark.parametrize("file", ["k/add.c", "k/add.cpp", "k/add.txt"])
+@pytest.mark.parametrize("file", ["k/add.c", "k/add.cpp", "k/add.hpp", "k/add.txt"])
 def test_a_file_finds_the_header_beside_it_first(tmp_path, file):
     source = '#include "plus.h"\n' + 'extern "C" ' * file.endswith("pp") + LOOP
     files = {file: source, "k/plus.h": PLUS, "inc/plus.h": PLUS.replace("+", "-")}
@@ -105,6 +105,82 @@ def test_built_libraries_find_each_other(tmp_path, soname):
         assert outcome(write_project(tmp_path, files, libraries=["lib/libplus.so"], **kernel)) == "passed"
 
 
+@pytest.mark.parametrize(
+    ("link", "keys"),
+    [
+        ("-Llib -lplus -Wl,--disable-new-dtags,-rpath,{}/host", {"libraries": ["lib/libplus.so"]}),
+        ("{}/host/libplus.so", {"libraries": ["lib/libplus.so"]}),
+        ("lib/libplus.so", {}),
+    ],
+)
+def test_the_projects_library_is_loaded_whatever_path_its_build_recorded(tmp_path, link, keys):
+    files = {"lib/plus.c": MINUS, "host/plus.c": PLUS, "loop.c": DECLARED + LOOP}
+    suite = write_project(tmp_path, files, library="libk.so", **keys)
+    for folder in ("lib", "host"):
+        cc(tmp_path, f"-shared {folder}/plus.c -o {folder}/libplus.so")
+    cc(tmp_path, f"-shared loop.c {link.format(tmp_path)} -o libk.so")
+    assert outcome(suite) == "failed"
+
+
+@pytest.mark.parametrize("backend", ["c", "python"])
+def test_the_libraries_that_a_library_needs_are_sent_with_it(tmp_path, monkeypatch, backend):
+    call = """import ctypes, pathlib
+def kernel(a, b, out):
+    pointers = (ctypes.c_void_p(x.ctypes.data) for x in (a, b, out))
+    ctypes.CDLL(str(pathlib.Path(__file__).with_name("libk.so"))).add(*pointers, a.size)"""
+    files = {
+        "team/__init__.py": call,
+        "loop.c": DECLARED + LOOP,
+        "build/plus.c": "float base(float, float); float plus(float a, float b) { return base(a, b); }",
+        "build/base.c": MINUS.replace("plus", "base"),
+        "host/base.c": PLUS.replace("plus", "base"),
+    }
+    in_python = {"backend": "python", "source": "from team import kernel"}
+    suite = write_project(tmp_path, files, **{"library": "team/libk.so"} if backend == "c" else in_python)
+    for folder in ("build", "host"):
+        cc(tmp_path, f"-shared {folder}/base.c -Wl,-soname,libbase.so.1 -o {folder}/libbase.so.1.2")
+        (tmp_path / folder / "libbase.so.1").symlink_to("libbase.so.1.2")
+    cc(tmp_path, "-shared build/plus.c build/libbase.so.1 -o build/libplus.so")
+    cc(tmp_path, f"-shared loop.c -Lbuild -lplus -Wl,-rpath,{tmp_path}/build -o team/libk.so")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path / "host"), prepend=":")
+    assert {"build/libplus.so", "build/libbase.so.1"} < set(sent(suite))
+    assert outcome(suite) == "failed"
+    (tmp_path / "build/pyvenv.cfg").touch()
+    assert not any(path.startswith("build") for path in sent(suite))
+
+
+def test_a_library_overrides_a_function_of_one_that_it_needs(tmp_path):
+    files = {"base.c": f"__attribute__((weak)) {PLUS}{LOOP}", "k.c": MINUS}
+    suite = write_project(tmp_path, files, library="libk.so", libraries=["libbase.so"])
+    cc(tmp_path, "-shared base.c -o libbase.so")
+    cc(tmp_path, "-shared k.c -Wl,--no-as-needed -L. -lbase -o libk.so")
+    assert outcome(suite) == "failed"
+
+
+def test_a_library_whose_name_is_taken_is_an_error(tmp_path):
+    files = {"own.c": MINUS.replace("plus", "fmaxf"), "loop.c": (DECLARED + LOOP).replace("plus", "fmaxf")}
+    suite = write_project(tmp_path, files, library="libk.so", libraries=["libown.so"])
+    cc(tmp_path, "-shared -fno-builtin own.c -Wl,-soname,libm.so.6 -o libown.so")
+    cc(tmp_path, "-shared -fno-builtin loop.c libown.so -o libk.so")
+    assert "another libm.so.6 is loaded" in outcome(suite)
+
+
+def test_cpp_may_be_written_in_the_suite_or_come_in_an_archive(tmp_path):
+    plus = "#include <vector>\nfloat plus(float a, float b) { return std::vector<float>(1, a).at(0) + b; }\n"
+    source = f'{plus}extern "C" {LOOP}'
+    assert outcome(write_project(tmp_path, {}, source=source, flags="-x c++", libraries=["m"])) == "passed"
+    suite = write_project(tmp_path, {"k.cpp": source}, libraries=["k.a"])
+    subprocess.run("c++ -fPIC -c k.cpp && ar rc k.a k.o", shell=True, cwd=tmp_path, check=True)
+    assert outcome(suite) == "passed"
+
+
+@pytest.mark.parametrize("flags", ["-Iinc -include plus.h", "-include inc/plus.h"])
+def test_a_header_that_flags_name_comes_before_the_hosts(tmp_path, monkeypatch, flags):
+    files = {"inc/plus.h": MINUS, "host/plus.h": PLUS, "host/inc/plus.h": PLUS}
+    monkeypatch.setenv("C_INCLUDE_PATH", str(tmp_path / "host"))
+    assert outcome(write_project(tmp_path, files, source=LOOP, flags=flags)) == "failed"
+
+
 def test_an_archive_may_hold_the_entry(tmp_path):
     suite = write_project(
         tmp_path, {"plus.c": PLUS, "loop.c": DECLARED + LOOP}, libraries=["plus.a", "loop.a"]
@@ -124,6 +200,30 @@ def test_the_projects_package_comes_before_an_installed_copy(tmp_path, monkeypat
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "installed"), prepend=":")
     suite = write_project(tmp_path, files, backend="python", source="from team import kernel", **keys)
     assert outcome(suite) == "failed"
+
+
+def test_an_installed_package_does_not_stand_in_for_a_folder_of_modules(tmp_path, monkeypatch):
+    files = {
+        "src/team/ops.py": "def kernel(a, b): return a - b",
+        "installed/team/ops.py": "def kernel(a, b): return a + b",
+    }
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "installed"), prepend=":")
+    kernel = {"backend": "python", "source": "from team.ops import kernel", "include": ["src"]}
+    assert outcome(write_project(tmp_path, files, **kernel)) == "failed"
+    suite = write_project(tmp_path, files | {"installed/team/__init__.py": ""}, **kernel)
+    assert "`import team.ops` would give an installed copy" in outcome(suite)
+
+
+def test_a_file_inside_a_package_is_one_of_its_modules(tmp_path):
+    files = {
+        "src/team/__init__.py": "",
+        "src/team/k.py": "from .types import kernel\nimport pathlib, subprocess, tomli_w, team\n"
+        "subprocess.run(pathlib.Path(team.__file__).with_name('tool'), check=True)",
+        "src/team/types.py": "def kernel(a, b): return a + b",
+        "src/team/tomli_w.py": "raise SystemExit",
+        "src/team/tool": "#!/bin/sh\n",
+    }
+    assert outcome(write_project(tmp_path, files, backend="python", file="src/team/k.py")) == "passed"
 
 
 def test_a_module_that_cannot_come_first_is_an_error(tmp_path):

@@ -30,6 +30,36 @@ def test_an_include_of_a_macro_sends_the_headers_that_it_could_mean(tmp_path):
     assert sent(suite) == sorted(files)
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [{"flags": "-O3 -Iinc"}, {"flags": ["-isystem", "inc"]}, {"env": {"CPATH": "inc:/usr/include"}}],
+)
+def test_a_relative_folder_for_headers_counts_as_include(tmp_path, keys):
+    suite = write_project(tmp_path, {"inc/a.h": ""}, source="#include \\\n<a.h>", **keys)
+    assert (sent(suite), read_suite(suite).cases[0].kernel.given()["include"]) == (["inc/a.h"], ["inc"])
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"source": "import importlib\nimportlib.import_module('team.ops')", "include": ["src"]},
+        {"source": "import team.ops", "include": ["src/team"]},
+        {"file": "src/team/ops.py"},
+    ],
+)
+def test_a_package_is_sent_however_the_kernel_leads_to_it(tmp_path, keys):
+    files = {"src/team/__init__.py": "", "src/team/ops.py": "import team"}
+    suite = write_project(tmp_path, files, backend="python", **keys)
+    (tmp_path / "src/team/loop").symlink_to("..")
+    assert sent(suite) == sorted(files)
+    assert "src" in read_suite(suite).cases[0].kernel.given()["include"]
+
+
+@pytest.mark.parametrize("rest", [b"", b"\2\1", b"\2\1" + b"\0" * 99, b"\1\2" + b"\xff" * 99, b"\7" * 99])
+def test_a_damaged_library_is_sent_for_the_loader_to_refuse(tmp_path, rest):
+    assert sent(write_project(tmp_path, {"k.so": b"\x7fELF" + rest}, library="k.so")) == ["k.so"]
+
+
 def test_a_source_that_needs_no_other_file_stays_as_it_is(tmp_path):
     suite = write_project(tmp_path, {"k.c": "#include <math.h>", "math.h": ""}, file="k.c")
     assert read_suite(suite).cases[0].kernel.given() == {**C, "source": "#include <math.h>"}
@@ -96,7 +126,9 @@ def test_nothing_outside_is_sent(tmp_path, kernel):
         ({"sources": [3]}, "expected a path"),
         ({"sources": ["a.c"], "include": ["gone"]}, "there is no folder"),
         ({"sources": ["a.c"], "libraries": ["-lm"]}, "a name such as 'openblas'"),
-        ({"sources": ["a.c"], "flags": "-O3 -I inc"}, "name the folder in `include`"),
+        ({"sources": ["a.c"], "flags": "-O3 -I gone"}, "flags: there is no folder"),
+        ({"source": "", "flags": "-Linc -lk"}, "name its file in `libraries`"),
+        ({"backend": "python", "source": "import vendor", "include": ["inc"]}, "no import leads to"),
         ({"sources": ["a.c"], "flags": ["-Lbuild", "-lk"]}, "name its file in `libraries`"),
         ({"library": "libopenblas.so"}, "library: there is no file"),
         ({"library": "a.c", "flags": ["-O3"]}, "already built"),
@@ -112,7 +144,7 @@ def test_nothing_outside_is_sent(tmp_path, kernel):
 )
 def test_a_mistake_is_named(tmp_path, kernel, words):
     with pytest.raises(InputError, match=words):
-        read_suite(write_project(tmp_path, {"a.c": "", "inc/a.h": ""}, **kernel))
+        read_suite(write_project(tmp_path, {"a.c": "", "inc/a.h": "", "inc/libk.a": ""}, **kernel))
 
 
 @pytest.mark.parametrize(("limit", "words"), [("FILES", "over 2 files"), ("BYTES", "files pass 2 bytes")])

@@ -12,6 +12,7 @@ from typing import Any
 
 from ulpwatch.backends import project
 from ulpwatch.backends.base import BUILD_FOLDER, Backend, Call, Device, Loaded, c_values, check_entry
+from ulpwatch.backends.own_libraries import OwnLibraries
 from ulpwatch.backends.probing import host_environment, try_route
 from ulpwatch.errors import InputError, NoVerdictError
 from ulpwatch.jsonable import Json
@@ -21,12 +22,16 @@ SOURCE_SUFFIXES = {
     **dict.fromkeys((".cc", ".cpp", ".cxx", ".c++", ".C"), "c++"),
     **dict.fromkeys((".s", ".S"), "assembly"),
 }
+CXX_HEADER_SUFFIXES = (".hh", ".hpp", ".hxx")
 _COMPILERS = {"c": ("CC", "cc"), "c++": ("CXX", "c++")}
 # Without the last flag, a kernel's call to its own `step` or `round` would reach the C library's.
 _DEFAULT_FLAGS = ["-O2", "-shared", "-fPIC", "-fno-semantic-interposition"]
 # How GCC, collect2 and Clang report that one of their subprocesses got SIGKILL.
 _KILLED = re.compile(r"Killed signal terminated program|terminated with signal 9\b|execute command: Killed")
 _LINK_FLAG = re.compile(r"-(l|L|Wl,|shared$)")
+_AS_CXX = re.compile(r"-x\0?c\+\+(\0|$)")
+# The start of a mangled name, or of one in the C++ runtime, in a table of symbols.
+_CXX_SYMBOL = re.compile(rb"\0_?(_Z[A-Za-z]|__gxx_personality|__cxa_(guard|throw|pure))")
 _PROBE = "void twice(float *x, float *out) { for (int i = 0; i < 4; i++) out[i] = 2 * x[i]; }"
 
 
@@ -88,15 +93,19 @@ def check(kernel: Json) -> None:
 def _compile(kernel: Json, flags: list[str], output: str) -> str:
     """Builds a shared library, and returns the compiler's version. With any C++, its compiler links."""
     sources = _sources(kernel)
-    languages = {SOURCE_SUFFIXES[Path(path).suffix] for path in sources}
+    languages = [SOURCE_SUFFIXES[Path(path).suffix] for path in sources]
+    # Left among the flags, it would apply to the libraries that follow and not to the sources.
+    if _AS_CXX.search(joined := "\0".join(flags)):
+        flags = list(filter(None, _AS_CXX.sub("", joined).split("\0")))
+        languages = ["c++" if language == "c" else language for language in languages]
     flags = [*project.include_flags(kernel), *flags]
     if "assembly" in languages and sys.platform == "linux":
         # Assembly asks for an executable stack by default, and recent loaders refuse that.
         flags.append("-Wa,--noexecstack")
-    linker = "c++" if "c++" in languages else "c"
+    linker = "c++" if "c++" in languages or _links_cxx_objects(kernel) else "c"
     if linker == "c++":
         for number, path in enumerate(sources):
-            if SOURCE_SUFFIXES[Path(path).suffix] != "c++":
+            if languages[number] != "c++":
                 own = [x for x in flags if not (_LINK_FLAG.match(x) or _is_standard(x, "c++"))]
                 sources[number] = f"source-{number}.o"
                 print(_run_compiler("c", ["-c", path, *own, "-o", sources[number]]), end="")
@@ -105,13 +114,20 @@ def _compile(kernel: Json, flags: list[str], output: str) -> str:
     return _run_compiler(linker, ["--version"]).partition("\n")[0]
 
 
+def _links_cxx_objects(kernel: Json) -> bool:
+    """An archive, unlike a shared object, does not say that it needs the C++ runtime."""
+    archives = set(project.library_files(kernel)).difference(project.shared_objects(kernel))
+    return any(_CXX_SYMBOL.search(Path(project.located(path)).read_bytes()) for path in archives)
+
+
 def _sources(kernel: Json) -> list[str]:
     """The files to compile. `source` is C, unless it has a path whose suffix says otherwise."""
     main = kernel.get("source_path", "")
     if Path(main).suffix in SOURCE_SUFFIXES:
         first = [project.located(main)]
     elif "source" in kernel or not kernel.get("sources"):
-        first = [project.located(f"{main}.c") if main else "kernel.c"]
+        suffix = ".cpp" if main.endswith(CXX_HEADER_SUFFIXES) else ".c"
+        first = [project.located(main + suffix) if main else "kernel.c"]
         Path(first[0]).write_text(kernel.get("source", ""), encoding="utf-8")
     else:
         first = []
@@ -156,18 +172,22 @@ def _entry_point(kernel: Json, library: str) -> Any:
     # would also bypass what is preloaded, such as a sanitiser.
     is_built = "library" in kernel or project.shared_objects(kernel)
     own_first = getattr(os, "RTLD_DEEPBIND", 0) if is_built and not os.environ.get("LD_PRELOAD") else 0
+    own, listed = OwnLibraries(kernel), [project.located(path) for path in project.shared_objects(kernel)]
     try:
-        # Others ask for a library by the name inside it, which finds one that is loaded whatever its path.
-        for needed in reversed(project.shared_objects(kernel)):
-            ctypes.CDLL(project.located(needed), os.RTLD_GLOBAL | own_first)
+        # The loader finds the rest in its own order, which decides whose function of a name is called.
+        for path in reversed(listed):
+            if "library" in kernel and not own.is_needed(path):
+                ctypes.CDLL(path, os.RTLD_GLOBAL | own_first)
         function = ctypes.CDLL(library, own_first)[kernel["entry"]]
     except OSError as error:
         message = str(error).replace(f"{BUILD_FOLDER}/kernel.so", "the kernel does not load")
         if "cannot open shared object" in message:
-            message += ". If your build makes it, list it in `libraries`, after those that need it."
+            message += ". If your build makes it, list it in `libraries`."
         raise NoVerdictError("compile", message) from None
     except AttributeError:
         raise NoVerdictError("compile", _no_entry(kernel)) from None
+    for path in listed:
+        own.require_no_other_copy(path)
     function.restype = None
     return function
 

@@ -17,6 +17,7 @@ FOLDER = Path("project")
 # Every backend that takes a project takes these. `source_path` is where `source` lies among the files.
 KEYS = ("files", "include", "source_path")
 _LIBRARY_FILE = re.compile(r"/|\.(a|o|dylib|so(\.\d+)*)$")
+SHARED_OBJECT = re.compile(r"\.so(\.\d+)*$")
 _LIBRARY_NAME = re.compile(r"\w[\w.+-]{0,99}", re.ASCII)
 _MAX_NAME_BYTES = 255
 _MAX_PATH_BYTES = 1024
@@ -33,6 +34,12 @@ def library_files(kernel: Json) -> list[str]:
 
 def shared_objects(kernel: Json) -> list[str]:
     return [path for path in library_files(kernel) if not path.endswith((".a", ".o"))]
+
+
+def shared_files(kernel: Json) -> list[str]:
+    """All of the project's shared objects: `library`, those in `libraries`, and any others."""
+    others = (x["path"] for x in kernel.get("files", []) if SHARED_OBJECT.search(x["path"]))
+    return list(dict.fromkeys([*filter(None, [kernel.get("library")]), *shared_objects(kernel), *others]))
 
 
 def check_project(kernel: Json) -> None:
@@ -119,6 +126,8 @@ def copy_project(kernel: Json, working_folder: Path, fetch: Callable[[str], Any]
     for path, content in project_contents(kernel, fetch):
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         (root / path).write_bytes(content)
+        # An upload has no mode, and a package may bring a program.
+        (root / path).chmod(0o700)
 
 
 def located(path: str) -> str:
@@ -139,7 +148,7 @@ def include_flags(kernel: Json) -> list[str]:
 def process_variables(kernel: Json) -> dict[str, str]:
     """What a kernel's process must have in its environment from its start."""
     variables: dict[str, str] = dict(kernel.get("env", {}))
-    if kernel["backend"] == "c" and (libraries := shared_objects(kernel)):
+    if kernel["backend"] in ("c", "python") and (libraries := shared_files(kernel)):
         folders = [located(str(PurePosixPath(path).parent)) for path in libraries]
         searched = dict.fromkeys(filter(None, [*folders, variables.get("LD_LIBRARY_PATH")]))
         variables["LD_LIBRARY_PATH"] = os.pathsep.join(searched)

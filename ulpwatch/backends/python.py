@@ -15,11 +15,14 @@ def load(kernel: Json, dtype: str) -> Loaded:
     # Imported here, so that a C kernel's process starts without NumPy.
     import numpy as np
 
-    from ulpwatch.backends.python_launch import PythonKernel, TorchDevice, add_search_folders
+    from ulpwatch.backends.own_modules import add_search_folders, package_of_source
+    from ulpwatch.backends.python_launch import PythonKernel, TorchDevice
 
     device = TorchDevice(_device(kernel)) if _uses_torch(kernel) else None
     add_search_folders(kernel)
-    function = PythonKernel(kernel["source"], kernel.get("entry", "kernel"), device)
+    function = PythonKernel(
+        kernel["source"], kernel.get("entry", "kernel"), device, package_of_source(kernel)
+    )
     environment = {**host_environment(), "python": platform.python_version(), "numpy": np.__version__}
     environment |= device.environment() if device else {}
     return Loaded(function.launch, environment, function.takes_an_output)

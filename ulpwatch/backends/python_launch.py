@@ -1,17 +1,14 @@
 """Calls a Python kernel with NumPy arrays or PyTorch tensors, and stores what it returns."""
 
 import inspect
-import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib.machinery import PathFinder
-from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ulpwatch.backends import project
 from ulpwatch.backends.arrays import input_names, regions, store, view
 from ulpwatch.backends.base import Buffer, Call
 from ulpwatch.backends.probing import require
@@ -35,8 +32,10 @@ _IMPORT_HINT = "If that module is yours, name the folder that holds it in the ke
 class PythonKernel:
     """A kernel's function. It gets PyTorch tensors if there is a device, and otherwise NumPy arrays."""
 
-    def __init__(self, source: str, entry: str, device: "TorchDevice | None") -> None:
-        self._function = _import_function(source, entry)
+    def __init__(
+        self, source: str, entry: str, device: "TorchDevice | None", package: Sequence[str] = ()
+    ) -> None:
+        self._function = _import_function(source, entry, ".".join([*package, _MODULE]))
         self._device = device
         self._parameters = inspect.signature(self._function).parameters
         self._tracing: TracingServer | None = None
@@ -200,29 +199,14 @@ def _copy(value: object) -> Array:
         raise NoVerdictError("crash", f"the kernel must return its output: {error}") from None
 
 
-def add_search_folders(kernel: Json) -> None:
-    """Makes the project's modules importable, ahead of any that are installed."""
-    folders = [str(Path(folder).absolute()) for folder in project.search_folders(kernel)]
-    sys.path[:0] = folders
-    if "source_path" in kernel and kernel["source_path"] not in (x["path"] for x in kernel.get("files", [])):
-        # No module imports it, and it may be named after a package that it uses, as triton.py is.
-        Path(project.located(kernel["source_path"])).unlink()
-    for name in sorted({module.name for module in pkgutil.iter_modules(folders)}):
-        own = PathFinder.find_spec(name, folders)
-        # The verdict would be on an installed copy if that is already loaded, or has an import hook.
-        if own and (found := find_spec(name)) and found.origin != own.origin:
-            message = f"`import {name}` would give {found.origin}, not the project's own module of that name"
-            raise NoVerdictError("compile", message)
-
-
-def _import_function(source: str, entry: str) -> Callable[..., Any]:
+def _import_function(source: str, entry: str, name: str) -> Callable[..., Any]:
     # A real file, since tracebacks and JIT compilers read a function's source from it.
     path = Path("kernel.py")
     path.write_text(source, encoding="utf-8")
-    spec = spec_from_file_location(_MODULE, path)
+    spec = spec_from_file_location(name, path)
     assert spec is not None
     assert spec.loader is not None
-    module = sys.modules[_MODULE] = module_from_spec(spec)
+    module = sys.modules[name] = module_from_spec(spec)
     with _blaming_the_kernel("compile"):
         spec.loader.exec_module(module)
     function: Callable[..., Any] | None = getattr(module, entry, None)

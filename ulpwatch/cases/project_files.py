@@ -7,17 +7,20 @@ import ast
 import glob
 import os
 import re
+import shlex
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from ulpwatch.backends import BACKENDS
-from ulpwatch.backends.c import SOURCE_SUFFIXES
-from ulpwatch.backends.project import is_library_file
+from ulpwatch.backends.c import CXX_HEADER_SUFFIXES, SOURCE_SUFFIXES
+from ulpwatch.backends.elf import SharedObject
+from ulpwatch.backends.project import SHARED_OBJECT, is_library_file, shared_objects
 from ulpwatch.errors import InputError, within
 from ulpwatch.jsonable import Json
 from ulpwatch.limits import MAX_PROJECT_BYTES, MAX_PROJECT_FILES
@@ -30,10 +33,15 @@ _INCLUDE = re.compile(
     rb'(?:"([^"\n\0]+)"|<([^>\n\0]+)>)'
 )
 _INCLUDE_OF_MACRO = re.compile(rb"^[ \t]*#[ \t]*include[ \t]+\w", re.MULTILINE)
+_LINE_JOIN = re.compile(rb"\\\r?\n")
 _HEADER_SUFFIXES = {".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".ipp", ".tpp", ".def"}
 # A kernel's neighbour may be named for the framework that it uses, and must not stand in for it.
 _NEVER_NEIGHBOURS = sys.stdlib_module_names | {"numpy", "torch", "triton", "ulpwatch"}
-_SEARCH_FLAGS = ("-I", "-L")
+# A flag that takes a path, which may be the next word.
+_PATH_FLAG = re.compile(r"(-I|-isystem|-iquote|-idirafter|-L|-include|-imacros|--pre-include=?)(?!-)(.*)")
+_FOLDER_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter")
+# One of these marks a folder of installed packages, which the worker has its own of.
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 # The suffix of a file that holds a backend's `source`.
 SUFFIXES = {"c": ".c", "python": ".py", "opencl": ".cl", "cuda": ".cu"}
 
@@ -97,6 +105,9 @@ class ProjectReader:
 class _Project:
     """One kernel's files."""
 
+    # The variables that do the work of `include`.
+    _SEARCH_VARIABLES: tuple[str, ...]
+
     def __init__(self, reader: ProjectReader, kernel: Json) -> None:
         self._reader, self._kernel = reader, kernel
         self._ids: dict[str, str] = {}
@@ -108,6 +119,7 @@ class _Project:
         kernel = self._kernel
         if "source_path" in kernel:
             raise InputError("a suite gives this with `file`", "source_path")
+        self._include_relative_folders()
         self._replace("include", self._add_folder)
         self._replace("files", self._add_matches)
         self._replace("sources", self._add_matches)
@@ -116,18 +128,40 @@ class _Project:
             with within("library"):
                 (kernel["library"],) = self._add_binary(_as_path(kernel["library"]))
         own = self._source_path(source_file, backend)
+        self._follow_flags()
         if isinstance(kernel.get("source"), str):
             self._follow(kernel["source"].encode(), own, is_main=True)
         while self._unscanned:
             path, key = self._unscanned.pop()
             self._follow(self._reader.uploads[key].tobytes(), path, is_main=False)
+        if backend in ("c", "python"):
+            self._add_needed_libraries(backend)
+        self._check_complete(own)
         kernel.pop("files", None)
         if self._ids:
             kernel["files"] = [{"path": path, "tensor": key} for path, key in sorted(self._ids.items())]
-            self._refuse_relative_flags()
-        is_not_c = backend == "c" and own and SOURCE_SUFFIXES.get(own.suffix, "c") != "c"
+        not_c = [suffix for suffix in (*SOURCE_SUFFIXES, *CXX_HEADER_SUFFIXES) if suffix != ".c"]
+        is_not_c = backend == "c" and own and own.suffix in not_c
         if own and "source" in kernel and (self._ids or is_not_c):
             kernel["source_path"] = self._reader.name_of(own)
+
+    def _include_relative_folders(self) -> None:
+        """A relative folder means the suite's, which the kernel's process does not start in."""
+        for name in self._SEARCH_VARIABLES:
+            entries = self._entries_of(name)
+            if relative := [x for x in entries if not Path(x).is_absolute()]:
+                self._include(*relative)
+                self._kernel["env"][name] = os.pathsep.join(x for x in entries if x not in relative)
+
+    def _entries_of(self, variable: str) -> list[str]:
+        variables = self._kernel.get("env")
+        listed = variables.get(variable) if isinstance(variables, dict) else None
+        return [x for x in listed.split(os.pathsep) if x] if isinstance(listed, str) else []
+
+    def _include(self, *folders: str) -> None:
+        given = self._kernel.get("include", [])
+        given = given if isinstance(given, list) else [given]
+        self._kernel["include"] = [*given, *(x for x in folders if x not in given)]
 
     def _source_path(self, source_file: str | None, backend: str) -> Path | None:
         """Where the source lies. One that is written in the suite is named after that."""
@@ -169,15 +203,50 @@ class _Project:
             self._unscanned += [(path, self._ids[name])] if scan else []
         return name
 
-    def _refuse_relative_flags(self) -> None:
-        """The compiler would find nothing in such a folder, and might take the host's file instead."""
-        flags = self._kernel.get("flags", [])
-        words = iter(flags.split() if isinstance(flags, str) else flags if isinstance(flags, list) else [])
-        for flag in (x for x in words if isinstance(x, str) and x.startswith(_SEARCH_FLAGS)):
-            folder = str(flag[2:] or next(words, "/")).lstrip("'\"")
-            if not folder.startswith("/"):
-                key = "the folder in `include`" if flag.startswith("-I") else "its file in `libraries`"
-                raise InputError(f"{flag[:2]}{folder} is relative, so it is not sent; name {key}", "flags")
+    def _add_needed_libraries(self, backend: str) -> None:
+        """Adds the build's shared objects that those here need, or the worker would use its host's."""
+        named = {self._kernel.get("library"), *shared_objects(self._kernel)}
+        objects = {x: self._shared_object(x) for x in self._ids if x in named or SHARED_OBJECT.search(x)}
+        present = {Path(each.soname or name).name for name, each in objects.items()}
+        waiting = list(objects.items())
+        while waiting:
+            name, each = waiting.pop()
+            for needed in each.needed:
+                if Path(needed).name in present:
+                    continue
+                if found := self._find_library(needed, self._reader.root / name, each):
+                    present.add(Path(needed).name)
+                    waiting.append((added := self._add(found, scan=False), self._shared_object(added)))
+                    if backend == "c":
+                        self._kernel.setdefault("libraries", []).append(added)
+
+    def _shared_object(self, name: str) -> SharedObject:
+        return SharedObject(self._reader.uploads[self._ids[name]].data)
+
+    def _find_library(self, needed: str, user: Path, shared_object: SharedObject) -> Path | None:
+        """Looks where the loader would, and then beside the object that needs it."""
+        reader = self._reader
+        origins = [user.parent, user.resolve().parent]
+        folders = [*map(reader.path_of, self._entries_of("LD_LIBRARY_PATH"))]
+        for entry in shared_object.search_path:
+            entry = entry.replace("${ORIGIN}", "$ORIGIN")
+            folders += [reader.path_of(entry.replace("$ORIGIN", str(x))) for x in origins]
+        paths = [folder / Path(needed).name for folder in folders + origins]
+        if "/" in needed:
+            paths[:0] = reader.path_of(needed), reader.path_of(needed, reader.root)
+        for path in (Path(os.path.realpath(x.parent), x.name) for x in paths):
+            if os.path.isfile(path) and reader.holds(path):  # noqa: PTH113 (long names)
+                folders = [x for x in path.parents if x.is_relative_to(reader.root)]
+                is_installed = any((x / mark).exists() for x in folders for mark in _ENVIRONMENT_MARKS)
+                return None if is_installed else path
+        return None
+
+    def _follow_flags(self) -> None:
+        """Adds the files that `flags` name."""
+
+    def _check_complete(self, own: Path | None) -> None:
+        """Refuses a kernel that names a part of the project that is not sent. The host's might stand in."""
+        raise NotImplementedError
 
     def _follow(self, content: bytes, path: Path | None, is_main: bool) -> None:
         """Adds the files that this one refers to. It has no `path` if it lies outside the project."""
@@ -185,14 +254,53 @@ class _Project:
 
 
 class _CProject(_Project):
+    _SEARCH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
+
+    def _include_relative_folders(self) -> None:
+        words, moved = self._flags(), set[int]()
+        for flag, name, positions in _relative_paths(words):
+            if flag in _FOLDER_FLAGS and self._reader.path_of(name).is_dir():
+                self._include(name)
+                moved.update(positions)
+        if moved:
+            self._kernel["flags"] = [word for number, word in enumerate(words) if number not in moved]
+        super()._include_relative_folders()
+
+    def _flags(self) -> list[str]:
+        """Empty if they are malformed, which the case's own check reports."""
+        flags = self._kernel.get("flags")
+        if isinstance(flags, str):
+            with suppress(ValueError):
+                return shlex.split(flags)
+        return flags if isinstance(flags, list) and all(isinstance(x, str) for x in flags) else []
+
+    def _follow_flags(self) -> None:
+        for flag, name, _ in _relative_paths(self._flags()):
+            if flag not in (*_FOLDER_FLAGS, "-L"):
+                self._add_header(name, self._folders)
+                if self._add_header(name, [self._reader.suite.parent]):
+                    self._include(self._reader.name_of(self._reader.suite.parent))
+
+    def _check_complete(self, own: Path | None) -> None:
+        for flag, name, _ in _relative_paths(self._flags()):
+            folder = self._reader.path_of(name)
+            if flag in _FOLDER_FLAGS and self._ids:
+                raise InputError(f"there is no folder {folder}", "flags")
+            if flag == "-L" and (self._ids or any(is_library_file(x.name) for x in folder.glob("lib*"))):
+                message = f"-L{name} is relative, so it is not sent; name its file in `libraries`"
+                raise InputError(message, "flags")
+
+    def _add_header(self, name: str, folders: list[Path]) -> list[str]:
+        """Adds every match and not only the first, for #include_next."""
+        paths = (self._reader.path_of(name, folder) for folder in folders)
+        return [self._add(path) for path in paths if os.path.isfile(path)]  # noqa: PTH113 (long names)
+
     def _follow(self, content: bytes, path: Path | None, is_main: bool) -> None:
         own = [path.parent] if path else []
+        content = _LINE_JOIN.sub(b"", content)
         for quoted, bracketed in dict.fromkeys(_INCLUDE.findall(content)):
             if not Path(name := os.fsdecode(quoted or bracketed)).is_absolute():
-                # Every match and not only the first, for #include_next.
-                for folder in own * bool(quoted) + self._folders:
-                    if os.path.isfile(header := self._reader.path_of(name, folder)):  # noqa: PTH113 (long names)
-                        self._add(header)
+                self._add_header(name, own * bool(quoted) + self._folders)
         if _INCLUDE_OF_MACRO.search(content):
             nearby = [*(x for folder in own for x in folder.iterdir()), *_files_under(self._folders)]
             for header in nearby:
@@ -203,21 +311,22 @@ class _CProject(_Project):
 class _PythonProject(_Project):
     """A package is sent whole, since it may load its modules and data in ways that no import shows."""
 
+    _SEARCH_VARIABLES = ("PYTHONPATH",)
+
     def __init__(self, reader: ProjectReader, kernel: Json) -> None:
         super().__init__(reader, kernel)
         self._own_folder: Path | None = None
         self._packages: set[Path] = set()
 
-    def collect(self, source_file: str | None, backend: str) -> None:
-        variables = self._kernel.get("env")
-        if isinstance(variables, dict) and isinstance(listed := variables.get("PYTHONPATH"), str):
-            # A relative entry means the suite's folder, which the kernel's process does not start in.
-            entries = [x for x in listed.split(os.pathsep) if x]
-            if relative := [x for x in entries if not Path(x).is_absolute()]:
-                given = self._kernel.get("include", [])
-                self._kernel["include"] = [*(given if isinstance(given, list) else [given]), *relative]
-                variables["PYTHONPATH"] = os.pathsep.join(x for x in entries if x not in relative)
-        super().collect(source_file, backend)
+    def _check_complete(self, own: Path | None) -> None:
+        sent = [*(self._reader.root / name for name in self._ids), *filter(None, [own])]
+        for folder in self._folders:
+            if not any(path.is_relative_to(folder) for path in sent):
+                raise InputError(
+                    f"no import leads to {folder}, so nothing in it is sent and an installed copy might be "
+                    "used. List in `files` what is imported in another way, or leave the folder out.",
+                    "include",
+                )
 
     def _follow(self, content: bytes, path: Path | None, is_main: bool) -> None:
         if is_main:
@@ -225,6 +334,8 @@ class _PythonProject(_Project):
         elif path and path.suffix != ".py":
             return
         for level, names in dict.fromkeys(_imports(content)):
+            if is_main:
+                self._add_enclosing_package(None if level else names[0])
             if level:
                 folders = [path.parents[level - 1]] if path and level <= len(path.parents) else []
             else:
@@ -234,6 +345,17 @@ class _PythonProject(_Project):
                 folders = own + self._folders
             for folder in folders:
                 self._add_module(folder, names)
+
+    def _add_enclosing_package(self, name: str | None) -> None:
+        """Adds the package that the source lies in, or that an `include` folder does if it has this name."""
+        for folder in filter(None, [self._own_folder, *self._folders * bool(name)]):
+            package = None
+            while folder != self._reader.root and (folder / "__init__.py").is_file():
+                package, folder = folder, folder.parent
+            if package and name in (None, package.name):
+                self._include(self._reader.name_of(folder))
+                self._folders += [folder] * (folder not in self._folders)
+                self._add_module(folder, (package.name,))
 
     def _add_module(self, folder: Path, names: tuple[str, ...]) -> None:
         """Goes down through namespace packages, to a module or a package."""
@@ -267,13 +389,36 @@ def _imports(source: bytes) -> Iterator[tuple[int, tuple[str, ...]]]:
         elif isinstance(node, ast.ImportFrom):
             start = node.module.split(".") if node.module else []
             yield from ((node.level, (*start, x.name.replace("*", "__init__"))) for x in node.names)
+        elif name := _name_imported_by_call(node):
+            yield 0, tuple(name.split("."))
+
+
+def _name_imported_by_call(node: ast.AST) -> str | None:
+    match node:
+        case ast.Call(
+            ast.Name("import_module" | "__import__") | ast.Attribute(attr="import_module"),
+            [ast.Constant(str(name)), *_],
+        ) if all(part.isidentifier() for part in name.split(".")):
+            return name
+    return None
+
+
+def _relative_paths(flags: list[str]) -> Iterator[tuple[str, str, range]]:
+    """Each flag that gives a relative path, that path, and the positions of its one or two words."""
+    for number, word in enumerate(flags):
+        if found := _PATH_FLAG.fullmatch(word):
+            path = found[2] or "".join(flags[number + 1 : number + 2])
+            if path and path.isprintable() and not path.startswith(("/", "=")):
+                yield found[1], path, range(number, number + (1 if found[2] else 2))
 
 
 def _files_under(folders: Iterable[Path]) -> Iterator[Path]:
-    """Leaves out hidden files and Python's caches."""
+    """Leaves out hidden files and Python's caches, and does not follow a link back to a folder above it."""
     for folder in folders:
         for parent, inner, names in os.walk(folder, followlinks=True):
-            inner[:] = sorted(x for x in inner if not x.startswith(".") and x != "__pycache__")
+            above = {x.resolve() for x in (Path(parent), *Path(parent).parents)}
+            shown = (x for x in inner if not x.startswith(".") and x != "__pycache__")
+            inner[:] = sorted(x for x in shown if Path(parent, x).resolve() not in above)
             yield from (x for name in sorted(names) if name[0] != "." and (x := Path(parent, name)).is_file())
 
 

@@ -10,19 +10,18 @@ import pytest
 
 from tests.conftest import need
 from tests.kernels import add_case
-from tests.projects import DECLARED, LOOP, PLUS, C, cc, run_suite, write_project
+from tests.projects import DECLARED, LOOP, MINUS, PLUS, C, cc, run_suite, write_project
 from tests.server import Server, ulpwatch
 from tests.service.client.repositories import commit
 from ulpwatch.cases.suite import read_suite
 from ulpwatch.cli.runs import run_on_server
 
-MINUS = PLUS.replace("+", "-")
 PROJECTS = {
     "sources": (
         {"k/loop.c": '#include "../near.h"\n' + LOOP, "near.h": "#include <far.h>", "inc/far.h": DECLARED},
         {"file": "k/loop.c", "sources": ["[plus].c"], "include": ["inc", "k"], "libraries": ["m"]},
     ),
-    "library": ({"loop.c": DECLARED + LOOP}, {"library": "libk.so", "libraries": ["libplus.so"]}),
+    "library": ({"loop.c": DECLARED + LOOP}, {"library": "libk.so"}),
     "package": (
         {"team/__init__.py": "", "team/ops.py": "def kernel(a, b): return a - b"},
         {"backend": "python", "source": "from team.ops import kernel", "env": {"A": 1}},

@@ -10,6 +10,8 @@ from ulpwatch_server.db.lookups import ensure_project
 from ulpwatch_server.notifications.addresses import Address, set_addresses
 
 SECRET = "s3cr3t"
+# For the tests that, between them, run every statement and take every lock.
+on_each_stack = pytest.mark.parametrize("stack", STACKS, scope="module")
 
 
 class Receiver(ThreadingHTTPServer):
@@ -39,11 +41,6 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
-
-
-@pytest.fixture(scope="module", params=STACKS)
-def stack(request):
-    return request.param
 
 
 @pytest.fixture

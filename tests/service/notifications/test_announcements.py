@@ -7,7 +7,7 @@ import pytest
 from sqlalchemy import delete, select
 
 from tests.service.history.projects import Watched, erred, failed, only, passed
-from tests.service.notifications.conftest import subscribe
+from tests.service.notifications.conftest import on_each_stack, subscribe
 from ulpwatch_server.db.tables import Delivery
 from ulpwatch_server.notifications import announcements
 from ulpwatch_server.notifications.delivery import announce
@@ -41,6 +41,7 @@ def project(idle_api):
     listener.subscribe()
 
 
+@on_each_stack
 def test_each_change_is_told_once_however_late_the_runs_are_looked_at(project):
     project.chain(passed(), failed(), failed(), passed(), passed(4e-6), passed(4e-6))
     with ThreadPoolExecutor(3) as servers:
@@ -83,6 +84,7 @@ def test_only_commits_of_the_default_branch_speak(project):
     assert "compile: It went wrong." in message.body
 
 
+@on_each_stack
 def test_a_run_speaks_when_it_has_finished_and_holds_up_no_other(project):
     project.run("c1", a=passed(), b=passed())
     project.run("c1", device="gpu", a=passed(), b=passed())
@@ -144,6 +146,7 @@ def test_what_came_before_the_addresses_or_the_default_branch_is_no_news(project
     assert project.heard() == []
 
 
+@on_each_stack
 def test_imported_history_is_silent(project, monkeypatch):
     monkeypatch.setattr(announcements, "IMPORT_PAUSE", timedelta(hours=1))
     for number, result in enumerate([passed(), failed(), passed(4e-6), failed(), passed(4e-6)], start=1):

@@ -12,8 +12,7 @@ from tests.conftest import settings_on
 from tests.server import Server, wait_for
 from tests.service.access.lab import visitor
 from tests.service.history.projects import Watched, failed, passed
-from tests.service.notifications.conftest import SECRET, subscribe
-from tests.services import as_environment
+from tests.service.notifications.conftest import SECRET, on_each_stack, subscribe
 from ulpwatch_server.auth.scopes import Scope
 from ulpwatch_server.auth.tokens import create_token
 from ulpwatch_server.backup import back_up, restore_from
@@ -21,13 +20,12 @@ from ulpwatch_server.db.engine import now
 from ulpwatch_server.db.lookups import ensure_project
 from ulpwatch_server.db.tables import Delivery, NotifyAddress
 from ulpwatch_server.main import create_app
+from ulpwatch_server.notifications import apprise_process, delivery
 from ulpwatch_server.notifications.delivery import RETRY_PAUSES_S, announce, deliver_next
 from ulpwatch_server.runs.schemas import RunIn
 from ulpwatch_server.runs.submit import submit_run
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
-
-on_sqlite = pytest.mark.parametrize("stack", ["sqlite"], scope="module")
 
 
 def reported(value):
@@ -48,11 +46,9 @@ def change_deliveries(service, **values):
         session.execute(sa.update(Delivery).values(values))
 
 
-def test_a_server_and_its_worker_notify_past_a_stalled_and_a_failing_receiver(
-    tmp_path, stack, request, receiver
-):
+def test_a_server_and_its_worker_notify_past_a_stalled_and_a_failing_receiver(tmp_path, receiver):
     receiver.held, receiver.statuses = {"stalled"}, {"failing": iter([503])}
-    environment = as_environment(settings_on(stack, request)) | {"ULPWATCH_LOG_FORMAT": "json"}
+    environment = {"ULPWATCH_LOG_FORMAT": "json"}
     wrong = {"name": "pair", "actual": {"values": [2.0]}, "expected": {"values": [1.0]}}
     with Server(tmp_path, "--workers", "1", "--backend", "c", env=environment) as server:
         server.submit(reported(1.0), **labels(1))
@@ -79,9 +75,13 @@ def test_a_server_and_its_worker_notify_past_a_stalled_and_a_failing_receiver(
     assert SECRET not in log + reply.text
 
 
+@on_each_stack
 def test_a_backup_keeps_the_addresses_the_queue_and_what_was_told(
-    service, tmp_path, stack, request, receiver
+    service, tmp_path, stack, request, receiver, monkeypatch
 ):
+    # Still the real Apprise, without a process for each message.
+    monkeypatch.setattr(delivery, "send", apprise_process._send)
+
     def post(to, number, value):
         submit_run(to, RunIn.parse({"project": "p", "cases": [reported(value)], **labels(number)}))
         announce(to.database)
@@ -104,7 +104,6 @@ def test_a_backup_keeps_the_addresses_the_queue_and_what_was_told(
     assert [message["title"] for message in receiver.messages("a")] == ["p: main broke", "p: main recovered"]
 
 
-@on_sqlite
 def test_failures_are_retried_within_limits_and_shown_to_the_admin_alone(service, receiver, caplog):
     for name in ("", "apprise", "urllib3", "sqlalchemy.engine", "ulpwatch_server"):
         caplog.set_level(1, name)
@@ -140,7 +139,6 @@ def test_failures_are_retried_within_limits_and_shown_to_the_admin_alone(service
     assert SECRET not in caplog.text + page + admin.get("/api/v1/projects/p").text
 
 
-@on_sqlite
 def test_a_removed_address_loses_its_waiting_messages(idle_api, receiver):
     watched = Watched(idle_api)
     subscribe(watched.service, watched.name, receiver.url("a"), receiver.url("b"))
@@ -153,7 +151,6 @@ def test_a_removed_address_loses_its_waiting_messages(idle_api, receiver):
     assert watched.get(f"{path}/notifications") == {"addresses": []}
 
 
-@on_sqlite
 def test_only_the_services_admin_sets_addresses_or_sees_how_they_fare(service, receiver):
     with service.database.writing() as session:
         project = ensure_project(session, "p")
@@ -170,7 +167,6 @@ def test_only_the_services_admin_sets_addresses_or_sees_how_they_fare(service, r
     assert address_ids(service) == []
 
 
-@on_sqlite
 def test_a_bad_address_is_named_by_its_position_and_changes_nothing(idle_api, receiver):
     watched, good = Watched(idle_api), receiver.url("a")
     watched.run("c1")
@@ -190,6 +186,7 @@ def test_a_bad_address_is_named_by_its_position_and_changes_nothing(idle_api, re
     assert not watched.get(f"/projects/{watched.name}")["public"]
 
 
+@on_each_stack
 def test_a_failed_statement_does_not_show_the_address(service, receiver):
     row = NotifyAddress(project_id=404, position=0, url=SecretStr(receiver.url("a")), service="JSON")
     with pytest.raises(sa.exc.IntegrityError) as raised, service.database.writing() as session:
