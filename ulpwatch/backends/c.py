@@ -172,11 +172,12 @@ def _entry_point(kernel: Json, library: str) -> Any:
     # would also bypass what is preloaded, such as a sanitiser.
     is_built = "library" in kernel or project.shared_objects(kernel)
     own_first = getattr(os, "RTLD_DEEPBIND", 0) if is_built and not os.environ.get("LD_PRELOAD") else 0
+    is_linked = "library" not in kernel and sys.platform == "linux"
     own, listed = OwnLibraries(kernel), [project.located(path) for path in project.shared_objects(kernel)]
     try:
         # The loader finds the rest in its own order, which decides whose function of a name is called.
         for path in reversed(listed):
-            if "library" in kernel and not own.is_needed(path):
+            if not (own.is_needed(path) or is_linked):
                 ctypes.CDLL(path, os.RTLD_GLOBAL | own_first)
         function = ctypes.CDLL(library, own_first)[kernel["entry"]]
     except OSError as error:

@@ -1,5 +1,7 @@
 """Setting addresses and sending to them, through the real Apprise."""
 
+import importlib
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -20,12 +22,21 @@ from ulpwatch_server.db.engine import now
 from ulpwatch_server.db.lookups import ensure_project
 from ulpwatch_server.db.tables import Delivery, NotifyAddress
 from ulpwatch_server.main import create_app
-from ulpwatch_server.notifications import apprise_process, delivery
+from ulpwatch_server.notifications import apprise_process
 from ulpwatch_server.notifications.delivery import RETRY_PAUSES_S, announce, deliver_next
 from ulpwatch_server.runs.schemas import RunIn
 from ulpwatch_server.runs.submit import submit_run
 from ulpwatch_server.service import Service
 from ulpwatch_server.settings import Settings
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Still the real Apprise, without the cost of a process for each call."""
+    with warnings.catch_warnings(action="ignore"):
+        importlib.import_module("apprise").Apprise("json://127.0.0.1")
+    actions = {"send": apprise_process._send, "identify": apprise_process._identify}
+    monkeypatch.setattr(apprise_process, "_call", lambda action, **arguments: actions[action](**arguments))
 
 
 def reported(value):
@@ -77,11 +88,8 @@ def test_a_server_and_its_worker_notify_past_a_stalled_and_a_failing_receiver(tm
 
 @on_each_stack
 def test_a_backup_keeps_the_addresses_the_queue_and_what_was_told(
-    service, tmp_path, stack, request, receiver, monkeypatch
+    service, tmp_path, stack, request, receiver, in_process
 ):
-    # Still the real Apprise, without a process for each message.
-    monkeypatch.setattr(delivery, "send", apprise_process._send)
-
     def post(to, number, value):
         submit_run(to, RunIn.parse({"project": "p", "cases": [reported(value)], **labels(number)}))
         announce(to.database)
@@ -167,7 +175,7 @@ def test_only_the_services_admin_sets_addresses_or_sees_how_they_fare(service, r
     assert address_ids(service) == []
 
 
-def test_a_bad_address_is_named_by_its_position_and_changes_nothing(idle_api, receiver):
+def test_a_bad_address_is_named_by_its_position_and_changes_nothing(idle_api, receiver, in_process):
     watched, good = Watched(idle_api), receiver.url("a")
     watched.run("c1")
     for field, urls in (
