@@ -116,10 +116,13 @@ def sharing_series(session: Session, run: Run, lineage: Lineage) -> ColumnElemen
     Runs from before any of these series began are skipped, or a new job would read them all.
     """
     first = select(func.min(Result.run_id)).where(Result.series_id == _OWN.series_id).scalar_subquery()
-    began = session.scalar(select(func.min(first)).select_from(_OWN).where(_OWN.run_id == run.id))
+    bounds = select(func.min(first), func.min(_OWN.series_id), func.max(_OWN.series_id))
+    began, least, most = session.execute(bounds.select_from(_OWN).where(_OWN.run_id == run.id)).one()
+    # A job's series are mostly numbered together, so the bounds rule out another job's run in one seek.
+    near = Result.series_id.between(least or 0, most or 0)
     shared = select(_OWN.series_id).where(_OWN.run_id == run.id, _OWN.series_id == Result.series_id)
     counted = and_(Run.id >= (began or 0), lineage.runs)
-    return has_result(SETTLED, shared.correlate_except(_OWN).exists(), of_run=counted)
+    return has_result(near, SETTLED, shared.correlate_except(_OWN).exists(), of_run=counted)
 
 
 def _base_of(session: Session, run: Run) -> RunBase:
