@@ -67,7 +67,7 @@ class _ReportKey(sa.TypeDecorator[Any]):
         self.key = key
 
     def process_result_value(self, value: Any, dialect: sa.Dialect) -> Any:
-        return _unpack(value)[self.key] if isinstance(value, str) else value
+        return _unpack(value).get(self.key) if isinstance(value, str) else value
 
 
 def report_key(report: sa.SQLColumnExpression[Any], key: str) -> sa.ColumnElement[Any]:
