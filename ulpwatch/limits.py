@@ -5,6 +5,7 @@ MAX_CASE_ELEMENTS = 2**28
 MAX_ELEMENTS_PER_RESULT = 2**32
 # The most parents that a commit may have, and the most commits that one run may replace.
 MAX_COMMITS_LISTED = 100
+MAX_IDS_ASKED = 500
 MAX_RESULTS_PER_RUN = 20_000
 MAX_TESTS_PER_RUN = 100_000
 MAX_TENSORS_PER_RUN = 1_000_000

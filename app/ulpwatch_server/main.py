@@ -40,6 +40,7 @@ _API_ROUTERS = (
     run_api.writes,
     run_api.actions,
     tensor_api.writes,
+    tensor_api.lookups,
     history_api.writes,
     project_api.writes,
     run_api.reads,

@@ -118,8 +118,7 @@ def run_on_server(suite: Suite, server: str, data_folder: Path | None, labels: J
     if all(case.upload_ids <= suite.tensors.keys() for case in suite.cases):
         plan_run([*suite.cases, *suite.unpaired], suite.describe)
     with closing(Client(server, data_folder or default_data_folder())) as client:
-        for identifier, tensor in suite.tensors.items():
-            client.upload(labels["project"], identifier, tensor)
+        client.upload(labels["project"], suite.tensors)
         cases = [jsonable(case.model_dump(exclude_unset=True)) for case in (*suite.cases, *suite.unpaired)]
         return wait_for_run(client, client.submit({**labels, "cases": cases}))
 

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from email.utils import parsedate_to_datetime
 from itertools import chain, islice, repeat
 from pathlib import Path
@@ -17,6 +17,7 @@ import httpx
 from ulpwatch.client.data_folder import TOKEN_FILE, is_loopback, local_listeners
 from ulpwatch.errors import InputError, ServerError
 from ulpwatch.jsonable import Json
+from ulpwatch.limits import MAX_IDS_ASKED
 from ulpwatch.tensors.dtypes import Array
 from ulpwatch.tensors.files import read_tensor
 from ulpwatch.tensors.identity import canonical_bytes
@@ -88,18 +89,20 @@ class Client:
     def close(self) -> None:
         self._http.close()
 
-    def upload(self, project: str, identifier: str, tensor: Array) -> None:
-        """Uploads a tensor, unless the project already has it."""
-        if self._send("HEAD", f"/tensors/{identifier}", params={"project": project}).is_success:
-            return
-        described = TensorType.of(tensor)
-        query = {
-            "project": project,
-            "dtype": described.dtype.name,
-            "shape": ",".join(map(str, described.shape)),
-            "format": "raw",
-        }
-        self._call("POST", "/tensors", params=query, content=_RawBytes(tensor))
+    def upload(self, project: str, tensors: Mapping[str, Array]) -> None:
+        """Uploads those of the tensors, given by id, that the project does not have."""
+        rest = iter(tensors)
+        while ids := list(islice(rest, MAX_IDS_ASKED)):
+            missing = self._call("POST", "/tensors/missing", params={"project": project}, json={"ids": ids})
+            for tensor in map(tensors.__getitem__, missing["ids"]):
+                described = TensorType.of(tensor)
+                query = {
+                    "project": project,
+                    "dtype": described.dtype.name,
+                    "shape": ",".join(map(str, described.shape)),
+                    "format": "raw",
+                }
+                self._call("POST", "/tensors", params=query, content=_RawBytes(tensor))
 
     def ping(self) -> None:
         """A quick request with a short timeout. It detects a hung server, which a slow `submit` could not."""

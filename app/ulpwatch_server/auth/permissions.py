@@ -80,7 +80,7 @@ _ROUTES = {
         *_each(f"POST {_RUN}", "/cancel", "/rerun"),
         *_each(f"POST {_RESULT}", "/acknowledge", "/withdraw/{acknowledgement_id}"),
         *_each(f"POST /api/v1{_RUN}", "/cancel", "/rerun"),
-        "POST /api/v1/tensors",
+        *_each("POST /api/v1/tensors", "", "/missing"),
         f"POST /api/v1{_RESULT}/acknowledgements",
         "DELETE /api/v1/acknowledgements/{acknowledgement_id}",
     ],

@@ -62,6 +62,12 @@ def dropped_among(session: Session, project_id: int, ids: Collection[str]) -> se
     return {key for query in queries for key in session.scalars(query)}
 
 
+def held_among(session: Session, project_id: int, ids: Collection[str]) -> set[str]:
+    """Returns those of a few ids that the project has, and that retention has not dropped."""
+    held = StoredTensor.project_id == project_id, StoredTensor.dropped_at.is_(None)
+    return set(session.scalars(select(StoredTensor.id).where(*held, StoredTensor.id.in_(ids))))
+
+
 def reserve_uploads(session: Session, project_id: int, ids: Collection[str]) -> str | None:
     """Keeps uploads for the cases that this transaction queues. If one was dropped, returns the refusal."""
     record_uses(session, ids)

@@ -13,17 +13,24 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 from sqlalchemy.orm import Session
 
-from ulpwatch.cases.fields import ProjectName
+from ulpwatch.cases.fields import ProjectName, TensorId
 from ulpwatch.errors import InputError, within
-from ulpwatch.limits import MAX_UNPACKED_BYTES
+from ulpwatch.limits import MAX_IDS_ASKED, MAX_UNPACKED_BYTES
 from ulpwatch.report.schema import DTypeName
 from ulpwatch.tensors.dtypes import Array
 from ulpwatch.tensors.file_formats.base import StatedType, check_unpacked
 from ulpwatch.tensors.files import OutgoingFile, TensorFile, open_file
 from ulpwatch.tensors.layout import TensorType, parse_shape
-from ulpwatch_server.db.lookups import NotFoundError, ensure_project, get_project
+from ulpwatch_server.db.lookups import NotFoundError, ensure_project, find_project, get_project
 from ulpwatch_server.service import Service
-from ulpwatch_server.storage.catalog import dropped_among, record_tensors, record_use, tensor_describer
+from ulpwatch_server.storage.catalog import (
+    dropped_among,
+    held_among,
+    record_tensors,
+    record_use,
+    record_uses,
+    tensor_describer,
+)
 from ulpwatch_server.web.dependencies import ServiceDep, SessionDep, non_json_response
 from ulpwatch_server.web.request_limits import write_router
 
@@ -36,6 +43,11 @@ InProject = Annotated[ProjectName, Query(description="The project that owns the 
 
 reads = APIRouter()
 writes = write_router(lambda settings: settings.max_upload_bytes)
+lookups = write_router()
+
+
+class TensorIds(BaseModel):
+    ids: Annotated[list[TensorId], Field(max_length=MAX_IDS_ASKED)]
 
 
 class TensorOut(BaseModel):
@@ -91,6 +103,19 @@ async def upload_tensor(
         if len(listed) == 1
         else TensorsOut.model_validate({"tensors": listed})
     )
+
+
+@lookups.post("/tensors/missing")
+def missing_tensors(asked: TensorIds, project: InProject, service: ServiceDep) -> TensorIds:
+    """Those of the ids that the project does not have intact. The others stay for the run that follows."""
+    with service.database.writing() as session:
+        owner = find_project(session, project)
+        if owner is None:
+            return asked
+        record_uses(session, held_among(session, owner.id, asked.ids))
+        # Retention may have come between, so look again.
+        held = held_among(session, owner.id, asked.ids)
+    return TensorIds(ids=[key for key in asked.ids if not (key in held and service.store.is_intact(key))])
 
 
 @reads.head("/tensors/{tensor_id}", response_class=Response)

@@ -41,6 +41,7 @@ def ask(client, method, path, things):
     query |= {"with": things["run_id"]} if path == "/api/v1/runs/{run_id}/compare" else {}
     bodies = {
         "POST /api/v1/runs": {"json": {"project": project, "cases": [PAIR]}, "params": {}},
+        "POST /api/v1/tensors/missing": {"json": {"ids": ["0" * 64]}},
         "POST /api/v1/tensors": {"content": npy(np.ones(2))},
         "POST /api/v1/results/{result_id}/acknowledgements": {"json": note},
         "POST /results/{result_id}/acknowledge": {"data": note},

@@ -86,7 +86,7 @@ def test_lost_answers_make_one_run_and_a_tensor_travels_once(server, run):
 
     def lose_each_first_answer(request, forward):
         response = forward()
-        if request.method != "POST":
+        if request.method != "POST" or request.url.path.endswith("/missing"):
             return response
         posts.append((request.url.path, request.headers.get("Idempotency-Key")))
         return response if posts.count(posts[-1]) > 1 else None

@@ -18,6 +18,7 @@ ROWS = {
     "all the evidence": MAX_UNPACKED_BYTES_PER_RUN,
 }
 NAMED_ROWS = {
+    "ids in one": "MAX_IDS_ASKED",
     "files of one kernel": "MAX_PROJECT_FILES",
     "bytes in those files": "MAX_PROJECT_BYTES",
     "folders and file": "MAX_PATH_DEPTH",

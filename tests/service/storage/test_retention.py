@@ -83,6 +83,23 @@ def test_what_is_queued_fresh_or_just_confirmed_stays(lab):
     assert lab.get("/runs/1").json()["status"] == "passed"
 
 
+def test_only_what_the_project_lacks_is_missing_and_the_rest_stays(lab):
+    dropped = lab.upload(A)["tensor"]
+    lab.age()
+    assert lab.prune() == {dropped}
+    kept, damaged, theirs = (lab.upload(x, name)["tensor"] for x, name in ((B, "p"), (C, "p"), (D, "other")))
+    next(lab.service.settings.data.glob(f"tensors/*/{damaged}")).write_bytes(b"")
+    lab.age()
+    asked = {"ids": [dropped, kept, damaged, theirs]}
+    assert lab.http.post("/api/v1/tensors/missing?project=p", json=asked).json()["ids"] == [
+        dropped,
+        damaged,
+        theirs,
+    ]
+    assert lab.http.post("/api/v1/tensors/missing?project=new", json=asked).json() == asked
+    assert lab.prune() == {theirs}
+
+
 def test_a_queued_kernel_keeps_its_files_and_a_rerun_without_them_is_refused(lab):
     case, file = lab.project_case()
     lab.post(case).raise_for_status()
