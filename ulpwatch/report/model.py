@@ -217,6 +217,7 @@ class Report:
         return f"<Report {self.summary()}>"
 
 
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class DeferredPass(Report):
     """A pass whose report is built when anything but its verdict is read. It then becomes a plain Report."""
 

@@ -4,7 +4,7 @@ import copy
 import pickle
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import FrozenInstanceError, replace
 
 import numpy as np
 import pytest
@@ -76,6 +76,11 @@ def test_an_unread_report_can_be_copied(read):
     unread, other = (ulpwatch.compare([1.0, 2.0], [1.0, 2.0]) for _ in range(2))
     assert read(unread).to_dict() == other.to_dict()
     assert type(unread) is ulpwatch.Report
+
+
+def test_an_unread_report_is_immutable_like_any_other():
+    with pytest.raises(FrozenInstanceError):
+        ulpwatch.compare([1.0], [1.0]).passed = False
 
 
 def test_threads_may_read_one_report_at_once():
