@@ -66,7 +66,7 @@ def compute_reference(
         if tiling := _tiling(bound_op, inputs, rules, request):
             return _compute_tiles(tiling, rules, request)
         if request.index is None:
-            return _compute_whole(bound_op, inputs, rules, request)
+            return compute_whole(bound_op, inputs, rules, request)
         pieces = list(_compute_sample(bound_op, inputs, rules, request, request.index))
     aux_tensors = {
         name: np.concatenate([piece.aux_tensors[name] for piece in pieces]) for name in pieces[0].aux_tensors
@@ -96,6 +96,7 @@ def _tiling(
 
 def _compute_tiles(tiling: Tiling, rules: Sequence[Rule], request: ReferenceRequest) -> Reference:
     dtype, index = request.dtype, request.index
+    tiling.bound_op.op.check_indices(tiling.inputs)
     expected = None
     for tile in tiling.tiles() if index is None else ():
         values = tile.bound_op.reference(tile.inputs, dtype)
@@ -116,9 +117,10 @@ def _compute_tiles(tiling: Tiling, rules: Sequence[Rule], request: ReferenceRequ
     )
 
 
-def _compute_whole(
+def compute_whole(
     bound_op: BoundOp, inputs: Tensors, rules: Sequence[Rule], request: ReferenceRequest
 ) -> Reference:
+    """Without tiles, so that the auxiliary tensors are plain arrays, as `reference_at` needs."""
     wide = bound_op.widened(inputs)
     computed = EvaluatedOp(bound_op, wide, bound_op.reference(wide, request.dtype), request.dtype)
     bound_rules = [rule.bind(computed) for rule in rules]
@@ -137,11 +139,11 @@ def _compute_sample(
     for first in range(0, len(index[0]), step):
         smaller = bound_op.op.at(inputs, tuple(axis[first : first + step] for axis in index))
         if smaller is None:
-            yield reference_at(_compute_whole(bound_op, inputs, rules, request), index)
+            yield reference_at(compute_whole(bound_op, inputs, rules, request), index)
             return
         op, operands = smaller
         part = bind_op(op, {name: TensorType.of(x) for name, x in operands.items()}, bound_op.precision)
-        computed = _compute_whole(part, operands, rules, replace(request, index=None))
+        computed = compute_whole(part, operands, rules, replace(request, index=None))
         yield Reference(
             computed.expected.ravel(),
             computed.rules,

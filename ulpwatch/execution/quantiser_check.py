@@ -14,7 +14,7 @@ from ulpwatch.ops.movement import Cont
 from ulpwatch.ops.quantisation import Quantisation
 from ulpwatch.ops.quantize import Quantize
 from ulpwatch.plan import Operand, Plan
-from ulpwatch.reference import compute_reference
+from ulpwatch.reference import compute_whole
 from ulpwatch.tensors.convert import as_field_array
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Tensors, dtype_of
 from ulpwatch.tensors.layout import TensorType
@@ -71,7 +71,7 @@ def _check(plan: Plan, call: Quantisation, name: str, stored: Tensors) -> Checke
     # The output must be a copy of the nearest right answer, so the rules are bound as they are for a copy.
     copy = bind_op(Cont(), {"x": TensorType.of(expected)}, Precision())
     request = ReferenceRequest(dtype_of(actual), {}, copy.precision)
-    reference = compute_reference(copy, {"x": expected}, output.rules, request)
+    reference = compute_whole(copy, {"x": expected}, output.rules, request)
     checked = check_output(plan, output, actual, {}, reference)
     if not (checked.report.failed and is_diagnosing()):
         return checked

@@ -137,6 +137,9 @@ class Op(Model):
         """How many different values this one of `index_inputs` may take."""
         raise NotImplementedError
 
+    def check_indices(self, inputs: Tensors) -> None:
+        """Raises InputError for a bad index that `reference` would miss in the tiles of a sample."""
+
     def further_outputs(self) -> dict[str, "Op"]:
         """Optional outputs beside `out`, each as the op that computes it from the same inputs."""
         return {}

@@ -161,6 +161,9 @@ class MulMatId(RowProducts):
     def index_range(self, name: str, types: Types) -> int:
         return types["a"].shape[0]
 
+    def check_indices(self, inputs: Tensors) -> None:
+        checked_indices(inputs["ids"], len(inputs["a"]), "ids")
+
     def reference(self, x: Tensors) -> Array:
         return self._multiply_all(x, (*x["ids"].shape, x["a"].shape[1]))
 

@@ -91,6 +91,9 @@ class GetRows(Copy):
     def index_range(self, name: str, types: Types) -> int:
         return types["x"].shape[-2]
 
+    def check_indices(self, inputs: Tensors) -> None:
+        checked_indices(inputs["indices"], inputs["x"].shape[-2], "indices")
+
     def reference(self, x: Tensors) -> Array:
         indices = checked_indices(x["indices"], x["x"].shape[-2], "indices")
         return np.take_along_axis(x["x"], indices[..., None], -2)

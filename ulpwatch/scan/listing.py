@@ -27,12 +27,12 @@ def pointwise_listing(actual: Array, reference: Reference, sample: Sample, selec
     cap = MAX_LISTED_ELEMENTS if selection.print_max in (None, -1) else selection.print_max or 0
     order = sample.layout.axes_fastest_first[::-1] if sample.index is None else (0,)
     actual, expected = actual.transpose(order), reference.expected.transpose(order)
+    # Only once, since transposing a tiled budget derives all of it.
+    ordered = {name: aux.transpose(order) for name, aux in reference.aux_tensors.items()}
     entries: list[Json] = []
     eligible = 0
     for start, index in row_major_pieces(actual.shape, BLOCK_ELEMENTS) if rules else ():
-        aux_tensors = {
-            name: flat_piece(aux.transpose(order), index) for name, aux in reference.aux_tensors.items()
-        }
+        aux_tensors = {name: flat_piece(aux, index) for name, aux in ordered.items()}
         block = make_block(flat_piece(actual, index), flat_piece(expected, index), aux_tensors)
         severity = np.zeros(block.actual.size)
         with np.errstate(all="ignore"):

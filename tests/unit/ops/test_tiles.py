@@ -175,6 +175,37 @@ def test_a_failure_in_tiles_is_diagnosed_and_listed(in_tiles):
     assert [x["index"] for x in found.listing["entries"]] == [[0, 0], [1, 0], [2, 0]]
 
 
+def test_a_listing_by_columns_derives_the_budget_no_more_often_for_more_blocks(in_tiles, monkeypatch):
+    derive, derived, counts = tiled_auto.TiledBudget._derived_band, [], []
+    monkeypatch.setattr(tiled_auto.TiledBudget, "_derived_band", lambda *x: derived.append(x) or derive(*x))
+    x = RANDOM.standard_normal((70, 70), np.float32)
+    for block in (5000, 500):
+        monkeypatch.setattr("ulpwatch.scan.listing.BLOCK_ELEMENTS", block)
+        assert in_tiles(ulpwatch.verify, "exp", {"x": x}, np.asfortranarray(np.exp(x)), print_valids=True)
+        counts.append(len(derived))
+        derived.clear()
+    assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.parametrize(("problem", "key"), [(6, "ids"), (24, "indices")])
+def test_a_sample_refuses_an_index_that_none_of_its_tiles_reads(in_tiles, problem, key):
+    inputs, call = call_of(*PROBLEMS[problem], np.float32, {})
+    actual = compute_reference(*call[:4]).expected.astype(np.float32)
+    inputs[key] = inputs[key].copy()
+    inputs[key][-1, -1] = 99
+    with pytest.raises(ulpwatch.InputError, match="the index 99 is out of range"):
+        in_tiles(ulpwatch.verify, PROBLEMS[problem][0], inputs, actual, elements_to_validate=2)
+
+
+def test_a_sampled_failure_of_a_large_quantiser_is_certain():
+    x = RANDOM.standard_normal((512, 512), np.float32)
+    scale = np.abs(x).max(-1, keepdims=True) / 127
+    halved = np.rint(x / scale / 2).astype(np.int8)
+    with without_diagnosis():
+        report = ulpwatch.verify("quantize", {"x": x}, (halved, scale), elements_to_validate=100)
+    assert report.checks[0].details["certainty"] == "certain"
+
+
 def test_an_emulation_explains_a_bias_in_tiles(in_tiles, monkeypatch):
     # Every row has the same scale, whose rounding to bfloat16 then moves all outputs one way.
     x = np.tile(RANDOM.standard_normal(4096), (8, 1)).astype(bfloat16)
