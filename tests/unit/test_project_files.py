@@ -4,7 +4,7 @@ import pytest
 
 from tests.kernels import add_case
 from tests.projects import C, sent, write_project
-from ulpwatch.cases import project_files
+from ulpwatch.cases.projects import collecting
 from ulpwatch.cases.schema import Case
 from ulpwatch.cases.suite import read_suite
 from ulpwatch.errors import InputError
@@ -149,7 +149,7 @@ def test_a_mistake_is_named(tmp_path, kernel, words):
 
 @pytest.mark.parametrize(("limit", "words"), [("FILES", "over 2 files"), ("BYTES", "files pass 2 bytes")])
 def test_a_project_has_limits(tmp_path, monkeypatch, limit, words):
-    monkeypatch.setattr(project_files, f"MAX_PROJECT_{limit}", 2)
+    monkeypatch.setattr(collecting, f"MAX_PROJECT_{limit}", 2)
     with pytest.raises(InputError, match=words):
         read_suite(write_project(tmp_path, {f"{x}.c": x for x in "abc"}, sources=["*.c"]))
 

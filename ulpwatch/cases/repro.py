@@ -8,7 +8,7 @@ import tomli_w
 
 from ulpwatch.backends import BACKENDS
 from ulpwatch.backends.project import is_library_file, project_contents
-from ulpwatch.cases.project_files import SUFFIXES
+from ulpwatch.cases.projects.collecting import SUFFIXES
 from ulpwatch.cases.schema import Case
 from ulpwatch.cases.sweep import Point
 from ulpwatch.errors import InputError

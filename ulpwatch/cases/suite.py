@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ulpwatch.cases.fields import TOO_DEEP, TOO_LONG, ProjectName, check_document, evaluate
-from ulpwatch.cases.project_files import ProjectReader
+from ulpwatch.cases.projects import add_files
+from ulpwatch.cases.projects.collecting import ProjectReader
 from ulpwatch.cases.reported import ReportedCase
 from ulpwatch.cases.schema import Case, Input
 from ulpwatch.errors import InputError, within
@@ -121,7 +122,7 @@ def _take_files(
                 with within(f"{place}{key}.file"):
                     kernel["source"] = read_source(_take_path(kernel, folder, "source"))
             with within(place + key):
-                projects.add_files(kernel, file)
+                add_files(projects, kernel, file)
     inputs = parent.get("inputs")
     entries = {f"inputs.{name}": entry for name, entry in inputs.items()} if isinstance(inputs, dict) else {}
     entries |= {role: parent.get(role) for role in ("actual", "expected", "bound")}

@@ -1,23 +1,13 @@
-"""Finds the files that a suite's kernel needs: those that it names, and whatever those include or import.
+"""Reads the files that a kernel's keys name, and the shared objects that those need, within the project."""
 
-Nothing else is sent to a server, so a folder's other contents, such as a .env file, stay where they are.
-"""
-
-import ast
 import glob
 import os
-import re
-import shlex
-import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from ulpwatch.backends import BACKENDS
 from ulpwatch.backends.c import CXX_HEADER_SUFFIXES, SOURCE_SUFFIXES
 from ulpwatch.backends.elf import SharedObject
 from ulpwatch.backends.project import SHARED_OBJECT, is_library_file, shared_objects
@@ -27,19 +17,6 @@ from ulpwatch.limits import MAX_PROJECT_BYTES, MAX_PROJECT_FILES
 from ulpwatch.tensors.dtypes import Array
 from ulpwatch.tensors.identity import tensor_id
 
-# Whatever #if lies around it, since only the worker's compiler knows which branch it takes.
-_INCLUDE = re.compile(
-    rb"(?:#[ \t]*(?:include|include_next|import|embed)|__has_include[ \t]*\(|\.include|\.incbin)\s*"
-    rb'(?:"([^"\n\0]+)"|<([^>\n\0]+)>)'
-)
-_INCLUDE_OF_MACRO = re.compile(rb"^[ \t]*#[ \t]*include[ \t]+\w", re.MULTILINE)
-_LINE_JOIN = re.compile(rb"\\\r?\n")
-_HEADER_SUFFIXES = {".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".ipp", ".tpp", ".def"}
-# A kernel's neighbour may be named for the framework that it uses, and must not stand in for it.
-_NEVER_NEIGHBOURS = sys.stdlib_module_names | {"numpy", "torch", "triton", "ulpwatch"}
-# A flag that takes a path, which may be the next word.
-_PATH_FLAG = re.compile(r"(-I|-isystem|-iquote|-idirafter|-L|-include|-imacros|--pre-include=?)(?!-)(.*)")
-_FOLDER_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter")
 # One of these marks a folder of installed packages, which the worker has its own of.
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 # The suffix of a file that holds a backend's `source`.
@@ -58,21 +35,6 @@ class ProjectReader:
     def root(self) -> Path:
         """The folder that no path may leave: the suite's git repository, or else its own folder."""
         return next((x for x in self.suite.parents if (x / ".git").exists()), self.suite.parent)
-
-    def add_files(self, kernel: Json, source_file: str | None) -> None:
-        """Gives a kernel its `files`, and makes its paths relative to the root."""
-        name = str(kernel.get("backend")).lower()
-        if name not in BACKENDS or not (backend := BACKENDS[name]).language:
-            return
-        for key in ("sources", "library", "libraries"):
-            if key in kernel and key not in backend.optional:
-                raise InputError(f"the {name} backend does not take this key", key)
-        try:
-            (_PythonProject if backend.language == "python" else _CProject)(self, kernel).collect(
-                source_file, name
-            )
-        except OSError as error:
-            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
 
     def path_of(self, name: str, folder: Path | None = None) -> Path:
         return Path(os.path.normpath((folder or self.suite.parent) / name))
@@ -102,7 +64,7 @@ class ProjectReader:
         return self._ids[path]
 
 
-class _Project:
+class Project:
     """One kernel's files."""
 
     # The variables that do the work of `include`.
@@ -253,166 +215,7 @@ class _Project:
         raise NotImplementedError
 
 
-class _CProject(_Project):
-    _SEARCH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
-
-    def _include_relative_folders(self) -> None:
-        words, moved = self._flags(), set[int]()
-        for flag, name, positions in _relative_paths(words):
-            if flag in _FOLDER_FLAGS and self._reader.path_of(name).is_dir():
-                self._include(name)
-                moved.update(positions)
-        if moved:
-            self._kernel["flags"] = [word for number, word in enumerate(words) if number not in moved]
-        super()._include_relative_folders()
-
-    def _flags(self) -> list[str]:
-        """Empty if they are malformed, which the case's own check reports."""
-        flags = self._kernel.get("flags")
-        if isinstance(flags, str):
-            with suppress(ValueError):
-                return shlex.split(flags)
-        return flags if isinstance(flags, list) and all(isinstance(x, str) for x in flags) else []
-
-    def _follow_flags(self) -> None:
-        for flag, name, _ in _relative_paths(self._flags()):
-            if flag not in (*_FOLDER_FLAGS, "-L"):
-                self._add_header(name, self._folders)
-                if self._add_header(name, [self._reader.suite.parent]):
-                    self._include(self._reader.name_of(self._reader.suite.parent))
-
-    def _check_complete(self, own: Path | None) -> None:
-        for flag, name, _ in _relative_paths(self._flags()):
-            folder = self._reader.path_of(name)
-            if flag in _FOLDER_FLAGS and self._ids:
-                raise InputError(f"there is no folder {folder}", "flags")
-            if flag == "-L" and (self._ids or any(is_library_file(x.name) for x in folder.glob("lib*"))):
-                message = f"-L{name} is relative, so it is not sent; name its file in `libraries`"
-                raise InputError(message, "flags")
-
-    def _add_header(self, name: str, folders: list[Path]) -> list[str]:
-        """Adds every match and not only the first, for #include_next."""
-        paths = (self._reader.path_of(name, folder) for folder in folders)
-        return [self._add(path) for path in paths if os.path.isfile(path)]  # noqa: PTH113 (long names)
-
-    def _follow(self, content: bytes, path: Path | None, is_main: bool) -> None:
-        own = [path.parent] if path else []
-        content = _LINE_JOIN.sub(b"", content)
-        for quoted, bracketed in dict.fromkeys(_INCLUDE.findall(content)):
-            if not Path(name := os.fsdecode(quoted or bracketed)).is_absolute():
-                self._add_header(name, own * bool(quoted) + self._folders)
-        if _INCLUDE_OF_MACRO.search(content):
-            nearby = [*(x for folder in own for x in folder.iterdir()), *_files_under(self._folders)]
-            for header in nearby:
-                if header.suffix in _HEADER_SUFFIXES and header.is_file():
-                    self._add(header)
-
-
-class _PythonProject(_Project):
-    """A package is sent whole, since it may load its modules and data in ways that no import shows."""
-
-    _SEARCH_VARIABLES = ("PYTHONPATH",)
-
-    def __init__(self, reader: ProjectReader, kernel: Json) -> None:
-        super().__init__(reader, kernel)
-        self._own_folder: Path | None = None
-        self._packages: set[Path] = set()
-
-    def _check_complete(self, own: Path | None) -> None:
-        sent = [*(self._reader.root / name for name in self._ids), *filter(None, [own])]
-        for folder in self._folders:
-            if not any(path.is_relative_to(folder) for path in sent):
-                raise InputError(
-                    f"no import leads to {folder}, so nothing in it is sent and an installed copy might be "
-                    "used. List in `files` what is imported in another way, or leave the folder out.",
-                    "include",
-                )
-
-    def _follow(self, content: bytes, path: Path | None, is_main: bool) -> None:
-        if is_main:
-            self._own_folder = path and path.parent
-        elif path and path.suffix != ".py":
-            return
-        for level, names in dict.fromkeys(_imports(content)):
-            if is_main:
-                self._add_enclosing_package(None if level else names[0])
-            if level:
-                folders = [path.parents[level - 1]] if path and level <= len(path.parents) else []
-            else:
-                is_itself = is_main and path is not None and names[0] == path.stem
-                may_be_near = not is_itself and names[0] not in _NEVER_NEIGHBOURS
-                own = [self._own_folder] if self._own_folder and may_be_near else []
-                folders = own + self._folders
-            for folder in folders:
-                self._add_module(folder, names)
-
-    def _add_enclosing_package(self, name: str | None) -> None:
-        """Adds the package that the source lies in, or that an `include` folder does if it has this name."""
-        for folder in filter(None, [self._own_folder, *self._folders * bool(name)]):
-            package = None
-            while folder != self._reader.root and (folder / "__init__.py").is_file():
-                package, folder = folder, folder.parent
-            if package and name in (None, package.name):
-                self._include(self._reader.name_of(folder))
-                self._folders += [folder] * (folder not in self._folders)
-                self._add_module(folder, (package.name,))
-
-    def _add_module(self, folder: Path, names: tuple[str, ...]) -> None:
-        """Goes down through namespace packages, to a module or a package."""
-        for name in names:
-            if (package := folder / name) in self._packages:
-                return
-            if (package / "__init__.py").is_file():
-                self._packages.add(package)
-                for file in _files_under([package]):
-                    self._add(file)
-                return
-            # An extension's name has the version of the Python that it was built for.
-            for module in (folder / f"{name}.py", folder / f"{name}.so", *folder.glob(f"{name}.*.so")):
-                if module.is_file():
-                    self._add(module)
-            if not (folder := package).is_dir():
-                return
-
-
-def _imports(source: bytes) -> Iterator[tuple[int, tuple[str, ...]]]:
-    """Each import's number of leading dots and its dotted name. `from a import b` may mean a module a.b."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        # The kernel's process reports this, if it imports the file.
-        return
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from ((0, tuple(x.name.split("."))) for x in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            start = node.module.split(".") if node.module else []
-            yield from ((node.level, (*start, x.name.replace("*", "__init__"))) for x in node.names)
-        elif name := _name_imported_by_call(node):
-            yield 0, tuple(name.split("."))
-
-
-def _name_imported_by_call(node: ast.AST) -> str | None:
-    match node:
-        case ast.Call(
-            ast.Name("import_module" | "__import__") | ast.Attribute(attr="import_module"),
-            [ast.Constant(str(name)), *_],
-        ) if all(part.isidentifier() for part in name.split(".")):
-            return name
-    return None
-
-
-def _relative_paths(flags: list[str]) -> Iterator[tuple[str, str, range]]:
-    """Each flag that gives a relative path, that path, and the positions of its one or two words."""
-    for number, word in enumerate(flags):
-        if found := _PATH_FLAG.fullmatch(word):
-            path = found[2] or "".join(flags[number + 1 : number + 2])
-            if path and path.isprintable() and not path.startswith(("/", "=")):
-                yield found[1], path, range(number, number + (1 if found[2] else 2))
-
-
-def _files_under(folders: Iterable[Path]) -> Iterator[Path]:
+def files_under(folders: Iterable[Path]) -> Iterator[Path]:
     """Leaves out hidden files and Python's caches, and does not follow a link back to a folder above it."""
     for folder in folders:
         for parent, inner, names in os.walk(folder, followlinks=True):

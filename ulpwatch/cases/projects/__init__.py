@@ -1,0 +1,27 @@
+"""Finds the files that a suite's kernel needs: those that it names, and whatever those include or import.
+
+Nothing else is sent to a server, so a folder's other contents, such as a .env file, stay where they are.
+"""
+
+from ulpwatch.backends import BACKENDS
+from ulpwatch.cases.projects.collecting import ProjectReader
+from ulpwatch.cases.projects.imports import PythonProject
+from ulpwatch.cases.projects.includes import CProject
+from ulpwatch.errors import InputError
+from ulpwatch.jsonable import Json
+
+
+def add_files(reader: ProjectReader, kernel: Json, source_file: str | None) -> None:
+    """Gives a kernel its `files`, and makes its paths relative to the root."""
+    name = str(kernel.get("backend")).lower()
+    if name not in BACKENDS or not (backend := BACKENDS[name]).language:
+        return
+    for key in ("sources", "library", "libraries"):
+        if key in kernel and key not in backend.optional:
+            raise InputError(f"the {name} backend does not take this key", key)
+    try:
+        (PythonProject if backend.language == "python" else CProject)(reader, kernel).collect(
+            source_file, name
+        )
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
