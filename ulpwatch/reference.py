@@ -81,14 +81,13 @@ def _tiling(
     # Any other rule that derives something from the op may need all of it.
     if not all(type(rule) is Auto or type(rule).bind is Rule.bind for rule in rules):
         return None
-    if (tiling := Tiling.of(bound_op, inputs, request.dtype)) is None:
+    if (tiling := Tiling.of(bound_op, inputs)) is None:
         return None
     index, size = request.index, math.prod(tiling.shape)
     if index and bound_op.op.skips_rows and size >= _SKIP_ROWS_FROM:
         return tiling
     if index and bound_op.op.at(inputs, tuple(axis[:1] for axis in index)):
-        # The simulation of `intermediates` depends on the op's steps, which differ in the op that `at` gives.
-        if _COST_ALONE * len(index[0]) < size or bound_op.precision.intermediates:
+        if _COST_ALONE * len(index[0]) < size:
             return None
         tiling.judged = len(index[0])
     return tiling if len(tiling) > 1 else None

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self, TypeVar
 import numpy as np
 
 from ulpwatch.ops.base import BoundOp, InputAxes, Op, Region
-from ulpwatch.tensors.dtypes import Array, DType, Index, Shape, Tensors
+from ulpwatch.tensors.dtypes import Array, Index, Shape, Tensors
 from ulpwatch.tensors.layout import TensorType
 
 Key = TypeVar("Key")
@@ -45,18 +45,20 @@ class Tiling:
         self._band_rank = 1 + next((axis for axis, x in enumerate(extents) if x > 1), len(extents) - 1)
 
     @classmethod
-    def of(cls, bound_op: BoundOp, inputs: Tensors, output: DType) -> Self | None:
+    def of(cls, bound_op: BoundOp, inputs: Tensors) -> Self | None:
         """None if the op cannot be cut."""
         op, shape = bound_op.op, bound_op.output_shape
         # A plugin may inherit from a built-in op, and yet mix its elements in another way.
         is_known = type(op).__module__.startswith("ulpwatch.ops.")
-        # Winograd's errors reach an output from its neighbours.
-        if not (is_known and shape and all(x.size for x in inputs.values())) or bound_op.precision.algorithm:
+        if not (is_known and shape and all(x.size for x in inputs.values())):
+            return None
+        # Winograd's errors reach an output from its neighbours. Stored values are simulated, and a step that
+        # happens to be exact in one tile would be allowed nothing there.
+        if bound_op.precision.algorithm or bound_op.precision.intermediates:
             return None
         if 0 in shape or (axes := op.input_axes(bound_op.types)) is None:
             return None
-        arithmetic = bound_op.arithmetic(output)
-        is_costly = arithmetic.stored or any(x.dtype.kind == "c" for x in inputs.values())
+        is_costly = any(x.dtype.kind == "c" for x in inputs.values())
         limit = min(op.tile_elements, max(Op.tile_elements, _ELEMENTS_PER_TERM * (bound_op.dot_length or 0)))
         return cls(bound_op, inputs, axes, limit // (4 if is_costly else 1))
 

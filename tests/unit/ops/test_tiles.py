@@ -247,3 +247,10 @@ def test_only_the_reference_is_held_whole(monkeypatch):
         tracemalloc.stop()
     # The reference takes 128 MiB, and so would the widened input or the noise.
     assert peak < 250 * 2**20
+
+
+def test_rows_that_are_exact_keep_the_allowance_of_declared_intermediates(in_tiles):
+    a, b = np.random.default_rng(1).standard_normal((2, 64, 64), np.float32)
+    a[:32], b[:32] = 1, 2
+    arguments = "glu", {"a": a, "b": b}, a / (1 + np.exp(-a)) * b, {}, {"intermediates": "bfloat16"}
+    assert in_tiles(ulpwatch.verify, *arguments).to_dict() == ulpwatch.verify(*arguments).to_dict()
