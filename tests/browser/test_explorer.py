@@ -263,7 +263,7 @@ def test_a_nan_has_its_own_mark(page, urls):
 def test_a_summary_says_that_it_is_one(page, urls):
     visit(page, urls["pass"])
     expect(page.locator("#explorer")).to_contain_text("Only a summary was kept, since a pass")
-    expect(readout(page)).to_contain_text(re.compile(r"\[0, 0\] to \[1, 0\].*accepted"))
+    expect(readout(page)).to_contain_text(re.compile(r"\[0, 0\] to \[31, 0\].*accepted"))
     expect(page.get_by_role("group", name="View").get_by_role("button")).to_have_count(1)
 
 
