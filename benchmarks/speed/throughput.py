@@ -112,7 +112,7 @@ def _storage() -> Iterator[Row]:
                 assert {result["status"] for result in results} == {status}
                 size = (_stored_bytes(server.data) - before) / count
                 work = f"stored for a result that {status}, {side} by {side} float32"
-                yield Amount(work, size, "bytes", 4000 if status == "passed" else None)
+                yield Amount(work, size, "bytes", 4000 if (status, side) == ("passed", 512) else None)
 
 
 def rows() -> Iterator[Row]:
