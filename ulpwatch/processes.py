@@ -86,7 +86,11 @@ def loading_for_good() -> Iterator[None]:
         gc.enable()
 
 
+def environment_without_settings() -> dict[str, str]:
+    """Ours, without the ULPWATCH_* settings, which hold secrets."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("ULPWATCH_")}
+
+
 def kernel_environment(folder: Path) -> dict[str, str]:
-    """The environment of a kernel in a local run: ours, without ULPWATCH_* settings, which hold secrets."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("ULPWATCH_")}
-    return {**inherited, "TMPDIR": str(folder)}
+    """The environment of a kernel in a local run."""
+    return {**environment_without_settings(), "TMPDIR": str(folder)}

@@ -14,7 +14,7 @@ from ulpwatch.ops.tiles import Tiling
 from ulpwatch.rules.auto import Auto
 from ulpwatch.rules.base import EvaluatedOp, Rule
 from ulpwatch.tensors.compared import lazy_take
-from ulpwatch.tensors.dtypes import Array, Index, Tensors
+from ulpwatch.tensors.dtypes import Array, DType, Index, Tensors
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tiled_auto import TiledAuto, TiledBudget
 
@@ -96,24 +96,31 @@ def _tiling(
 def _compute_tiles(tiling: Tiling, rules: Sequence[Rule], request: ReferenceRequest) -> Reference:
     dtype, index = request.dtype, request.index
     tiling.bound_op.op.check_indices(tiling.inputs)
-    expected = None
-    for tile in tiling.tiles() if index is None else ():
-        values = tile.bound_op.reference(tile.inputs, dtype)
-        expected = np.empty(tiling.shape, values.dtype) if expected is None else expected
-        expected[tile.region] = values
     if not any(isinstance(rule, Auto) for rule in rules):
-        if expected is None:
-            assert index is not None
-            expected = tiling.gather(index, lambda x, own: {"": x.bound_op.reference(x.inputs, dtype)[own]})[
-                ""
-            ]
-        return Reference(expected, list(rules), {})
-    budget = TiledBudget(tiling, dtype, expected)
-    expected, aux_tensors = (expected, budget.scanned_tensors()) if index is None else budget.sample(index)
-    assert expected is not None
+        return Reference(_tiled_values(tiling, dtype, index), list(rules), {})
+    if index is None:
+        expected = _tiled_values(tiling, dtype, None)
+        budget = TiledBudget(tiling, dtype, expected)
+        aux_tensors = budget.scanned_tensors()
+    else:
+        budget = TiledBudget(tiling, dtype, None)
+        expected, aux_tensors = budget.sample(index)
     return Reference(
         expected, [TiledAuto.of(budget) if isinstance(x, Auto) else x for x in rules], aux_tensors
     )
+
+
+def _tiled_values(tiling: Tiling, dtype: DType, index: Index | None) -> Array:
+    """The whole reference, or its elements at `index`."""
+    if index is not None:
+        return tiling.gather(index, lambda x, own: {"": x.bound_op.reference(x.inputs, dtype)[own]})[""]
+    expected = None
+    for tile in tiling.tiles():
+        values = tile.bound_op.reference(tile.inputs, dtype)
+        expected = np.empty(tiling.shape, values.dtype) if expected is None else expected
+        expected[tile.region] = values
+    assert expected is not None, "an empty output is never tiled"
+    return expected
 
 
 def compute_whole(

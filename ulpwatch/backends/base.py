@@ -37,6 +37,12 @@ class Buffer(NamedTuple):
     shape: list[int]
     byte_strides: list[int]
 
+    @property
+    def last_offset(self) -> int:
+        """Where the tensor's last element starts."""
+        pairs = zip(self.shape, self.byte_strides, strict=True)
+        return self.offset + sum(max(size - 1, 0) * stride for size, stride in pairs)
+
 
 class Call(NamedTuple):
     """One launch. What the kernel leaves in `memory` is judged: outputs, inputs and guard zones alike."""

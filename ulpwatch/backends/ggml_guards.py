@@ -25,11 +25,8 @@ class GuardedTensor:
         self._tensor, self._host = tensor, view(call, name)
         self._data = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
         buffer = call.buffers[name]
-        region, start = regions(call)[buffer.start], buffer.offset - buffer.start
-        last = sum(
-            (size - 1) * stride for size, stride in zip(buffer.shape, buffer.byte_strides, strict=True)
-        )
-        self._host_zones = region[:start], region[start + last + self._host.itemsize :]
+        region, end = regions(call)[buffer.start], buffer.last_offset + self._host.itemsize
+        self._host_zones = region[: buffer.offset - buffer.start], region[end - buffer.start :]
         self._poisons = [zone.copy() for zone in self._host_zones]
         self._zones: list[Any] = []
 

@@ -162,10 +162,7 @@ def accelerator() -> str | None:
 
 def _has_guard_zones(buffer: Buffer) -> bool:
     """False for a tensor that lies against a guard page, which leaves no zone on that side."""
-    last = sum(
-        max(size - 1, 0) * stride for size, stride in zip(buffer.shape, buffer.byte_strides, strict=True)
-    )
-    return 0 < buffer.offset - buffer.start <= buffer.stop - buffer.offset - last
+    return 0 < buffer.offset - buffer.start <= buffer.stop - buffer.last_offset
 
 
 def _name_results(returned: object, outputs: list[str], must_return: list[str]) -> dict[str, object]:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple, Self
 
-from sqlalchemy import ColumnElement, and_, bindparam, event, func, insert, select, update
+from sqlalchemy import BindParameter, ColumnElement, and_, bindparam, event, func, insert, select, update
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
 
@@ -58,16 +58,16 @@ _CLAIM = (
     .values(status="running", attempt=Result.attempt + 1)
     .returning(Result.id, Result.attempt)
 )
-_FINISH = (
-    update(Result)
-    .where(
-        Result.id == bindparam("held_id"),
-        Result.attempt == bindparam("held_attempt"),
-        Result.status == "running",
-    )
-    .returning(*LOGGED_COLUMNS)
-)
 _SET_IDLE_TIMEOUT = select(func.set_config("idle_in_transaction_session_timeout", bindparam("limit"), True))
+
+
+def _held(result_id: int | BindParameter[int], attempt: int | BindParameter[int]) -> ColumnElement[bool]:
+    return and_(Result.id == result_id, Result.attempt == attempt, Result.status == "running")
+
+
+_FINISH = (
+    update(Result).where(_held(bindparam("held_id"), bindparam("held_attempt"))).returning(*LOGGED_COLUMNS)
+)
 
 
 class Lease(NamedTuple):
@@ -77,7 +77,7 @@ class Lease(NamedTuple):
     @property
     def held(self) -> ColumnElement[bool]:
         """The SQL condition that this lease is still the current one."""
-        return and_(Result.id == self.result_id, Result.attempt == self.attempt, Result.status == "running")
+        return _held(self.result_id, self.attempt)
 
 
 @contextmanager

@@ -5,7 +5,6 @@ back. A process can also be ended, however a receiver stalls.
 """
 
 import json
-import os
 import re
 import signal
 import subprocess
@@ -13,6 +12,8 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 from typing import Any
+
+from ulpwatch.processes import environment_without_settings
 
 TIME_LIMIT_S = 60
 # Apprise waits 4 s for a reply. A receiver that is only slower has the message, and a retry would repeat it.
@@ -44,7 +45,7 @@ def _call(action: str, **arguments: object) -> Any:
         input=json.dumps(arguments).encode(),
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-        env={name: value for name, value in os.environ.items() if not name.startswith("ULPWATCH_")},
+        env=environment_without_settings(),
         # Ctrl-C must not cut a delivery short.
         start_new_session=True,
     )

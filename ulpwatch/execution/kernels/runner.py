@@ -6,7 +6,7 @@ import json
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +18,7 @@ from ulpwatch.backends import BACKENDS
 from ulpwatch.backends.base import BUILD_FOLDER, Buffer
 from ulpwatch.backends.project import copy_project, process_variables
 from ulpwatch.errors import NoVerdictError, UnsupportedError
+from ulpwatch.execution.inputs import FetchTensor
 from ulpwatch.execution.kernels.channel import Channel, StoppedError
 from ulpwatch.execution.kernels.replies import Log
 from ulpwatch.guards import GuardedBuffer
@@ -31,8 +32,6 @@ from ulpwatch.tensors.dtypes import Array
 _LOCK_POLL_S = 0.02
 # A hole in the file on each side of a buffer, which the child makes inaccessible.
 _GAP_BYTES = 2**26
-# Gives the bytes of a project's file, by the id of its upload.
-FetchFile = Callable[[str], Array]
 _NO_FILES: dict[str, Array] = {}
 
 
@@ -52,7 +51,7 @@ class KernelRunner:
         self,
         builds: Path | None = None,
         sandbox: Sandbox | None = None,
-        fetch_file: FetchFile = _NO_FILES.__getitem__,
+        fetch_file: FetchTensor = _NO_FILES.__getitem__,
     ) -> None:
         """Runners that serve the same run compile each kernel once if they share the folder `builds`."""
         self._builds = self._shared_builds = builds
@@ -105,7 +104,7 @@ class KernelHost:
         builds: Path,
         stop: threading.Event,
         sandbox: Sandbox | None,
-        fetch_file: FetchFile,
+        fetch_file: FetchTensor,
     ) -> None:
         self.kernel = kernel
         self.dtype = dtype
