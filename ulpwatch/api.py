@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
@@ -9,6 +10,7 @@ from ulpwatch.error_model.hardware import hardware_of
 from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError, within
 from ulpwatch.execution.check import CheckedOutput, CheckedOutputs, check_output, combined_report, part_names
+from ulpwatch.execution.placement import ReferenceDevice, on_device_first, stays_on_device
 from ulpwatch.execution.quantiser_check import by_output_name, check_op_outputs
 from ulpwatch.ops import bind_op, parse_op
 from ulpwatch.ops.base import Op
@@ -21,6 +23,7 @@ from ulpwatch.rules.base import CheckContext, Rule
 from ulpwatch.scan.judge import check_comparable
 from ulpwatch.scan.sampling import EVERY_ELEMENT, Selection
 from ulpwatch.scan.small_pass import is_small_pass
+from ulpwatch.tensors.arrays import on_host
 from ulpwatch.tensors.convert import as_field_array
 from ulpwatch.tensors.dtypes import Array, Tensors, dtype_of
 from ulpwatch.tensors.layout import TensorType
@@ -73,6 +76,15 @@ class Comparison:
                 inputs |= {f"{path}.{name}": tensor for name, tensor in member.inputs.items()}
         return replace(member, report=Report.gathered(reports), outputs=outputs, inputs=inputs)
 
+    def on_host(self) -> "Comparison":
+        outputs = {
+            name: x._replace(
+                actual=on_host(x.actual), expected=None if x.expected is None else on_host(x.expected)
+            )
+            for name, x in self.outputs.items()
+        }
+        return replace(self, outputs=outputs, inputs={name: on_host(x) for name, x in self.inputs.items()})
+
 
 # Only the last one is called, so that a pytest session inside a test keeps its comparisons to itself.
 OBSERVERS: list[Callable[[Comparison], None]] = []
@@ -83,6 +95,8 @@ def compare(
     expected: object,
     checks: Checks | None = None,
     bound: object = None,
+    *,
+    reference_device: ReferenceDevice = None,
     **selection: Unpack[SelectionKeywords],
 ) -> Report:
     """Judges `actual` against `expected`.
@@ -93,6 +107,7 @@ def compare(
         expected: The reference, with the same shape and structure. Its dtype may be wider.
         checks: The rules that must all pass, as in `[{"rule": "ulp", "max": 2}]`. By default `allclose`.
         bound: The tensor by which TOSA's rules scale each error.
+        reference_device: "cpu" keeps the check off the GPU that holds its tensors.
         selection: `elements_to_validate`, `print_valids` and `print_max`, as in Tensile.
 
     Returns:
@@ -103,16 +118,17 @@ def compare(
     """
     paired = members(actual, expected, bound)
     selected = Selection.parse(selection) if selection else EVERY_ELEMENT
+    stays = stays_on_device(reference_device, (actual, expected), checks, selected)
 
     def compare_one(path: str) -> Comparison:
         with within(path):
-            return _compare_arrays(*_read_member(paired[path], checks), checks, selected)
+            return _compare_arrays(*_read_member(paired[path], checks, stays), checks, selected)
 
     if "" not in paired:
         return announce(Comparison.gathered((path, compare_one(path)) for path in paired))
-    found, given, rules = _read_member(paired[""], checks)
+    found, given, rules = _read_member(paired[""], checks, stays)
     # An observer reads every report, so nothing would be saved.
-    if not (selection or OBSERVERS) and is_small_pass(found, given["expected"], rules):
+    if not (selection or OBSERVERS or stays) and is_small_pass(found, given["expected"], rules):
         # Copied, since the caller may overwrite its tensors before it reads the report.
         found, given = found.copy(), {role: tensor.copy() for role, tensor in given.items()}
         return DeferredPass(lambda: _compare_arrays(found, given, rules, checks, selected).report)
@@ -126,6 +142,8 @@ def verify(
     params: Mapping[str, Any] | None = None,
     precision: Mapping[str, Any] | None = None,
     checks: Checks | None = None,
+    *,
+    reference_device: ReferenceDevice = None,
     **selection: Unpack[SelectionKeywords],
 ) -> Report:
     """Judges `actual` against `op` of `inputs`, computed in float64.
@@ -140,6 +158,7 @@ def verify(
         precision: The arithmetic that the kernel declares, such as `{"accumulate": "float16"}`. Its
             `hardware` is by default the device that holds the output, or else an input.
         checks: The rules that must all pass. By default `auto`, which derives the tolerance.
+        reference_device: "cpu" keeps the check off the GPU that holds its tensors.
         selection: `elements_to_validate`, `print_valids` and `print_max`, as in Tensile.
 
     Returns:
@@ -154,12 +173,13 @@ def verify(
     selected = Selection.parse(selection)
 
     def verify_one(inputs: object, actual: object) -> Comparison:
+        stays = stays_on_device(reference_device, (actual, inputs), checks, selected, parsed)
         if not isinstance(parsed, Op):
-            check = _function_check(parsed, inputs, params, declared_precision, checks, selected)
+            check = _function_check(parsed, inputs, params, declared_precision, checks, selected, stays)
             return _function_comparison(check, check.of_outputs(actual))
-        tensors = as_read_by(parsed, inputs, named_tensors(inputs))
+        tensors = as_read_by(parsed, inputs, named_tensors(inputs, stays))
         actuals = actual if isinstance(actual, Mapping) else {"out": actual}
-        checked = check_op(parsed, tensors, actuals, declared_precision, checks, selected)
+        checked = check_op(parsed, tensors, actuals, declared_precision, checks, selected, stays)
         parts = _by_part(checked)
         return Comparison(combined_report(checked), parts, tensors, checks, parsed, declared_precision)
 
@@ -180,6 +200,7 @@ def verify_kernel(
     checks: Checks | None = None,
     *,
     backward: bool = False,
+    reference_device: ReferenceDevice = None,
     **selection: Unpack[SelectionKeywords],
 ) -> Report:
     """Calls `kernel` on copies of the inputs, and judges what it returns as `verify` does.
@@ -206,16 +227,17 @@ def verify_kernel(
         # A kernel may have some of its op's params built in.
         params = accepted_params(kernel, params or {})
         op = torch_form(op) if backward else op
+    stays = stays_on_device(reference_device, inputs, checks, selected, op)
     if not isinstance(op, Op):
-        check = _function_check(op, inputs, params, declared_precision, checks, selected)
+        check = _function_check(op, inputs, params, declared_precision, checks, selected, stays)
         return announce(_function_comparison(check, check.of_kernel(kernel, backward)))
-    arguments = Arguments.of(inputs, params)
+    arguments = Arguments.of(inputs, params, stays)
     call = call_kernel(kernel, arguments)
     left = arguments.arrays | call.changed
     actuals = call.outputs or ({"out": left[op.destination]} if op.destination in left else {})
     declared_precision = declared_precision.on(call.hardware)
     tensors = as_read_by(op, arguments.given, arguments.arrays)
-    checked = check_op(op, tensors, actuals, declared_precision, checks, selected)
+    checked = check_op(op, tensors, actuals, declared_precision, checks, selected, stays)
     checked = with_modified_inputs(checked, [name for name in call.changed if name != op.destination])
     parts = _by_part(checked)
     return announce(Comparison(combined_report(checked), parts, tensors, checks, op, declared_precision))
@@ -279,6 +301,7 @@ def assert_close(
     check_dtype: bool = False,
     msg: str | Callable[[str], str] | None = None,
     err_msg: str | None = None,
+    reference_device: ReferenceDevice = None,
     **selection: Unpack[SelectionKeywords],
 ) -> Report:
     """Like `compare`, but raises AssertionError with the report's summary unless it passes.
@@ -295,8 +318,8 @@ def assert_close(
     __tracebackhide__ = True
     for path, member in members(actual, expected, None).items() if check_dtype else ():
         found, wanted = (
-            dtype_of(as_field_array("actual", member.actual)),
-            dtype_of(as_field_array("expected", member.expected)),
+            dtype_of(as_field_array("actual", member.actual, stays=True)),
+            dtype_of(as_field_array("expected", member.expected, stays=True)),
         )
         if found != wanted:
             place = f" in {path}" if path else ""
@@ -307,7 +330,10 @@ def assert_close(
         if checks is not None:
             raise InputError("give either `checks` or rtol, atol and equal_nan, not both")
         checks = [{"rule": "allclose", "rtol": rtol, "atol": atol, "equal_nan": equal_nan}]
-    return _raise_unless_passed(compare(actual, expected, checks, bound, **selection), msg or err_msg)
+    return _raise_unless_passed(
+        compare(actual, expected, checks, bound, reference_device=reference_device, **selection),
+        msg or err_msg,
+    )
 
 
 def assert_op(
@@ -317,11 +343,15 @@ def assert_op(
     params: Mapping[str, Any] | None = None,
     precision: Mapping[str, Any] | None = None,
     checks: Checks | None = None,
+    *,
+    reference_device: ReferenceDevice = None,
     **selection: Unpack[SelectionKeywords],
 ) -> Report:
     """Like `verify`, but raises AssertionError with the report's summary unless it passes."""
     __tracebackhide__ = True
-    return _raise_unless_passed(verify(op, inputs, actual, params, precision, checks, **selection))
+    return _raise_unless_passed(
+        verify(op, inputs, actual, params, precision, checks, reference_device=reference_device, **selection)
+    )
 
 
 def assert_kernel(
@@ -333,12 +363,21 @@ def assert_kernel(
     checks: Checks | None = None,
     *,
     backward: bool = False,
+    reference_device: ReferenceDevice = None,
     **selection: Unpack[SelectionKeywords],
 ) -> Report:
     """Like `verify_kernel`, but raises AssertionError with the report's summary unless it passes."""
     __tracebackhide__ = True
     report = verify_kernel(
-        kernel, reference, inputs, params, precision, checks, backward=backward, **selection
+        kernel,
+        reference,
+        inputs,
+        params,
+        precision,
+        checks,
+        backward=backward,
+        reference_device=reference_device,
+        **selection,
     )
     return _raise_unless_passed(report)
 
@@ -365,10 +404,11 @@ def _function_check(
     precision: Precision,
     checks: Checks | None,
     selection: Selection,
+    stays: bool,
 ) -> "FunctionCheck":
     from ulpwatch.execution.local_function import Arguments, FunctionCheck
 
-    return FunctionCheck(function, Arguments.of(inputs, params), precision, checks, selection)
+    return FunctionCheck(function, Arguments.of(inputs, params, stays), precision, checks, selection)
 
 
 def _function_comparison(check: "FunctionCheck", checked: CheckedOutputs) -> Comparison:
@@ -394,12 +434,24 @@ def check_op(
     precision: Precision,
     checks: Checks | None,
     selection: Selection,
+    stays: bool = False,
 ) -> CheckedOutputs:
-    """Plans and checks one call of an op, whose outputs are `actuals`."""
+    """Plans and checks one call of an op, whose outputs are `actuals`. `stays` is that of `as_array`."""
     actuals = by_output_name(op, actuals)
     if "out" not in actuals:
         raise InputError("the main output must be there, as `out`", "actual")
-    tensors = {name: as_field_array("actual", actual) for name, actual in actuals.items()}
+    tensors = {name: as_field_array("actual", actual, stays) for name, actual in actuals.items()}
+    return on_device_first(partial(_check_op, op, precision, checks, selection), tensors, inputs)
+
+
+def _check_op(
+    op: Op,
+    precision: Precision,
+    checks: Checks | None,
+    selection: Selection,
+    tensors: Tensors,
+    inputs: Tensors,
+) -> CheckedOutputs:
     operands = {name: Operand.of(tensor) for name, tensor in inputs.items()}
     main = bind_op(op, {name: operand.type for name, operand in operands.items()}, precision)
     with within("actual"):
@@ -415,9 +467,10 @@ def check_op(
     return check_op_outputs(plan, tensors, inputs)
 
 
-def _read_member(member: Member, checks: Checks | None) -> tuple[Array, Tensors, list[Rule]]:
+def _read_member(member: Member, checks: Checks | None, stays: bool) -> tuple[Array, Tensors, list[Rule]]:
     """The output, the tensors that it is judged against by their roles, and the rules."""
-    actual, expected = as_field_array("actual", member.actual), as_field_array("expected", member.expected)
+    actual = as_field_array("actual", member.actual, stays)
+    expected = as_field_array("expected", member.expected, stays)
     aux_tensors = {} if member.bound is None else {"bound": as_field_array("bound", member.bound)}
     given, actual_type = {"expected": expected, **aux_tensors}, TensorType.of(actual)
     for role, tensor in given.items():
@@ -428,16 +481,22 @@ def _read_member(member: Member, checks: Checks | None) -> tuple[Array, Tensors,
 def _compare_arrays(
     actual: Array, given: Tensors, rules: list[Rule], checks: Checks | None, selection: Selection
 ) -> Comparison:
-    aux_tensors = {role: tensor for role, tensor in given.items() if role != "expected"}
-    plan = Plan(inputs={}, outputs={"out": OutputPlan(Operand.of(actual), None, rules)}, selection=selection)
-    checked = check_output(plan, plan.main, actual, {}, Reference(given["expected"], rules, aux_tensors))
-    return Comparison(checked.report, {"": checked}, given, checks)
+    def check(actuals: Tensors, given: Tensors) -> CheckedOutputs:
+        aux_tensors = {role: tensor for role, tensor in given.items() if role != "expected"}
+        output = OutputPlan(Operand.of(actuals[""]), None, rules)
+        plan = Plan(inputs={}, outputs={"out": output}, selection=selection)
+        return {
+            "": check_output(plan, output, actuals[""], {}, Reference(given["expected"], rules, aux_tensors))
+        }
+
+    checked = on_device_first(check, {"": actual}, given)
+    return Comparison(checked[""].report, checked, given, checks)
 
 
-def named_tensors(inputs: object) -> dict[str, Array]:
+def named_tensors(inputs: object, stays: bool = False) -> dict[str, Array]:
     if not isinstance(inputs, Mapping):
         raise InputError('expected tensors by name, as in {"a": a, "b": b}', "inputs")
-    return {name: as_field_array(f"inputs.{name}", tensor) for name, tensor in inputs.items()}
+    return {name: as_field_array(f"inputs.{name}", tensor, stays) for name, tensor in inputs.items()}
 
 
 def as_read_by(op: Op, given: Any, tensors: Tensors) -> Tensors:
@@ -463,5 +522,5 @@ def _raise_unless_passed(report: Report, message: str | Callable[[str], str] | N
 def announce(comparison: Comparison) -> Report:
     """Passes a comparison to the observer, if there is one, and returns its report."""
     for observer in OBSERVERS[-1:]:
-        observer(comparison)
+        observer(comparison.on_host())
     return comparison.report

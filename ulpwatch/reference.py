@@ -13,6 +13,7 @@ from ulpwatch.ops.scaled_matmul import ScaledMatmul
 from ulpwatch.ops.tiles import Tiling
 from ulpwatch.rules.auto import Auto
 from ulpwatch.rules.base import EvaluatedOp, Rule
+from ulpwatch.tensors.arrays import zeros
 from ulpwatch.tensors.compared import lazy_take
 from ulpwatch.tensors.dtypes import Array, DType, Index, Tensors
 from ulpwatch.tensors.layout import TensorType
@@ -117,7 +118,7 @@ def _tiled_values(tiling: Tiling, dtype: DType, index: Index | None) -> Array:
     expected = None
     for tile in tiling.tiles():
         values = tile.bound_op.reference(tile.inputs, dtype)
-        expected = np.empty(tiling.shape, values.dtype) if expected is None else expected
+        expected = zeros(tiling.shape, values, values.dtype) if expected is None else expected
         expected[tile.region] = values
     assert expected is not None, "an empty output is never tiled"
     return expected

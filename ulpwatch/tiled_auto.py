@@ -22,6 +22,7 @@ from ulpwatch.report.model import Verdict
 from ulpwatch.rules.auto import _BIAS_SAMPLE, Auto
 from ulpwatch.rules.base import EvaluatedOp, Evidence
 from ulpwatch.rules.lookalikes import lookalike_of
+from ulpwatch.tensors.arrays import asarray, zeros
 from ulpwatch.tensors.compared import SAMPLE_ELEMENTS, ComparedTensors
 from ulpwatch.tensors.dtypes import Array, DType, Index, Shape
 from ulpwatch.tensors.parallel import Slicer, map_pieces
@@ -183,8 +184,10 @@ class TiledBudget:
             sizes = np.diff(self._edges)
             while self._held and sizes[[number, *self._held]].sum() > HELD_ELEMENTS:
                 del self._held[next(iter(self._held))]
-            found, zeros = self._derived_band(number), np.broadcast_to(0.0, sizes[number])
-            self._held[number] = {name: found[name].ravel() if name in found else zeros for name in _SCANNED}
+            found, nothing = self._derived_band(number), np.broadcast_to(0.0, sizes[number])
+            self._held[number] = {
+                name: found[name].ravel() if name in found else nothing for name in _SCANNED
+            }
         return self._held[number]
 
     @keep_subnormals()
@@ -198,7 +201,7 @@ class TiledBudget:
             for name, values in self._scanned(tile, number if is_new else None).items():
                 if values.any():
                     if name not in tensors:
-                        tensors[name] = np.zeros(shape_of(band))
+                        tensors[name] = zeros(shape_of(band), values)
                     tensors[name][where] = values
         self._unseen.discard(number)
         if is_new and not self._unseen:
@@ -224,7 +227,7 @@ class TiledBudget:
                 self._sampled_parts[name][first + inside] = values
         shape = np.broadcast_shapes(*map(np.shape, budget.terms.values()))
         noise = map_pieces(shape, lambda cut: {"noise": sanitise_noise(budget.mapped(cut).noise)})
-        return noise | {"noise.flush": np.asarray(budget.parts.get("flush", 0.0))}
+        return noise | {"noise.flush": asarray(budget.parts.get("flush", 0.0))}
 
     @keep_subnormals()
     @np.errstate(all="ignore")
@@ -245,7 +248,7 @@ class TiledBudget:
         budget = evaluated.bound_op.budget(evaluated.inputs, evaluated.reference, self._dtype)
         for total, counts in ((self._counts, budget.counts), (self._shared_counts, budget.shared_counts)):
             if counted and counts is not None:
-                total += counts
+                total += np.asarray(counts)
         return budget
 
     def _aux_tensors(self, parts: dict[str, Array]) -> dict[str, Array]:
@@ -255,7 +258,7 @@ class TiledBudget:
         tensors = {"noise": noise, "reserve": parts.get("reserve", np.zeros(noise.shape))}
         if parts.keys() - {"arithmetic", "out_of_range"}:
             tensors["systematic_error"] = sanitise_noise(budget.systematic_error)
-            tensors |= {f"noise.{name}": np.asarray(size) for name, size in budget.terms.items()}
+            tensors |= {f"noise.{name}": asarray(size) for name, size in budget.terms.items()}
         if budget.repetition:
             tensors["repetition"] = np.broadcast_to(budget.repetition, noise.shape)
         return tensors | {name: parts[name] for name in parts.keys() & {"out_of_range"}}
@@ -282,7 +285,7 @@ class _BudgetTensor:
         """`key` has an array for each axis, or is one of `row_major_pieces`."""
         key = tuple(part for part in key if part is not Ellipsis) or (slice(None),)
         if not isinstance(key[-1], slice):
-            return self._budget.take(self._name, np.asarray(np.ravel_multi_index(key, self.shape)))
+            return self._budget.take(self._name, asarray(np.ravel_multi_index(key, self.shape)))
         *outer, span = key
         inner, (first, end, _) = self.shape[len(key) :], span.indices(self.shape[len(outer)])
         start = int(np.ravel_multi_index((*outer, first), self.shape[: len(key)])) * math.prod(inner)
@@ -295,7 +298,7 @@ class _BudgetTensor:
 
     def transpose(self, order: Shape) -> "Array | Self":
         """In any other order than the bands', they would be derived again and again."""
-        return self if list(order) == sorted(order) else np.asarray(self).transpose(order)
+        return self if list(order) == sorted(order) else asarray(self).transpose(order)
 
 
 def _dtype_of(name: str) -> DType:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ulpwatch.tensors.arrays import asarray, zeros
 from ulpwatch.tensors.dtypes import Array, Shape
 
 # The size of an error: one for each element, or one for all.
@@ -67,7 +68,7 @@ class Budget:
 
     def mapped(self, change: Callable[[Array], ErrorSize]) -> "Budget":
         """A budget with `change` applied to each part."""
-        parts = {name: change(np.asarray(size)) for name, size in self.parts.items()}
+        parts = {name: change(asarray(size)) for name, size in self.parts.items()}
         return Budget(self.counts, self.shared_counts, **parts)
 
     def times(self, factor: ErrorSize) -> "Budget":
@@ -84,12 +85,12 @@ class Budget:
         """
         return self + Budget(correlated_error=(2 - SYSTEMATIC_SHARES["rounding"]) * self.parts["rounding"])
 
-    def set_region(self, where: Any, piece: "Budget", shape: Shape) -> None:
-        """Writes `piece` into the region `where` of this budget, in place. `shape` is the output's."""
+    def set_region(self, where: Any, piece: "Budget", like: Array) -> None:
+        """Writes `piece` into the region `where` of this budget, in place. `like` has the output's shape."""
         for name, size in piece.parts.items():
             if name not in self.parts:
-                self.parts[name] = np.zeros(shape)
-            np.asarray(self.parts[name])[where] = size
+                self.parts[name] = zeros(like.shape, like)
+            asarray(self.parts[name])[where] = size
 
     @property
     def repetition(self) -> float:
@@ -103,7 +104,7 @@ class Budget:
 
     @property
     def noise(self) -> Array:
-        return np.asarray(sum(self.terms.values()))
+        return asarray(sum(self.terms.values()))
 
     @property
     def systematic_error(self) -> Array:
@@ -113,12 +114,12 @@ class Budget:
         if self.shared_counts is not None and "shared_error" in self.parts:
             share = correlated_share(repetition_probability(self.shared_counts))
             correlated = correlated + share * self.parts["shared_error"]
-        return np.asarray(sum(shares, correlated))
+        return asarray(sum(shares, correlated))
 
 
 def significand_bins(values: Array) -> Array:
     """The bin of each float64 value: its leading fraction bits. Values in a bin tend to round alike."""
-    return np.asarray((values.view(np.int64) >> 40) % SIGNIFICAND_BINS)
+    return asarray((values.view(np.int64) >> 40) % SIGNIFICAND_BINS)
 
 
 def significand_counts(values: Array, weights: Array | None = None) -> Array:
@@ -134,6 +135,7 @@ def repetition_probability(counts: Array) -> float:
 
     Its reciprocal is the effective number of independent roundings.
     """
+    counts = np.asarray(counts)
     total = float(counts.sum())
     return float(np.square(counts / total).sum()) if total > 0 else 0.0
 
@@ -144,4 +146,4 @@ def correlated_share(probability: ErrorSize) -> Array:
     `probability` is the chance that two of them are the same. One rounding's standard deviation is at most
     0.58 of its worst case, so the result is over five standard deviations of their mean.
     """
-    return np.asarray(np.minimum(1.0, 3 * np.sqrt(probability)))
+    return asarray(np.minimum(1.0, 3 * np.sqrt(probability)))

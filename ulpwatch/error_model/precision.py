@@ -16,6 +16,7 @@ from ulpwatch.error_model.budget import (
 )
 from ulpwatch.error_model.hardware import MATRIX_UNITS, Hardware, OperandKind
 from ulpwatch.error_model.matrix_units import MatrixUnit
+from ulpwatch.tensors.arrays import asarray
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, DType, FloatFormat, format_of, is_integer
 from ulpwatch.tensors.rounding import spacing
 from ulpwatch.validation import AnyCase, Model
@@ -180,7 +181,7 @@ class Arithmetic:
             span = max(min(length, self.promote_every or length), 1)
             of_terms = 2.0**-unit.kept_bits * np.minimum(one_sided + 4 / math.sqrt(span), 1)
             of_sums = (2.0**-unit.result_bits - 2.0**-unit.kept_bits / 2) / unit.terms
-            return np.asarray(span * self.passes * (of_terms + of_sums) / 4)
+            return asarray(span * self.passes * (of_terms + of_sums) / 4)
         # Nothing is known of the unit, but those that take narrow operands truncate their accumulator.
         is_narrow = self.intermediate is not None or self.operand_error > 0
         is_unknown = self.hardware in (None, "other")
@@ -203,11 +204,11 @@ class Arithmetic:
 
     def constant_error(self, values: Array) -> Array:
         """The error of passing these parameters to a kernel in the accumulator's format."""
-        return np.asarray(np.abs(rounding_error(values, self.accumulator)))
+        return asarray(np.abs(rounding_error(values, self.accumulator)))
 
     def represents_exactly(self, *tensors: Array) -> Array:
         """A mask of the elements at which the accumulator represents every tensor's value exactly."""
-        return np.asarray(sum(self.constant_error(values) for values in tensors) == 0)
+        return asarray(sum(self.constant_error(values) for values in tensors) == 0)
 
     def intermediate_error(self, magnitudes: Array) -> Array:
         """The largest error of rounding values of these magnitudes to the 16-bit intermediate format."""
@@ -260,7 +261,7 @@ class Arithmetic:
 def rounding_error(values: Array, form: FloatFormat) -> Array:
     """The signed error of rounding each value to nearest, ignoring overflow."""
     step = spacing(values, form)
-    return np.asarray(np.rint(values / step) * step - values)
+    return asarray(np.rint(values / step) * step - values)
 
 
 def round_to_format(values: Array, form: FloatFormat, way: Callable[[Array], Array]) -> Array:
@@ -271,7 +272,7 @@ def round_to_format(values: Array, form: FloatFormat, way: Callable[[Array], Arr
 
 def rint_away(values: Array) -> Array:
     """As `np.rint`, with ties away from zero. A GPU converts to tf32 so."""
-    return np.asarray(np.trunc(values + np.copysign(0.5, values)))
+    return asarray(np.trunc(values + np.copysign(0.5, values)))
 
 
 def _formats(dtypes: Sequence[DType]) -> list[FloatFormat]:

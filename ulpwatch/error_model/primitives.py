@@ -4,6 +4,7 @@ import numpy as np
 
 from ulpwatch.error_model.budget import ErrorSize
 from ulpwatch.error_model.precision import Arithmetic
+from ulpwatch.tensors.arrays import asarray
 from ulpwatch.tensors.dtypes import Array
 
 # OpenCL allows its library functions this many ULPs, where that is more than usual. CUDA's are within these.
@@ -37,7 +38,7 @@ def function_noise(
         return usual
     if name == "expm1":
         # The fast form is exp(x) - 1.
-        return np.asarray(usual + exp_error(x, arithmetic) * np.abs(result + 1))
+        return asarray(usual + exp_error(x, arithmetic) * np.abs(result + 1))
     if name == "log":
         # The fast form subtracts numbers near 1, so its error is absolute.
         return usual + arithmetic.function_error
@@ -67,4 +68,4 @@ def sigmoid_noise(x: Array, result: Array, arithmetic: Arithmetic, argument_erro
     lost = np.minimum(size, arithmetic.accumulator.smallest_normal)
     # Fast GPU kernels, such as CUTLASS's, get it from tanh.approx.
     from_tanh = approximate_tanh_noise(arithmetic) * np.abs(result - 0.5) if arithmetic.on_gpu else 0.0
-    return np.asarray(relative * size + lost + from_tanh)
+    return asarray(relative * size + lost + from_tanh)

@@ -13,6 +13,7 @@ from ulpwatch.error_model.budget import Budget, ErrorSize, correlated_share
 from ulpwatch.error_model.precision import Arithmetic, rounding_error
 from ulpwatch.error_model.sums import drift_bound, partial_sum_size, squared, unit_scale
 from ulpwatch.error_model.truncation import unit_noise
+from ulpwatch.tensors.arrays import asarray, piece_size
 from ulpwatch.tensors.dtypes import Array, is_complex
 from ulpwatch.tensors.parallel import Slicer, map_pieces, parallel_map
 
@@ -59,7 +60,7 @@ def winograd_budget(size: ErrorSize, length: ErrorSize, arithmetic: Arithmetic) 
     narrow = arithmetic.operand_error or (
         arithmetic.intermediate.unit_roundoff if arithmetic.intermediate else 0
     )
-    own = arithmetic.u * _WINOGRAD_6 * np.sqrt(1 + np.asarray(length) / 200)
+    own = arithmetic.u * _WINOGRAD_6 * np.sqrt(1 + asarray(length) / 200)
     return Budget(winograd=(own + narrow * (_WINOGRAD_4 if narrow < 2.0**-8 else _WINOGRAD_2)) * size)
 
 
@@ -108,7 +109,7 @@ class RowProfile:
         places = np.arange(1, self._sorted.shape[-1], dtype=np.int32)
         starts = (self._sorted[..., 1:] != self._sorted[..., :-1]) * places
         pairs = places.sum() - np.maximum.accumulate(starts, -1).sum(-1, keepdims=True)
-        return np.asarray(2 * pairs / np.maximum(self._count * (self._count - 1), 1))
+        return asarray(2 * pairs / np.maximum(self._count * (self._count - 1), 1))
 
     @cached_property
     def quantum(self) -> Array:
@@ -116,7 +117,7 @@ class RowProfile:
         bits = self._sorted.view(np.int64)
         # A value less the same without its lowest set bit. A power of two has none, and is its own quantum.
         rest = (bits & (bits - 1)) * (bits << 12 != 0)
-        return np.asarray(
+        return asarray(
             np.fmin.reduce(self._sorted - rest.view(np.float64), -1, keepdims=True, initial=2.0**100)
         )
 
@@ -125,7 +126,7 @@ class RowProfile:
 
         They do so where values are equal, or closer together than their sum can resolve at unit roundoff `u`.
         """
-        return np.asarray(np.maximum(correlated_share(self.repetition), self.crowding(u, 32)))
+        return asarray(np.maximum(correlated_share(self.repetition), self.crowding(u, 32)))
 
     def crowding(self, u: ErrorSize, groups: int) -> Array:
         """The share of a row's values that its sum cannot tell from one in `groups` of the others."""
@@ -133,7 +134,7 @@ class RowProfile:
         lag = max(2, sampled // groups)
         resolution = np.fmax(self._sorted, 0).sum(-1, keepdims=True) * (self._length / sampled * u / 2)
         close = self._sorted[..., lag:] - self._sorted[..., :-lag] <= resolution
-        return np.asarray(close.sum(-1, keepdims=True) / np.maximum(self._count - lag, 1))
+        return asarray(close.sum(-1, keepdims=True) / np.maximum(self._count - lag, 1))
 
 
 class _Operand:
@@ -167,8 +168,9 @@ class _ProductModel:
         self.norm = rows.squares @ columns.squares.mT
         np.sqrt(self.norm, out=self.norm)
         self.partial_sum_size = np.empty_like(self.norm)
-        for top in range(0, self.norm.shape[-2], _STRIP_ROWS):
-            self._estimate_partial_sums(slice(top, top + _STRIP_ROWS))
+        height = piece_size(_STRIP_ROWS)
+        for top in range(0, self.norm.shape[-2], height):
+            self._estimate_partial_sums(slice(top, top + height))
         self.unit_noise: Array | None = None
         if arithmetic.truncating_unit and not self.is_complex:
             begins = np.nan_to_num(start / (rows.scale * columns.scale.mT))
@@ -181,14 +183,14 @@ class _ProductModel:
         span = min(1.0, (self.arithmetic.promote_every or self.terms) / self.terms)
         crowded = [x.crowding(2.0**-unit.kept_bits * span, 4) for x in (rows, columns)]
         repeated = correlated_share(rows.repetition * columns.repetition.mT)
-        return np.asarray(np.maximum(repeated, np.minimum(crowded[0], crowded[1].mT)))
+        return asarray(np.maximum(repeated, np.minimum(crowded[0], crowded[1].mT)))
 
     def _estimate_partial_sums(self, rows: slice) -> None:
         a, norm = self.a[..., rows, :], self.norm[..., rows, :]
 
         def part(run: slice) -> Array:
             # Copied, since BLAS takes no strided rows.
-            return np.asarray(np.ascontiguousarray(a[..., run]) @ self.b[..., run, :])
+            return asarray(a[..., run].copy() @ self.b[..., run, :])
 
         self.partial_sum_size[..., rows, :] = partial_sum_size(part, norm, self.terms)
 
@@ -264,11 +266,11 @@ class _ProductModel:
         """How many terms have no partner of the opposite sign, whose rounding error would cancel theirs."""
         if self.is_complex:
             return self.length
-        return np.asarray(np.maximum(cut(self._net_signs), self.terms * np.fmin(partial / magnitude, 1.0)))
+        return asarray(np.maximum(cut(self._net_signs), self.terms * np.fmin(partial / magnitude, 1.0)))
 
     @cached_property
     def _net_signs(self) -> Array:
-        return np.asarray(np.abs(np.sign(self.a).astype(np.float32) @ np.sign(self.b).astype(np.float32)))
+        return asarray(np.abs(np.sign(self.a).astype(np.float32) @ np.sign(self.b).astype(np.float32)))
 
 
 @lru_cache(maxsize=16)

@@ -21,6 +21,7 @@ from ulpwatch.error_model.budget import (
     significand_counts,
 )
 from ulpwatch.error_model.precision import Arithmetic
+from ulpwatch.tensors.arrays import asarray, zeros
 from ulpwatch.tensors.dtypes import Array, is_complex
 from ulpwatch.tensors.parallel import map_pieces
 from ulpwatch.tensors.rounding import spacing
@@ -97,7 +98,7 @@ def partial_sum_size(sum_of: Callable[[slice], Array], norm: Array, length: int)
         lanes += np.abs(total, out=None if is_complex(total.dtype) else total)
     # Any other order is a random walk.
     random_walk = 3 * (np.maximum(norm, np.sqrt(wide_lanes)) if width > _LANES else norm)
-    return np.asarray(np.maximum(in_order, np.maximum(lanes / 2, random_walk)))
+    return asarray(np.maximum(in_order, np.maximum(lanes / 2, random_walk)))
 
 
 def drift_bound(
@@ -116,9 +117,9 @@ def drift_bound(
     end = start + rate * length
     if not unscaled:
         # The bound is reached where the total is 4/3 of a power of two.
-        return np.asarray(u * length * (0.375 * rate * length + start))
+        return asarray(u * length * (0.375 * rate * length + start))
     middle, uncertainty = (low + high) / 2, (high - low) / 2 + 2 * u * largest
-    step, left, lost = spacing(end, arithmetic.accumulator), np.asarray(float(length)), np.zeros(())
+    step, left, lost = spacing(end, arithmetic.accumulator), asarray(float(length)), np.zeros(())
     for binade in range(_BINADES + 1):
         edge = step / (2 * u)
         count = left if binade == _BINADES else np.clip((end - edge) / rate + 1, 0, left)
@@ -132,11 +133,11 @@ def drift_bound(
 def unit_scale(magnitudes: Array, axis: int) -> Array:
     """A power of two near the largest magnitude along `axis`. Values divided by it can be squared safely."""
     exponents = np.frexp(magnitudes.max(axis, keepdims=True, initial=0.0))[1]
-    return np.asarray(np.ldexp(1.0, exponents - 1))
+    return asarray(np.ldexp(1.0, exponents - 1))
 
 
 def squared(values: Array) -> Array:
-    return np.asarray(np.square(np.abs(values) if is_complex(values.dtype) else values))
+    return asarray(np.square(np.abs(values) if is_complex(values.dtype) else values))
 
 
 def _real_sum_budget(terms: Array, arithmetic: Arithmetic, unscaled: bool) -> Budget:
@@ -168,7 +169,7 @@ def _measured_drift(terms: Array, coarsest: Array) -> Array:
     length = terms.shape[-1]
     runs = _equal_slices(length, _DRIFT_SEGMENTS)
     chance = math.sqrt(length / len(runs) / 12)
-    steps, drift = terms / coarsest, np.zeros(coarsest.shape)
+    steps, drift = terms / coarsest, zeros(coarsest.shape, terms)
     # On finer grids than these, even the worst case is within what chance is allowed.
     for halvings in range(length.bit_length() // 2):
         lost = np.rint(steps)
@@ -176,7 +177,7 @@ def _measured_drift(terms: Array, coarsest: Array) -> Array:
         excess = sum(np.maximum(np.abs(_row_sums(lost[..., run])) - chance, 0) for run in runs)
         drift = np.maximum(drift, excess * 0.5**halvings)
         steps *= 2
-    return np.asarray(drift * coarsest)
+    return asarray(drift * coarsest)
 
 
 def sequential_size(sums: Sequence[Array]) -> Array:
@@ -187,7 +188,7 @@ def sequential_size(sums: Sequence[Array]) -> Array:
     for done in partial_sums:
         forward += squared(done)
         backward += squared(total - done)
-    return np.asarray(np.sqrt(np.maximum(forward, backward) * (3 / len(sums))))
+    return asarray(np.sqrt(np.maximum(forward, backward) * (3 / len(sums))))
 
 
 def _equal_slices(length: int, count: int) -> list[slice]:
@@ -196,4 +197,4 @@ def _equal_slices(length: int, count: int) -> list[slice]:
 
 
 def _row_sums(terms: Array) -> Array:
-    return np.asarray(terms.sum(-1, keepdims=True))
+    return asarray(terms.sum(-1, keepdims=True))

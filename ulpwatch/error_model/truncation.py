@@ -19,6 +19,7 @@ import numpy as np
 from ulpwatch.error_model.budget import ErrorSize
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.error_model.sums import sequential_size
+from ulpwatch.tensors.arrays import asarray, piece_size, zeros
 from ulpwatch.tensors.dtypes import Array
 
 # Some rows of a matrix, or of each in a batch.
@@ -59,7 +60,7 @@ def unit_noise(a: Array, b: Array, norm: Array, start: Array, alike: Array, arit
     deviations = math.sqrt(2 * math.log(max(norm.size / arithmetic.product_share, 256) / _FALSE_ALARMS)) - 0.7
     span = min(length, max(arithmetic.promote_every or length, unit.terms))
     terms = _Terms(a, b, max(x.fraction_bits for x in arithmetic.operands))
-    noise = np.empty(np.broadcast_shapes(norm.shape, start.shape))
+    noise = zeros(np.broadcast_shapes(norm.shape, start.shape), norm)
     start, alike = np.broadcast_to(start, noise.shape), np.broadcast_to(alike, noise.shape)
     for strip in _strips(a.shape[-2], _STRIP_ROWS):
         size, total = _partial_size(a[strip], b, norm[strip], span, deviations)
@@ -100,14 +101,15 @@ def _strip_noise(terms: "_Terms", strip: Strip, sums: _Sums, arithmetic: Arithme
     # In steps of each sum's coarsest grid, which keeps the squares within float32's range.
     coarsest, edge = size / fraction * 2.0 ** (-1 - unit.kept_bits), (0.5 / fraction).astype(np.float32)
     alike, paired, least = alike.astype(np.float32), terms.paired_share[strip] / 2, runs / 2
-    lean, lost, squares, mean_step = np.zeros((4, *size.shape), np.float32)
+    lean, lost, squares, mean_step = zeros((4, *size.shape), size, np.float32)
     lowest = int(exponent.min(initial=2**20))
     tops = lowest + np.flatnonzero(np.bincount((exponent - lowest).ravel()))
-    for grid in sorted({int(top) - below for top in tops for below in range(_GRIDS)}):
+    steps, shares = (asarray(table, like=size) for table in (_STEPS, _SHARES))
+    for grid in sorted({top - below for top in tops.tolist() for below in range(_GRIDS)}):
         below = (exponent - (grid - 1)).astype(np.intp)
-        step = _STEPS.take(below, mode="clip")
+        step = steps.take(below, mode="clip")
         # The share of its way from 0 to `size` that the partial sum spends on this grid, times its step.
-        weight = step * ((below == 1) + edge * _SHARES.take(below, mode="clip"))
+        weight = step * ((below == 1) + edge * shares.take(below, mode="clip"))
         mean, signed, square, spare = terms.losses(strip, grid - 1 - unit.kept_bits)
         worst = (mean + alike * spare) * weight
         one_sided = (np.abs(signed) + paired) / np.maximum(mean, 1e-30)
@@ -130,10 +132,11 @@ def _strip_noise(terms: "_Terms", strip: Strip, sums: _Sums, arithmetic: Arithme
         margin * (1 + alike) * groups * (coarser - 1) / 2 + 2 * coarser * math.sqrt(groups)
     )
     # The small products of 3xtf32 lie far below the grid, so each loses as much again.
-    return np.asarray((arithmetic.passes * cut_terms + cut_sums) / 2)
+    return asarray((arithmetic.passes * cut_terms + cut_sums) / 2)
 
 
 def _strips(count: int, height: int) -> Iterator[Strip]:
+    height = piece_size(height)
     return (np.s_[..., top : top + height, :] for top in range(0, count, height))
 
 
@@ -165,7 +168,7 @@ class _Terms:
         self._mean_sizes = [x[0, ..., _BINS:] @ _SIZES[:, None] for x in (rows, columns)]
         self._runs = _sign_runs(signs[0]), _sign_runs(signs[1].mT)
         # Most bins are empty.
-        used = [x[0].any(tuple(range(x.ndim - 2))) for x in (rows, columns)]
+        used = [np.asarray(x[0].any(tuple(range(x.ndim - 2)))) for x in (rows, columns)]
         self._bins = np.ix_(*used)
         self._rows = rows[..., used[0]].astype(np.float32)
         self._columns = columns[..., used[1]].astype(np.float32).mT
@@ -174,11 +177,11 @@ class _Terms:
         self.paired_share = _paired_signs(*(x.astype(np.float32) for x in signs)) / np.maximum(self.count, 1)
 
     def mean_size(self, strip: Strip) -> Array:
-        return np.asarray(self._mean_sizes[0][strip] * self._mean_sizes[1].mT)
+        return asarray(self._mean_sizes[0][strip] * self._mean_sizes[1].mT)
 
     def runs(self, strip: Strip) -> Array:
         """How far neighbouring terms share their sign."""
-        return np.asarray(self._runs[0][strip] * self._runs[1].mT)
+        return asarray(self._runs[0][strip] * self._runs[1].mT)
 
     def losses(self, strip: Strip, grid: int) -> tuple[Array, Array, Array, Array]:
         """A term's loss in steps of 2**`grid`: mean size, mean, mean square, and the most it could add."""
@@ -192,7 +195,7 @@ class _Terms:
 
 def _signs(values: Array) -> Array:
     """NaN has none."""
-    return np.asarray((values > 0).view(np.int8) - (values < 0).view(np.int8))
+    return asarray((values > 0).view(np.int8) - (values < 0).view(np.int8))
 
 
 def _nonzero_terms(a_zeros: Array, b_zeros: Array) -> Array:
@@ -202,7 +205,7 @@ def _nonzero_terms(a_zeros: Array, b_zeros: Array) -> Array:
     )
     both = a_zeros[..., shared].astype(np.float32) @ b_zeros[..., shared, :].astype(np.float32)
     either = a_zeros.sum(-1, np.float32, keepdims=True) + b_zeros.sum(-2, np.float32, keepdims=True)
-    return np.asarray(a_zeros.shape[-1] - either + both)
+    return asarray(a_zeros.shape[-1] - either + both)
 
 
 def _histograms(rows: Array, signs: Array, fraction_bits: int) -> Array:
@@ -211,7 +214,7 @@ def _histograms(rows: Array, signs: Array, fraction_bits: int) -> Array:
     The first bins count values by their lowest set bit, and the others by size.
     """
     width = _BINS * (1 + _PER_BINADE)
-    shares = np.empty((2, *rows.shape[:-1], width))
+    shares = zeros((2, *rows.shape[:-1], width), rows)
     for strip in _strips(rows.shape[-2], max(_STRIP_VALUES * rows.shape[-2] // max(rows.size, 1), 16)):
         fractions, exponents = np.frexp(np.abs(rows[strip]))
         # A scale that was multiplied in adds bits which the unit never sees.
@@ -230,7 +233,7 @@ def _histograms(rows: Array, signs: Array, fraction_bits: int) -> Array:
         )
         negative, _, positive = np.moveaxis(np.reshape(counts, (*lines, 3, width)), -2, 0)
         total = np.maximum((positive + negative)[..., :_BINS].sum(-1, keepdims=True), 1)
-        shares[strip] = (positive + negative) / total, (positive - negative) / total
+        shares[strip] = np.stack([positive + negative, positive - negative]) / total
     return shares
 
 
@@ -256,7 +259,7 @@ def _sign_runs(signs: Array) -> Array:
     """How far neighbours in each row share their sign, from 0 (by chance) to 1 (always)."""
     pairs = signs[..., 1:] * signs[..., :-1]
     count = np.maximum(np.abs(pairs).sum(-1, np.int32, keepdims=True), 1)
-    return np.asarray(np.maximum(pairs.sum(-1, np.int32, keepdims=True) / count, 0), np.float32)
+    return asarray(np.maximum(pairs.sum(-1, np.int32, keepdims=True) / count, 0), np.float32)
 
 
 def _paired_signs(a: Array, b: Array) -> Array:

@@ -20,6 +20,7 @@ from ulpwatch.execution.function_check import (
     same_bits,
     without_verdict,
 )
+from ulpwatch.execution.placement import on_device_first
 from ulpwatch.function_reference import LocalReference
 from ulpwatch.kernel_calls import (
     UpstreamLayout,
@@ -35,6 +36,7 @@ from ulpwatch.kernel_calls import (
 from ulpwatch.report.model import Finding
 from ulpwatch.scan.judge import check_comparable
 from ulpwatch.scan.sampling import Selection
+from ulpwatch.tensors.arrays import OnDevice
 from ulpwatch.tensors.convert import as_array, as_field_array, as_torch, is_torch
 from ulpwatch.tensors.dtypes import Array, Tensors, dtype_of, is_integer, widen
 from ulpwatch.tensors.layout import TensorType
@@ -68,9 +70,11 @@ class Arguments:
     given: dict[str, Any]
     arrays: dict[str, Array]
     params: dict[str, Any]
+    # Whether these arrays, and those of the kernel's outputs, stay on their GPU.
+    stays: bool
 
     @classmethod
-    def of(cls, inputs: object, params: object) -> "Arguments":
+    def of(cls, inputs: object, params: object, stays: bool) -> "Arguments":
         """An input that is a plain number, a text or None is passed on as a param."""
         if not isinstance(inputs, Mapping):
             raise InputError('expected tensors by name, as in {"a": a, "b": b}', "inputs")
@@ -84,8 +88,8 @@ class Arguments:
             for name, x in every.items()
             if hasattr(x, "__dlpack__") or (name in inputs and not isinstance(x, int | float | str | None))
         }
-        arrays = {name: as_field_array(f"inputs.{name}", x) for name, x in given.items()}
-        return cls(given, arrays, {name: x for name, x in every.items() if name not in given})
+        arrays = {name: as_field_array(f"inputs.{name}", x, stays) for name, x in given.items()}
+        return cls(given, arrays, {name: x for name, x in every.items() if name not in given}, stays)
 
     @property
     def requiring_grad(self) -> list[str]:
@@ -109,7 +113,8 @@ class FunctionCheck:
     selection: Selection
 
     def of_outputs(self, actual: object) -> CheckedOutputs:
-        outputs = {name: as_field_array("actual", x) for name, x in named_outputs(actual).items()}
+        stays = self.arguments.stays
+        outputs = {name: as_field_array("actual", x, stays) for name, x in named_outputs(actual).items()}
         return self._checked(KernelCall(outputs, {}, {}), may_update=False)
 
     def of_kernel(self, kernel: Callable[..., Any], backward: bool) -> CheckedOutputs:
@@ -132,6 +137,16 @@ class FunctionCheck:
         return check_upstream_layouts(checked, call.upstream, call.upstream, run_kernel, check)
 
     def _checked(self, call: KernelCall, may_update: bool) -> CheckedOutputs:
+        def check(*groups: dict[str, Array]) -> CheckedOutputs:
+            outputs, changed, upstream, inputs = groups
+            placed = replace(self, arguments=replace(self.arguments, arrays=inputs))
+            return placed._judged(
+                call._replace(outputs=outputs, changed=changed, upstream=upstream), may_update
+            )
+
+        return on_device_first(check, call.outputs, call.changed, call.upstream, self.arguments.arrays)
+
+    def _judged(self, call: KernelCall, may_update: bool) -> CheckedOutputs:
         upstream = {gradient_name(name): x for name, x in call.upstream.items()}
         try:
             function = self._traced(call.upstream)
@@ -212,7 +227,9 @@ def call_kernel(
         tensors |= {name: tensors[name].requires_grad_() for name in arguments.requiring_grad}
         outputs = named_outputs(call_by_name(kernel, tensors, arguments.params))
         changed = _changed(tensors, arguments.arrays)
-        return KernelCall(_arrays(outputs), changed, {}, hardware=hardware_of(outputs, tensors))
+        return KernelCall(
+            _arrays(outputs, arguments.stays), changed, {}, hardware=hardware_of(outputs, tensors)
+        )
     if not all(map(is_torch, tensors.values())):
         raise InputError(
             "the inputs must be PyTorch tensors, since autograd runs the backward pass", "backward"
@@ -224,7 +241,7 @@ def call_kernel(
         # Copies, since autograd refuses to change a leaf in place.
         tensors = {name: _copy(leaves.get(name, x), detach=False) for name, x in tensors.items()}
         outputs = named_outputs(call_by_name(kernel, tensors, arguments.params))
-        arrays = _arrays(outputs)
+        arrays = _arrays(outputs, arguments.stays)
         handed, before = {}, {}
         require_differentiable(outputs, "kernel")
         # One that the kernel leaves out of autograd gets one too, since the reference's may count.
@@ -236,7 +253,7 @@ def call_kernel(
                 values = upstream_gradient(name, arrays[name].shape, arrays[name].dtype.name)
             handed[name] = laid_out(as_torch(values).to(outputs[name].device), layout)
             before[name] = as_array(handed[name]).copy()
-        found = _arrays(gradients(outputs, handed, leaves))
+        found = _arrays(gradients(outputs, handed, leaves), arguments.stays)
     if taken := (found.keys() | map(gradient_name, handed)) & (arrays.keys() | tensors.keys()):
         raise InputError(f"a gradient needs the name {min(taken)}; rename that input or output", "backward")
     changed = _changed(tensors, arguments.arrays)
@@ -317,14 +334,12 @@ def _copy_with_strides(array: Array) -> Array:
     return copy
 
 
-def _arrays(outputs: Mapping[str, Any]) -> dict[str, Array]:
-    return {
-        name: np.array(as_field_array(f"the kernel's {name}", x), order="K") for name, x in outputs.items()
-    }
+def _arrays(outputs: Mapping[str, Any], stays: bool) -> dict[str, Array]:
+    return {name: as_field_array(f"the kernel's {name}", x, stays).copy("K") for name, x in outputs.items()}
 
 
 def _changed(tensors: Mapping[str, Any], originals: Tensors) -> dict[str, Array]:
-    arrays = {name: as_array(x) for name, x in tensors.items()}
+    arrays = {name: as_array(x, isinstance(originals[name], OnDevice)) for name, x in tensors.items()}
     return {name: x for name, x in arrays.items() if not same_bits(x, originals[name])}
 
 

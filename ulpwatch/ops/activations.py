@@ -15,6 +15,7 @@ from ulpwatch.error_model.primitives import approximate_tanh_noise, sigmoid_nois
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import BudgetedOp, Elementwise, Op, Types
 from ulpwatch.ops.elementwise import Relu, Unary, map_scalar
+from ulpwatch.tensors.arrays import asarray
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors
 from ulpwatch.tensors.parallel import Slicer
 from ulpwatch.validation import AnyCase, Finite, NonNegative
@@ -26,14 +27,14 @@ Variant = Literal["reglu", "geglu", "geglu_erf", "geglu_quick", "swiglu", "swigl
 
 def sigmoid(x: Array) -> Array:
     small = np.exp(-np.abs(x))
-    return np.asarray(np.where(x < 0, small, 1) / (1 + small))
+    return asarray(np.where(x < 0, small, 1) / (1 + small))
 
 
 def swish_error(x: Array, slope: float, arithmetic: Arithmetic) -> Array:
     """The error of x sigmoid(slope x)."""
     argument_error = 0.0 if slope == 1 else 2 * arithmetic.u * np.abs(slope * x)
     gate = sigmoid_noise(slope * x, sigmoid(slope * x), arithmetic, argument_error)
-    return np.asarray(np.abs(x) * gate + arithmetic.underflow)
+    return asarray(np.abs(x) * gate + arithmetic.underflow)
 
 
 class Sigmoid(Unary):
@@ -75,7 +76,7 @@ class Gelu(Unary):
 
     def usual_steps(self, x: Tensors) -> Array:
         # The exact form has the same cancellation, and NumPy has no erf.
-        return np.asarray(
+        return asarray(
             0.5 * x["x"] * (1 + np.tanh(math.sqrt(2 / math.pi) * (x["x"] + 0.044715 * x["x"] ** 3)))
         )
 
@@ -83,7 +84,7 @@ class Gelu(Unary):
         # Kernels add 1 to erf, so their error follows x even where the result is tiny.
         approximate = approximate_tanh_noise(arithmetic) / 2 if self.approximate == "tanh" else 0.0
         relative = arithmetic.function_error + arithmetic.u + approximate * np.minimum(np.abs(x), 1)
-        return np.asarray(
+        return asarray(
             relative * np.abs(x) + arithmetic.function_error * np.abs(result) + arithmetic.underflow
         )
 
@@ -114,12 +115,12 @@ class Xielu(Unary):
 
     def function(self, x: Array) -> Array:
         below = self.alpha_n * (np.expm1(np.minimum(x, self.eps)) - x)
-        return np.asarray(np.where(x > 0, self.alpha_p * x * x, below) + self.beta * x)
+        return asarray(np.where(x > 0, self.alpha_p * x * x, below) + self.beta * x)
 
     def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array:
         below = abs(self.alpha_n) * (np.abs(np.expm1(np.minimum(x, self.eps))) + np.abs(x))
         terms = np.where(x > 0, abs(self.alpha_p) * x * x, below) + np.abs(self.beta * x)
-        return np.asarray(arithmetic.function_error * terms + arithmetic.underflow)
+        return asarray(arithmetic.function_error * terms + arithmetic.underflow)
 
 
 class Softplus(Unary):
@@ -131,14 +132,14 @@ class Softplus(Unary):
     def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array:
         # Kernels add 1 to exp(x), which loses the whole of a result below u.
         rounded = np.minimum(result, arithmetic.function_error if arithmetic.fast_math else arithmetic.u)
-        return np.asarray(arithmetic.function_error * (result + sigmoid(x)) + rounded + arithmetic.underflow)
+        return asarray(arithmetic.function_error * (result + sigmoid(x)) + rounded + arithmetic.underflow)
 
 
 class HardSigmoid(Unary):
     name = "hardsigmoid"
 
     def function(self, x: Array) -> Array:
-        return np.asarray(np.clip((x + 3) / 6, 0, 1))
+        return asarray(np.clip((x + 3) / 6, 0, 1))
 
     def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array:
         # x / 6 + 1 / 2 cancels near -3. Beyond the ramp the result is exact.
@@ -149,11 +150,11 @@ class HardSwish(Unary):
     name = "hardswish"
 
     def function(self, x: Array) -> Array:
-        return np.asarray(x * HardSigmoid().function(x))
+        return asarray(x * HardSigmoid().function(x))
 
     def error(self, x: Array, result: Array, arithmetic: Arithmetic) -> Array:
         ramp = np.where(np.abs(x) <= 3, arithmetic.u * np.abs(x), 0.0)
-        return np.asarray(ramp + super().error(x, result, arithmetic))
+        return asarray(ramp + super().error(x, result, arithmetic))
 
 
 ACTIVATIONS: list[type[Op]] = [Sigmoid, Silu, Gelu, GeluQuick, Elu, Xielu, Softplus, HardSigmoid, HardSwish]
@@ -188,7 +189,7 @@ class Glu(Elementwise, BudgetedOp):
         return a
 
     def reference(self, x: Tensors) -> Array:
-        return np.asarray(self._gate(x["a"]) * self._value(x["b"]))
+        return asarray(self._gate(x["a"]) * self._value(x["b"]))
 
     def usual_steps(self, x: Tensors) -> Array:
         gate = _GATES.get(self.variant)
@@ -215,7 +216,7 @@ class Glu(Elementwise, BudgetedOp):
         if self.variant != "swiglu_oai":
             return _GATES[self.variant].function(a)
         capped = np.minimum(a, self.limit)
-        return np.asarray(capped * sigmoid(self.alpha * capped))
+        return asarray(capped * sigmoid(self.alpha * capped))
 
     def _value(self, b: Array) -> Array:
         return np.clip(b, -self.limit, self.limit) + 1 if self.variant == "swiglu_oai" else b

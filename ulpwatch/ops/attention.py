@@ -20,6 +20,7 @@ from ulpwatch.error_model.products import RowProfile, product_budget
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import BudgetedOp, InputAxes, Region, Types, last_axes
 from ulpwatch.ops.normalisation import below_maximum, denominator_budget, softmax, weight_errors
+from ulpwatch.tensors.arrays import asarray, zeros
 from ulpwatch.tensors.dtypes import Array, FloatFormat, Shape, Tensors
 from ulpwatch.tensors.parallel import Slicer
 from ulpwatch.validation import AnyCase, Finite
@@ -77,14 +78,18 @@ class Attention(BudgetedOp):
         return op, super().tile(inputs, region, shape)[1]
 
     def reference(self, x: Tensors) -> Array:
-        output = np.zeros((*x["q"].shape[:-1], x["v"].shape[-1]))
+        output = zeros((*x["q"].shape[:-1], x["v"].shape[-1]), x["q"])
         for where, _, _, v, scores, _ in self._strips(x):
             output[where] = softmax(scores, -1) @ v
         return output
 
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         arithmetic = _with_format_of_weights(arithmetic)
-        budget, counts, shared = Budget(), np.zeros(SIGNIFICAND_BINS), np.zeros(reference.shape)
+        budget, counts, shared = (
+            Budget(),
+            zeros([SIGNIFICAND_BINS], reference),
+            zeros(reference.shape, reference),
+        )
         for where, q, k, v, scores, share in self._strips(x) if x["k"].size else ():
             arithmetic = replace(arithmetic, product_share=share)
             raw, result = np.exp(below_maximum(scores, -1)), reference[where]
@@ -105,7 +110,7 @@ class Attention(BudgetedOp):
                 inexact = np.where(raw < 1, weights, 0.0)
                 counts += significand_counts(raw, inexact)
                 shared[where] = np.maximum(np.abs(inexact @ v), np.sqrt(np.square(inexact) @ np.square(v)))
-            budget.set_region(where, piece, reference.shape)
+            budget.set_region(where, piece, reference)
         if "intermediate" not in budget.parts:
             return budget
         # A whole row shares its weights' roundings, which average out only over different weights. A kernel
@@ -115,7 +120,7 @@ class Attention(BudgetedOp):
     def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
         """The weights are rounded before their division (summed unrounded or rounded), or after it."""
         arithmetic = _with_format_of_weights(arithmetic)
-        outputs = np.zeros((3, *x["q"].shape[:-1], x["v"].shape[-1]))
+        outputs = zeros((3, *x["q"].shape[:-1], x["v"].shape[-1]), x["q"])
         for where, _, _, v, scores, _ in self._strips(x):
             raw = np.exp(below_maximum(scores, -1))
             rounded, total = arithmetic.round_intermediate(raw), raw.sum(-1, keepdims=True)
@@ -172,7 +177,8 @@ class Attention(BudgetedOp):
                 q, seen = x["q"][where], min(keys, end + diagonal) if self.causal else keys
                 scores = q @ k[:seen].T * self._scale(q.shape[-1])
                 if self.causal:
-                    scores[np.arange(seen) > rows[:, None] + (offset + diagonal)] = -np.inf
+                    last_seen = asarray(rows[:, None] + (offset + diagonal), like=scores)
+                    scores[np.arange(seen) > last_seen] = -np.inf
                 yield _Strip(where, q, k[:seen], v[:seen], scores, rows.size / (end - first))
 
 

@@ -11,6 +11,7 @@ from pydantic import PrivateAttr
 from ulpwatch.error_model.budget import Budget, Emulation
 from ulpwatch.error_model.precision import Arithmetic, Precision
 from ulpwatch.errors import InputError
+from ulpwatch.tensors.arrays import asarray
 from ulpwatch.tensors.dtypes import (
     Array,
     DType,
@@ -82,6 +83,11 @@ class Op(Model):
     # Whether the op saves work by computing only `_wanted_rows`, a mask over all but the output's last axis.
     skips_rows: ClassVar[bool] = False
     _wanted_rows: Array | None = PrivateAttr(None)
+
+    @property
+    def is_built_in(self) -> bool:
+        """False for a plugin, which may inherit from a built-in op and yet compute in another way."""
+        return type(self).__module__.startswith("ulpwatch.ops.")
 
     @abstractmethod
     def output_shape(self, types: Types) -> Shape:
@@ -236,7 +242,7 @@ class BoundOp:
                 raise InputError(
                     "these integers reach 2**53, beyond which the float64 reference is not exact"
                 )
-        reference = np.asarray(self.op.reference(wide))
+        reference = asarray(self.op.reference(wide))
         saturates = self.op.saturates and is_integer(output)
         return np.clip(reference, *integer_range(output)) if saturates else reference
 
@@ -294,8 +300,8 @@ class BoundOp:
     def _flush_error(self, wide: Tensors, reference: Array, output: DType) -> Array:
         """How far the result moves if subnormal inputs and outputs are flushed to zero."""
         flushed = {name: flush_to_zero(values, self.types[name].dtype) for name, values in wide.items()}
-        lost = np.abs(flush_to_zero(np.asarray(self.op.reference(flushed)), output) - reference)
-        return np.asarray(np.maximum(lost, np.abs(flush_to_zero(reference, output) - reference)))
+        lost = np.abs(flush_to_zero(asarray(self.op.reference(flushed)), output) - reference)
+        return asarray(np.maximum(lost, np.abs(flush_to_zero(reference, output) - reference)))
 
 
 def sanitise_noise(noise: Array) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import AfterValidator
 
 from ulpwatch.errors import InputError
+from ulpwatch.tensors.arrays import asarray
 from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Shape, bits_of, dtype_of, widen
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tensors.packing import pack, unpack
@@ -81,7 +82,7 @@ class Quantised:
 
         def pick(x: Array, height: int) -> Array:
             whole = np.broadcast_to(x, batch_shape + x.shape[-2:])
-            return np.asarray(whole[(*batch, rows // height % x.shape[-2])][:, None, :])
+            return asarray(whole[(*batch, rows // height % x.shape[-2])][:, None, :])
 
         scale, zero = (None if x is None else pick(x, self.block[0]) for x in (self.scale, self.zero))
         return replace(self, values=pick(self.values, 1), scale=scale, zero=zero, block=(1, self.block[1]))
@@ -162,9 +163,9 @@ class Words:
         if self.dtype is None or not self.hold(stored.dtype):
             return stored
         if self.is_spread:
-            return np.asarray(stored.astype(np.uint8) & (2 ** bits_of(self.dtype) - 1)).view(self.dtype)
+            return asarray(stored.astype(np.uint8) & (2 ** bits_of(self.dtype) - 1)).view(self.dtype)
         if bits_of(self.dtype) == 8:
-            lines = np.ascontiguousarray(np.moveaxis(stored, self.axis, -1), stored.dtype.newbyteorder("<"))
+            lines = np.moveaxis(stored, self.axis, -1).astype(stored.dtype.newbyteorder("<"), "C", copy=False)
             return np.moveaxis(lines.view(self.dtype), -1, self.axis)
         values = unpack(stored, self.dtype, self.axis)
         if self.packing == "high_first":
@@ -226,7 +227,7 @@ def swizzled_places(rows: int, columns: int) -> Array:
     )
     tile = tile_row * -(-columns // _TILE_COLUMNS) + tile_column
     line = row % _GROUP_ROWS * (_TILE_ROWS // _GROUP_ROWS) + row // _GROUP_ROWS
-    return np.asarray((tile * _TILE_ROWS + line) * _TILE_COLUMNS + column)
+    return asarray((tile * _TILE_ROWS + line) * _TILE_COLUMNS + column)
 
 
 def check_swizzled(stored: Shape, grid: Shape) -> None:
@@ -242,4 +243,4 @@ def unswizzled(stored: Array, grid: Shape) -> Array:
     """The grid's scales, without the padding. Each matrix of a batch is swizzled by itself."""
     # A transposed view of swizzled scales has no meaning of its own: a kernel reads the memory behind it.
     memory = stored.ravel("K").reshape(*grid[:-2], swizzled_size(*grid[-2:]))
-    return np.asarray(memory[..., swizzled_places(*grid[-2:])])
+    return asarray(memory[..., swizzled_places(*grid[-2:])])

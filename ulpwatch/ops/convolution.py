@@ -13,6 +13,7 @@ from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.error_model.products import product_budget, winograd_budget
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import BudgetedOp, InputAxes, Region, Types
+from ulpwatch.tensors.arrays import asarray, zeros
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors
 from ulpwatch.tensors.layout import row_major_pieces
 from ulpwatch.tensors.parallel import Slicer
@@ -83,7 +84,7 @@ class Conv2d(BudgetedOp):
 
     def reference(self, x: Tensors) -> Array:
         image, weight = x["x"], x["weight"]
-        output = np.zeros(self._shape(image.shape, weight.shape), np.result_type(image, weight))
+        output = zeros(self._shape(image.shape, weight.shape), image, np.result_type(image, weight))
         rows, columns = (
             list(self._taps(axis, image.shape[axis + 1], weight.shape[axis + 1], output.shape[axis + 1]))
             for axis in (0, 1)
@@ -96,7 +97,7 @@ class Conv2d(BudgetedOp):
                 else:
                     wanted = np.nonzero(self._wanted_rows[to])
                     output[to][wanted] += read[wanted] @ weight[:, ky, kx].T
-        return np.asarray(output + x.get("bias", 0.0))
+        return asarray(output + x.get("bias", 0.0))
 
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         image, weight, bias = x["x"], x["weight"], np.abs(x.get("bias", 0.0))
@@ -115,7 +116,7 @@ class Conv2d(BudgetedOp):
             piece = product_budget(
                 windows, filters, replace(arithmetic, product_share=numbers.size / strip.size), bias
             )
-            budget.set_region(pixels, piece, reference.shape)
+            budget.set_region(pixels, piece, reference)
         sums = reference - x.get("bias", 0.0)
         if arithmetic.winograd and image.size and max(weight.shape[1:3]) > 1:
             norms = np.sqrt(self.reference({"x": np.square(image), "weight": np.square(weight)}))

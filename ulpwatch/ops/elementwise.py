@@ -13,6 +13,7 @@ from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.error_model.primitives import function_noise
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import Elementwise, Op, Types, broadcast
+from ulpwatch.tensors.arrays import OnDevice, asarray
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors, is_complex
 from ulpwatch.tensors.parallel import Slicer
 
@@ -69,13 +70,16 @@ class Unary(Elementwise):
         return types["x"].shape
 
     def reference(self, x: Tensors) -> Array:
-        return np.asarray(self.function(x["x"]))
+        return asarray(self.function(x["x"]))
 
     def noise(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Array | float:
         return self.error(x["x"], reference, arithmetic)
 
 
 def map_scalar(function: Callable[[float], float], values: Array) -> Array:
+    """A function of `math` that NumPy lacks."""
+    if isinstance(values, OnDevice):
+        return values.map_by_name(function.__name__)
     # A generator, since a bare map() would hold the GIL throughout and starve a worker's heartbeat.
     results = (function(value) for value in np.ravel(values).data)
     return np.fromiter(results, np.float64, np.size(values)).reshape(np.shape(values))

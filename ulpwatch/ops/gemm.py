@@ -17,6 +17,7 @@ from ulpwatch.errors import InputError
 from ulpwatch.ops.base import BudgetedOp, InputAxes, Op, ReferenceRequest, Types, last_axes
 from ulpwatch.ops.gemm_params import GEMM_ACTIVATIONS, VECTORS, GemmParams
 from ulpwatch.ops.matmul import PRODUCT_TILE_ELEMENTS
+from ulpwatch.tensors.arrays import asarray
 from ulpwatch.tensors.dtypes import (
     DTYPES,
     Array,
@@ -297,7 +298,7 @@ def _ascending_product(a: Array, b: Array) -> Array:
 
 
 def _largest(magnitudes: Array) -> Array:
-    return np.asarray(np.fmax.reduce(magnitudes.ravel(), initial=0.0, keepdims=True))
+    return asarray(np.fmax.reduce(magnitudes.ravel(), initial=0.0, keepdims=True))
 
 
 def _constant(value: complex, compute: DType) -> Array:

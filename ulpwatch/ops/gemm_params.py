@@ -14,6 +14,7 @@ from ulpwatch.error_model.primitives import approximate_tanh_noise, exp_error, s
 from ulpwatch.errors import InputError, unknown
 from ulpwatch.ops.activations import Gelu, sigmoid, swish_error
 from ulpwatch.ops.base import Op, Types, broadcast
+from ulpwatch.tensors.arrays import asarray
 from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Shape, Tensors, is_complex, is_integer, part_dtype
 from ulpwatch.validation import AnyCase, Finite
 
@@ -54,14 +55,14 @@ def _clamp(x: Array, p: float, q: float) -> Array:
 
 def _dgelu(x: Array, p: float, q: float) -> Array:
     inner = 0.0356774 * x**3 + 0.797885 * x
-    return np.asarray(0.5 * np.tanh(inner) + (0.0535161 * x**3 + 0.398942 * x) / np.cosh(inner) ** 2 + 0.5)
+    return asarray(0.5 * np.tanh(inner) + (0.0535161 * x**3 + 0.398942 * x) / np.cosh(inner) ** 2 + 0.5)
 
 
 def _tanh_error(x: Array, result: Array, p: float, arithmetic: Arithmetic) -> Array:
     # The fast form's error is a share of q, which is the result over tanh(p x).
     size = np.abs(result) / np.maximum(np.abs(np.tanh(p * x)), 1e-300) if arithmetic.fast_math else result
     own = arithmetic.u + approximate_tanh_noise(arithmetic)
-    return np.asarray(arithmetic.function_error * np.abs(size) + own * np.abs(result))
+    return asarray(arithmetic.function_error * np.abs(size) + own * np.abs(result))
 
 
 def _gelu_error(x: Array, result: Array, p: float, arithmetic: Arithmetic) -> Array:
@@ -73,7 +74,7 @@ def _dgelu_error(x: Array, result: Array, p: float, arithmetic: Arithmetic) -> A
     from_tanh = approximate_tanh_noise(arithmetic) * (
         0.5 + 2 * np.abs(0.0535161 * x**3 + 0.398942 * x) * (np.abs(x) < 5)
     )
-    return np.asarray(arithmetic.function_error * (1 + np.abs(result)) + from_tanh)
+    return asarray(arithmetic.function_error * (1 + np.abs(result)) + from_tanh)
 
 
 GEMM_ACTIVATIONS = {
@@ -110,7 +111,7 @@ def _as_complex(value: Any) -> complex:
         if isinstance(value, Mapping):
             number = complex(**value)
         else:
-            number = complex(value.replace(" ", "") if isinstance(value, str) else np.asarray(value).item())
+            number = complex(value.replace(" ", "") if isinstance(value, str) else asarray(value).item())
     except (TypeError, ValueError, OverflowError):
         raise InputError(f'expected a number, such as 2 or "1+2j", got {value!r:.60}') from None
     if not cmath.isfinite(number):

@@ -21,6 +21,7 @@ from ulpwatch.ops.base import (
     repeats_into,
     with_rank,
 )
+from ulpwatch.tensors.arrays import zeros
 from ulpwatch.tensors.dtypes import Array, Index, Shape, Tensors
 
 # A region of the output, and the two matrices whose product fills it.
@@ -91,7 +92,7 @@ class RowProducts(BudgetedOp):
     def products(self, x: Tensors) -> Products: ...
 
     def _multiply_all(self, x: Tensors, shape: Shape) -> Array:
-        output = np.zeros(shape, np.result_type(x["a"], x["b"]))
+        output = zeros(shape, x["a"], np.result_type(x["a"], x["b"]))
         for where, left, right in self.products(x):
             output[where] = left @ right
         return output
@@ -99,7 +100,7 @@ class RowProducts(BudgetedOp):
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         budget = Budget()
         for where, left, right in self.products(x):
-            budget.set_region(where, product_budget(left, right, arithmetic), reference.shape)
+            budget.set_region(where, product_budget(left, right, arithmetic), reference)
         return budget
 
 
@@ -169,7 +170,7 @@ class MulMatId(RowProducts):
 
     def products(self, x: Tensors) -> Products:
         a, b = x["a"], x["b"]
-        ids = checked_indices(x["ids"], len(a), "ids")
+        ids = checked_indices(np.asarray(x["ids"]), len(a), "ids")
         for expert in np.unique(ids):
             tokens, slots = np.nonzero(ids == expert)
             yield (tokens, slots), b[tokens, slots % b.shape[1]], a[expert].T

@@ -18,6 +18,7 @@ from ulpwatch.ops.base import (
     repeats_into,
     tiled,
 )
+from ulpwatch.tensors.arrays import asarray
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors
 
 
@@ -53,7 +54,7 @@ class PadReflect1d(Rowwise, Copy):
     def reference(self, x: Tensors) -> Array:
         last = x["x"].shape[-1] - 1
         positions = np.abs(np.arange(-self.left, last + 1 + self.right))
-        return np.asarray(x["x"].take(np.minimum(positions, 2 * last - positions), axis=-1))
+        return asarray(x["x"].take(np.minimum(positions, 2 * last - positions), axis=-1))
 
 
 class Cont(Elementwise, Copy):

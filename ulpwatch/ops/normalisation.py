@@ -24,6 +24,7 @@ from ulpwatch.ops.base import (
     tiled,
     with_rank,
 )
+from ulpwatch.tensors.arrays import asarray
 from ulpwatch.tensors.dtypes import Array, Index, Shape, Tensors, widen
 from ulpwatch.tensors.parallel import Slicer
 from ulpwatch.validation import Finite, NonNegative
@@ -120,7 +121,7 @@ class SoftMax(Rowwise, BudgetedOp):
     def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
         length = x["x"].shape[-1]
         return Softmax().emulations(
-            {"x": self._scores(x)}, arithmetic, lambda y: at(np.asarray(y)[..., :length])
+            {"x": self._scores(x)}, arithmetic, lambda y: at(asarray(y)[..., :length])
         )
 
     def at_rows(self, x: Tensors, index: Index) -> tuple["SoftMax", Tensors]:
@@ -155,7 +156,7 @@ class SoftMax(Rowwise, BudgetedOp):
 
     def _scores(self, x: Tensors) -> Array:
         """With the sinks, if there are any, as a last column."""
-        scores = np.asarray(self.scale * x["x"] + self._bias(x))
+        scores = asarray(self.scale * x["x"] + self._bias(x))
         if "sinks" not in x:
             return scores
         # The matrix that `at_rows` gives has a sink for each row.
@@ -168,13 +169,13 @@ class SoftMax(Rowwise, BudgetedOp):
         mask = tiled(x["mask"], x["x"].shape)
         own, heads = self._own_heads(x)
         slopes = self.slopes(heads)[own]
-        return np.asarray(mask * (slopes[:, None, None] if mask.ndim > 2 else slopes))
+        return asarray(mask * (slopes[:, None, None] if mask.ndim > 2 else slopes))
 
     def slopes(self, heads: int) -> Array:
         """A geometric series over a power of two of the heads. The others fall between its terms."""
         leading, head = 2 ** (max(heads, 1).bit_length() - 1), np.arange(heads)
         steps = np.where(head < leading, head + 1, head - leading + 0.5)
-        return np.asarray(np.exp2(-self.max_bias * steps / leading))
+        return asarray(np.exp2(-self.max_bias * steps / leading))
 
 
 class Norm(Rowwise, BudgetedOp):
@@ -190,7 +191,7 @@ class Norm(Rowwise, BudgetedOp):
     def reference(self, x: Tensors) -> Array:
         centred = self.centred(x["x"])
         weighted = centred * _inverse_rms(centred, self.eps) * x.get("weight", 1.0)
-        return np.asarray(weighted + x["bias"] if "bias" in x else weighted)
+        return asarray(weighted + x["bias"] if "bias" in x else weighted)
 
     def emulations(self, x: Tensors, arithmetic: Arithmetic, at: Slicer) -> Iterator[Emulation]:
         whole, rounded = self.centred(x["x"]), arithmetic.round_intermediate
@@ -251,7 +252,7 @@ class LayerNorm(Norm):
     eps: NonNegative = 1e-5
 
     def centred(self, values: Array) -> Array:
-        return np.asarray(values - _row_mean(values))
+        return asarray(values - _row_mean(values))
 
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         centred, size = self.centred(x["x"]), np.abs(x["x"])
@@ -267,12 +268,12 @@ class LayerNorm(Norm):
 
 
 def below_maximum(values: Array, axis: int) -> Array:
-    return np.asarray(values - values.max(axis, keepdims=True, initial=-np.inf))
+    return asarray(values - values.max(axis, keepdims=True, initial=-np.inf))
 
 
 def softmax(values: Array, axis: int) -> Array:
     weights = np.exp(below_maximum(values, axis))
-    return np.asarray(weights / weights.sum(axis, keepdims=True))
+    return asarray(weights / weights.sum(axis, keepdims=True))
 
 
 def weight_errors(values: Array, axis: int, arithmetic: Arithmetic) -> Array:
@@ -309,11 +310,11 @@ def _rounded_weights_budget(weights: Array, axis: int, arithmetic: Arithmetic) -
 
 
 def _row_mean(values: Array) -> Array:
-    return np.asarray(values.sum(-1, keepdims=True) / values.shape[-1])
+    return asarray(values.sum(-1, keepdims=True) / values.shape[-1])
 
 
 def _inverse_rms(values: Array, eps: float) -> Array:
-    return np.asarray(1 / np.sqrt(_row_mean(values * values) + eps))
+    return asarray(1 / np.sqrt(_row_mean(values * values) + eps))
 
 
 def _rounded_scales(scale: Array, length: int, arithmetic: Arithmetic) -> list[Array]:

@@ -18,6 +18,7 @@ from ulpwatch.ops.base import (
     checked_axis,
     last_axes,
 )
+from ulpwatch.tensors.arrays import asarray
 from ulpwatch.tensors.dtypes import Array, Shape, Tensors, is_complex
 
 # The usual vector widths. A product that is split over lanes has other partial results.
@@ -49,7 +50,7 @@ class Sum(Reduction, BudgetedOp):
         return types["x"].shape[self.axis]
 
     def reference(self, x: Tensors) -> Array:
-        return np.asarray(x["x"].sum(self.axis))
+        return asarray(x["x"].sum(self.axis))
 
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         budget = sum_budget(x["x"], self.axis, arithmetic, unscaled=True)
@@ -63,7 +64,7 @@ class Prod(Reduction, BudgetedOp):
     name = "prod"
 
     def reference(self, x: Tensors) -> Array:
-        return np.asarray(x["x"].prod(self.axis))
+        return asarray(x["x"].prod(self.axis))
 
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         # Unlike in a sum, every rounding is at the result's full size, so sqrt(n) alone leaves no margin.
@@ -85,7 +86,7 @@ class Prod(Reduction, BudgetedOp):
         form, size = arithmetic.accumulator, np.abs(reference)
         over = (partials.max(-1) > math.log2(form.largest)) & (size <= form.largest)
         under = (partials.min(-1) < form.min_exponent) & (size >= form.smallest_normal)
-        return np.asarray(over | under) if np.any(over | under) else None
+        return asarray(over | under) if np.any(over | under) else None
 
 
 class SumRows(Rowwise, BudgetedOp):
@@ -120,7 +121,7 @@ class Mean(Rowwise, BudgetedOp):
         return SumRows().output_shape(types)
 
     def reference(self, x: Tensors) -> Array:
-        return np.asarray(SumRows().reference(x) / x["x"].shape[-1])
+        return asarray(SumRows().reference(x) / x["x"].shape[-1])
 
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         # A kernel may divide each term first.

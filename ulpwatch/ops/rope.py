@@ -11,6 +11,7 @@ from ulpwatch.error_model.budget import Budget, Emulation
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.errors import InputError
 from ulpwatch.ops.base import BudgetedOp, InputAxes, Region, Types, last_axes
+from ulpwatch.tensors.arrays import asarray, zeros
 from ulpwatch.tensors.dtypes import Array, Index, Shape, Tensors
 from ulpwatch.tensors.parallel import Slicer
 from ulpwatch.validation import AnyCase, Finite
@@ -122,7 +123,7 @@ class Rope(BudgetedOp):
         place = np.arange(count) % sections.sum()
         if self.mode == "imrope":
             return np.where(place // 3 < sections[place % 3], place % 3, 3)
-        return np.asarray(np.searchsorted(sections.cumsum(), place, side="right"))
+        return asarray(np.searchsorted(sections.cumsum(), place, side="right"))
 
     def pair_positions(self, x: Tensors) -> Array:
         """As [tokens, pairs]."""
@@ -148,7 +149,7 @@ class Rope(BudgetedOp):
     def reference(self, x: Tensors) -> Array:
         angles = self._angles(x)
         along, across = self._terms(x["x"], self._gain * np.cos(angles), self._gain * np.sin(angles))
-        return np.asarray(along + across)
+        return asarray(along + across)
 
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         angles = self._angles(x)
@@ -175,7 +176,7 @@ class Rope(BudgetedOp):
                 for own, slope in ((cos, sin), (sin, cos))
             )
             along, across = map(at, self._terms(x["x"], outside * cosines.values, outside * sines.values))
-            slack = abs(outside) * at(self._sizes(x["x"], np.asarray(cosines.slack), np.asarray(sines.slack)))
+            slack = abs(outside) * at(self._sizes(x["x"], asarray(cosines.slack), asarray(sines.slack)))
             # A fused multiply-add leaves one product unrounded.
             for left in (along, arithmetic.round_intermediate(along)):
                 for right in (across, arithmetic.round_intermediate(across)):
@@ -184,7 +185,7 @@ class Rope(BudgetedOp):
     def _terms(self, values: Array, cos: Array, sin: Array) -> tuple[Array, Array]:
         """The two products that make up each output. An element that is only copied has the first alone."""
         first, second = self._pairs(cos.shape[-1])
-        along, across = values.copy(), np.zeros(values.shape)
+        along, across = values.copy(), zeros(values.shape, values)
         along[..., first], across[..., first] = values[..., first] * cos, -values[..., second] * sin
         along[..., second], across[..., second] = values[..., second] * cos, values[..., first] * sin
         return along, across
@@ -193,7 +194,7 @@ class Rope(BudgetedOp):
         """The magnitudes of `_terms` together, and 0 where an element is only copied."""
         along, across = self._terms(values, cos, sin)
         along[..., 2 * cos.shape[-1] :] = 0
-        return np.asarray(np.abs(along) + np.abs(across))
+        return asarray(np.abs(along) + np.abs(across))
 
     def _angle_error(self, angles: Array, arithmetic: Arithmetic) -> Array:
         count = angles.shape[-1]
@@ -201,7 +202,7 @@ class Rope(BudgetedOp):
         exponents, per_unit = self._exponents(count), count / 2 if self.mode == "vision" else count
         roundings = 4 + exponents * (per_unit + abs(math.log(self.freq_base)))
         reduction = arithmetic.function_error * arithmetic.fast_math
-        return np.asarray(arithmetic.u * roundings * np.abs(angles) + reduction)
+        return asarray(arithmetic.u * roundings * np.abs(angles) + reduction)
 
     @property
     def _gain(self) -> float:
@@ -225,7 +226,7 @@ class Rope(BudgetedOp):
             return np.arange(count) / count
         # Each section starts again from the highest frequency.
         starts = np.cumsum([0, *self.sections])[self.position_rows(count)]
-        return np.asarray((np.arange(count) % sum(self.sections) - starts) / (count / 2))
+        return asarray((np.arange(count) % sum(self.sections) - starts) / (count / 2))
 
     def _angles(self, x: Tensors) -> Array:
         """As [tokens, 1, pairs]."""
@@ -236,7 +237,7 @@ class Rope(BudgetedOp):
             frequencies = frequencies / x["freq_factors"][:count]
         unscaled = self.ext_factor * self._yarn_ramp(count, self._n_dims(dim)) if self.ext_factor else 0.0
         scale = (self.freq_scale * (1 - unscaled) + unscaled) * (-1 if self.inverse else 1)
-        return np.asarray(self.pair_positions(x)[:, None] * (frequencies * scale))
+        return asarray(self.pair_positions(x)[:, None] * (frequencies * scale))
 
     def _yarn_ramp(self, count: int, n_dims: int) -> Array:
         """1 for pairs that turn `beta_fast` times in the original context, falling to 0 at `beta_slow`."""
@@ -245,4 +246,4 @@ class Rope(BudgetedOp):
             for turns in (self.beta_fast, self.beta_slow)
         )
         low, high = float(max(0, math.floor(fast))), float(min(n_dims - 1, math.ceil(slow)))
-        return np.asarray(1 - np.clip((np.arange(count) - low) / max(0.001, high - low), 0, 1))
+        return asarray(1 - np.clip((np.arange(count) - low) / max(0.001, high - low), 0, 1))

@@ -30,6 +30,7 @@ from ulpwatch.ops.block_formats import (
     unswizzled,
 )
 from ulpwatch.ops.matmul import PRODUCT_TILE_ELEMENTS, product_axes
+from ulpwatch.tensors.arrays import asarray
 from ulpwatch.tensors.convert import float4_along, is_packed_float4
 from ulpwatch.tensors.dtypes import (
     DTYPES,
@@ -376,7 +377,7 @@ class ScaledMatmul(BudgetedOp):
         half, exact = self._dtypes["b" if name == "a" else "a"], weights.dequantised()
 
         def times(factor: Array, errors: Array) -> Array:
-            return np.asarray(errors @ factor if name == "a" else factor @ errors)
+            return asarray(errors @ factor if name == "a" else factor @ errors)
 
         ways = (
             np.nan_to_num(x - exact, posinf=0, neginf=0)

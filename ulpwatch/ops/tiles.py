@@ -9,6 +9,7 @@ from typing import NamedTuple, Self, TypeVar
 import numpy as np
 
 from ulpwatch.ops.base import BoundOp, InputAxes, Op, Region
+from ulpwatch.tensors.arrays import is_working_on_device
 from ulpwatch.tensors.dtypes import Array, Index, Shape, Tensors
 from ulpwatch.tensors.layout import TensorType
 
@@ -22,6 +23,8 @@ _OUTPUT_WEIGHT = 4
 _ELEMENTS_PER_TERM = 2**12
 # A cut that saves less than this share of the memory would only repeat the work on what the halves share.
 _LEAST_SAVING = 1 / 8
+# A GPU's tile is this many of a CPU's, so that it launches fewer kernels.
+_DEVICE_TILES = 8
 
 
 class Tile(NamedTuple):
@@ -48,9 +51,7 @@ class Tiling:
     def of(cls, bound_op: BoundOp, inputs: Tensors) -> Self | None:
         """None if the op cannot be cut."""
         op, shape = bound_op.op, bound_op.output_shape
-        # A plugin may inherit from a built-in op, and yet mix its elements in another way.
-        is_known = type(op).__module__.startswith("ulpwatch.ops.")
-        if not (is_known and shape and all(x.size for x in inputs.values())):
+        if not (op.is_built_in and shape and all(x.size for x in inputs.values())):
             return None
         # Winograd's errors reach an output from its neighbours. Stored values are simulated, and a step that
         # happens to be exact in one tile would be allowed nothing there.
@@ -60,6 +61,7 @@ class Tiling:
             return None
         is_costly = any(x.dtype.kind == "c" for x in inputs.values())
         limit = min(op.tile_elements, max(Op.tile_elements, _ELEMENTS_PER_TERM * (bound_op.dot_length or 0)))
+        limit *= _DEVICE_TILES if is_working_on_device() else 1
         return cls(bound_op, inputs, axes, limit // (4 if is_costly else 1))
 
     def __len__(self) -> int:

@@ -32,6 +32,7 @@ from ulpwatch.rules.base import (
     smallest_error_beyond,
 )
 from ulpwatch.rules.lookalikes import Lookalike, lookalike_of
+from ulpwatch.tensors.arrays import asarray
 from ulpwatch.tensors.blocks import Block, ComplexBlock, IntegerBlock, make_block
 from ulpwatch.tensors.compared import ComparedTensors
 from ulpwatch.tensors.dtypes import Array, Index, Shape, format_of, widen
@@ -105,11 +106,11 @@ class Auto(ElementRule):
             )
 
         aux_tensors = map_pieces(np.broadcast_shapes(*map(np.shape, budget.parts.values())), totals)
-        aux_tensors["reserve"] = np.asarray(budget.parts.get("reserve", 0.0))
+        aux_tensors["reserve"] = asarray(budget.parts.get("reserve", 0.0))
         if split:
-            aux_tensors |= {f"noise.{name}": np.asarray(size) for name, size in budget.terms.items()}
+            aux_tensors |= {f"noise.{name}": asarray(size) for name, size in budget.terms.items()}
         if budget.repetition:
-            aux_tensors["repetition"] = np.asarray(budget.repetition)
+            aux_tensors["repetition"] = asarray(budget.repetition)
         op, arithmetic, bound_rule = (
             evaluated.bound_op.op,
             evaluated.bound_op.arithmetic(evaluated.dtype),
@@ -180,7 +181,9 @@ class Auto(ElementRule):
         if (sample := self._bound_sample(evidence.compared, _BIAS_SAMPLE)) is None:
             return bias
         block, where = sample
-        for values, slack in self._emulations(lambda x: np.broadcast_to(x, self._output_shape)[where]):
+        for values, slack in self._emulations(
+            lambda x: np.asarray(np.broadcast_to(x, self._output_shape)[where])
+        ):
             emulated = make_block(
                 block.actual,
                 values,
@@ -240,7 +243,7 @@ def _spread_tests(compared: ComparedTensors, spread: Spread) -> Iterator[Outcome
 
 
 def _allowance(block: Block) -> Array:
-    return np.asarray(_error_and_half_step(block)[1] + 2 * block.aux_tensors["noise"])
+    return asarray(_error_and_half_step(block)[1] + 2 * block.aux_tensors["noise"])
 
 
 def _error_and_half_step(block: Block) -> tuple[Array, Array | float]:

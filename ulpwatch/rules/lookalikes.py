@@ -77,9 +77,13 @@ def _with_exact_gelu(op: Op) -> Op | None:
 def _other_gelu(
     evaluated: EvaluatedOp, arithmetic: Arithmetic, exact: Op, index: Index
 ) -> tuple[Array, Array, ErrorSize]:
-    x = {name: values[index] for name, values in evaluated.inputs.items()}
+    x = {name: np.asarray(values[index]) for name, values in evaluated.inputs.items()}
     wrong = exact.reference(x)
-    return evaluated.reference[index], wrong, 2 * exact.budget(x, wrong, arithmetic).parts["arithmetic"]
+    return (
+        np.asarray(evaluated.reference[index]),
+        wrong,
+        2 * exact.budget(x, wrong, arithmetic).parts["arithmetic"],
+    )
 
 
 def _no_promotion(
@@ -88,7 +92,7 @@ def _no_promotion(
     smaller, unit = evaluated.bound_op.op.at(evaluated.inputs, index), arithmetic.unit
     assert smaller is not None
     assert unit is not None
-    op, x = smaller
+    op, x = smaller[0], {name: np.asarray(values) for name, values in smaller[1].items()}
 
     def output(span: int | None) -> Array:
         sums = unit.promoted_dot(x["a"][:, 0], x["b"][:, :, 0], arithmetic.operands, span)

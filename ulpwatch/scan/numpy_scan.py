@@ -9,6 +9,7 @@ import numpy as np
 from ulpwatch.report.heatmap import HeatmapPainter
 from ulpwatch.report.stats import HISTOGRAM_BINS, Stats, WorstElements, dot, with_squares
 from ulpwatch.rules.base import ElementRule, ElementTally
+from ulpwatch.tensors.arrays import zeros
 from ulpwatch.tensors.blocks import Block
 from ulpwatch.tensors.compared import ComparedTensors
 from ulpwatch.tensors.dtypes import Array, is_complex
@@ -46,24 +47,23 @@ class Measurer:
         return flat_piece(piece, ())
 
     def measure(self, start: int, block: Block) -> BlockMeasurement:
-        severity, tallies = apply_rules(self.rules, block)
+        severity, judged = apply_rules(self.rules, block)
         self.painter.paint(start, severity)
         self.worst_elements.offer(start, severity)
-        return BlockMeasurement(
-            block_stats(block), tallies, [range(start, start + severity.size)] * len(tallies)
-        )
+        places = [range(start + offset, start + offset + 1) for _, offset in judged]
+        return BlockMeasurement(block_stats(block), [tally for tally, _ in judged], places)
 
     def worst(self) -> list[tuple[float, int]]:
         """Severity and element number, worst first."""
         return self.worst_elements.ranked()
 
 
-def apply_rules(rules: Sequence[ElementRule], block: Block) -> tuple[Array, list[ElementTally]]:
+def apply_rules(rules: Sequence[ElementRule], block: Block) -> tuple[Array, list[tuple[ElementTally, int]]]:
     """Each element's severity: its worst share of an allowance, above 1 exactly where a rule rejects it.
 
     With no rule it is the absolute error. It is never NaN.
     """
-    severity = np.zeros(block.actual.size) if rules else absolute_severity(block)
+    severity = zeros(block.actual.shape, block.expected) if rules else absolute_severity(block)
     return severity, [apply_rule(rule, block, severity) for rule in rules]
 
 
@@ -71,20 +71,21 @@ def absolute_severity(block: Block) -> Array:
     return np.where(block.finite, block.error, np.where(block.same, 0.0, np.inf))
 
 
-def apply_rule(rule: ElementRule, block: Block, severity: Array) -> ElementTally:
-    """Counts what `rule` rejects, and raises `severity` in place."""
+def apply_rule(rule: ElementRule, block: Block, severity: Array) -> tuple[ElementTally, int]:
+    """Counts what `rule` rejects, finds its first worst element, and raises `severity` in place."""
     values, accepted = rule.judge(block)
     limit = rule.limit
-    if np.count_nonzero(accepted) == accepted.size and (worst := values.max()) <= limit:
+    if np.count_nonzero(accepted) == accepted.size and (worst := values[at := int(values.argmax())]) <= limit:
         if limit:
             np.maximum(severity, values if limit == 1 else values / limit, out=severity)
-        return ElementTally(0, float(worst))
+        return ElementTally(0, float(worst)), at
     # The rule's own arithmetic decides each verdict; the figures only have to agree with it.
     passing = np.where(np.isfinite(values), np.minimum(values, limit), 0.0)
     failing = np.where(np.isnan(values), np.inf, np.maximum(values, limit))
     values = np.where(accepted, passing, failing)
     np.maximum(severity, severities(values, accepted, limit), out=severity)
-    return ElementTally(accepted.size - int(np.count_nonzero(accepted)), float(values.max()))
+    at = int(values.argmax())
+    return ElementTally(accepted.size - int(np.count_nonzero(accepted)), float(values[at])), at
 
 
 def severities(values: Array, accepted: Array, limit: float) -> Array:

@@ -15,6 +15,7 @@ from ulpwatch.report.stats import Stats
 from ulpwatch.rules.base import ElementRule, ElementTally, Evidence, Rule
 from ulpwatch.scan.compiled import COMPILED_FORMATS
 from ulpwatch.scan.numpy_scan import BLOCK_ELEMENTS, BlockMeasurement, Measurer
+from ulpwatch.tensors.arrays import is_working_on_device, piece_size
 from ulpwatch.tensors.blocks import make_block
 from ulpwatch.tensors.compared import ComparedTensors
 from ulpwatch.tensors.dtypes import Array, dtype_of
@@ -74,7 +75,8 @@ def scan(compared: ComparedTensors, rules: Sequence[Rule], painter: HeatmapPaint
     summaries: list[list[Any]] = [[] for _ in rules]
     size, scratch = _piece_size([actual, expected, *aux_tensors.values()], uses_numpy)
     pieces, report = row_major_pieces(actual.shape, size), progress.get()
-    visits = map(visit, pieces) if actual.size <= size else _on_threads(visit, pieces, scratch)
+    is_serial = actual.size <= size or is_working_on_device()
+    visits = map(visit, pieces) if is_serial else _on_threads(visit, pieces, scratch)
     for measured, block_summaries in visits:
         for number, (total, tally) in enumerate(zip(tallies, measured.tallies, strict=True)):
             if tally.worst > total.worst or not stats.count:
@@ -100,6 +102,7 @@ def _choose_measurer(compared: ComparedTensors, rules: Sequence[ElementRule]) ->
     actual = compared.actual
     if (
         actual.size < COMPILED_FROM_ELEMENTS
+        or is_working_on_device()
         or dtype_of(actual) not in COMPILED_FORMATS
         or compared.index is not None
     ):
@@ -116,6 +119,8 @@ def _choose_measurer(compared: ComparedTensors, rules: Sequence[ElementRule]) ->
 
 def _piece_size(tensors: Sequence[Array], uses_numpy: bool) -> tuple[int, int]:
     """The elements in a piece, and the bytes of its copies and temporaries."""
+    if is_working_on_device():
+        return piece_size(BLOCK_ELEMENTS), 0
     if uses_numpy:
         # Threads wait for the interpreter's lock after each NumPy call, so a long scan makes fewer.
         size = BLOCK_ELEMENTS * (2 if tensors[0].size >= 2 * COMPILED_PIECE_ELEMENTS else 1)

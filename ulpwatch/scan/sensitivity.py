@@ -12,6 +12,7 @@ from ulpwatch.rules.base import ElementRule, Evidence, Rule
 from ulpwatch.rules.closeness import NoCheck
 from ulpwatch.scan.numpy_scan import BLOCK_ELEMENTS
 from ulpwatch.scan.scanner import scan
+from ulpwatch.tensors.arrays import piece_size
 from ulpwatch.tensors.blocks import Block, FloatBlock
 from ulpwatch.tensors.compared import ComparedTensors, zeroed
 from ulpwatch.tensors.dtypes import (
@@ -106,10 +107,10 @@ def _scalable_sample(evidence: Evidence) -> Block | None:
         return sample if usable.all() else sample.subset(usable)
     if stats.finite == stats.count and not stats.rms_expected:
         return None
-    for start, index in row_major_pieces(compared.expected.shape, BLOCK_ELEMENTS):
+    for start, index in row_major_pieces(compared.expected.shape, piece_size(BLOCK_ELEMENTS)):
         offsets = np.flatnonzero(_is_scalable(widen(flat_piece(compared.expected, index))))
         if offsets.size:
-            return compared.at(start + offsets[: sample.actual.size])
+            return compared.at(start + np.asarray(offsets[: sample.actual.size]))
     return None
 
 

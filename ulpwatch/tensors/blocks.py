@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from ulpwatch.tensors.arrays import asarray
 from ulpwatch.tensors.dtypes import Array, format_of, is_complex, is_integer, widen
 from ulpwatch.tensors.rounding import round_to
 
@@ -112,7 +113,7 @@ class Block(ABC):
     @cached_property
     def equal(self) -> Array:
         """Where actual is the rounded reference. NaN equals nothing, and the two zeros are equal."""
-        return np.asarray(self.wide_actual == self.wide_rounded)
+        return asarray(self.wide_actual == self.wide_rounded)
 
     @cached_property
     def same(self) -> Array:
@@ -152,7 +153,7 @@ class FloatBlock(Block):
         mask = (1 << form.bits - form.is_signed) - 1
         opposite = (first ^ second) > mask
         if not np.count_nonzero(opposite):
-            return np.asarray(np.maximum(first, second) - np.minimum(first, second))
+            return asarray(np.maximum(first, second) - np.minimum(first, second))
         first, second = first & mask, second & mask
         apart: Array = np.maximum(first, second) - np.minimum(first, second)
         return np.where(opposite, first + second, apart)
@@ -190,7 +191,7 @@ class IntegerBlock(Block):
 
     @cached_property
     def equal(self) -> Array:
-        return np.asarray((self.steps == 0) & self.finite)
+        return asarray((self.steps == 0) & self.finite)
 
     @cached_property
     def difference(self) -> Array:

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
+from ulpwatch.tensors.arrays import piece_size
 from ulpwatch.tensors.blocks import Block, cached_property, make_block
 from ulpwatch.tensors.dtypes import Array, Index, dtype_of, format_of, is_integer, widen
 from ulpwatch.tensors.layout import flat_piece, row_major_pieces
@@ -37,25 +38,25 @@ class ComparedTensors:
     index: Index | None = None
 
     def at(self, numbers: Array | None) -> Block:
-        """The elements with these row-major numbers, or all."""
+        """The elements with these row-major numbers, or all, on the host."""
         whole = numbers is None or not self.actual.ndim
         where = () if numbers is None or whole else np.unravel_index(numbers, self.actual.shape)
 
         def taken(tensor: Array) -> Array:
-            return flat_piece(tensor if whole else tensor[where], ())
+            return flat_piece(np.asarray(tensor if whole else tensor[where]), ())
 
         aux_tensors = {name: taken(aux) for name, aux in self.aux_tensors.items()}
         return make_block(taken(self.actual), taken(self.expected), aux_tensors)
 
     def blocks(self) -> Iterator[Block]:
         """Every element, in order, with no full-size copy."""
-        for _, index in row_major_pieces(self.actual.shape, _BLOCK_ELEMENTS):
+        for _, index in row_major_pieces(self.actual.shape, piece_size(_BLOCK_ELEMENTS)):
             aux_tensors = {name: flat_piece(aux, index) for name, aux in self.aux_tensors.items()}
             yield make_block(flat_piece(self.actual, index), flat_piece(self.expected, index), aux_tensors)
 
     def map_expected(self, work: Callable[[Array], T]) -> list[T]:
         """`work` of each block's widened reference, in order."""
-        pieces = (index for _, index in row_major_pieces(self.expected.shape, _BLOCK_ELEMENTS))
+        pieces = (index for _, index in row_major_pieces(self.expected.shape, piece_size(_BLOCK_ELEMENTS)))
         return parallel_map(lambda x: work(widen(flat_piece(self.expected, x))), pieces, self.expected.size)
 
     def spread_sample(self, count: int) -> Block:

@@ -1,12 +1,13 @@
-"""Other libraries' tensors as NumPy arrays, without a copy where they are in host memory."""
+"""Other libraries' tensors as arrays, without a copy where they are in host memory or stay on a GPU."""
 
 import ctypes
 import sys
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ulpwatch.errors import InputError, within
+from ulpwatch.tensors.arrays import OnDevice
 from ulpwatch.tensors.dtypes import DTYPES, Array, dtype_of, without_spare_bits
 from ulpwatch.tensors.layout import Layout
 from ulpwatch.tensors.packing import pack, require_one_per_byte, unpack
@@ -36,10 +37,15 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def as_array(tensor: object) -> Array:
-    """Accepts an array, anything with DLPack, a number or nested lists of numbers."""
+def as_array(tensor: object, stays: bool = False) -> Array:
+    """Accepts an array, anything with DLPack, a number or nested lists of numbers.
+
+    If it `stays`, a real PyTorch tensor that is on a device gives a `DeviceArray`, and is not copied.
+    """
+    if isinstance(tensor, OnDevice):
+        return cast(Array, tensor)
     try:
-        array = _on_host(tensor)
+        array = _from_torch(tensor, stays) if is_torch(tensor) else _on_host(tensor)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"cannot read this {type(tensor).__name__} as a tensor: {error}") from error
     if array.dtype.kind in "OUS":
@@ -48,10 +54,10 @@ def as_array(tensor: object) -> Array:
     return without_spare_bits(array)
 
 
-def as_field_array(field: str, tensor: object) -> Array:
+def as_field_array(field: str, tensor: object, stays: bool = False) -> Array:
     """`as_array`, with an error that names the argument."""
     try:
-        return as_array(tensor)
+        return as_array(tensor, stays)
     except InputError:
         with within(field):
             raise
@@ -100,8 +106,6 @@ def synchronise(device: Any) -> None:
 def _on_host(tensor: Any) -> Array:
     if isinstance(tensor, np.ndarray) or not hasattr(tensor, "__dlpack__"):
         return np.asarray(tensor)
-    if is_torch(tensor):
-        return _from_torch(tensor)
     if hasattr(tensor, "block_until_ready"):  # JAX
         tensor.block_until_ready()
     else:
@@ -115,7 +119,7 @@ def _on_host(tensor: Any) -> Array:
         return np.asarray(tensor)
 
 
-def _from_torch(tensor: Any) -> Array:
+def _from_torch(tensor: Any, stays: bool) -> Array:
     """By DLPack, since after `Tensor.numpy` the user could no longer resize the tensor."""
     torch = sys.modules["torch"]
     synchronise(tensor.device)
@@ -133,13 +137,21 @@ def _from_torch(tensor: Any) -> Array:
     if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
         data = tensor.detach().resolve_conj().resolve_neg()
     if name not in _TORCH_ONLY_DTYPES:
-        return np.from_dlpack(data.cpu())
+        return _read(data, stays)
     # As integers, because NumPy refuses these dtypes. PyTorch also cannot copy int4, and exports it as int8.
-    codes = np.from_dlpack(data.view(torch.int16 if name == "bfloat16" else torch.uint8).cpu())
+    codes = _read(data.view(torch.int16 if name == "bfloat16" else torch.uint8), stays)
     if name == _TORCH_FLOAT4:
         return unpack(np.atleast_1d(codes), _FLOAT4, _packed_axis(tensor))
     values = codes.view(DTYPES[name])
     return require_one_per_byte(values) if name in ("int4", "uint4") else values
+
+
+def _read(tensor: Any, stays: bool) -> Array:
+    if not stays or tensor.is_cpu or tensor.is_complex():
+        return np.from_dlpack(tensor.cpu())
+    from ulpwatch.tensors.device import DeviceArray
+
+    return cast(Array, DeviceArray(tensor))
 
 
 def _packed_axis(tensor: Any) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulpwatch.errors import look_up
+from ulpwatch.tensors.arrays import asarray
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -151,7 +152,7 @@ def without_spare_bits(array: Array) -> Array:
     if array.dtype.kind != "V" or array.itemsize > 1 or (bits := bits_of(array.dtype)) >= 8:
         return array
     codes = array.view(np.uint8)
-    return np.asarray(codes & 2**bits - 1).view(array.dtype) if codes.max(initial=0) >> bits else array
+    return asarray(codes & 2**bits - 1).view(array.dtype) if codes.max(initial=0) >> bits else array
 
 
 def widen(array: Array) -> Array:

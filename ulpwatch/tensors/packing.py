@@ -9,6 +9,7 @@ import math
 import numpy as np
 
 from ulpwatch.errors import InputError
+from ulpwatch.tensors.arrays import zeros
 from ulpwatch.tensors.dtypes import Array, DType, bits_of, integer_range, is_integer
 from ulpwatch.tensors.layout import TensorType, row_major_pieces
 
@@ -23,7 +24,7 @@ def unpack(words: Array, dtype: DType, axis: int = -1) -> Array:
             f"packed {dtype.name} must come as integers of 8 bits or more, not {words.dtype.name}"
         )
     rows = _axis_last(words, axis)
-    data = np.ascontiguousarray(rows, words.dtype.newbyteorder("<")).view(np.uint8)
+    data = rows.astype(words.dtype.newbyteorder("<"), "C", copy=False).view(np.uint8)
     if data.shape[-1] * 8 % bits:
         raise InputError(
             f"{data.shape[-1]} bytes along axis {axis} do not hold a whole number of {dtype.name} elements"
@@ -82,7 +83,7 @@ def _regrouped(fields: Array, bits: int, new_bits: int) -> Array:
     """Cuts each row's stream of bits into fields of another width. Every field is held in a uint8."""
     period = math.lcm(bits, new_bits)
     old_count, new_count = period // bits, period // new_bits
-    result = np.zeros((*fields.shape[:-1], fields.shape[-1] // old_count * new_count), np.uint8)
+    result = zeros((*fields.shape[:-1], fields.shape[-1] // old_count * new_count), fields, np.uint8)
     for new in range(new_count):
         for old in range(old_count):
             shift = old * bits - new * new_bits

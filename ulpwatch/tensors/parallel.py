@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from ulpwatch.tensors.arrays import asarray, is_working_on_device
 from ulpwatch.tensors.dtypes import Array, Shape
 from ulpwatch.tensors.layout import row_major_pieces
 
@@ -35,7 +36,7 @@ def parallel_map(work: Callable[[T], R], items: Iterable[T], elements: int) -> l
 
     The threads keep the caller's `np.errstate`.
     """
-    if elements < SPLIT_FROM_ELEMENTS:
+    if elements < SPLIT_FROM_ELEMENTS or is_working_on_device():
         return list(map(work, items))
     keep_freed_memory()
     with ThreadPoolExecutor(THREADS) as threads:
@@ -47,13 +48,13 @@ def map_pieces(shape: Shape, formula: Callable[[Slicer], Mapping[str, Array | fl
 
     The formula passes each of its operands through the slicer. Each result broadcasts to `shape`.
     """
-    if math.prod(shape) < SPLIT_FROM_ELEMENTS:
-        return {name: np.asarray(values) for name, values in formula(np.asarray).items()}
+    if math.prod(shape) < SPLIT_FROM_ELEMENTS or is_working_on_device():
+        return {name: asarray(values) for name, values in formula(asarray).items()}
     results: dict[str, Array] = {}
 
     def fill(index: tuple[int | slice, ...]) -> None:
         def cut(whole: Array | float) -> Array:
-            array = np.asarray(whole)
+            array = asarray(whole)
             if not array.ndim:
                 return array
             return (array if array.shape == shape else np.broadcast_to(array, shape))[index]

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from ulpwatch.tensors.arrays import asarray
 from ulpwatch.tensors.dtypes import (
     Array,
     DType,
@@ -26,7 +27,7 @@ _ENVIRONMENT_BYTES = 256
 def spacing(values: Array, float_format: FloatFormat) -> Array:
     """The size of one ULP at each finite value, as if the format's range had no top."""
     _, exponents = np.frexp(np.maximum(np.abs(values), float_format.smallest_normal))
-    return np.asarray(np.ldexp(1.0, exponents - 1 - float_format.fraction_bits))
+    return asarray(np.ldexp(1.0, exponents - 1 - float_format.fraction_bits))
 
 
 def round_to(values: Array, dtype: DType) -> Array:
@@ -42,18 +43,16 @@ def round_to(values: Array, dtype: DType) -> Array:
         if is_integer(dtype):
             low, high = integer_range(dtype)
             # The next float down, because 2**63 - 1 as a float is already out of range.
-            return np.asarray(
-                np.clip(np.rint(widen(values)), low, np.floor(np.nextafter(high + 1, 0))), dtype
-            )
+            return asarray(np.clip(np.rint(widen(values)), low, np.floor(np.nextafter(high + 1, 0))), dtype)
         if is_complex(dtype) or dtype.itemsize >= 4:
             return values.astype(dtype)
-        return np.asarray(_round_narrow(widen(values), format_of(dtype)), dtype)
+        return asarray(_round_narrow(widen(values), format_of(dtype)), dtype)
 
 
 def has_no_nearest(values: Array, dtype: DType) -> Array:
     """Where `round_to` would give something unrelated: for a NaN in float4, or zero or less in e8m0."""
     form = format_of(dtype)
-    return np.asarray(np.isnan(values) & (not form.has_nan) | (values.real <= 0) & (not form.is_signed))
+    return asarray(np.isnan(values) & (not form.has_nan) | (values.real <= 0) & (not form.is_signed))
 
 
 def flush_to_zero(values: Array, dtype: DType) -> Array:
@@ -68,7 +67,7 @@ def _round_narrow(values: Array, float_format: FloatFormat) -> Array:
     step = spacing(values, float_format)
     rounded = np.rint(values / step) * step
     if not float_format.saturates:
-        return np.asarray(rounded)
+        return asarray(rounded)
     if not float_format.is_signed:
         return np.where(
             values < 0, np.nan, np.clip(rounded, float_format.smallest_normal, float_format.largest)

@@ -1,0 +1,96 @@
+"""Decides where a check is computed: on the GPU that holds its tensors, or on the CPU.
+
+Only a pass is taken from a GPU. Anything else is judged again on the CPU, where the search for a cause runs.
+"""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+from ulpwatch.errors import InputError
+from ulpwatch.execution.check import CheckedOutputs, without_diagnosis
+from ulpwatch.ops.base import Op
+from ulpwatch.ops.quantize import Quantize
+from ulpwatch.scan.sampling import Selection
+from ulpwatch.tensors.arrays import OnDevice, asarray, on_host, working_on_device
+from ulpwatch.tensors.convert import is_torch
+from ulpwatch.tensors.dtypes import Tensors
+
+ReferenceDevice = Literal["auto", "cpu"] | None
+
+SETTING = "ULPWATCH_REFERENCE_DEVICE"
+# Fewer elements are copied and judged before a GPU would have launched its kernels.
+FEWEST_ELEMENTS = 2**18
+# Tensile's, TOSA's and `matrix_unit` define a CPU's arithmetic bit for bit. A plugin's expects NumPy arrays.
+_RULES = ("auto", "allclose", "exact", "ulp", "none", "cosine", "pcc", "ggml_relative", "ggml_nmse")
+
+logger = logging.getLogger("ulpwatch")
+
+
+def stays_on_device(
+    wanted: ReferenceDevice, tensors: object, checks: Any, selection: Selection, op: object = None
+) -> bool:
+    """Whether to read `tensors`, which may be nested, without copying them to the host."""
+    field, given = ("reference_device", wanted) if wanted else (SETTING, os.environ.get(SETTING) or "auto")
+    if (choice := str(given).strip().lower()) not in ("auto", "cpu"):
+        raise InputError(f'expected "auto" or "cpu", got {given!r:.60}', field)
+    held = [x for x in _tensors_in(tensors) if has_float64(x.device)] if choice == "auto" else []
+    if sum(x.numel() for x in held) < FEWEST_ELEMENTS:
+        return False
+    if isinstance(op, Quantize) or (isinstance(op, Op) and not op.is_built_in):
+        return False
+    is_known = checks is None or (
+        isinstance(checks, list | tuple)
+        and all(isinstance(x, Mapping) and x.get("rule") in _RULES for x in checks)
+    )
+    return is_known and selection.elements_to_validate < 0 and not selection.wants_listing
+
+
+def has_float64(device: Any) -> bool:
+    """Only those that are known to have it, since some others take float64 and compute in less."""
+    if device.type == "xpu":
+        return bool(sys.modules["torch"].xpu.get_device_properties(device).has_fp64)
+    return bool(device.type == "cuda")
+
+
+def on_device_first(check: Callable[..., CheckedOutputs], *groups: Tensors) -> CheckedOutputs:
+    """Calls `check` with these groups of tensors, on the device of the first that is on one."""
+    first = next((x for group in groups for x in group.values() if isinstance(x, OnDevice)), None)
+    if first is None:
+        return check(*groups)
+    if checked := _passed_on_device(check, groups, first):
+        return checked
+    return check(*({name: on_host(x) for name, x in group.items()} for group in groups))
+
+
+def _passed_on_device(
+    check: Callable[..., CheckedOutputs], groups: tuple[Tensors, ...], first: OnDevice
+) -> CheckedOutputs | None:
+    try:
+        with working_on_device(), without_diagnosis():
+            checked = check(
+                *({name: asarray(x, like=first) for name, x in group.items()} for group in groups)
+            )
+    except Exception as error:
+        # It may lack the memory or an operation. If the fault is the caller's, the CPU raises it again.
+        logger.info("The check moves from %s to the CPU: %s", first.tensor.device, repr(error))
+        return None
+    if all(output.report.passed for output in checked.values()):
+        logger.info("The check was computed on %s.", first.tensor.device)
+        return checked
+    logger.info("The check did not pass on %s, and is made again on the CPU.", first.tensor.device)
+    return None
+
+
+def _tensors_in(value: Any) -> Iterator[Any]:
+    if is_torch(value):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        members = list(value.values()) if isinstance(value, Mapping) else value
+        # Lists of numbers may be long.
+        for member in (
+            () if isinstance(value, list) and value and isinstance(value[0], int | float) else members
+        ):
+            yield from _tensors_in(member)
