@@ -14,7 +14,6 @@ class LibraryFiles(BuildHookInterface):
         here = Path(self.root)
         root = here if (here / "ulpwatch").is_dir() else here.parent
         if self.target_name == "sdist":
-            build_data["force_include"] |= {str(root / name): name for name in [*_PLACE_IN_WHEEL, "LICENSE"]}
+            build_data["force_include"] |= {str(root / name): name for name in _PLACE_IN_WHEEL}
         else:
             build_data["force_include"] |= {str(root / name): to for name, to in _PLACE_IN_WHEEL.items()}
-            build_data["extra_metadata"][str(root / "LICENSE")] = "LICENSE"

@@ -123,6 +123,12 @@ def test_a_git_url_installs_the_same_files_as_the_wheel(fixture, folder, tmp_pat
     assert from_git == installed_files(request.getfixturevalue(fixture))
 
 
+@pytest.mark.parametrize("fixture", ["full", "client"])
+def test_each_distribution_carries_the_licence(fixture, request):
+    (licence,) = site_packages(request.getfixturevalue(fixture)).glob("ulpwatch*.dist-info/licenses/*")
+    assert licence.read_text() == (ROOT / "LICENSE").read_text()
+
+
 def test_the_client_is_light(client):
     assert top_level_names(client, "ulpwatch_client") == {"ulpwatch"}
     installed = {path.name.split("-")[0].lower() for path in site_packages(client).glob("*.dist-info")}
