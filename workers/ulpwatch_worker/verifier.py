@@ -3,7 +3,10 @@
 import contextlib
 import faulthandler
 import logging
+import math
+import signal
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -69,7 +72,16 @@ class _ParsedCase(NamedTuple):
 class Verifier:
     """Verifies cases in this process, and keeps their kernels loaded. Slots share the folder `builds`."""
 
-    def __init__(self, service: Service, builds: Path | None, sandbox: Sandbox | None, save: Save) -> None:
+    def __init__(
+        self,
+        service: Service,
+        builds: Path | None,
+        sandbox: Sandbox | None,
+        save: Save,
+        alarm: Callable[[int], object] = lambda _: None,
+    ) -> None:
+        """`alarm` ends this process after so many seconds, unless it is called again with 0."""
+        self._alarm = alarm
         self._service = service
         self._builds = builds
         self._sandbox = sandbox
@@ -112,9 +124,7 @@ class Verifier:
             is_slow = time.monotonic() - started > _SAVE_TENSORS_AFTER_S
             self._save(record(failure, keep_bytes if is_slow else 0))
 
-        # faulthandler works without the GIL, and logs where this process was stuck before it exits.
-        hang_after_s = time_limit_s + plan.case.judging_time_s + _HANG_AFTER_S
-        faulthandler.dump_traceback_later(hang_after_s, file=_STDERR, exit=True)
+        self._alarm(math.ceil(time_limit_s + plan.case.judging_time_s + _HANG_AFTER_S))
         try:
             fetch = progress.untimed("reading a stored tensor")(store.get)
             outcome = run_case(plan, fetch, self._runner, save)
@@ -124,7 +134,7 @@ class Verifier:
                 return Fault(error.message)
             return record(outcome, keep_bytes)
         finally:
-            faulthandler.cancel_dump_traceback_later()
+            self._alarm(0)
 
     def _plan(self, result_id: int) -> tuple[CasePlan, float]:
         with self._service.database.reading() as session:
@@ -175,4 +185,8 @@ def _fault_of(result_id: int, error: Exception) -> Fault:
 
 def _child_verifier(settings: Settings, builds: Path | None, sandbox: Sandbox | None, save: Save) -> Verifier:
     start_logging(settings)
-    return Verifier(Service(settings), builds, sandbox, save)
+    # faulthandler works without the GIL, and logs where this process was stuck before the signal ends it.
+    # Its own timer would start a thread for each case.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    faulthandler.register(signal.SIGALRM, _STDERR, chain=True)
+    return Verifier(Service(settings), builds, sandbox, save, signal.alarm)
