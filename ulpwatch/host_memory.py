@@ -34,8 +34,9 @@ def available_bytes(root: Path = Path("/")) -> int:
 
 def used_bytes(pid: int) -> int:
     """A process's anonymous memory, resident or swapped. Mapped files do not count."""
-    status = _counters(Path(f"/proc/{pid}/status"))
-    return 1024 * (status.get("RssAnon", 0) + status.get("VmSwap", 0))
+    # Read for every case, so only these lines are parsed.
+    status = _read(Path(f"/proc/{pid}/status"))
+    return 1024 * sum(map(int, re.findall(r"\n(?:RssAnon|VmSwap):\s+(\d+)", status)))
 
 
 def oom_kills() -> int:

@@ -1,22 +1,15 @@
 """Runs a suite locally or on a server. Both return `{"status", "results", "changes"}` for `run_output`."""
 
 import sys
-import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from functools import partial
+from contextlib import closing
 from pathlib import Path
 
-import numpy as np
-
 from ulpwatch.cases.labels import device_label, kernel_digest
-from ulpwatch.cases.plan import plan_point
 from ulpwatch.cases.run_plan import PlannedPoint, plan_run
 from ulpwatch.cases.schema import RunLabels
 from ulpwatch.cases.suite import Suite
-from ulpwatch.cases.sweep import Point
 from ulpwatch.cli.output import plain_text, progress_bar
 from ulpwatch.client.ci import detect
 from ulpwatch.client.data_folder import default_data_folder
@@ -24,61 +17,21 @@ from ulpwatch.client.git import Checkout
 from ulpwatch.client.http import Client
 from ulpwatch.client.run_summary import describe_commit
 from ulpwatch.errors import InputError, NoVerdictError, ServerError
-from ulpwatch.execution.case_process import CaseKilledError, CaseProcess, Save
-from ulpwatch.execution.execute import run_case
-from ulpwatch.execution.kernels.runner import KernelRunner
+from ulpwatch.execution.local_run import case_process_for, run_points
 from ulpwatch.execution.result import CaseResult, status_of_results
 from ulpwatch.jsonable import Json, jsonable
-from ulpwatch.tensors.dtypes import Array
-from ulpwatch.tensors.layout import TensorType
 
 _POLL_S = 0.25
 
 
-class _LocalRunner:
-    """Runs cases. It lives in the case process, which is killed if a case passes its limits."""
-
-    def __init__(self, files: Path, save: Save) -> None:
-        self._save = save
-        self._runner = KernelRunner(fetch_file=lambda identifier: np.fromfile(files / identifier, np.uint8))
-
-    def run(self, point: Point, tensors: dict[str, Array]) -> Json:
-        plan = plan_point(point, lambda identifier: TensorType.of(tensors[identifier]))
-        return run_case(plan, tensors.__getitem__, self._runner, lambda x: self._save(x.to_dict())).to_dict()
-
-
-def _run_limited(process: CaseProcess, point: Point, suite: Suite) -> Json:
-    tensors = {identifier: np.asarray(suite.tensors[identifier]) for identifier in point.case.tensor_ids}
-    try:
-        result: Json = process.call("run", point, tensors)
-    except CaseKilledError as killed:
-        result = killed.saved or CaseResult(error=killed.reason).to_dict()
-        if killed.saved:
-            killed.warn(result["report"])
-    return result
-
-
-@contextmanager
-def _project_files(suite: Suite) -> Iterator[Path]:
-    """A folder with the kernels' files by id, so that they are not sent again for each point."""
-    with tempfile.TemporaryDirectory(prefix="ulpwatch-files-") as folder:
-        kernels = (kernel for case in suite.cases for kernel in case.kernels + case.references)
-        for identifier in {key for kernel in kernels for key in kernel.file_ids}:
-            suite.tensors[identifier].tofile(Path(folder, identifier))
-        yield Path(folder)
-
-
 def run_locally(suite: Suite, device: str | None) -> Json:
-    plans = plan_run([*suite.cases, *suite.unpaired], suite.describe)
-    by_name = {}
-    with (
-        _project_files(suite) as files,
-        closing(CaseProcess(partial(_LocalRunner, files))) as process,
-        progress_bar() as progress,
-    ):
-        for plan in progress.track(_by_kernel(plans)):
-            labels = {"name": plan.point.name, "device": device_label(plan.point.case, device)}
-            by_name[plan.point.name] = {**labels, **_run_limited(process, plan.point, suite)}
+    with case_process_for(suite) as process, progress_bar() as progress:
+        plans = plan_run([*suite.cases, *suite.unpaired], suite.describe)
+        points = [plan.point for plan in _by_kernel(plans)]
+        by_name = {
+            point.name: {"name": point.name, "device": device_label(point.case, device), **result}
+            for point, result in zip(progress.track(points), run_points(process, points, suite), strict=True)
+        }
     results = [by_name[plan.point.name] for plan in plans]
     for case in suite.unpaired:
         fault = case.error_kind and NoVerdictError(case.error_kind, case.message or "")
@@ -115,7 +68,7 @@ def run_labels(given: Json, suite: Path | None) -> Json:
 
 def run_on_server(suite: Suite, server: str, data_folder: Path | None, labels: Json) -> Json:
     # Checked here first, so that a bad suite uploads nothing. Only the server knows tensors uploaded earlier.
-    if all(case.upload_ids <= suite.tensors.keys() for case in suite.cases):
+    if suite.tensors and all(case.upload_ids <= suite.tensors.keys() for case in suite.cases):
         plan_run([*suite.cases, *suite.unpaired], suite.describe)
     with closing(Client(server, data_folder or default_data_folder())) as client:
         client.upload(labels["project"], suite.tensors)

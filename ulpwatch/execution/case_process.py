@@ -14,7 +14,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import IO, Any, Literal, NoReturn
@@ -30,6 +31,7 @@ from ulpwatch.sandbox.untrusted_files import delete_folder
 Mode = Literal["shared", "alone"]
 # Called with the result that should stand if the case is killed from then on.
 Save = Callable[[Any], None]
+Arguments = tuple[object, ...]
 _POLL_S = 0.02
 _LOCK_POLL_S = 0.05
 _GIVE_WAY_S = 3
@@ -118,33 +120,50 @@ class CaseProcess:
     def running(self) -> bool:
         return self._child is not None and self._child.process.poll() is None
 
+    def start(self) -> "_Child":
+        """Starts the child if none is running, and does not wait for its imports."""
+        if self._child is None or not self.running:
+            self.close()
+            self._child = _Child(self._cleanup)
+            self._child.send(self._build)
+        return self._child
+
     def call(self, method: str, *arguments: object) -> Any:
         """Raises CaseKilledError if the process passes a limit or dies."""
+        (ending,) = self.call_each(method, [arguments])
+        if isinstance(ending, CaseKilledError):
+            raise ending
+        return ending
+
+    def call_each(self, method: str, calls: Iterable[Arguments]) -> Iterator[Any]:
+        """Yields each call's result, or its CaseKilledError. The child goes on without waiting for us."""
+        unfinished = deque(calls)
         try:
-            while True:
+            while unfinished:
                 try:
-                    return self._call_once(method, arguments)
+                    yield from self._results_of_one_child(method, unfinished)
                 except _RestartError as restart:
                     self._lock.wait_for(restart.mode, self.stop)
+                except CaseKilledError as killed:
+                    unfinished.popleft()
+                    yield killed
         finally:
             self._lock.release()
 
-    def _call_once(self, method: str, arguments: tuple[object, ...]) -> Any:
+    def _results_of_one_child(self, method: str, unfinished: deque[Arguments]) -> Iterator[Any]:
         try:
-            if self._child is None or not self.running:
-                self.close()
-                self._child = _Child(self._cleanup)
-                self._child.send(self._build)
-            monitor = _Monitor(self._child, self._memory_bytes, self._lock, self.stop)
-            self._child.send((method, arguments))
-            result = monitor.result()
+            child = self.start()
+            monitor = _Monitor(child, self._memory_bytes, self._lock, self.stop)
+            child.send((method, unfinished))
+            while unfinished and self._child:
+                result, is_last = monitor.next_result()
+                unfinished.popleft()
+                if is_last:
+                    self.close()
+                yield result
         except BaseException:
             self.close()
             raise
-        # If the child is still large after freeing what it can, only a new process gets the memory back.
-        if host_memory.used_bytes(self._child.process.pid) > _SMALL_BYTES:
-            self.close()
-        return result
 
     def close(self) -> None:
         self._child = None
@@ -190,7 +209,7 @@ class _Child:
 
 
 class _Monitor:
-    """Waits for one call's result, and enforces its time and memory limits meanwhile."""
+    """Waits for the results of one request's calls, and enforces their time and memory limits meanwhile."""
 
     def __init__(
         self, child: _Child, memory_bytes: int | None, lock: MemoryLock, stop: threading.Event
@@ -204,34 +223,40 @@ class _Monitor:
         self._oom_kills = host_memory.oom_kills()
         self._limit_s = self._spent_s = 0.0
 
-    def result(self) -> Any:
-        looked = measured = time.monotonic()
+    def next_result(self) -> Any:
+        """The result, and whether it is the child's last."""
+        self._saved, looked = None, time.monotonic()
         while not self._stop.is_set():
             ready = self._child.messages.poll(_POLL_S)
             before, looked = looked, time.monotonic()
             self._spent_s += min(looked - before, MAX_POLL_GAP_S) * self._step.timed
             self._follow_steps()
-            if ready:
-                match self._receive():
-                    case "result", result:
-                        return result
-                    case "saved", saved:
-                        self._saved = saved
-                    case "kernel killed", detail:
-                        # Kernels take no lock, so another case's kernel may be to blame even if none holds
-                        # it.
-                        if self._lock.mode != "alone" and self._saved is None:
-                            raise _RestartError("alone")
-                        self._out_of_memory(detail)
-                    case "memory", detail:
-                        self._out_of_memory(detail)
-            if self._spent_s > self._limit_s:
-                message = f"the case was still {self._step.activity} after {self._limit_s:g} s (timeout_s)"
-                raise CaseKilledError(NoVerdictError("timeout", message), self._saved, retry=False)
-            if looked - measured >= _POLL_S:
-                measured = looked
-                self._check_memory()
+            if not ready:
+                self._enforce_limits()
+                continue
+            match self._receive():
+                case "result", result:
+                    return result
+                case "saved", saved:
+                    self._saved = saved
+                case "kernel killed", detail:
+                    # Kernels take no lock, so another case's kernel may be to blame even if none holds it.
+                    if self._lock.mode != "alone" and self._saved is None:
+                        raise _RestartError("alone")
+                    self._out_of_memory(detail)
+                case "memory", detail:
+                    self._out_of_memory(detail)
         raise StoppedError
+
+    def _enforce_limits(self) -> None:
+        used = host_memory.used_bytes(self._child.process.pid)
+        # If a message has come since, the step and the memory may be the next case's.
+        if self._child.messages.poll():
+            return
+        if self._spent_s > self._limit_s:
+            message = f"the case was still {self._step.activity} after {self._limit_s:g} s (timeout_s)"
+            raise CaseKilledError(NoVerdictError("timeout", message), self._saved, retry=False)
+        self._check_memory(used)
 
     def _follow_steps(self) -> None:
         for step in self._child.new_steps():
@@ -251,8 +276,7 @@ class _Monitor:
             raise CaseKilledError(NoVerdictError("infrastructure", text), self._saved, retry=True) from None
         return message
 
-    def _check_memory(self) -> None:
-        used = host_memory.used_bytes(self._child.process.pid)
+    def _check_memory(self, used: int) -> None:
         if used <= _SMALL_BYTES:
             return
         if self._memory_bytes and used > self._memory_bytes:
@@ -292,6 +316,14 @@ class _Monitor:
         raise CaseKilledError(NoVerdictError("infrastructure", message), self._saved, retry=False)
 
 
+def _stays_large() -> bool:
+    """Whether this process is large even after freeing what it can."""
+    if host_memory.used_bytes(os.getpid()) <= _SMALL_BYTES:
+        return False
+    host_memory.return_freed_memory()
+    return host_memory.used_bytes(os.getpid()) > _SMALL_BYTES
+
+
 def _serve(request_fd: int, message_fd: int, step_fd: int) -> None:
     """The child's main loop."""
     host_memory.be_first_oom_victim()
@@ -303,12 +335,13 @@ def _serve(request_fd: int, message_fd: int, step_fd: int) -> None:
                 make_target = pickle.load(requests)
             target = make_target(lambda saved: messages.send(("saved", saved)))
             while requests.peek(1):
-                method, arguments = pickle.load(requests)
-                result = getattr(target, method)(*arguments)
-                del arguments
-                if host_memory.used_bytes(os.getpid()) > _SMALL_BYTES:
-                    host_memory.return_freed_memory()
-                messages.send(("result", result))
+                method, calls = pickle.load(requests)
+                while calls:
+                    result = getattr(target, method)(*calls.popleft())
+                    # Only a new process gets that memory back.
+                    if is_last := _stays_large():
+                        calls.clear()
+                    messages.send(("result", (result, is_last)))
         except host_memory.OomKillError as error:
             messages.send(("kernel killed", str(error)))
         except MemoryError as error:

@@ -19,6 +19,7 @@ from tests.kernels import add_case, python_case
 from tests.server import ROOT, ULPWATCH, Server, is_running, wait_for
 from ulpwatch import host_memory
 from ulpwatch.execution.case_process import CaseKilledError, CaseProcess
+from ulpwatch.progress import progress
 from ulpwatch_server.results.evidence import room_to_generate, run_limited
 
 MIB = 2**20
@@ -166,7 +167,7 @@ def test_a_local_run_has_the_same_limits(tmp_path, faulty_diagnosis):
 
 class Hoarder:
     def __init__(self, save):
-        self.held = []
+        self.held, self.save = [], save
 
     def hold(self, size):
         self.held.append(np.ones(size, np.uint8))
@@ -178,6 +179,14 @@ class Hoarder:
 
     def die(self):
         os.kill(os.getpid(), signal.SIGKILL)
+
+    def act(self, name, ending="return"):
+        progress.begin(f"at {name}", 0.2 if ending == "hang" else 60)
+        if name.endswith("failure"):
+            self.save(name)
+        endings = {"hang": signal.pause, "die": self.die, "hoard": partial(self.hold, 300 * MIB)}
+        endings.get(ending, list)()
+        return name, os.getpid()
 
 
 @pytest.fixture
@@ -191,6 +200,24 @@ def test_a_process_is_kept_until_it_holds_on_to_memory(hoarder):
     first = hoarder.call("hold", MIB)
     assert hoarder.call("hold", 300 * MIB) == first
     assert not psutil.pid_exists(first)
+
+
+def test_each_call_of_a_batch_has_its_own_ending(hoarder):
+    calls = [("a failure",), ("b", "hang"), ("c failure", "die"), ("d", "hoard"), ("e",), ("f",)]
+    a, b, c, d, e, f = hoarder.call_each("act", calls)
+    assert [name for name, _ in (a, d, e, f)] == ["a failure", "d", "e", "f"]
+    assert (b.reason.message, b.saved) == ("the case was still at b after 0.2 s (timeout_s)", None)
+    assert (c.reason.message[-18:], c.saved) == ("while at c failure", "c failure")
+    assert d[1] != e[1] == f[1]
+
+
+def test_a_slow_reader_blames_no_call_for_a_later_one(hoarder):
+    endings = []
+    for ending in hoarder.call_each("act", [*[(str(x),) for x in range(3)], ("last", "hang")]):
+        endings.append(ending)
+        time.sleep(0.15)
+    assert [name for name, _ in endings[:3]] == ["0", "1", "2"]
+    assert "still at last" in endings[3].reason.message
 
 
 def test_a_large_case_is_killed_before_the_host_runs_out(hoarder, monkeypatch):

@@ -62,10 +62,12 @@ class Channel:
         """Loads a kernel, or launches it if `tensors_fd` is given. Close after a NoVerdictError."""
         launching = tensors_fd is not None
         self._printed_bytes = 0
-        with contextlib.suppress(ConnectionError, BlockingIOError):  # _exchange reports the cause
-            socket.send_fds(self._requests, [b" "], [] if tensors_fd is None else [tensors_fd])
+        unsent = b" " + json.dumps(request).encode() + b"\n"
+        # In one piece if it fits, so that the process wakes only once. _exchange reports why it is not sent.
+        with contextlib.suppress(ConnectionError, BlockingIOError):
+            sent = socket.send_fds(self._requests, [unsent], [] if tensors_fd is None else [tensors_fd])
+            unsent = unsent[sent:]
         try:
-            unsent = json.dumps(request).encode() + b"\n"
             line = self._exchange(unsent, "running" if launching else "compiling", timeout_s, log)
             self._child.check_limits()
             return read_reply(line, launching)
