@@ -1,6 +1,7 @@
 """Which of a project's files a suite sends, and which paths are refused."""
 
 import pytest
+import tomli_w
 
 from tests.kernels import add_case
 from tests.projects import C, sent, write_project
@@ -22,6 +23,19 @@ def test_only_what_the_sources_include_is_sent(tmp_path):
     }
     unused = {"inc/unused.h": "", "inc/.env": "SECRET=1", "src/stdio.h": ""}
     assert sent(write_project(tmp_path, files | unused, sources="src/[ab].*", include="inc")) == sorted(files)
+
+
+def test_cases_share_a_search_only_if_their_keys_are_the_same(tmp_path, monkeypatch):
+    suite = write_project(tmp_path, {"a.c": "#include <k.h>", "one/k.h": "", "two/k.h": ""})
+    keys = [{"include": ["one"]}, {"include": ["one"], "entry": "other"}, {"flags": "-Itwo"}, {}]
+    cases = [add_case(str(n), kernel={**C, "file": "a.c", **each}) for n, each in enumerate(keys)]
+    suite.write_text(tomli_w.dumps({"cases": cases}))
+    searches, collect = [], collecting.Project.collect
+    monkeypatch.setattr(collecting.Project, "collect", lambda *given: searches.append(collect(*given)))
+    kernels = [case.kernel.given() for case in read_suite(suite).cases]
+    paths = [[file["path"] for file in kernel.get("files", [])] for kernel in kernels]
+    assert (paths, len(searches)) == ([["one/k.h"], ["one/k.h"], ["two/k.h"], []], 3)
+    assert [kernel["entry"] for kernel in kernels] == ["add", "other", "add", "add"]
 
 
 def test_an_include_of_a_macro_sends_the_headers_that_it_could_mean(tmp_path):

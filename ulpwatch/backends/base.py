@@ -122,6 +122,8 @@ class Backend(NamedTuple):
     compiles: bool = False
     # How its source refers to other files, if it takes a project. See `project`.
     language: Literal["c", "python"] | None = None
+    # Whether a kernel's process loads the project's shared objects, and so needs those that they need.
+    loads_shared_objects: bool = False
 
 
 def check_choice(kernel: Json, key: str, choices: Collection[str]) -> None:

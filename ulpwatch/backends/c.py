@@ -215,4 +215,5 @@ BACKEND = Backend(
     in_host_memory=True,
     compiles=True,
     language="c",
+    loads_shared_objects=True,
 )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from ulpwatch.backends.base import Backend
 from ulpwatch.errors import InputError, within
 from ulpwatch.jsonable import Json
 from ulpwatch.limits import MAX_PATH_DEPTH, MAX_PROJECT_FILES
@@ -145,10 +146,10 @@ def include_flags(kernel: Json) -> list[str]:
     return [f"-I{located(folder)}" for folder in kernel.get("include", [])]
 
 
-def process_variables(kernel: Json) -> dict[str, str]:
+def process_variables(kernel: Json, backend: Backend) -> dict[str, str]:
     """What a kernel's process must have in its environment from its start."""
     variables: dict[str, str] = dict(kernel.get("env", {}))
-    if kernel["backend"] in ("c", "python") and (libraries := shared_files(kernel)):
+    if backend.loads_shared_objects and (libraries := shared_files(kernel)):
         folders = [located(str(PurePosixPath(path).parent)) for path in libraries]
         searched = dict.fromkeys(filter(None, [*folders, variables.get("LD_LIBRARY_PATH")]))
         variables["LD_LIBRARY_PATH"] = os.pathsep.join(searched)

@@ -70,4 +70,5 @@ BACKEND = Backend(
     check=check,
     in_host_memory=True,
     language="python",
+    loads_shared_objects=True,
 )

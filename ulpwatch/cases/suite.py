@@ -63,6 +63,13 @@ class Suite:
     def describe(self, identifier: str) -> TensorType | None:
         return TensorType.of(self.tensors[identifier]) if identifier in self.tensors else None
 
+    @classmethod
+    def joined(cls, suites: Sequence["Suite"]) -> "Suite":
+        """Their cases, with only the tensors that those use."""
+        used = ((x, key) for x in suites for case in x.cases for key in case.upload_ids if key in x.tensors)
+        cases, unpaired = [c for x in suites for c in x.cases], [c for x in suites for c in x.unpaired]
+        return cls(None, cases, {key: suite.tensors[key] for suite, key in used}, unpaired)
+
 
 def read_suite(path: Path, keep_unpaired: bool = False) -> Suite:
     """Reads a suite and every file that it names.
@@ -70,34 +77,45 @@ def read_suite(path: Path, keep_unpaired: bool = False) -> Suite:
     If two files of many tensors do not pair up, that is an InputError, unless `keep_unpaired` is set and the
     caller reports `Suite.unpaired` itself.
     """
-    document = _read_document(path)
-    uses = {}
-    # Many cases may name one large source.
-    read_source = cache(_read_text)
-    tensors: dict[str, Array] = {}
-    projects = ProjectReader(path, tensors)
-    for number, table in _tables(document, "cases"):
-        with within(f"cases[{number}]"):
-            check_document(table)
-            uses[number] = list(_take_files(table, "", path.parent, read_source, projects))
-    # Parsed before any tensor is read, so that a misspelt key is reported as that.
-    draft = _SuiteFile.parse(document)
-    cases: list[Case | ReportedCase] = []
-    for number, table in _tables(document, "cases"):
-        with within(f"cases[{number}]"):
-            cases += _resolve_files(table, draft.cases[number], uses[number], tensors)
-    unpaired = [case for case in cases if isinstance(case, ReportedCase)]
-    if unpaired and not keep_unpaired:
-        raise InputError("\n".join(f"{case.name}: {case.message}" for case in unpaired), "cases")
-    return Suite(draft.project, [case for case in cases if isinstance(case, Case)], tensors, unpaired)
+    suite = SuiteReader(path).read(read_document(path))
+    if suite.unpaired and not keep_unpaired:
+        raise InputError("\n".join(f"{case.name}: {case.message}" for case in suite.unpaired), "cases")
+    return suite
+
+
+class SuiteReader:
+    """Reads documents whose paths start at the suite `path`. They share their sources and `tensors`."""
+
+    def __init__(self, path: Path) -> None:
+        self._folder = path.parent
+        # Many cases may name one large source.
+        self._read_source = cache(_read_text)
+        self._tensors: dict[str, Array] = {}
+        self._projects = ProjectReader(path, self._tensors)
+
+    def read(self, document: Json) -> Suite:
+        """Changes `document`."""
+        uses = {}
+        for number, table in _tables(document, "cases"):
+            with within(f"cases[{number}]"):
+                check_document(table)
+                uses[number] = list(_take_files(table, "", self._folder, self._read_source, self._projects))
+        # Parsed before any tensor is read, so that a misspelt key is reported as that.
+        draft = _SuiteFile.parse(document)
+        cases: list[Case | ReportedCase] = []
+        for number, table in _tables(document, "cases"):
+            with within(f"cases[{number}]"):
+                cases += _resolve_files(table, draft.cases[number], uses[number], self._tensors)
+        unpaired = [case for case in cases if isinstance(case, ReportedCase)]
+        return Suite(draft.project, [x for x in cases if isinstance(x, Case)], self._tensors, unpaired)
 
 
 def suite_project(path: Path) -> str | None:
     """The project that a suite names. The files that it names need not exist yet."""
-    return _SuiteFile.parse({"project": _read_document(path).get("project"), "cases": []}).project
+    return _SuiteFile.parse({"project": read_document(path).get("project"), "cases": []}).project
 
 
-def _read_document(path: Path) -> Json:
+def read_document(path: Path) -> Json:
     text = _read_text(path)
     try:
         return tomllib.loads(text)

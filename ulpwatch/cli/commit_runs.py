@@ -2,16 +2,14 @@
 
 import subprocess
 import sys
-import tomllib
 from collections.abc import Collection, Mapping
 from contextlib import chdir, closing
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-import tomli_w
-
-from ulpwatch.cases.suite import Suite, read_suite
+from ulpwatch.cases.suite import Suite, SuiteReader, read_document
 from ulpwatch.cases.sweep import sweep
 from ulpwatch.cli.runs import run_labels, run_locally, run_on_server
 from ulpwatch.client.ci import detect
@@ -130,19 +128,22 @@ class Tester:
         self, commit: str, tables: list[Json], names: Collection[str] | None, is_own: bool
     ) -> dict[str, Outcome]:
         """A case that cannot be read, as before its kernel was written, does not stop the others."""
-        outcomes, table_of, readable = dict[str, Outcome](), dict[str, Json](), list[Json]()
+        outcomes, table_of, readable = dict[str, Outcome](), dict[str, Json](), list[Suite]()
+        # In the suite's own place, since the cases' paths start there.
+        self._place.parent.mkdir(parents=True, exist_ok=True)
+        reader = SuiteReader(self._place)
         for table in tables:
             if names is not None and not any(_is_part(name, table["name"]) for name in names):
                 continue
             try:
-                suite = self._read([table])
+                suite = reader.read({"cases": [deepcopy(table)]})
             except InputError as error:
                 outcomes[table["name"]] = Outcome("input", {}, self._shortened(error), table=table)
                 continue
             points = [x.name for case in suite.cases for x in sweep(case)] + [x.name for x in suite.unpaired]
             if wanted := [x for x in points if names is None or x in names or table["name"] in names]:
                 table_of |= dict.fromkeys(wanted, table)
-                readable.append(table)
+                readable.append(suite)
         if not readable:
             return outcomes
         # As with `ulpwatch run`, a case that is being added to a tracked suite stays out of the history.
@@ -153,21 +154,13 @@ class Tester:
         )
         try:
             with chdir(self.worktree.root / self.folder):
-                results = self._results(self._read(readable), commit if is_filed else None)
+                results = self._results(Suite.joined(readable), commit if is_filed else None)
         except InputError as error:
             words = self._shortened(error)
             return outcomes | {name: Outcome("input", {}, words, table=x) for name, x in table_of.items()}
         return outcomes | {
             x["name"]: _outcome(x, table_of[x["name"]]) for x in results if x["name"] in table_of
         }
-
-    def _read(self, tables: list[Json]) -> Suite:
-        """In the suite's own place, since their paths start there."""
-        self._place.parent.mkdir(parents=True, exist_ok=True)
-        # Not through a link, which may lead out of the worktree.
-        self._place.unlink(missing_ok=True)
-        self._place.write_bytes(tomli_w.dumps({"cases": tables}).encode())
-        return read_suite(self._place, keep_unpaired=True)
 
     def _shortened(self, error: InputError) -> str:
         return str(error).replace(f"{self.worktree.root}/", "").removeprefix("cases[0].")
@@ -185,9 +178,9 @@ class Tester:
 
 def _tables(suite: Path) -> list[Json]:
     try:
-        tables = tomllib.loads(suite.read_text(encoding="utf-8-sig")).get("cases", [])
-    except (ValueError, RecursionError) as error:
-        raise UntestableError(f"{suite.name} is not valid TOML: {error}") from None
+        tables = read_document(suite).get("cases", [])
+    except InputError as error:
+        raise UntestableError(str(error).replace(str(suite), suite.name)) from None
     if not (
         isinstance(tables, list)
         and all(isinstance(x, dict) and isinstance(x.get("name"), str) for x in tables)

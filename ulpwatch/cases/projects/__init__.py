@@ -10,6 +10,9 @@ from ulpwatch.cases.projects.includes import CProject
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
 
+# All that collecting reads or changes of a kernel.
+_KEYS = ("source", "source_path", "sources", "library", "libraries", "include", "files", "flags", "env")
+
 
 def add_files(reader: ProjectReader, kernel: Json, source_file: str | None) -> None:
     """Gives a kernel its `files`, and makes its paths relative to the root."""
@@ -19,9 +22,19 @@ def add_files(reader: ProjectReader, kernel: Json, source_file: str | None) -> N
     for key in ("sources", "library", "libraries"):
         if key in kernel and key not in backend.optional:
             raise InputError(f"the {name} backend does not take this key", key)
+    given = {key: kernel.pop(key) for key in _KEYS if key in kernel}
+    # A source may be long, and a string keeps its hash.
+    identity = (
+        name,
+        source_file,
+        *((key, x if isinstance(x, str) else (repr(x),)) for key, x in given.items()),
+    )
     try:
-        (PythonProject if backend.language == "python" else CProject)(reader, kernel).collect(
-            source_file, name
-        )
+        if identity not in reader.collected:
+            (PythonProject if backend.language == "python" else CProject)(reader, given).collect(
+                source_file, backend
+            )
+            reader.collected[identity] = given
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+    kernel |= reader.collected[identity]

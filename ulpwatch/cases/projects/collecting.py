@@ -2,12 +2,13 @@
 
 import glob
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from ulpwatch.backends.base import Backend
 from ulpwatch.backends.c import CXX_HEADER_SUFFIXES, SOURCE_SUFFIXES
 from ulpwatch.backends.elf import SharedObject
 from ulpwatch.backends.project import SHARED_OBJECT, is_library_file, shared_objects
@@ -30,6 +31,8 @@ class ProjectReader:
         self.suite = suite.parent.resolve() / suite.name
         self.uploads = uploads
         self._ids: dict[Path, str] = {}
+        # What `collect` made of each set of keys, since many cases may name one project.
+        self.collected: dict[Hashable, Json] = {}
 
     @cached_property
     def root(self) -> Path:
@@ -77,7 +80,7 @@ class Project:
         self._unscanned: list[tuple[Path, str]] = []
         self._folders: list[Path] = []
 
-    def collect(self, source_file: str | None, backend: str) -> None:
+    def collect(self, source_file: str | None, backend: Backend) -> None:
         kernel = self._kernel
         if "source_path" in kernel:
             raise InputError("a suite gives this with `file`", "source_path")
@@ -89,21 +92,21 @@ class Project:
         if "library" in kernel:
             with within("library"):
                 (kernel["library"],) = self._add_binary(_as_path(kernel["library"]))
-        own = self._source_path(source_file, backend)
+        own = self._source_path(source_file, backend.name)
         self._follow_flags()
         if isinstance(kernel.get("source"), str):
             self._follow(kernel["source"].encode(), own, is_main=True)
         while self._unscanned:
             path, key = self._unscanned.pop()
             self._follow(self._reader.uploads[key].tobytes(), path, is_main=False)
-        if backend in ("c", "python"):
+        if backend.loads_shared_objects:
             self._add_needed_libraries(backend)
         self._check_complete(own)
         kernel.pop("files", None)
         if self._ids:
             kernel["files"] = [{"path": path, "tensor": key} for path, key in sorted(self._ids.items())]
         not_c = [suffix for suffix in (*SOURCE_SUFFIXES, *CXX_HEADER_SUFFIXES) if suffix != ".c"]
-        is_not_c = backend == "c" and own and own.suffix in not_c
+        is_not_c = backend.name == "c" and own and own.suffix in not_c
         if own and "source" in kernel and (self._ids or is_not_c):
             kernel["source_path"] = self._reader.name_of(own)
 
@@ -165,7 +168,7 @@ class Project:
             self._unscanned += [(path, self._ids[name])] if scan else []
         return name
 
-    def _add_needed_libraries(self, backend: str) -> None:
+    def _add_needed_libraries(self, backend: Backend) -> None:
         """Adds the build's shared objects that those here need, or the worker would use its host's."""
         named = {self._kernel.get("library"), *shared_objects(self._kernel)}
         objects = {x: self._shared_object(x) for x in self._ids if x in named or SHARED_OBJECT.search(x)}
@@ -179,7 +182,7 @@ class Project:
                 if found := self._find_library(needed, self._reader.root / name, each):
                     present.add(Path(needed).name)
                     waiting.append((added := self._add(found, scan=False), self._shared_object(added)))
-                    if backend == "c":
+                    if "libraries" in backend.optional:
                         self._kernel.setdefault("libraries", []).append(added)
 
     def _shared_object(self, name: str) -> SharedObject:

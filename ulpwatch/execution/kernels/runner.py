@@ -159,10 +159,12 @@ class KernelHost:
             # Each process gets a new folder, since the last one may have left anything behind.
             folder = Path(tempfile.mkdtemp(prefix="ulpwatch-kernel-")).resolve()
             self._cleanup.callback(delete_folder, folder)
-            if BACKENDS[self.kernel["backend"]].language:
+            if (backend := BACKENDS[self.kernel["backend"]]).language:
                 with progress.untimed("copying its files"):
                     copy_project(self.kernel, folder, self._fetch_file)
-            self._channel = Channel(folder, self._stop, self._sandbox, process_variables(self.kernel))
+            self._channel = Channel(
+                folder, self._stop, self._sandbox, process_variables(self.kernel, backend)
+            )
             self._cleanup.callback(self._channel.close)
             try:
                 request = {"kernel": self.kernel, "dtype": self.dtype}
