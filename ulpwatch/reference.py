@@ -88,7 +88,8 @@ def _tiling(
     if index and bound_op.op.skips_rows and size >= _SKIP_ROWS_FROM:
         return tiling
     if index and bound_op.op.at(inputs, tuple(axis[:1] for axis in index)):
-        if _COST_ALONE * len(index[0]) < size:
+        # What a survey finds of the whole output need not hold for a sample.
+        if _COST_ALONE * len(index[0]) < size or bound_op.op.needs_survey:
             return None
         tiling.judged = len(index[0])
     return tiling if len(tiling) > 1 else None

@@ -85,6 +85,7 @@ class TiledBudget:
     """An op's budget as auxiliary tensors. `expected` is the whole reference, or None for a sample."""
 
     def __init__(self, tiling: Tiling, dtype: DType, expected: Array | None) -> None:
+        tiling.survey()
         self.tiling, self._dtype, self._expected, self._shape = tiling, dtype, expected, tiling.shape
         whole = EvaluatedOp(tiling.bound_op, tiling.inputs, np.zeros(()), dtype)
         self.lookalike = lookalike_of(whole, tiling.bound_op.arithmetic(dtype))

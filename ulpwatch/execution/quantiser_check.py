@@ -16,12 +16,19 @@ from ulpwatch.ops.quantize import Quantize
 from ulpwatch.plan import Operand, Plan
 from ulpwatch.reference import compute_whole
 from ulpwatch.tensors.convert import as_field_array
-from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Tensors, dtype_of
+from ulpwatch.tensors.dtypes import DTYPES, FORMATS, Array, Tensors, dtype_of
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tensors.rounding import keep_subnormals
 
 # These need an unrounded reference. On values of a few bits they fit almost any small error.
 _FITTED_CAUSES = ("rounding", "low_precision", "offset")
+
+
+class _Same(Cont):
+    """A copy whose reference takes no memory of its own."""
+
+    def reference(self, x: Tensors) -> Array:
+        return x["x"]
 
 
 def by_output_name(op: Op, actuals: Mapping[str, object]) -> Mapping[str, object]:
@@ -69,7 +76,7 @@ def _check(plan: Plan, call: Quantisation, name: str, stored: Tensors) -> Checke
     actual, expected = call.outputs[name], call.expected(name)
     output = replace(plan.outputs[name], operand=Operand.of(actual))
     # The output must be a copy of the nearest right answer, so the rules are bound as they are for a copy.
-    copy = bind_op(Cont(), {"x": TensorType.of(expected)}, Precision())
+    copy = bind_op(_Same(), {"x": TensorType.of(expected)}, Precision())
     request = ReferenceRequest(dtype_of(actual), {}, copy.precision)
     reference = compute_whole(copy, {"x": expected}, output.rules, request)
     checked = check_output(plan, output, actual, {}, reference)

@@ -1,7 +1,7 @@
 """The base classes of ops, `BoundOp` (an op with its input types), and shape helpers that ops share."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -165,6 +165,15 @@ class Op(Model):
         """The op and the inputs that give this region of an output of this shape."""
         axes = self.input_axes({name: TensorType.of(x) for name, x in inputs.items()}) or {}
         return self, {name: cut_along(x, axes.get(name, ()), region, shape) for name, x in inputs.items()}
+
+    @property
+    def needs_survey(self) -> bool:
+        """Whether the budget of a tile depends on the other tiles."""
+        return False
+
+    def surveyed(self, tiles: Iterable[tuple[Region, "Op", Tensors]], shape: Shape) -> "Op":
+        """The op with whatever the budgets of its tiles need to know of all of them."""
+        raise NotImplementedError
 
     def working_reference(self, inputs: Tensors, request: ReferenceRequest) -> Array | None:
         """The result in the op's own compute type, if it defines one. Flat if `request.index` is given."""

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from ulpwatch.errors import InputError
-from ulpwatch.ops.block_formats import Block, expand, sized_block
+from ulpwatch.ops.block_formats import Block, sized_block
 from ulpwatch.ops.quantize import Quantize, Recipe, as_matrices
 from ulpwatch.tensors.dtypes import (
     DTYPES,
@@ -26,6 +26,7 @@ from ulpwatch.tensors.dtypes import (
     is_integer,
     widen,
 )
+from ulpwatch.tensors.layout import row_major_pieces
 from ulpwatch.tensors.rounding import round_to, spacing
 
 # Rounds a number of steps to a whole one.
@@ -47,6 +48,7 @@ _HARMLESS_EPSILON = 2.0**-33
 _SMALLEST_POWER = 2.0**-127
 # The blocks on which every epsilon is tried.
 _PROBES = 24
+_PIECE_ELEMENTS = 2**20
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,8 @@ class Quantisation:
 
     @cached_property
     def x(self) -> Array:
-        return widen(self.inputs["x"]).reshape(as_matrices(self.inputs["x"].shape))
+        """As matrices, in its own dtype."""
+        return self.inputs["x"].reshape(as_matrices(self.inputs["x"].shape))
 
     @cached_property
     def block(self) -> Block:
@@ -223,7 +226,7 @@ class Quantisation:
 
     def values_at(self, index: Index, actual: Array, scale: Array, zero: Array, rounding: Rounding) -> Array:
         """The nearest right values of these elements of x, given the scales and zeros of all blocks."""
-        x, zero = self.x[index], self.at(zero, index)
+        x, zero = widen(self.x[index]), self.at(zero, index)
         divisors = (self.at(divisor, index) for divisor in self._divisors(scale))
         # A fractional zero point may have been stored narrower than it was used.
         form = FORMATS.get(dtype_of(self.outputs["zero"])) if "zero" in self.outputs else None
@@ -251,21 +254,33 @@ class Quantisation:
         return np.asarray(by_block[places] if by_block.size > 1 else np.full(len(index[0]), by_block.item()))
 
     def _values(self) -> Array:
-        actual = widen(self.outputs["out"]).reshape(self.x.shape)
-        scale, zero = (expand(x, self.block, self.x.shape) for x in (self.scale, self.zero))
-        expected = self._to_element(self.x / (scale * self.tensor_scale) + zero, np.rint)
-        index = np.nonzero(expected != actual)
-        expected[index] = self.values_at(index, actual[index], self.scale, self.zero, np.rint)
-        if "scale" not in self.outputs or np.array_equal(expected, actual):
-            return expected
-        # If the stored scales or zeros are wrong, values that fit the right ones are not blamed as well.
-        if np.any(self.scales() != self.scale) or (
-            "zero" in self.outputs and np.any(self.zeros() != self.zero)
-        ):
-            index = np.nonzero(expected != actual)
-            fits = self.values_at(index, actual[index], self._meant_scales, self.plain_zeros, np.rint)
-            expected[index] = np.where(fits == actual[index], fits, expected[index])
+        actual, expected = self.outputs["out"].reshape(self.x.shape), np.empty(self.x.shape)
+        for start, piece in row_major_pieces(self.x.shape, _PIECE_ELEMENTS):
+            index = np.unravel_index(np.arange(start, start + expected[piece].size), self.x.shape)
+            x, found = (widen(tensor[piece]).ravel() for tensor in (self.x, actual))
+            expected[piece].flat = self._nearest_values(index, x, found)
         return expected
+
+    def _nearest_values(self, index: Index, x: Array, actual: Array) -> Array:
+        def nearest(chosen: Array, scale: Array, zero: Array) -> Array:
+            return self.values_at(tuple(axis[chosen] for axis in index), actual[chosen], scale, zero, np.rint)
+
+        steps = x / (self.at(self.scale, index) * self.tensor_scale) + self.at(self.zero, index)
+        expected = self._to_element(steps, np.rint)
+        if (unequal := expected != actual).any():
+            expected[unequal] = nearest(unequal, self.scale, self.zero)
+        # If the stored scales or zeros are wrong, values that fit the right ones are not blamed as well.
+        if (unequal := expected != actual).any() and self._has_wrong_blocks:
+            fits = nearest(unequal, self._meant_scales, self.plain_zeros)
+            expected[unequal] = np.where(fits == actual[unequal], fits, expected[unequal])
+        return expected
+
+    @cached_property
+    def _has_wrong_blocks(self) -> bool:
+        return "scale" in self.outputs and bool(
+            np.any(self.scales() != self.scale)
+            or ("zero" in self.outputs and np.any(self.zeros() != self.zero))
+        )
 
     def _tensor_scale(self) -> Array:
         """NVFP4's second level, which brings the largest block's scale to the top of its dtype."""
@@ -495,11 +510,11 @@ class Quantisation:
 
     def _reduced(self, ufunc: np.ufunc) -> Array:
         if self.op.block == (-1, -1):
-            return np.asarray(ufunc.reduce(self.x, None)).reshape(1, 1)
+            return widen(np.asarray(ufunc.reduce(self.x, None))).reshape(1, 1)
         result = self.x
         for axis in (-1, -2):
             result = ufunc.reduceat(result, np.arange(0, result.shape[axis], self.block[axis]), axis)
-        return result
+        return widen(result)
 
 
 def _rounded(values: Array, dtype: DType) -> Array:

@@ -1,6 +1,6 @@
 """The product of quantised matrices. docs/reference/ops.md defines its inputs and params."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
@@ -29,12 +29,11 @@ from ulpwatch.ops.block_formats import (
     sized_block,
     unswizzled,
 )
+from ulpwatch.ops.dequantisation import Dequantisation, Way, lean_of
 from ulpwatch.ops.matmul import PRODUCT_TILE_ELEMENTS, product_axes
-from ulpwatch.tensors.arrays import asarray
 from ulpwatch.tensors.convert import float4_along, is_packed_float4
 from ulpwatch.tensors.dtypes import (
     DTYPES,
-    FORMATS,
     Array,
     DType,
     Index,
@@ -42,10 +41,8 @@ from ulpwatch.tensors.dtypes import (
     Tensors,
     bits_of,
     dtype_of,
-    integer_range,
     is_complex,
     is_integer,
-    widen,
 )
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tensors.rounding import spacing
@@ -55,8 +52,6 @@ K_AXES = {"a": -1, "b": -2}
 _SIDE_INPUTS = ("a_scale", "b_scale", "a_zero", "b_zero", "bias")
 _CHECKPOINT_PACKINGS = ("gptq", "gptq_v2", "awq")
 _HALVES = (DTYPES["float16"], DTYPES["bfloat16"])
-# Five standard deviations of a uniform error, as a multiple of its limit.
-_FIVE_DEVIATIONS = 5 / 3**0.5
 
 
 class _Layout(NamedTuple):
@@ -100,6 +95,8 @@ class ScaledMatmul(BudgetedOp):
 
     # The dtypes of a and b, which `budget` cannot tell from widened inputs.
     _dtypes: dict[str, DType] = PrivateAttr(default_factory=dict)
+    # Of a tile: the whole op's `lean_of`.
+    _whole_lean: float | None = PrivateAttr(None)
 
     def output_shape(self, types: Types) -> Shape:
         if complex_ones := [name for name, x in types.items() if is_complex(x.dtype)]:
@@ -193,9 +190,7 @@ class ScaledMatmul(BudgetedOp):
             picked |= {key: x for key, x in parts.items() if x is not None}
         return self.model_copy(update={"a_block": a.block, "b_block": b.block}), picked
 
-    def input_axes(self, types: Types) -> InputAxes | None:
-        if self._weights is not None:
-            return None
+    def input_axes(self, types: Types) -> InputAxes:
         axes = product_axes(types["a"].shape, types["b"].shape)
         return axes | {"bias": last_axes(len(axes["a"]))}
 
@@ -211,6 +206,21 @@ class ScaledMatmul(BudgetedOp):
             blocks[f"{name}_block"] = (1, block[1]) if name == "a" else (block[0], 1)
         return self.model_copy(update=blocks), x
 
+    @property
+    def needs_survey(self) -> bool:
+        return self._weights is not None
+
+    def surveyed(self, tiles: Iterable[tuple[Region, Op, Tensors]], shape: Shape) -> Self:
+        axis, means = K_AXES[self._weights or "b"], dict[tuple[Way, bool], Array]()
+        for region, op, x in tiles:
+            assert isinstance(op, ScaledMatmul)
+            lines = tuple(span for number, span in enumerate(region) if number != axis % len(shape))
+            for key, sums in op._dequantisation(x).sums(axis).items():
+                means.setdefault(key, np.zeros(np.delete(shape, axis)))[lines] += sums / shape[axis]
+        op = self.model_copy()
+        op._whole_lean = lean_of(means.values())
+        return op
+
     def budget(self, x: Tensors, reference: Array, arithmetic: Arithmetic) -> Budget:
         a, b = self.operand("a", x), self.operand("b", x)
         left, right, gain = a.dequantised(), b.dequantised(), abs(self.alpha)
@@ -220,8 +230,8 @@ class ScaledMatmul(BudgetedOp):
         budget = product_budget(left, right, arithmetic, added / gain if gain else 0.0, unscaled=False)
         if a.zero is not None or b.zero is not None:
             budget += _separate_zero_budget(a, b, arithmetic)
-        if (name := self._weights) is not None:
-            budget += self._dequantisation_budget(name, *((a, right) if name == "a" else (b, left)))
+        if self._weights is not None:
+            budget += self._dequantisation(x).budget(K_AXES[self._weights], self._whole_lean)
         budget = budget.times(gain) + Budget(arithmetic=arithmetic.u * (3 * product + added))
         budget += self._epilogue_budget(x, product, arithmetic)
         if "intermediate" not in budget.parts or (form := arithmetic.output) is None:
@@ -372,29 +382,12 @@ class ScaledMatmul(BudgetedOp):
                 return name
         return None
 
-    def _dequantisation_budget(self, name: str, weights: Quantised, other: Array) -> Budget:
-        """The error of dequantising to 16 bits: exact for the usual ways, and by its size for any other."""
-        half, exact = self._dtypes["b" if name == "a" else "a"], weights.dequantised()
-
-        def times(factor: Array, errors: Array) -> Array:
-            return asarray(errors @ factor if name == "a" else factor @ errors)
-
-        ways = (
-            np.nan_to_num(x - exact, posinf=0, neginf=0)
-            for x in _dequantised_to(half, weights, self._dtypes[name], self.alpha)
-        )
-        moves = [times(other, errors) for errors in ways if errors.any()]
-        if not (moves and moves[0].size):
-            return Budget()
-        limits = np.where(exact == 0, 0.0, spacing(exact, FORMATS[half]) / 2)
-        worst = times(np.abs(other), limits)
-        likely = np.minimum(_FIVE_DEVIATIONS * np.sqrt(times(np.square(other), np.square(limits))), worst)
-        largest, signs = np.max(np.abs(moves), 0), np.sign(times(other, exact))
-        lean = max(_lean(np.nan_to_num(x / likely) * way, K_AXES[name]) for x in moves for way in (1, signs))
-        return Budget(
-            intermediate=np.maximum(likely, largest) / 2,
-            correlated_error=np.minimum(lean * likely, np.maximum(likely / 2, largest)),
-            reserve=(worst - likely) / 2,
+    def _dequantisation(self, x: Tensors) -> Dequantisation:
+        name = self._weights or "b"
+        other = "b" if name == "a" else "a"
+        factor = self.operand(other, x).dequantised()
+        return Dequantisation.of(
+            self.operand(name, x), factor, name == "a", self._dtypes[other], self._dtypes[name], self.alpha
         )
 
     def _epilogue_budget(self, x: Tensors, product: Array, arithmetic: Arithmetic) -> Budget:
@@ -411,15 +404,6 @@ class ScaledMatmul(BudgetedOp):
         return budget
 
 
-def _lean(errors: Array, shared_axis: int) -> float:
-    """How far from zero the mean of errors like these may lie.
-
-    The outputs along `shared_axis` meet the same rounded weights, so what they share does not average out.
-    """
-    shared = errors.mean(shared_axis)
-    return float(abs(shared.mean()) + 3 * np.sqrt(np.square(shared).mean() / shared.shape[-1]))
-
-
 def _separate_zero_budget(a: Quantised, b: Quantised, arithmetic: Arithmetic) -> Budget:
     """For a kernel that sums the values as stored and then subtracts zero * sum(a), which is as large.
 
@@ -429,32 +413,6 @@ def _separate_zero_budget(a: Quantised, b: Quantised, arithmetic: Arithmetic) ->
         return Budget()
     left, right = (replace(x, zero=None).dequantised() for x in (a, b))
     return product_budget(left, right, arithmetic, unscaled=False).as_shared().times(2)
-
-
-def _dequantised_to(half: DType, weights: Quantised, element: DType, alpha: float) -> Iterator[Array]:
-    """The weights as each usual sequence of 16-bit steps gives them."""
-
-    def rounded(values: Array) -> Array:
-        return values.astype(half).astype(np.float32)
-
-    values = weights.values.astype(np.float32)
-    scale = np.ones((1, 1)) if weights.scale is None else widen(weights.scale)
-    zero = np.zeros((1, 1)) if weights.zero is None else widen(weights.zero)
-    centred = values - weights.expanded(zero.astype(np.float32))
-    for factor in {1.0, alpha} - {0.0}:
-        folded = (scale * factor).astype(np.float32)
-        yield widen(rounded(centred * weights.expanded(folded))) / factor
-        if np.any(rounded(folded) != folded) or np.any(zero % 1):
-            yield widen(rounded(rounded(centred) * weights.expanded(rounded(folded)))) / factor
-    if weights.zero is None:
-        return
-    # The zero point becomes an offset to add. PyTorch's int4 kernels first subtract the middle of the range.
-    scale, middle = rounded(scale), (sum(integer_range(element)) + 1) // 2 if is_integer(element) else 0
-    for centre in {0, middle}:
-        scaled = (values - centre) * weights.expanded(scale)
-        offset = weights.expanded(rounded((centre - zero) * scale))
-        yield rounded(scaled + offset)
-        yield rounded(rounded(scaled) + offset)
 
 
 def _as_matrix(name: str, shape: Shape) -> Shape:

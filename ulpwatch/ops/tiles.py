@@ -81,6 +81,12 @@ class Tiling:
         )
         return (self._cut(self._region(place)) for place in product(*spans))
 
+    def survey(self) -> None:
+        """Call it before any tile's budget is derived."""
+        if (op := self.bound_op.op).needs_survey:
+            tiles = ((x.region, x.bound_op.op, x.inputs) for x in self.tiles())
+            self.bound_op = replace(self.bound_op, op=op.surveyed(tiles, self.shape))
+
     def gather(
         self, index: Index, evaluate: Callable[[Tile, Index], Mapping[Key, Array | float]]
     ) -> dict[Key, Array]:

@@ -66,6 +66,17 @@ PROBLEMS = [
     ("pad_reflect_1d", {"left": 3, "right": 5}, {"x": (3, 20, 40)}),
     ("get_rows", {}, {"x": (2, 30, 40), "indices": RANDOM.integers(30, size=(2, 20))}),
     ("set_rows", {}, {"x": (2, 20, 70), "rows": (2, 2, 70), "indices": np.array([7, 3])}),
+    (
+        "scaled_matmul",
+        {"b_block": [32, 1]},
+        {
+            "a": (2, 90, 64),
+            "b": RANDOM.integers(-8, 8, (64, 45), np.int8),
+            "b_scale": (2, 45),
+            "b_zero": (2, 45),
+        },
+    ),
+    ("scaled_matmul", {"alpha": 0.3}, {"a": float8(70, 32), "b": (32, 80), "a_scale": (70,)}),
 ]
 
 

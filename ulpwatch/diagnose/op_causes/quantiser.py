@@ -76,7 +76,7 @@ def _value_trials(call: Quantisation, wrong: Array) -> Iterator[Trial]:
             yield "rounding", clause, fits(rounding=lambda steps, way=rounding: way(steps - zero) + zero)  # type: ignore[misc]
     if is_integer(call.element):
         low, high = call.limits
-        unclamped = call.x[index] / (call.at(call.scale, index) * call.tensor_scale) + zero
+        unclamped = widen(call.x[index]) / (call.at(call.scale, index) * call.tensor_scale) + zero
         wrapped = (np.rint(unclamped) - low) % (high - low + 1) + low
         right = call.values_at(index, actual, call.scale, call.zero, np.rint) == actual
         clause = "values beyond the range wrap around, and do not saturate"
@@ -169,9 +169,8 @@ def _scale_trials(call: Quantisation, expected: Array, stored: Array) -> Iterato
 
 def _other_ranges(call: Quantisation) -> Iterator[tuple[str, Array]]:
     """Copies of x whose blocks have the range that a faulty search would find."""
-    x: Array = call.inputs["x"].reshape(call.x.shape)
-    (rows, columns), zero = call.block, np.zeros((), x.dtype)
-    yield "the largest value, not the largest magnitude", np.where(call.x > 0, x, zero)
+    x, (rows, columns), zero = call.x, call.block, np.zeros((), call.x.dtype)
+    yield "the largest value, not the largest magnitude", np.where(x > 0, x, zero)
     places = np.arange(x.shape[-1]) % columns
     if columns > 1:
         yield "the range of only the first half of each block", np.where(places < columns // 2, x, zero)
