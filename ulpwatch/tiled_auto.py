@@ -19,7 +19,7 @@ from ulpwatch.error_model.budget import SIGNIFICAND_BINS, Budget, Emulation
 from ulpwatch.ops.base import sanitise_noise
 from ulpwatch.ops.tiles import Tile, Tiling, shape_of
 from ulpwatch.report.model import Verdict
-from ulpwatch.rules.auto import _BIAS_SAMPLE, Auto
+from ulpwatch.rules.auto import BIAS_SAMPLE, Auto, aux_tensors_of
 from ulpwatch.rules.base import EvaluatedOp, Evidence
 from ulpwatch.rules.lookalikes import lookalike_of
 from ulpwatch.tensors.arrays import asarray, zeros
@@ -41,18 +41,16 @@ class TiledAuto(Auto):
 
     @classmethod
     def of(cls, budget: "TiledBudget") -> Self:
-        rule, bound_op = cls(), budget.tiling.bound_op
-        rule._budget, rule._output_shape = budget, bound_op.output_shape
-        rule._hardware, rule._emulations = bound_op.precision.hardware, budget.emulations
-        rule._lookalike = budget.lookalike and budget.lookalike._replace(predict=budget.predict_lookalike)
+        lookalike = budget.lookalike and budget.lookalike._replace(predict=budget.predict_lookalike)
+        rule = cls().with_op(budget.tiling.bound_op, budget.emulations, lookalike)
+        rule._budget = budget
         return rule
 
     def conclude(self, evidence: Evidence) -> Verdict:
         whole = self._with_whole_budget(evidence)
         if whole is not evidence and evidence.worst_block:
             # The noise alone finds the worst element, so that only its own terms are derived again.
-            place = self._worst_element(evidence)[0]["worst_index"]
-            number = int(np.ravel_multi_index(place, self._output_shape))
+            number = self.worst_number(evidence)
             whole = replace(whole, worst_block=range(number, number + 1))
         return super().conclude(whole)
 
@@ -174,7 +172,7 @@ class TiledBudget:
         if self._expected is None:
             return np.zeros(0, np.intp)
         compared = ComparedTensors(self._expected, self._expected)
-        counts = {_BIAS_SAMPLE, SAMPLE_ELEMENTS, self.lookalike.elements if self.lookalike else _BIAS_SAMPLE}
+        counts = {BIAS_SAMPLE, SAMPLE_ELEMENTS, self.lookalike.elements if self.lookalike else BIAS_SAMPLE}
         samples = map(compared.sample_numbers, counts)
         return np.unique(
             np.concatenate([np.arange(self._expected.size) if x is None else x for x in samples])
@@ -254,15 +252,11 @@ class TiledBudget:
 
     def _aux_tensors(self, parts: dict[str, Array]) -> dict[str, Array]:
         """Those that `Auto.bind` gives, from flat `_parts_at` and the counts of all the tiles."""
-        budget = Budget(self._counts, self._shared_counts, **parts)
-        noise = sanitise_noise(budget.noise)
-        tensors = {"noise": noise, "reserve": parts.get("reserve", np.zeros(noise.shape))}
-        if parts.keys() - {"arithmetic", "out_of_range"}:
-            tensors["systematic_error"] = sanitise_noise(budget.systematic_error)
-            tensors |= {f"noise.{name}": asarray(size) for name, size in budget.terms.items()}
-        if budget.repetition:
-            tensors["repetition"] = np.broadcast_to(budget.repetition, noise.shape)
-        return tensors | {name: parts[name] for name in parts.keys() & {"out_of_range"}}
+        sizes = {name: x for name, x in parts.items() if name != "out_of_range"}
+        tensors = aux_tensors_of(
+            Budget(self._counts, self._shared_counts, **sizes), parts.get("out_of_range")
+        )
+        return {name: np.broadcast_to(x, tensors["noise"].shape) for name, x in tensors.items()}
 
 
 def _parts_at(evaluated: EvaluatedOp, budget: Budget, index: Index) -> dict[str, Array]:

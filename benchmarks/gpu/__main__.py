@@ -32,11 +32,11 @@ def main() -> int:
         )
     # Triton reads this as it loads.
     os.environ["TRITON_INTERPRET"] = "0" if machine.is_gpu else "1"
-    from benchmarks.gpu import cuda_examples, libraries, triton_rows
+    from benchmarks.gpu import cuda_examples, libraries, placement, triton_rows
 
     rows = [
         row
-        for each in (cuda_examples, libraries, triton_rows)
+        for each in (cuda_examples, libraries, triton_rows, placement)
         for row in each.ROWS
         if options.only in row.what
     ]

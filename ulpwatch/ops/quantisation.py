@@ -258,7 +258,7 @@ class Quantisation:
         for start, piece in row_major_pieces(self.x.shape, _PIECE_ELEMENTS):
             index = np.unravel_index(np.arange(start, start + expected[piece].size), self.x.shape)
             x, found = (widen(tensor[piece]).ravel() for tensor in (self.x, actual))
-            expected[piece].flat = self._nearest_values(index, x, found)
+            expected.reshape(-1)[start : start + x.size] = self._nearest_values(index, x, found)
         return expected
 
     def _nearest_values(self, index: Index, x: Array, actual: Array) -> Array:

@@ -14,12 +14,18 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 from pydantic import PrivateAttr
 
-from ulpwatch.error_model.budget import SYSTEMATIC_SHARES, Emulation, repetition_probability, significand_bins
+from ulpwatch.error_model.budget import (
+    SYSTEMATIC_SHARES,
+    Budget,
+    Emulation,
+    repetition_probability,
+    significand_bins,
+)
 from ulpwatch.error_model.hardware import MATRIX_UNITS, Hardware
 from ulpwatch.error_model.spread import Spread, error_statistics
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
-from ulpwatch.ops.base import sanitise_noise
+from ulpwatch.ops.base import BoundOp, sanitise_noise
 from ulpwatch.report.model import Verdict
 from ulpwatch.rules.base import (
     CheckContext,
@@ -39,8 +45,10 @@ from ulpwatch.tensors.dtypes import Array, Index, Shape, format_of, widen
 from ulpwatch.tensors.parallel import Slicer, map_pieces
 from ulpwatch.tensors.rounding import round_to, spacing
 
+Emulations = Callable[[Slicer], Iterator[Emulation]]
+
 # The bias test samples this many elements. Its limit stops falling long before that.
-_BIAS_SAMPLE = 2**15
+BIAS_SAMPLE = 2**15
 # With fewer independent errors, their mean is too far from normally distributed to test.
 _FEWEST_INDEPENDENT = 16
 _STANDARD_ERRORS = 6
@@ -82,7 +90,7 @@ class Auto(ElementRule):
     name = "auto"
     judges_whole: ClassVar[bool] = True
     # Each emulation costs as much as the reference, so they are computed only to explain a bias.
-    _emulations: Callable[[Slicer], Iterator[Emulation]] | None = PrivateAttr(None)
+    _emulations: Emulations | None = PrivateAttr(None)
     _output_shape: Shape = PrivateAttr(())
     _spread: Spread | None = PrivateAttr(None)
     _hardware: Hardware | None = PrivateAttr(None)
@@ -96,33 +104,22 @@ class Auto(ElementRule):
         return self
 
     def bind(self, evaluated: EvaluatedOp) -> tuple[Self, dict[str, Array]]:
-        budget = evaluated.bound_op.budget(evaluated.inputs, evaluated.reference, evaluated.dtype)
-        split = set(budget.parts) != {"arithmetic"}
-
-        def totals(cut: Slicer) -> dict[str, Array]:
-            piece = budget.mapped(cut)
-            return {"noise": sanitise_noise(piece.noise)} | (
-                {"systematic_error": sanitise_noise(piece.systematic_error)} if split else {}
-            )
-
-        aux_tensors = map_pieces(np.broadcast_shapes(*map(np.shape, budget.parts.values())), totals)
-        aux_tensors["reserve"] = asarray(budget.parts.get("reserve", 0.0))
-        if split:
-            aux_tensors |= {f"noise.{name}": asarray(size) for name, size in budget.terms.items()}
-        if budget.repetition:
-            aux_tensors["repetition"] = asarray(budget.repetition)
-        op, arithmetic, bound_rule = (
-            evaluated.bound_op.op,
-            evaluated.bound_op.arithmetic(evaluated.dtype),
-            self.model_copy(),
+        bound_op, inputs, reference = evaluated.bound_op, evaluated.inputs, evaluated.reference
+        budget, arithmetic = (
+            bound_op.budget(inputs, reference, evaluated.dtype),
+            bound_op.arithmetic(evaluated.dtype),
         )
-        if (out_of_range := op.out_of_range(evaluated.inputs, evaluated.reference, arithmetic)) is not None:
-            aux_tensors["out_of_range"] = out_of_range
-        bound_rule._hardware, bound_rule._output_shape = arithmetic.hardware, evaluated.reference.shape
-        bound_rule._lookalike = lookalike_of(evaluated, arithmetic)
-        if "intermediate" in budget.parts:
-            bound_rule._emulations = partial(op.emulations, evaluated.inputs, arithmetic)
-        return bound_rule, aux_tensors
+        emulations = (
+            partial(bound_op.op.emulations, inputs, arithmetic) if "intermediate" in budget.parts else None
+        )
+        rule = self.with_op(bound_op, emulations, lookalike_of(evaluated, arithmetic))
+        return rule, aux_tensors_of(budget, bound_op.op.out_of_range(inputs, reference, arithmetic))
+
+    def with_op(self, bound_op: BoundOp, emulations: Emulations | None, lookalike: Lookalike | None) -> Self:
+        rule = self.model_copy()
+        rule._hardware, rule._output_shape = bound_op.precision.hardware, bound_op.output_shape
+        rule._emulations, rule._lookalike = emulations, lookalike
+        return rule
 
     def with_spread(self, spread: Spread | None, hardware: Hardware | None) -> Self:
         """A copy whose tests of many errors together have these sampled limits."""
@@ -178,7 +175,7 @@ class Auto(ElementRule):
         bias = _sampled_bias(evidence)
         if bias is None or bias.value <= bias.limit or self._emulations is None:
             return bias
-        if (sample := self._bound_sample(evidence.compared, _BIAS_SAMPLE)) is None:
+        if (sample := self._bound_sample(evidence.compared, BIAS_SAMPLE)) is None:
             return bias
         block, where = sample
         for values, slack in self._emulations(
@@ -214,14 +211,19 @@ class Auto(ElementRule):
             (self.judge(block)[1] | block.aux_tensors["out_of_range"]).all() for block in compared.blocks()
         )
 
+    def worst_number(self, evidence: Evidence) -> int:
+        if len(numbers := evidence.worst_block) == 1:
+            return numbers[0]
+        block = evidence.compared.at(np.arange(numbers.start, numbers.stop))
+        values, accepted = self.judge(block)
+        passing = np.where(np.isfinite(values), np.minimum(values, 1), 0.0)
+        return numbers[int(np.where(accepted, passing, np.fmin(np.maximum(values, 1), np.inf)).argmax())]
+
     def _worst_element(self, evidence: Evidence) -> tuple[Json, bool]:
         """The worst element's details for the verdict, and whether its error is beyond the worst case."""
-        numbers = evidence.worst_block
-        if not numbers:
+        if not evidence.worst_block:
             return {"terms": {}, "worst_index": None}, False
-        values, accepted = self.judge(evidence.compared.at(np.arange(numbers.start, numbers.stop)))
-        passing = np.where(np.isfinite(values), np.minimum(values, 1), 0.0)
-        number = numbers[int(np.where(accepted, passing, np.fmin(np.maximum(values, 1), np.inf)).argmax())]
+        number = self.worst_number(evidence)
         element = evidence.compared.at(np.array([number]))
         terms = _allowance_terms(element)
         # A noise that was sampled gives no worst case.
@@ -229,6 +231,25 @@ class Auto(ElementRule):
         beyond = _error_and_half_step(element)[0].item() >= sum(terms.values()) + 2 * reserve
         certain = beyond or not (element.finite.item() or element.same.item())
         return {"terms": terms, "worst_index": evidence.compared.position(number)}, certain
+
+
+def aux_tensors_of(budget: Budget, out_of_range: Array | None) -> dict[str, Array]:
+    """What `Auto` reads at each element. The tensors broadcast to the output."""
+    split = set(budget.parts) != {"arithmetic"}
+
+    def totals(cut: Slicer) -> dict[str, Array]:
+        piece = budget.mapped(cut)
+        return {"noise": sanitise_noise(piece.noise)} | (
+            {"systematic_error": sanitise_noise(piece.systematic_error)} if split else {}
+        )
+
+    tensors = map_pieces(np.broadcast_shapes(*map(np.shape, budget.parts.values())), totals)
+    tensors["reserve"] = asarray(budget.parts.get("reserve", 0.0))
+    if split:
+        tensors |= {f"noise.{name}": asarray(size) for name, size in budget.terms.items()}
+    if budget.repetition:
+        tensors["repetition"] = asarray(budget.repetition)
+    return tensors if out_of_range is None else tensors | {"out_of_range": out_of_range}
 
 
 def _spread_tests(compared: ComparedTensors, spread: Spread) -> Iterator[Outcome]:
@@ -277,7 +298,7 @@ def _allowance_terms(element: Block) -> dict[str, float]:
 def _sampled_bias(evidence: Evidence) -> _Bias | None:
     """Measured once, for the verdict and the sensitivity."""
     if "bias" not in evidence.memo:
-        block = evidence.compared.spread_sample(_BIAS_SAMPLE)
+        block = evidence.compared.spread_sample(BIAS_SAMPLE)
         evidence.memo["bias"] = _measure_bias(block, _allowance(block))
     bias: _Bias | None = evidence.memo["bias"]
     return bias

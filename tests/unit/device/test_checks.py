@@ -153,13 +153,13 @@ def test_other_dtypes(gpu, dtype):
         lambda x: ulpwatch.verify_kernel(lambda x: x.tanh(), "tanh", {"x": x}),
     ],
 )
-def test_what_comes_back_from_a_pass_does_not_grow_with_the_tensors(gpu, torch, check):
+def test_what_comes_back_from_a_pass_does_not_grow_with_the_tensors(gpu, simulated, torch, caplog, check):
     downloaded = []
     for rows in (256, 1024):
-        gpu.mode.downloaded = 0
+        simulated.downloaded = 0
         assert check(gpu(torch.randn(rows, 512))).passed
-        downloaded.append(gpu.mode.downloaded)
-    assert gpu.caplog.text.count("was computed on") == 2
+        downloaded.append(simulated.downloaded)
+    assert caplog.text.count("was computed on") == 2
     assert downloaded[1] < downloaded[0] + 2**16
 
 
@@ -172,8 +172,8 @@ def test_a_failure_is_diagnosed_on_the_cpu_and_its_kernel_runs_once(gpu, torch):
 
     inputs = {"a": torch.randn(40, 65), "b": torch.randn(65, 30)}
     report = ulpwatch.verify_kernel(kernel, "matmul", gpu(inputs))
-    assert calls == [gpu.device]
-    wanted = ulpwatch.verify_kernel(kernel, "matmul", inputs, precision={"hardware": "other"})
+    assert [device.type for device in calls] == [gpu.device.type]
+    wanted = ulpwatch.verify_kernel(kernel, "matmul", gpu(inputs), reference_device="cpu")
     assert report.failed
     assert report.findings == wanted.findings
 
@@ -183,11 +183,11 @@ def test_a_changed_input_fails(gpu, torch):
     assert (report.status, report.modified_inputs) == ("failed", ["x"])
 
 
-def test_a_full_device_costs_no_verdict(gpu, torch):
+def test_a_full_device_costs_no_verdict(gpu, simulated, torch, caplog):
     x = gpu(torch.randn(100, 100))
-    actual, gpu.mode.room = x.exp(), x.nbytes
+    actual, simulated.room = x.exp(), x.nbytes
     assert ulpwatch.verify("exp", {"x": x}, actual).passed
-    assert "OutOfMemoryError" in gpu.caplog.text
+    assert "OutOfMemoryError" in caplog.text
 
 
 def test_bad_input_gets_its_usual_error(gpu, torch):
@@ -198,7 +198,7 @@ def test_bad_input_gets_its_usual_error(gpu, torch):
         ulpwatch.compare([1.0], [1.0], reference_device="cuda:1")
 
 
-def test_what_stays_on_the_cpu(gpu, torch, monkeypatch):
+def test_what_stays_on_the_cpu(gpu, torch, monkeypatch, caplog):
     x = gpu(torch.randn(64, 64))
     assert ulpwatch.assert_close(x, x, reference_device="cpu")
     assert ulpwatch.assert_op("cont", {"x": x}, x, reference_device="cpu")
@@ -211,9 +211,9 @@ def test_what_stays_on_the_cpu(gpu, torch, monkeypatch):
             assert ulpwatch.compare(x, x)
     monkeypatch.setenv("ULPWATCH_REFERENCE_DEVICE", "CPU")
     assert ulpwatch.compare(x, x)
-    assert not gpu.caplog.text
+    assert not caplog.text
     assert ulpwatch.compare(x, x, reference_device="auto")
-    assert "was computed on" in gpu.caplog.text
+    assert "was computed on" in caplog.text
 
 
 def test_only_devices_that_are_known_to_have_float64_are_used(torch):
