@@ -95,7 +95,7 @@ class SpreadSampler:
     def __init__(self, reference: Array, dtype: DType, count: int) -> None:
         self._reference, self._half, self._seen = reference, count // 2, 0
         self._statistics: list[dict[str, Array]] = []
-        self._deviation = np.zeros(reference.shape)
+        self._deviation = np.broadcast_to(0.0, reference.shape)
         self.errors = RootSum(reference.shape, dtype)
 
     def add(self, error: Array) -> None:

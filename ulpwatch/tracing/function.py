@@ -14,10 +14,12 @@ import numpy as np
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.error_model.spread import DEVIATIONS, Spread, SpreadSampler
 from ulpwatch.tensors.dtypes import FORMATS, Array, Tensors, dtype_of, is_integer, part_dtype, widen
+from ulpwatch.tensors.parallel import PIECE_ELEMENTS
 from ulpwatch.tensors.rounding import round_to
 from ulpwatch.tracing import numpy_tensors
 from ulpwatch.tracing.noise import CHOICES, SUMS, Baseline, NoisyRun
-from ulpwatch.tracing.steps import Kind, Line, Run, Site, Step, UnmodelledError, Value
+from ulpwatch.tracing.products import Products
+from ulpwatch.tracing.steps import FLOAT64, Kind, Line, Run, Site, Step, UnmodelledError, Value, Visit
 from ulpwatch.tracing.ties import Outcomes, Ranking
 
 # Takes a framework's tensors by name, and returns others by name.
@@ -26,6 +28,8 @@ _RANKINGS = ("argmax", "argmin", "max", "min", "topk", "sort", "argsort", "kthva
 _RANDOM_CALL = re.compile(r"[\w.]*\b(?:random|rng)\b[\w.]*(?:\(\)\.\w+)?")
 # What one step costs beside its elements, in elements.
 _STEP_OVERHEAD = 100_000
+# The exact run's products may take this many bytes, or twice those of the inputs in float64.
+_PRODUCT_BYTES = 2**26
 
 
 class Estimate(NamedTuple):
@@ -43,13 +47,14 @@ class Estimate(NamedTuple):
 
 
 class _ExactRun(Run):
-    """Notes what later runs need to know of the function."""
+    """Notes what later runs need to know of the function. It takes what it can from `earlier` products."""
 
-    def __init__(self) -> None:
+    def __init__(self, room: int = 0, earlier: Products | None = None) -> None:
         super().__init__()
-        self.choices: dict[tuple[Site, int], list[Any]] = {}
+        self.products, self._earlier = Products(room), earlier
+        self.choices: dict[Visit, list[Any]] = {}
         # The axis and the indices of each choice that ranks values.
-        self.rankings: dict[tuple[Site, int], tuple[int | None, Array]] = {}
+        self.rankings: dict[Visit, tuple[int | None, Array]] = {}
         self.opaque_steps: dict[str, None] = {}
         self.untraced: list[int] = []
         self.random: list[tuple[str, bytes]] = []
@@ -58,12 +63,14 @@ class _ExactRun(Run):
         self._visits: Counter[Site] = Counter()
 
     def results(self, step: Step) -> list[Array]:
+        visit = step.site, self._visits[step.site]
         if step.kind in CHOICES:
-            copies = [x.data if x.is_constant else x.data.copy() for x in step.operands]
-            self.choices[step.site, self._visits[step.site]] = copies
-        results = super().results(step)
+            self.choices[visit] = [x.data if x.is_constant else x.data.copy() for x in step.operands]
+        known = self._earlier.recall(visit, step, step.arguments) if self._earlier else None
+        results = super().results(step) if known is None else [known.copy("K")]
+        if step.kind is Kind.MATMUL:
+            self.products.remember(visit, step, results[0])
         if step.kind is Kind.ORDER and step.name in _RANKINGS:
-            visit = step.site, self._visits[step.site]
             self.rankings[visit] = next(iter(step.axes), None), results[-1].copy()
         self._visits[step.site] += 1
         if step.kind is Kind.OPAQUE and not all(is_integer(x.dtype) for x in results):
@@ -81,6 +88,24 @@ class _ExactRun(Run):
 
     def note_random(self, name: str, state: bytes) -> None:
         self.random.append((name, state))
+
+
+class _Outputs(Mapping[str, Array]):
+    """The exact outputs. One that only repeats an input, such as a weight, takes no memory of its own."""
+
+    def __init__(self, values: Mapping[str, Value], inputs: Tensors) -> None:
+        self._repeated = {name: _repeated_input(x, inputs) for name, x in values.items()}
+        self._own = {name: x.data for name, x in values.items() if self._repeated[name] is None}
+
+    def __getitem__(self, name: str) -> Array:
+        repeated = self._repeated[name]
+        return np.asarray(self._own[name] if repeated is None else Value.of_input(repeated).data)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._repeated)
+
+    def __len__(self) -> int:
+        return len(self._repeated)
 
 
 class TracedFunction:
@@ -103,8 +128,9 @@ class TracedFunction:
         self.inputs, self._inexact = inputs, inexact
         self._function, self._framework, self._requires_grad = function, framework, requires_grad
         self._source, self._unchanged = source, dict[str, Value]()
-        self._exact, self._is_reproducible, self._refusal = _ExactRun(), False, ""
-        self.outputs = {name: value.data for name, value in self.evaluate(self._exact).items()}
+        room = max(_PRODUCT_BYTES, 16 * sum(x.size for x in inputs.values()))
+        self._exact, self._is_reproducible, self._refusal = _ExactRun(room), False, ""
+        self.outputs = _Outputs(self.evaluate(self._exact), inputs)
 
     def evaluate(self, run: Run, inputs: Tensors | None = None) -> dict[str, Value]:
         inputs = inputs or self.inputs
@@ -165,7 +191,7 @@ class TracedFunction:
         """Raises UnmodelledError unless a second call gives the same outputs."""
         if self._is_reproducible:
             return
-        again = _ExactRun()
+        again = _ExactRun(earlier=self._exact.products)
         outputs = self.evaluate(again)
         for (name, state), (_, other) in zip(self._exact.random, again.random, strict=False):
             if state != other:
@@ -182,30 +208,29 @@ class TracedFunction:
                 name: Estimate(self.outputs[name], np.zeros(()), np.zeros(()), None, 0.0) for name in actuals
             }
         longest = max((size for x in self.inputs.values() for size in x.shape), default=1)
-        baseline = Baseline(self._exact.choices, not self.is_followed, longest)
+        baseline = Baseline(self._exact.choices, not self.is_followed, longest, self._exact.products)
         samplers = {name: _Sampler(self.outputs[name], x, samples) for name, x in actuals.items()}
         dtypes = {name: part_dtype(dtype_of(actual)) for name, actual in actuals.items()}
 
-        def sampled(follows_ties: bool) -> Iterator[tuple[NoisyRun, dict[str, Array]]]:
-            for sample in range(samples):
-                run = NoisyRun(baseline, arithmetic, sample, follows_ties)
-                # A tie may lead the function where it cannot go. That outcome is then not a correct one.
-                values = self.try_to_evaluate(run)
-                if not values and not follows_ties:
-                    raise UnmodelledError(
-                        f"The reference could not be run with rounding error: {self._refusal}"
-                    )
-                yield run, {name: run.leave(values[name], x) for name, x in dtypes.items() if name in values}
+        def take_sample(number: int, follows_ties: bool) -> bool:
+            """Whether it met a tie. Its tensors are freed before the next one begins."""
+            run = NoisyRun(baseline, arithmetic, number, follows_ties)
+            # A tie may lead the function where it cannot go. That outcome is then not a correct one.
+            values = self.try_to_evaluate(run)
+            if not values and not follows_ties:
+                raise UnmodelledError(f"The reference could not be run with rounding error: {self._refusal}")
+            values = {name: values[name] for name in samplers if name in values}
+            for name, sampler in samplers.items():
+                if follows_ties:
+                    sampler.add_with_ties(run.leave(values[name], dtypes[name]) if name in values else None)
+                else:
+                    sampler.add(run.leave(values[name], dtypes[name]))
+            return run.met_a_tie
 
         with np.errstate(all="ignore"):
-            met_a_tie = False
-            for run, outputs in sampled(follows_ties=False):
-                met_a_tie |= run.met_a_tie
-                for name, sampler in samplers.items():
-                    sampler.add(outputs[name])
-            for _, outputs in sampled(follows_ties=True) if met_a_tie else ():
-                for name, sampler in samplers.items():
-                    sampler.add_with_ties(outputs.get(name))
+            met_a_tie = [take_sample(number, follows_ties=False) for number in range(samples)]
+            for number in range(samples if any(met_a_tie) else 0):
+                take_sample(number, follows_ties=True)
             rankings = [
                 Ranking(self._exact.choices[visit][0], baseline.reach.get((visit, 0), 0.0), *ranked)
                 for visit, ranked in self._exact.rankings.items()
@@ -214,7 +239,9 @@ class TracedFunction:
 
     def rounded(self, arithmetic: Arithmetic) -> dict[str, Array]:
         """The outputs of a kernel that rounds each step just as it is written."""
-        run = NoisyRun(Baseline(self._exact.choices, False, 1), arithmetic, 0, follows_ties=False)
+        run = NoisyRun(
+            Baseline(self._exact.choices, False, 1, Products(0)), arithmetic, 0, follows_ties=False
+        )
         return {name: value.data for name, value in self.evaluate(run).items()}
 
     def ignores(self, name: str, outputs: Collection[str]) -> bool:
@@ -260,7 +287,7 @@ class _Sampler:
 
     def __init__(self, reference: Array, actual: Array, count: int) -> None:
         self._reference, self._count, self._dtype = reference, count, dtype_of(actual)
-        self._wide, self._actual = widen(reference), widen(actual)
+        self._wide, self._actual = widen(reference), actual
         self._spread = SpreadSampler(self._wide, self._dtype, count)
         self._errors = self._spread.errors
         self._ties: Outcomes | None = None
@@ -270,7 +297,7 @@ class _Sampler:
 
     def add_with_ties(self, sample: Array | None) -> None:
         if self._ties is None:
-            self._ties = Outcomes(self._reference, self._actual, self._errors.rms(self._count))
+            self._ties = Outcomes(self._reference, widen(self._actual), self._errors.rms(self._count))
             self._spread = SpreadSampler(self._wide, self._dtype, self._count)
         sample = sample if sample is not None and sample.shape == self._wide.shape else self._reference
         error = self._error(sample)
@@ -289,7 +316,7 @@ class _Sampler:
         if self._ties:
             expected, deviation, tie_noise = self._ties.resolve(self._count)
         for ranking in rankings if is_integer(expected.dtype) and is_integer(self._dtype) else ():
-            expected = ranking.resolve(self._reference, self._actual, expected)
+            expected = ranking.resolve(self._reference, widen(self._actual), expected)
         form = FORMATS.get(part_dtype(self._dtype))
         if form:
             # The function clamped such a value, so that it would not overflow.
@@ -302,10 +329,26 @@ class _Sampler:
         )
 
 
+def _repeated_input(value: Value, inputs: Tensors) -> Array | None:
+    """The large input, if any, that has just these bits once it is widened."""
+    if not value.raw or value.data.dtype != FLOAT64 or value.data.size < PIECE_ELEMENTS:
+        return None
+    for x in inputs.values():
+        if x.shape != value.data.shape or x.dtype != value.nominal:
+            continue
+        # Nearly always the first few decide.
+        pairs = (x.flat[:16], value.data.flat[:16]), (x, value.data)
+        if all((widen(own).view(np.int64) == other.view(np.int64)).all() for own, other in pairs):
+            return x
+    return None
+
+
 def _nearly_equal(first: Array, second: Array) -> bool:
     """Threads may add in another order each time."""
     if first.shape != second.shape or is_integer(first.dtype):
         return bool(np.array_equal(first, second))
+    if (first == second).all():
+        return True
     size = float(np.abs(first).max(where=np.isfinite(first), initial=0.0))
     return bool(np.allclose(first, second, rtol=0, atol=2.0**-40 * size, equal_nan=True))
 

@@ -9,7 +9,6 @@ import random
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,8 +20,9 @@ from ulpwatch.error_model.products import product_budget, winograd_budget
 from ulpwatch.error_model.spread import DEVIATIONS
 from ulpwatch.error_model.sums import accumulation_budget, sum_budget
 from ulpwatch.tensors.dtypes import FORMATS, Array, DType, FloatFormat, is_complex, is_integer
-from ulpwatch.tensors.parallel import SPLIT_FROM_ELEMENTS, map_pieces
-from ulpwatch.tracing.steps import FLOAT64, Kind, Run, Site, Step, SumOrigin, Value
+from ulpwatch.tracing.changes import MOST_FRACTION_BITS, Noise, Rounding, changed, finite, fits, nearest
+from ulpwatch.tracing.products import Products
+from ulpwatch.tracing.steps import Kind, Run, Site, Step, SumOrigin, Value, Visit
 
 CHOICES = (Kind.THRESHOLD, Kind.KINK, Kind.ORDER)
 SUMS = (Kind.SUM, Kind.MATMUL, Kind.LINEAR, Kind.SCAN, Kind.SCATTER)
@@ -34,11 +34,6 @@ _ROUNDING_DEVIATION = 0.43
 _TIE_MAGNIFICATION = 5
 # One sample in this many rounds exactly as the reference itself would.
 _LITERAL_EVERY = 4
-# Noise that is finer than this would be lost in the float64 run's own rounding, which it must also cover.
-_MOST_FRACTION_BITS = 50
-
-# A site, and how often the run has passed it before.
-Visit = tuple[Site, int]
 
 
 @dataclass
@@ -51,10 +46,9 @@ class Baseline:
     opaque: bool
     # The length of the sums that such a function is assumed to have.
     longest_axis: int
+    products: Products
     # Each sum's independent and shared standard deviations, which are too costly to derive for every sample.
     sums: dict[Visit, tuple[Array, Array]] = field(default_factory=dict)
-    # The results of products of inputs, which are the same in every sample, by their operands' checksums.
-    products: dict[tuple[Visit, tuple[int, ...]], list[Array]] = field(default_factory=dict)
     # How far noise alone has moved each argument of each choice.
     reach: dict[tuple[Visit, int], Array] = field(default_factory=dict)
 
@@ -74,7 +68,6 @@ class NoisyRun(Run):
         self._flushes = arithmetic.flush_to_zero and sample % 2 == 0
         self._visits: Counter[Site] = Counter()
         self._from_sum: SumOrigin | None = None
-        self._has_changed_inputs = self._flushes or baseline.opaque
         self.met_a_tie = False
 
     def enter(self, value: Value) -> Value:
@@ -84,12 +77,10 @@ class NoisyRun(Run):
             is_tiny = np.abs(value.data) < FORMATS[value.nominal].smallest_normal
             value.data = _alike(value.data, np.where(is_tiny, 0, value.data))
         if value.inexact:
-            self._has_changed_inputs = True
             unit = _ROUNDING_DEVIATION * FORMATS[value.nominal].unit_roundoff
-            seed = self._random.getrandbits(64)
-            value.data = _alike(
-                value.data, _piecewise(lambda x: _with_noise(x, unit * np.abs(x), seed), value.data)
-            )
+            noise = Noise(self._random.getrandbits(64))
+            noisy = changed(noise, value.data, deviations=lambda x: (unit * np.abs(x),))
+            value.data = _alike(value.data, noisy)
         if self._baseline.opaque:
             value.data = _alike(value.data, self._opaque_operand(value, self._baseline.longest_axis))
         return value
@@ -101,7 +92,7 @@ class NoisyRun(Run):
             return data
         if self._baseline.opaque:
             data = self._opaque_result(data, self._baseline.longest_axis)
-        elif not value.raw and not _fits(data, self._arithmetic.accumulator):
+        elif not value.raw and not fits(data, self._arithmetic.accumulator):
             # A kernel may fold constants together, and the result is rounded once for all elements.
             data = data * (1 + self._shared() * self._u / 4)
         form = FORMATS.get(dtype)
@@ -144,14 +135,14 @@ class NoisyRun(Run):
             return results if source and _covers(form, source) else [self._rounded(results[0], form)]
         else:
             self._carry_through_product(step, results[0])
-            if step.name != "div" and _fits(results[0], form):
+            if step.name != "div" and fits(results[0], form):
                 return results
             results = [self._arithmetic_result(step, arguments, results[0])]
-        return [x if is_integer(x.dtype) else self._rounded(x, form) for x in results]
+        return [x if is_integer(x.dtype) else self._rounded(x, form, overwrite=True) for x in results]
 
     @property
     def _u(self) -> float:
-        return max(self._arithmetic.u, 2.0 ** -(_MOST_FRACTION_BITS + 1))
+        return max(self._arithmetic.u, 2.0 ** -(MOST_FRACTION_BITS + 1))
 
     def _format_of(self, step: Step) -> FloatFormat:
         """The narrowest format in which a kernel may hold the step's result."""
@@ -168,7 +159,7 @@ class NoisyRun(Run):
         for number, operand in enumerate(step.operands):
             if isinstance(operand.data, float) and self._is_literal:
                 form = min(FORMATS[step.nominal], self._arithmetic.accumulator, key=lambda x: x.fraction_bits)
-                arguments[number] = float(_round(np.array(operand.data), form))
+                arguments[number] = float(nearest(np.array(operand.data), form))
             elif operand.nominal is None or not operand.is_float:
                 continue
             elif step.kind is Kind.OPAQUE:
@@ -179,16 +170,10 @@ class NoisyRun(Run):
         return arguments
 
     def _product(self, step: Step, arguments: list[Any], visit: Visit) -> list[Array]:
-        """A product that no noise has reached yet, as in a first layer, is computed only once."""
-        arrays = [x for x in arguments if isinstance(x, np.ndarray)]
-        is_raw = all(x.raw for x in step.operands if x.is_float) and all(x.dtype == FLOAT64 for x in arrays)
-        if not is_raw or self._follows_ties or self._has_changed_inputs:
-            return step.compute(arguments)
-        # A tensor may still have been changed through a view of it.
-        key = visit, tuple(int(x.view(np.uint64).sum()) for x in arrays)
-        if key not in self._baseline.products:
-            self._baseline.products[key] = step.compute(arguments)
-        return self._baseline.products[key]
+        # A tie's outcome needs all its digits, and so does the noise of a sum in float64.
+        roughly = not self._follows_ties and self._arithmetic.accumulator.bits <= 32
+        known = self._baseline.products.recall(visit, step, arguments, roughly)
+        return step.compute(arguments) if known is None else [known]
 
     def _arithmetic_result(self, step: Step, arguments: list[Any], result: Array) -> Array:
         if step.name not in ("add", "sub"):
@@ -197,9 +182,9 @@ class NoisyRun(Run):
         # A kernel may add in another order, so even a result that cancels errs as much as its terms.
         deviation = _ROUNDING_DEVIATION * self._u * (np.abs(arguments[0]) + np.abs(arguments[1]))
         for operand in step.operands if not any(x.is_constant for x in step.operands) else ():
-            if operand.from_sum and operand.from_sum.deviation is not None:
+            if (origin := operand.from_sum) and origin.deviation is not None:
                 # It may also compute a sum again for each use, so that the sum's error does not cancel.
-                deviation = deviation + operand.from_sum.deviation.reshape(operand.data.shape)
+                deviation = deviation + np.abs(origin.weights) * origin.deviation.reshape(operand.data.shape)
         for product, bias in (step.operands[:2], step.operands[1::-1]):
             if product.terms and bias.raw and bias.data.size < product.data.size:
                 # Its accumulator may start at the bias, so that every term is rounded at the bias's size.
@@ -211,21 +196,22 @@ class NoisyRun(Run):
     def _function(self, step: Step, arguments: list[Any], result: Array) -> Array:
         if is_integer(result.dtype):
             return result
-        changed = self._budget_draw()
+        # Both deviations are multiples of the function's noise.
+        draw = self._budget_draw(*map(float, _deviations(Budget(arithmetic=1.0))))
 
-        def noisy(y: Array, x: Array) -> Array:
+        def deviations(y: Array, x: Array) -> tuple[Array, Array]:
             noise = function_noise(step.name, x, y, self._arithmetic, fused=True) + self._u * np.abs(y)
             if step.name in ("exp", "sigmoid"):
                 # Fused kernels fold a factor into the argument, and vectorised ones flush a subnormal result.
                 slope = np.abs(y if step.name == "exp" else y * (1 - y))
                 lost = np.minimum(np.abs(y), self._arithmetic.accumulator.smallest_normal)
                 noise = noise + self._u * np.abs(x) * slope + 2 * lost
-            return changed(y, *_deviations(Budget(arithmetic=noise)))
+            return noise, noise
 
         argument = np.asarray(arguments[0]) if arguments else result
-        return (
-            _piecewise(noisy, result, argument) if argument.shape == result.shape else noisy(result, argument)
-        )
+        if argument.shape != result.shape:
+            return draw(result, *deviations(result, argument))
+        return changed(draw, result, argument, deviations=deviations, overwrite=True)
 
     def _summed(self, step: Step, arguments: list[Any], result: Array, visit: Visit) -> Array:
         known = self._baseline.sums.get(visit)
@@ -251,8 +237,7 @@ class NoisyRun(Run):
             if (origin := source.from_sum) and source.data.shape == result.shape:
                 factor = other.data if step.name == "mul" else np.divide(1.0, other.data)
                 if other.is_constant:
-                    deviation = None if origin.deviation is None else origin.deviation * abs(factor)
-                    self._from_sum = SumOrigin(deviation, origin.factors, origin.weights * factor)
+                    self._from_sum = origin._replace(weights=origin.weights * factor)
                 elif origin.factors and self._arithmetic.intermediate:
                     weights = origin.weights * np.broadcast_to(factor, result.shape).ravel()
                     self._from_sum = SumOrigin(None, origin.factors, weights)
@@ -288,7 +273,7 @@ class NoisyRun(Run):
         """An argument of a choice with more of its noise, but no more of what an earlier tie did to it."""
         if not isinstance(noisy, np.ndarray) or noisy.dtype.kind != "f":
             return noisy
-        noise, reach = _finite(noisy - exact), self._baseline.reach.get(key, 0.0)
+        noise, reach = finite(noisy - exact), self._baseline.reach.get(key, 0.0)
         if self._follows_ties:
             noise = np.clip(noise, -reach, reach)
         else:
@@ -309,22 +294,17 @@ class NoisyRun(Run):
         return self._scattered(operand.data, unit * np.abs(operand.data))
 
     def _opaque_result(self, result: Array, length: int) -> Array:
-        size = _finite(np.abs(result))
+        size = finite(np.abs(result))
         noise = (self._arithmetic.function_error + self._u * math.sqrt(length)) * (size + _rms(size))
         return self._with_budget(result, *_deviations(Budget(arithmetic=noise)))
 
     def _with_budget(self, values: Array, independent: ErrorSize, shared: ErrorSize) -> Array:
-        return _piecewise(self._budget_draw(), values, independent, shared)
+        return changed(self._budget_draw(), values, independent, shared)
 
-    def _budget_draw(self) -> Callable[[Array, Array, Array], Array]:
-        """One sample of an error, as a function of the values and of their `_deviations`."""
-        # What elements share may be an offset, or a factor.
+    def _budget_draw(self, independent: float = 1.0, shared: float = 1.0) -> Noise:
+        """One sample of an error, for these multiples of the `_deviations` that it is given."""
         offset, factor, seed = self._shared(), self._shared(), self._random.getrandbits(64)
-
-        def changed(x: Array, own: Array, common: Array) -> Array:
-            return np.asarray(_with_noise(x, own, seed) + _finite((offset + factor * np.sign(x)) * common))
-
-        return changed
+        return Noise(seed, math.sqrt(3) * independent, offset * shared, factor * shared)
 
     def _shared(self) -> float:
         """One draw for a whole tensor, with a standard deviation of 1."""
@@ -332,14 +312,14 @@ class NoisyRun(Run):
 
     def _scattered(self, values: Array, deviation: ErrorSize) -> Array:
         """The values plus uniform noise of this standard deviation."""
-        return _piecewise(partial(_with_noise, seed=self._random.getrandbits(64)), values, deviation)
+        return changed(Noise(self._random.getrandbits(64)), values, deviation)
 
-    def _rounded(self, values: Array, form: FloatFormat) -> Array:
+    def _rounded(self, values: Array, form: FloatFormat, overwrite: bool = False) -> Array:
         """Rounds to a randomly scaled grid, since a kernel may round some multiple of the same values."""
-        if _fits(values, form):
+        if fits(values, form):
             return values
         scale = 1.0 if self._is_literal else 2 ** self._random.uniform(-0.5, 0.5)
-        rounded = _piecewise(partial(_by_parts, lambda x: _round(x * scale, form) / scale), values)
+        rounded = changed(Rounding(form, scale), values, overwrite=overwrite)
         return np.where(np.abs(rounded) < form.smallest_normal, 0.0, rounded) if self._flushes else rounded
 
 
@@ -372,8 +352,8 @@ def _budget_of_sum(
 
     def applied(change: Callable[[Array], Array]) -> Array:
         pairs = zip(step.operands, arguments, strict=True)
-        changed = [np.asarray(change(x), x.dtype) if operand.is_float else x for operand, x in pairs]
-        return np.asarray(np.abs(step.compute(changed)[which]))
+        operands = [np.asarray(change(x), x.dtype) if operand.is_float else x for operand, x in pairs]
+        return np.asarray(np.abs(step.compute(operands)[which]))
 
     count = np.maximum(applied(lambda x: np.asarray(x != 0)), step.terms)
     floats = [x for operand, x in zip(step.operands, arguments, strict=True) if operand.is_float]
@@ -423,7 +403,7 @@ def _deviations(budget: Budget) -> tuple[Array, Array]:
     """The standard deviations of the error that differs between elements, and of what they share."""
     # Samples show by themselves how far a sum's random error is shared.
     shared = Budget(**{**budget.parts, "rounding": 0.0}).systematic_error
-    return _finite(budget.noise * _DEVIATION_PER_NOISE), _finite(shared / DEVIATIONS)
+    return finite(budget.noise * _DEVIATION_PER_NOISE), finite(shared / DEVIATIONS)
 
 
 def _product_terms(step: Step) -> int:
@@ -455,48 +435,6 @@ def _covers(form: FloatFormat | None, dtype: DType) -> bool:
     )
 
 
-def _fits(values: Array, form: FloatFormat) -> bool:
-    """Whether the format represents all the values. Their step was then exact, as with small integers."""
-    if is_complex(values.dtype):
-        return _fits(values.real, form) and _fits(values.imag, form)
-    # Nearly always the first few decide.
-    if (values.flat[:16].view(np.int64) & (2 ** _dropped_bits(form) - 1)).any():
-        return False
-    return np.array_equal(_round(values, form), values, equal_nan=True)
-
-
-def _dropped_bits(form: FloatFormat) -> int:
-    return 52 - min(form.fraction_bits, _MOST_FRACTION_BITS)
-
-
-def _round(values: Array, form: FloatFormat) -> Array:
-    """Rounds float64 values to nearest even, as if the format's range had no top."""
-    dropped = _dropped_bits(form)
-    bits = values.view(np.int64)
-    rounded = np.asarray((bits + ((bits >> dropped & 1) + (2 ** (dropped - 1) - 1))) & -(2**dropped))
-    # The comparison is false for NaN too, whose bits must not carry over into the sign.
-    usual = np.abs(values) >= form.smallest_normal
-    if usual.all():
-        return rounded.view(np.float64)
-    step = form.smallest_subnormal
-    return np.where(usual, rounded.view(np.float64), np.rint(values / step) * step)
-
-
-def _hash(values: Array, seed: int) -> Array:
-    """A number between -1 and 1 for each float64 value. The constants are those of SplitMix64."""
-    bits = np.atleast_1d(values).view(np.uint64) ^ np.uint64(seed)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits ^= bits >> np.uint64(shift)
-        bits *= np.uint64(factor)
-    return np.asarray((bits.view(np.int64) * 2.0**-63).reshape(values.shape))
-
-
-def _with_noise(values: Array, deviation: ErrorSize, seed: int) -> Array:
-    return np.asarray(
-        values + _by_parts(lambda x: _hash(x, seed), values) * _finite(math.sqrt(3) * deviation)
-    )
-
-
 def _alike(model: Array, values: Array) -> Array:
     """The values with the strides of `model`, on which a function's views may count."""
     if values.strides == model.strides:
@@ -504,27 +442,6 @@ def _alike(model: Array, values: Array) -> Array:
     laid_out = np.empty_like(model)
     laid_out[...] = values
     return laid_out
-
-
-def _piecewise(formula: Callable[..., Array], values: Array, *sizes: ErrorSize) -> Array:
-    """Applies an element-wise formula in pieces that fit the cache."""
-    if is_complex(values.dtype) or values.size < SPLIT_FROM_ELEMENTS:
-        return np.asarray(formula(values, *sizes))
-    return map_pieces(values.shape, lambda cut: {"": formula(cut(values), *map(cut, sizes))})[""]
-
-
-def _by_parts(change: Callable[[Array], Array], values: Array) -> Array:
-    """Applies a function of real values, to each part if they are complex."""
-    if not is_complex(values.dtype):
-        return change(values)
-    changed = np.empty_like(values)
-    changed.real, changed.imag = change(values.real), change(values.imag)
-    return changed
-
-
-def _finite(sizes: ErrorSize) -> Array:
-    usable = np.isfinite(sizes)
-    return np.asarray(sizes if usable.all() else np.where(usable, sizes, 0.0))
 
 
 def _rms(sizes: Array) -> float:

@@ -119,7 +119,7 @@ class TracedArray(np.ndarray[Any, Any]):
         axes: tuple[int, ...] = ()
         if name in ("spacing", "nextafter") and _RUN.get():
             raise UnmodelledError(f"The reference calls {name}, and its result depends on the dtype.")
-        if name == "matmul" and min(map(np.ndim, inputs)) > 1:
+        if name == "matmul" and min(map(np.ndim, inputs)) > 1 and "axes" not in options:
             kind = Kind.MATMUL
         elif method == "reduce" and name == "add" and options.get("where", True) is True:
             axis = options.get("axis", 0)

@@ -81,10 +81,14 @@ class Site(NamedTuple):
     scope: str = ""
 
 
+# A site, and how often the run has passed it before.
+Visit = tuple[Site, int]
+
+
 class SumOrigin(NamedTuple):
     """What a noisy run remembers of a value that is a sum's result, times weights. The arrays are flat."""
 
-    # The value's standard deviation. None once it has been multiplied by a tensor.
+    # The sum's standard deviation. None once it has been multiplied by a tensor.
     deviation: Array | None
     # The operands, if the sum was a matrix product.
     factors: tuple[Array, Array] | None
