@@ -337,6 +337,7 @@ def _serve(request_fd: int, message_fd: int, step_fd: int) -> None:
             while requests.peek(1):
                 method, calls = pickle.load(requests)
                 while calls:
+                    progress.begin("starting", timed=False)
                     result = getattr(target, method)(*calls.popleft())
                     # Only a new process gets that memory back.
                     if is_last := _stays_large():
