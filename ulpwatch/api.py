@@ -251,6 +251,7 @@ def verify_model(
     names: Mapping[str, str] | None = None,
     backward: bool = False,
     precision: Mapping[str, Any] | None = None,
+    reference_device: ReferenceDevice = None,
 ) -> Report:
     """Judges each module of a port on the inputs that it really got, against the reference's code in float64.
 
@@ -262,13 +263,22 @@ def verify_model(
         names: The reference's name for each module that the model calls otherwise. It renames children too.
         backward: Whether to judge each module's gradients too, as a part `<module>.grad`.
         precision: The arithmetic that the port declares, as for `verify`.
+        reference_device: "cpu" keeps the check off the GPU that holds the model.
 
     Returns:
         The report. Its parts are the modules in the order in which they finished, and `first_failure` names
         the first one whose own code is wrong.
     """
     return announce(
-        model_comparison(model, inputs, reference, names=names, backward=backward, precision=precision)
+        model_comparison(
+            model,
+            inputs,
+            reference,
+            names=names,
+            backward=backward,
+            precision=precision,
+            reference_device=reference_device,
+        )
     )
 
 
@@ -280,12 +290,15 @@ def model_comparison(
     names: Mapping[str, str] | None = None,
     backward: bool = False,
     precision: Mapping[str, Any] | None = None,
+    reference_device: ReferenceDevice = None,
 ) -> Comparison:
     if find_spec("torch") is None:
         raise InputError("a model's reference is a PyTorch module, so this needs `pip install torch`")
     from ulpwatch.models.check import check_model
 
-    checked = check_model(model, inputs, reference, names, backward, parse_precision(precision))
+    checked = check_model(
+        model, inputs, reference, names, backward, parse_precision(precision), reference_device
+    )
     return Comparison(checked.report, checked.outputs, checked.inputs, None, None, checked.precision)
 
 
@@ -390,10 +403,19 @@ def assert_model(
     names: Mapping[str, str] | None = None,
     backward: bool = False,
     precision: Mapping[str, Any] | None = None,
+    reference_device: ReferenceDevice = None,
 ) -> Report:
     """Like `verify_model`, but raises AssertionError with the report's summary unless it passes."""
     __tracebackhide__ = True
-    report = verify_model(model, inputs, reference, names=names, backward=backward, precision=precision)
+    report = verify_model(
+        model,
+        inputs,
+        reference,
+        names=names,
+        backward=backward,
+        precision=precision,
+        reference_device=reference_device,
+    )
     return _raise_unless_passed(report)
 
 

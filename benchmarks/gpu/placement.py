@@ -34,8 +34,9 @@ class Gpu:
             return {name: self(x) for name, x in values.items()}
         return (as_torch(values) if isinstance(values, np.ndarray) else values).to(self.device)
 
-    def assert_agrees(self, function: Callable, *args, tolerance: float = 1e-4, **options) -> ulpwatch.Report:
+    def assert_agrees(self, function: Callable, *args, **options) -> ulpwatch.Report:
         """The reports that the device itself gives, pass or fail, are the CPU's. Returns the call's."""
+        is_sampled = any(map(callable, args[function is ulpwatch.verify_kernel :]))
         passed_on_device, attempts = placement._passed_on_device, []
 
         def noting(check, *rest):
@@ -60,10 +61,21 @@ class Gpu:
             raise errors[0]
         on_cpu = [replace(x, parts={}) for x in (wanted, *wanted.parts.values()) if not x.shows]
         for ours, theirs in zip((x.report for x in attempts[0].values()), on_cpu, strict=True):
-            _assert_same(ours.to_dict(), theirs.to_dict(), tolerance, "report")
-            np.testing.assert_allclose(ours.heatmap.cells, theirs.heatmap.cells, 10 * tolerance, 1e-5)
+            if is_sampled:
+                _assert_alike(ours, theirs)
+                continue
+            _assert_same(ours.to_dict(), theirs.to_dict(), 1e-4, "report")
+            np.testing.assert_allclose(ours.heatmap.cells, theirs.heatmap.cells, 1e-3, 1e-5)
         assert found.status == wanted.status
         return found
+
+
+def _assert_alike(ours: ulpwatch.Report, theirs: ulpwatch.Report) -> None:
+    """A function's noise is drawn from the last bits of its values, which differ between machines."""
+    assert (ours.status, ours.stats.count) == (theirs.status, theirs.stats.count)
+    _assert_same(ours.stats.max_abs, theirs.stats.max_abs, 1e-4, "the largest error")
+    typical = (float(np.median(x.heatmap.cells)) for x in (ours, theirs))
+    _assert_same(*typical, 0.25, "the median share of the allowance")
 
 
 def _assert_same(found: object, wanted: object, tolerance: float, path: str) -> None:
@@ -102,14 +114,7 @@ def _run(machine: Machine, row: Row, kernel: Callable, reference, shapes: dict, 
         actual[..., -1, -1] += 2 * actual.abs().max()
     with any_gpu(machine.is_gpu) as gpu, patch.object(placement, "FEWEST_ELEMENTS", 1):
         if reference:
-            report = gpu.assert_agrees(
-                ulpwatch.verify,
-                reference,
-                gpu(inputs),
-                gpu(actual),
-                params,
-                tolerance=0.3 if callable(reference) else 1e-3,
-            )
+            report = gpu.assert_agrees(ulpwatch.verify, reference, gpu(inputs), gpu(actual), params)
         else:
             report = gpu.assert_agrees(ulpwatch.compare, gpu(actual), gpu(inputs["x"]))
     print(f"{row.what}: {gpu.seconds[0]:.2f} s, and {gpu.seconds[1]:.2f} s on the CPU", file=sys.stderr)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ulpwatch.error_model.sums import squared
-from ulpwatch.tensors.dtypes import Array, DType, Shape, part_dtype
+from ulpwatch.tensors.arrays import asarray, piece_size, zeros
+from ulpwatch.tensors.dtypes import Array, DType, part_dtype
 from ulpwatch.tensors.layout import folded_shape
 from ulpwatch.tensors.parallel import PIECE_ELEMENTS, parallel_map
 
@@ -43,7 +44,7 @@ def error_statistics(error: Array, reference: Array, deviation: Array) -> dict[s
     """The RMS of the errors, overall and by row and column, and their mean, upwards and away from zero."""
     rows, columns = folded_shape(reference.shape)
     tensors = [np.reshape(x, (rows, columns)) for x in (error, reference, deviation)]
-    height = max(PIECE_ELEMENTS // max(columns, 1), 1, rows // 64)
+    height = max(piece_size(PIECE_ELEMENTS) // max(columns, 1), 1, rows // 64)
     strips = ([x[top : top + height] for x in tensors] for top in range(0, max(rows, 1), height))
     bias, by_row, in_row, by_column, in_column = zip(
         *parallel_map(_sums, strips, rows * columns), strict=True
@@ -71,10 +72,10 @@ def _sums(strip: list[Array]) -> tuple[Array, ...]:
 class RootSum:
     """The root of the sum of the squares of many samples, for each element."""
 
-    def __init__(self, shape: Shape, dtype: DType) -> None:
+    def __init__(self, like: Array, dtype: DType) -> None:
         # Squares are several times faster than `hypot`, but those of a float64 output's errors may overflow.
         self._uses_squares = part_dtype(dtype).itemsize < 8
-        self._total = np.zeros(shape)
+        self._total = zeros(like.shape, like)
 
     def add(self, error: Array) -> None:
         if self._uses_squares:
@@ -83,7 +84,7 @@ class RootSum:
             np.hypot(self._total, np.abs(error), out=self._total)
 
     def rms(self, count: int) -> Array:
-        return np.asarray((np.sqrt(self._total) if self._uses_squares else self._total) / math.sqrt(count))
+        return asarray((np.sqrt(self._total) if self._uses_squares else self._total) / math.sqrt(count))
 
 
 class SpreadSampler:
@@ -96,7 +97,7 @@ class SpreadSampler:
         self._reference, self._half, self._seen = reference, count // 2, 0
         self._statistics: list[dict[str, Array]] = []
         self._deviation = np.broadcast_to(0.0, reference.shape)
-        self.errors = RootSum(reference.shape, dtype)
+        self.errors = RootSum(reference, dtype)
 
     def add(self, error: Array) -> None:
         self._seen += 1

@@ -14,7 +14,7 @@ from ulpwatch.execution.check import CheckedOutputs, without_diagnosis
 from ulpwatch.ops.base import Op
 from ulpwatch.ops.quantize import Quantize
 from ulpwatch.scan.sampling import Selection
-from ulpwatch.tensors.arrays import OnDevice, asarray, on_host, working_on_device
+from ulpwatch.tensors.arrays import OnDevice, on_host, working_on
 from ulpwatch.tensors.convert import is_torch
 from ulpwatch.tensors.dtypes import Tensors
 
@@ -29,15 +29,20 @@ _RULES = ("auto", "allclose", "exact", "ulp", "none", "cosine", "pcc", "ggml_rel
 logger = logging.getLogger("ulpwatch")
 
 
-def stays_on_device(
-    wanted: ReferenceDevice, tensors: object, checks: Any, selection: Selection, op: object = None
-) -> bool:
-    """Whether to read `tensors`, which may be nested, without copying them to the host."""
+def device_for(wanted: ReferenceDevice, tensors: object) -> Any:
+    """The PyTorch device on which to judge these tensors, which may be nested, or None for the CPU."""
     field, given = ("reference_device", wanted) if wanted else (SETTING, os.environ.get(SETTING) or "auto")
     if (choice := str(given).strip().lower()) not in ("auto", "cpu"):
         raise InputError(f'expected "auto" or "cpu", got {given!r:.60}', field)
     held = [x for x in _tensors_in(tensors) if has_float64(x.device)] if choice == "auto" else []
-    if sum(x.numel() for x in held) < FEWEST_ELEMENTS:
+    return held[0].device if held and sum(x.numel() for x in held) >= FEWEST_ELEMENTS else None
+
+
+def stays_on_device(
+    wanted: ReferenceDevice, tensors: object, checks: Any, selection: Selection, op: object = None
+) -> bool:
+    """Whether to read `tensors` without copying them to the host."""
+    if device_for(wanted, tensors) is None:
         return False
     if isinstance(op, Quantize) or (isinstance(op, Op) and not op.is_built_in):
         return False
@@ -55,32 +60,40 @@ def has_float64(device: Any) -> bool:
     return bool(device.type == "cuda")
 
 
-def on_device_first(check: Callable[..., CheckedOutputs], *groups: Tensors) -> CheckedOutputs:
-    """Calls `check` with these groups of tensors, on the device of the first that is on one."""
-    first = next((x for group in groups for x in group.values() if isinstance(x, OnDevice)), None)
-    if first is None:
+def on_device_first(
+    check: Callable[..., CheckedOutputs], *groups: Tensors, device: Any = None
+) -> CheckedOutputs:
+    """Calls `check` with these groups of tensors: on the device that holds one, or if large on `device`."""
+    tensors = [x for group in groups for x in group.values()]
+    devices = [x.tensor.device for x in tensors if isinstance(x, OnDevice)]
+    if device is not None and sum(x.size for x in tensors) >= FEWEST_ELEMENTS:
+        devices.append(device)
+    if not devices:
         return check(*groups)
-    if checked := _passed_on_device(check, groups, first):
+    usable = next(filter(has_float64, devices), None)
+    if usable is not None and (checked := _passed_on_device(check, groups, usable)):
         return checked
     return check(*({name: on_host(x) for name, x in group.items()} for group in groups))
 
 
 def _passed_on_device(
-    check: Callable[..., CheckedOutputs], groups: tuple[Tensors, ...], first: OnDevice
+    check: Callable[..., CheckedOutputs], groups: tuple[Tensors, ...], device: Any
 ) -> CheckedOutputs | None:
+    from ulpwatch.tensors.device import DeviceArray
+
     try:
-        with working_on_device(), without_diagnosis():
+        with working_on(device), without_diagnosis():
             checked = check(
-                *({name: asarray(x, like=first) for name, x in group.items()} for group in groups)
+                *({name: DeviceArray.on(device, x) for name, x in group.items()} for group in groups)
             )
     except Exception as error:
         # It may lack the memory or an operation. If the fault is the caller's, the CPU raises it again.
-        logger.info("The check moves from %s to the CPU: %s", first.tensor.device, repr(error))
+        logger.info("The check moves from %s to the CPU: %s", device, repr(error))
         return None
     if all(output.report.passed for output in checked.values()):
-        logger.info("The check was computed on %s.", first.tensor.device)
+        logger.info("The check was computed on %s.", device)
         return checked
-    logger.info("The check did not pass on %s, and is made again on the CPU.", first.tensor.device)
+    logger.info("The check did not pass on %s, and is made again on the CPU.", device)
     return None
 
 

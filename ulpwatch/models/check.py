@@ -14,6 +14,7 @@ from ulpwatch.diagnose.causes.buffers import prepend_findings
 from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError, unknown
 from ulpwatch.execution.check import CheckedOutput, CheckedOutputs, without_diagnosis
+from ulpwatch.execution.placement import ReferenceDevice, device_for
 from ulpwatch.limits import MAX_NAME_LENGTH
 from ulpwatch.models import blame
 from ulpwatch.models.accumulated import FreeRun
@@ -42,7 +43,13 @@ class CheckedModel(NamedTuple):
 
 
 def check_model(
-    model: Any, inputs: object, reference: object, names: object, backward: bool, precision: Precision
+    model: Any,
+    inputs: object,
+    reference: object,
+    names: object,
+    backward: bool,
+    precision: Precision,
+    reference_device: ReferenceDevice,
 ) -> CheckedModel:
     is_dumped = isinstance(model, Mapping | str | os.PathLike)
     if not (is_dumped or callable(model)):
@@ -56,6 +63,8 @@ def check_model(
             f"expected a torch.nn.Module that computes the right outputs, but {got}", "reference"
         )
     arguments, renames = _parse_inputs(inputs), _parse_names(names, model, trusted)
+    weights = list(model.parameters()) if isinstance(model, Module) else []
+    device = device_for(reference_device, (arguments, weights))
     with closing(TensorStore()) as store:
         given = {name: x.array() for name, x in store.keep_all(leaves(arguments)).items()}
         if is_dumped:
@@ -69,7 +78,7 @@ def check_model(
         if not is_dumped:
             require_same_output(root)
         precision = precision.on(recording.hardware)
-        outputs = _checked_parts(root, arguments, recording, precision, backward, store)
+        outputs = _checked_parts(root, arguments, recording, precision, backward, store, device)
     report = replace(Report.gathered({name: x.report for name, x in outputs.items()}), layer=None)
     for code, message in recording.warnings.items():
         report = report.with_warning(code, message)
@@ -77,10 +86,16 @@ def check_model(
 
 
 def _checked_parts(
-    root: Call, inputs: Inputs, recording: Recording, precision: Precision, backward: bool, store: TensorStore
+    root: Call,
+    inputs: Inputs,
+    recording: Recording,
+    precision: Precision,
+    backward: bool,
+    store: TensorStore,
+    device: Any,
 ) -> CheckedOutputs:
     weights = pair_weights(root.module, recording)
-    judge = Judge(weights, precision, recording.is_inexact)
+    judge = Judge(weights, precision, recording.is_inexact, device)
     free_run = FreeRun(root, recording.unobserved)
     try:
         free_run.run(inputs, weights)

@@ -132,7 +132,8 @@ class _Recorder:
             self._differentiate(output)
 
     def _autocast(self) -> torch.dtype | None:
-        return torch.get_autocast_dtype(self._device) if torch.is_autocast_enabled(self._device) else None
+        is_on = torch.amp.is_autocast_available(self._device) and torch.is_autocast_enabled(self._device)
+        return torch.get_autocast_dtype(self._device) if is_on else None
 
     def _intercept(self, module: Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         args, kwargs = self._begin(module, args, kwargs, self._autocast(), self._backward)

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from ulpwatch.error_model.precision import Precision
-from ulpwatch.execution.check import CheckedOutput, check_output, without_diagnosis
+from ulpwatch.execution.check import CheckedOutput, CheckedOutputs, check_output, without_diagnosis
 from ulpwatch.execution.function_check import check_function, function_plan, without_verdict
+from ulpwatch.execution.placement import on_device_first
 from ulpwatch.function_reference import LocalReference
 from ulpwatch.models.calls import Call, Slot
 from ulpwatch.models.live import MASKED_BELOW
@@ -21,6 +22,7 @@ from ulpwatch.models.weights import Weight
 from ulpwatch.reference import Reference
 from ulpwatch.report.model import Finding, Report
 from ulpwatch.report.model import Verdict as CheckVerdict
+from ulpwatch.tensors.arrays import on_host
 from ulpwatch.tensors.dtypes import Array, Tensors, dtype_of, is_integer, widen
 from ulpwatch.tracing.function import Function, TracedFunction
 from ulpwatch.tracing.steps import UnmodelledError, Value
@@ -73,6 +75,8 @@ class Judge:
     weights: list[Weight]
     precision: Precision
     is_inexact: bool
+    # The GPU on which to derive the tolerances, or None.
+    device: Any
     opened: set[Call] = field(default_factory=set)
 
     def forward(self, call: Call, diagnoses: bool = False, overrides: Mapping[str, Any] = {}) -> Verdict:
@@ -143,23 +147,30 @@ class Judge:
         inexact = [name for name, x in operands.items() if self._is_inexact(x)]
         actuals = {name: read() for name, read in readers.items()}
         requires_grad = [name for name, x in operands.items() if x in leaves]
-        try:
+        dtypes, latest = [dtype_of(x) for x in inputs.values()], list[_Explained]()
+
+        def check(inputs: Tensors, actuals: Tensors) -> CheckedOutputs:
             traced = TracedFunction(function, inputs, "torch", requires_grad, call.module.forward, inexact)
+            latest[:] = [_Explained(traced, upstream)]
+            with nullcontext() if diagnoses else without_diagnosis():
+                return check_function(function_plan(actuals), latest[0], actuals, self.precision, dtypes)
+
+        try:
+            checked = on_device_first(check, inputs, actuals, device=None if diagnoses else self.device)
         except UnmodelledError as error:
             return unchecked(call, usual, readers[usual], str(error)), {}
-        reference = _Explained(traced, upstream)
-        dtypes = [dtype_of(x) for x in inputs.values()]
-        with nullcontext() if diagnoses else without_diagnosis():
-            checked = check_function(function_plan(actuals), reference, actuals, self.precision, dtypes)
+        (reference,) = latest
         failing = {
-            name: relative_error(x.actual, traced.outputs[name]) or math.inf
+            name: relative_error(x.actual, reference.outputs[name]) or math.inf
             for name, x in checked.items()
             if x.report.failed
         }
         shown = next(iter([*failing, *(name for name, x in checked.items() if not x.report)]), usual)
         output, hypothesis = checked[shown], reference.found.get(shown)
         is_cause = hypothesis and any(hypothesis.clause[1:] in x.message for x in output.report.findings[:2])
-        own_error = None if output.expected is None else relative_error(output.actual, output.expected)
+        own_error = (
+            None if output.expected is None else relative_error(actuals[shown], on_host(output.expected))
+        )
         verdict = Verdict(
             call, shown, output.report, own_error, readers[shown], output if diagnoses and failing else None
         )
@@ -178,6 +189,7 @@ class _Explained(LocalReference):
 
     def __init__(self, function: TracedFunction, upstream: Collection[str]) -> None:
         super().__init__(function, upstream)
+        self.outputs = function.outputs
         self.found: dict[str, Hypothesis | None] = {}
 
     def explain(self, name: str, elements: "Elements") -> "Hypothesis | None":

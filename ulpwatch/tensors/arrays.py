@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 # A GPU launches a kernel for each operation, so its pieces are this many times those that fit a CPU's cache.
 _DEVICE_SCALE = 64
 
-_on_device = ContextVar("on_device", default=False)
+_device: ContextVar[Any] = ContextVar("device", default=None)
 
 
 class OnDevice:
@@ -50,19 +50,24 @@ def zeros(shape: Sequence[int], like: object, dtype: DTypeLike = float) -> NDArr
 
 
 @contextmanager
-def working_on_device() -> Iterator[None]:
+def working_on(device: Any) -> Iterator[None]:
     """Inside the block, work is cut into larger pieces, and stays on this thread and so on its stream."""
-    token = _on_device.set(True)
+    token = _device.set(device)
     try:
         yield
     finally:
-        _on_device.reset(token)
+        _device.reset(token)
 
 
 def is_working_on_device() -> bool:
-    return _on_device.get()
+    return _device.get() is not None
+
+
+def working_device() -> Any:
+    """The PyTorch device of the enclosing `working_on`, or None."""
+    return _device.get()
 
 
 def piece_size(on_host: int) -> int:
     """The size of a piece of work on which no result depends."""
-    return on_host * _DEVICE_SCALE if _on_device.get() else on_host
+    return on_host * _DEVICE_SCALE if is_working_on_device() else on_host

@@ -6,7 +6,9 @@ for. Each operation becomes a `Step`, and a `Run` decides its result: exact, wit
 - `steps`: the vocabulary, and the exact run.
 - `numpy_tensors` and `torch_tensors` turn each framework's operations into steps. `torch_ops` says which kind
   of step an ATen op is, and is where support for another op goes.
-- `noise`: a run that errs as a correct kernel may.
+- `noise`: a run that errs as a correct kernel may. `changes` and `machine_code` add the noise, and `products`
+  saves it work.
+- `on_device`: which ops are safe on a GPU.
 - `ties`: the other outcomes of a choice that such noise could change.
 - `function`: a function with its inputs, and the estimate that many noisy runs give.
 """

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ulpwatch.error_model.budget import ErrorSize
+from ulpwatch.tensors.arrays import asarray, piece_size
 from ulpwatch.tensors.dtypes import Array, FloatFormat, Shape, is_complex
 from ulpwatch.tensors.layout import row_major_pieces
 from ulpwatch.tensors.parallel import PIECE_ELEMENTS, SPLIT_FROM_ELEMENTS, map_pieces, parallel_map
@@ -36,7 +37,7 @@ class Noise(NamedTuple):
         noisy = values + _by_parts(lambda x: _hash(x, self.seed), values) * finite(self.bound * own)
         if shared is not None:
             noisy = noisy + finite((self.offset + self.factor * np.sign(values)) * shared)
-        return np.asarray(noisy)
+        return asarray(noisy)
 
     def write(self, out: Array, values: Array, own: Array, shared: Array | None = None) -> None:
         from ulpwatch.tracing import machine_code
@@ -75,7 +76,7 @@ def changed(
     """
 
     def formula(piece: Array, *others: ErrorSize) -> Array:
-        return np.asarray(change(piece, *(deviations(piece, *others) if deviations else others)))
+        return asarray(change(piece, *(deviations(piece, *others) if deviations else others)))
 
     if is_complex(values.dtype) or values.size < SPLIT_FROM_ELEMENTS:
         return formula(values, *operands)
@@ -102,15 +103,15 @@ def fits(values: Array, form: FloatFormat) -> bool:
     # Nearly always the first few decide.
     if (values.flat[:16].view(np.int64) & (2 ** _dropped_bits(form) - 1)).any():
         return False
-    pieces = (values[index] for _, index in row_major_pieces(values.shape, PIECE_ELEMENTS))
-    return all(((nearest(np.asarray(x), form) == x) | np.isnan(x)).all() for x in pieces)
+    pieces = (values[index] for _, index in row_major_pieces(values.shape, piece_size(PIECE_ELEMENTS)))
+    return all(((nearest(asarray(x), form) == x) | np.isnan(x)).all() for x in pieces)
 
 
 def nearest(values: Array, form: FloatFormat) -> Array:
     """Rounds float64 values to nearest even, as if the format's range had no top."""
     dropped = _dropped_bits(form)
     bits = values.view(np.int64)
-    rounded = np.asarray((bits + ((bits >> dropped & 1) + (2 ** (dropped - 1) - 1))) & -(2**dropped))
+    rounded = asarray((bits + ((bits >> dropped & 1) + (2 ** (dropped - 1) - 1))) & -(2**dropped))
     # The comparison is false for NaN too, whose bits must not carry over into the sign.
     usual = np.abs(values) >= form.smallest_normal
     if usual.all():
@@ -122,11 +123,11 @@ def nearest(values: Array, form: FloatFormat) -> Array:
 def finite(sizes: ErrorSize) -> Array:
     """With zero in place of infinity and NaN."""
     usable = np.isfinite(sizes)
-    return np.asarray(sizes if usable.all() else np.where(usable, sizes, 0.0))
+    return asarray(sizes if usable.all() else np.where(usable, sizes, 0.0))
 
 
 def _dense(values: ErrorSize, shape: Shape) -> Array:
-    array = np.asarray(values, np.float64)
+    array = asarray(values, np.float64)
     is_dense = array.shape == shape and array.flags.c_contiguous and array.flags.aligned
     return array if is_dense else np.broadcast_to(array, shape).copy()
 
@@ -147,7 +148,7 @@ def _hash(values: Array, seed: int) -> Array:
     for shift, factor in _MIXES:
         bits ^= bits >> np.uint64(shift)
         bits *= np.uint64(factor)
-    return np.asarray((bits.view(np.int64) * 2.0**-63).reshape(values.shape))
+    return asarray((bits.view(np.int64) * 2.0**-63).reshape(values.shape))
 
 
 def _by_parts(change: Callable[[Array], Array], values: Array) -> Array:

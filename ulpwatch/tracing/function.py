@@ -13,6 +13,7 @@ import numpy as np
 
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.error_model.spread import DEVIATIONS, Spread, SpreadSampler
+from ulpwatch.tensors.arrays import asarray, is_working_on_device
 from ulpwatch.tensors.dtypes import FORMATS, Array, Tensors, dtype_of, is_integer, part_dtype, widen
 from ulpwatch.tensors.parallel import PIECE_ELEMENTS
 from ulpwatch.tensors.rounding import round_to
@@ -99,7 +100,7 @@ class _Outputs(Mapping[str, Array]):
 
     def __getitem__(self, name: str) -> Array:
         repeated = self._repeated[name]
-        return np.asarray(self._own[name] if repeated is None else Value.of_input(repeated).data)
+        return asarray(self._own[name] if repeated is None else Value.of_input(repeated).data)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._repeated)
@@ -133,6 +134,8 @@ class TracedFunction:
         self.outputs = _Outputs(self.evaluate(self._exact), inputs)
 
     def evaluate(self, run: Run, inputs: Tensors | None = None) -> dict[str, Value]:
+        if self._framework != "torch" and is_working_on_device():
+            raise NotImplementedError("NumPy code on a device")
         inputs = inputs or self.inputs
         wide = {name: self._widened(name, x) for name, x in inputs.items()}
         values = {name: run.enter(replace(x)) for name, x in wide.items()}
@@ -247,7 +250,7 @@ class TracedFunction:
     def ignores(self, name: str, outputs: Collection[str]) -> bool:
         """Whether these outputs stay the same when the input `name` changes."""
         x = self.inputs[name]
-        changed = self.try_to_evaluate(Run(), {**self.inputs, name: np.asarray(2 * np.abs(x) + 1, x.dtype)})
+        changed = self.try_to_evaluate(Run(), {**self.inputs, name: asarray(2 * np.abs(x) + 1, x.dtype)})
         return all(key in changed and _nearly_equal(self.outputs[key], changed[key].data) for key in outputs)
 
     def _finished(self, name: str, estimate: Estimate) -> Estimate:
@@ -267,7 +270,7 @@ class TracedFunction:
         """Each float times a random factor from `least` to 1."""
         stream = np.random.default_rng(0)
         return {
-            name: x if is_integer(x.dtype) else np.asarray(widen(x) * stream.uniform(least, 1, x.shape))
+            name: x if is_integer(x.dtype) else asarray(widen(x) * stream.uniform(least, 1, x.shape))
             for name, x in self.inputs.items()
         }
 
@@ -275,9 +278,10 @@ class TracedFunction:
         """No outputs if the function refuses what this run makes of it."""
         try:
             return self.evaluate(run, inputs)
-        except MemoryError:
-            raise
         except Exception as error:
+            # A device's own refusal would be taken for the function's, which can loosen the tolerance.
+            if isinstance(error, MemoryError) or is_working_on_device():
+                raise
             self._refusal = f"{type(error).__name__}: {error}"
             return {}
 
@@ -309,7 +313,7 @@ class _Sampler:
             raise UnmodelledError("The shape of the reference's output changes with rounding error.")
         error = widen(sample) - self._wide
         usable = np.isfinite(error)
-        return np.asarray(error if usable.all() else np.where(usable, error, 0.0))
+        return asarray(error if usable.all() else np.where(usable, error, 0.0))
 
     def estimate(self, rankings: list[Ranking]) -> Estimate:
         expected, deviation, tie_noise = self._reference, self._errors.rms(self._count), np.zeros(())
@@ -324,9 +328,7 @@ class _Sampler:
         spread = None
         if form and form.bits > 8 and expected.size and not is_integer(expected.dtype):
             spread = self._spread.spread(widen(round_to(self._wide, self._dtype)))
-        return Estimate(
-            expected, np.asarray(deviation * (DEVIATIONS / 2) + tie_noise), tie_noise, spread, 0.0
-        )
+        return Estimate(expected, asarray(deviation * (DEVIATIONS / 2) + tie_noise), tie_noise, spread, 0.0)
 
 
 def _repeated_input(value: Value, inputs: Tensors) -> Array | None:

@@ -9,8 +9,7 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import binding
-
+from ulpwatch.jit import compile_main
 from ulpwatch.tensors.dtypes import Array
 
 _NOISE = """
@@ -75,7 +74,7 @@ define internal double @finite(double %x) alwaysinline {{
     ret double %kept
 }}
 
-define void @each(i64 %count, {parameters}) {{
+define void @main(i64 %count, {parameters}) {{
 start:
     br label %loop
 loop:
@@ -106,21 +105,9 @@ def _compiled(body: str, arrays: list[str], integer: str, floats: list[str]) -> 
     parameters = ["ptr %out", *(f"ptr %{x}.array" for x in arrays), f"i64 %{integer}"]
     parameters += [f"double %{x}" for x in floats]
     loads = "".join(map(_LOAD.format, arrays))
-    module = binding.parse_assembly(_LOOP.format(parameters=", ".join(parameters), loads=loads, body=body))
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), opt=2, jit=True
-    )
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    builder = binding.create_pass_builder(machine, binding.PipelineTuningOptions(speed_level=2))
-    builder.getModulePassManager().run(module, builder)
-    engine = binding.create_mcjit_compiler(module, machine)
-    engine.finalize_object()
+    assembly = _LOOP.format(parameters=", ".join(parameters), loads=loads, body=body)
     types = [*[ctypes.c_void_p] * (1 + len(arrays)), ctypes.c_uint64, *[ctypes.c_double] * len(floats)]
-    each = ctypes.CFUNCTYPE(None, ctypes.c_int64, *types)(engine.get_function_address("each"))
-    # The code lives as long as its engine.
-    each.engine = engine  # type: ignore[attr-defined]
+    each = compile_main(assembly, [ctypes.c_int64, *types], vectorise=True)
 
     def call(out: Array, *others: Any) -> None:
         addresses = [x.ctypes.data for x in (out, *others[: len(arrays)])]

@@ -19,6 +19,7 @@ from ulpwatch.error_model.primitives import function_noise
 from ulpwatch.error_model.products import product_budget, winograd_budget
 from ulpwatch.error_model.spread import DEVIATIONS
 from ulpwatch.error_model.sums import accumulation_budget, sum_budget
+from ulpwatch.tensors.arrays import asarray, is_array
 from ulpwatch.tensors.dtypes import FORMATS, Array, DType, FloatFormat, is_complex, is_integer
 from ulpwatch.tracing.changes import MOST_FRACTION_BITS, Noise, Rounding, changed, finite, fits, nearest
 from ulpwatch.tracing.products import Products
@@ -208,7 +209,7 @@ class NoisyRun(Run):
                 noise = noise + self._u * np.abs(x) * slope + 2 * lost
             return noise, noise
 
-        argument = np.asarray(arguments[0]) if arguments else result
+        argument = asarray(arguments[0]) if arguments else result
         if argument.shape != result.shape:
             return draw(result, *deviations(result, argument))
         return changed(draw, result, argument, deviations=deviations, overwrite=True)
@@ -271,21 +272,21 @@ class NoisyRun(Run):
 
     def _magnified(self, key: tuple[Visit, int], exact: Any, noisy: Any, factor: float) -> Any:
         """An argument of a choice with more of its noise, but no more of what an earlier tie did to it."""
-        if not isinstance(noisy, np.ndarray) or noisy.dtype.kind != "f":
+        if not is_array(noisy) or noisy.dtype.kind != "f":
             return noisy
         noise, reach = finite(noisy - exact), self._baseline.reach.get(key, 0.0)
         if self._follows_ties:
             noise = np.clip(noise, -reach, reach)
         else:
             self._baseline.reach[key] = np.maximum(reach, np.abs(noise))
-        return np.asarray(noisy + (factor - 1) * noise)
+        return asarray(noisy + (factor - 1) * noise)
 
     def _with_ties_broken(self, values: Array) -> Array:
         """Equal values in a random order. Long integers stay as they are, since float64 would merge some."""
         if is_integer(values.dtype) and np.abs(values.astype(np.float64)).max(initial=0) > 2**40:
             return values
         jitter = np.random.default_rng(self._random.getrandbits(32)).uniform(-1, 1, values.shape)
-        return np.asarray(values * (1 + 2.0**-46 * jitter) + 1e-300 * jitter)
+        return asarray(values * (1 + 2.0**-46 * jitter) + 1e-300 * jitter)
 
     def _opaque_operand(self, operand: Value, length: int) -> Array:
         """A stable algorithm gives the exact result for operands that are off by about this much."""
@@ -335,10 +336,10 @@ def _budget_of_sum(
     elif on_cpu and on_cpu.parts == math.inf:
         arithmetic = replace(arithmetic, accumulator=FORMATS[on_cpu.dtype])
     if step.kind is Kind.MATMUL and not (on_cpu and on_cpu.parts > 1):
-        a, b = (np.asarray(x, np.result_type(x, np.float64)) for x in arguments)
+        a, b = (asarray(x, np.result_type(x, np.float64)) for x in arguments)
         return product_budget(a, b, arithmetic, unscaled=False)
     if step.kind is Kind.SUM:
-        terms = np.asarray(arguments[0], result.dtype)
+        terms = asarray(arguments[0], result.dtype)
         terms = np.moveaxis(terms, step.axes, range(-len(step.axes), 0)).reshape(result.size, -1)
         if terms.shape[-1] < 2:
             return Budget(rounding=0.0)
@@ -352,10 +353,10 @@ def _budget_of_sum(
 
     def applied(change: Callable[[Array], Array]) -> Array:
         pairs = zip(step.operands, arguments, strict=True)
-        operands = [np.asarray(change(x), x.dtype) if operand.is_float else x for operand, x in pairs]
-        return np.asarray(np.abs(step.compute(operands)[which]))
+        operands = [asarray(change(x), x.dtype) if operand.is_float else x for operand, x in pairs]
+        return asarray(np.abs(step.compute(operands)[which]))
 
-    count = np.maximum(applied(lambda x: np.asarray(x != 0)), step.terms)
+    count = np.maximum(applied(lambda x: asarray(x != 0)), step.terms)
     floats = [x for operand, x in zip(step.operands, arguments, strict=True) if operand.is_float]
     norm = np.sqrt(applied(lambda x: np.square(np.abs(x))))
     budget = accumulation_budget(count, norm, np.abs(result), floats, _multiplies(step), arithmetic)

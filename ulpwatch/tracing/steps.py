@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ulpwatch.tensors.arrays import is_array
 from ulpwatch.tensors.dtypes import FORMATS, Array, DType, is_integer, part_dtype
 
 FLOAT64 = np.dtype(np.float64)
@@ -121,7 +122,7 @@ class Value:
 
     @property
     def is_constant(self) -> bool:
-        return not isinstance(self.data, np.ndarray)
+        return not is_array(self.data)
 
     @property
     def is_float(self) -> bool:
@@ -132,7 +133,7 @@ class Value:
     def of_input(cls, tensor: Array, inexact: bool = False) -> "Value":
         """A float64 copy of a tensor that comes from outside the function."""
         if is_integer(tensor.dtype):
-            return cls(np.array(tensor), raw=True)
+            return cls(tensor.copy("K"), raw=True)
         with np.errstate(invalid="ignore"):
             wide = tensor.astype(np.complex128 if tensor.dtype.kind == "c" else FLOAT64)
         return cls(wide, part_dtype(tensor.dtype.newbyteorder("=")), raw=True, inexact=inexact)

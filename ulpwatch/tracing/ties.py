@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ulpwatch.error_model.spread import DEVIATIONS
+from ulpwatch.tensors.arrays import asarray, zeros
 from ulpwatch.tensors.dtypes import Array, is_integer, widen
 
 # A sample that lies this many deviations out got there by a tie.
@@ -20,10 +21,10 @@ class Outcomes:
     def __init__(self, reference: Array, actual: Array, deviation: Array) -> None:
         self._reference, self._actual, self._deviation = reference, actual, deviation
         self._nearest = reference
-        self._root_sum = np.zeros(reference.shape)
+        self._root_sum = zeros(reference.shape, reference)
         # Each element's first jump, its largest, and how far apart they all lie.
         self._first = np.zeros_like(widen(reference))
-        self._largest, self._apart = np.zeros(reference.shape), np.zeros(reference.shape)
+        self._largest, self._apart = zeros(reference.shape, reference), zeros(reference.shape, reference)
         # The largest total of one sample's jumps.
         self._net = 0.0
 
@@ -94,7 +95,7 @@ class Ranking(NamedTuple):
         is_tied = (places == given) & ((own == right) | (np.abs(own - right) <= _REACH_MARGIN * noise))
         repeats = (np.diff(np.sort(given, axis), axis=axis) == 0).any(axis, keepdims=True)
         chosen = np.where(repeats, best, np.where(is_tied, places, fallback.reshape(shape)))
-        return np.asarray(chosen.reshape(reference.shape), reference.dtype)
+        return asarray(chosen.reshape(reference.shape), reference.dtype)
 
 
 def _distance(values: Array, actual: Array) -> Array:

@@ -12,14 +12,16 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from ulpwatch.tensors.arrays import is_array, is_working_on_device, working_device
 from ulpwatch.tensors.convert import as_array, as_torch
+from ulpwatch.tensors.device import DeviceArray
 from ulpwatch.tensors.dtypes import DTYPES, Array, DType, bits_of, is_complex, part_dtype
+from ulpwatch.tracing.on_device import require_safe
 from ulpwatch.tracing.steps import FLOAT64, Kind, Run, Step, UnmodelledError, Value, call_traced, widest
 from ulpwatch.tracing.torch_ops import (
     KINDS,
@@ -66,10 +68,15 @@ class TracedTensor(torch.Tensor):  # type: ignore[misc]
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), options: Any = None) -> Any:
         """Outside a run, one that the function has cached acts as an ordinary tensor."""
-        args, options = tree_map_only(cls, _narrowed, (args, options or {}))
+        args, options = tree_map_only(cls, lambda x: _narrowed(x).cpu(), (args, options or {}))
         return op(*args, **options)
 
     def numpy(self, *, force: bool = False) -> Any:
+        if is_working_on_device():
+            raise NotImplementedError("a NumPy view of a tensor on a device")
+        return self._lent()
+
+    def _lent(self) -> Any:
         self.run.note_untraced(None) if self.value.nominal else None
         self.run.has_lent_memory = True
         return self.value.data
@@ -90,7 +97,7 @@ class TracedTensor(torch.Tensor):  # type: ignore[misc]
         raise UnmodelledError(_READS_MEMORY)
 
     def tolist(self) -> Any:
-        return self.numpy().tolist() if self.ndim else self.item()
+        return self._lent().tolist() if self.ndim else self.item()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"tensor({self.value.data}, dtype={self.dtype})"
@@ -119,7 +126,7 @@ def evaluate(
     values = {}
     for name, output in outputs.items():
         is_own = isinstance(output, TracedTensor) and output.run is run
-        values[name] = output.value if is_own else Value.of_input(as_array(_narrowed(output)))
+        values[name] = output.value if is_own else _value_of(_narrowed(output))
     return values
 
 
@@ -185,6 +192,7 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         return as_torch(value.data.astype(dtype)) if bits_of(dtype) < 8 else self.traced(value)
 
     def traced(self, value: Value) -> TracedTensor:
+        value.data = _placed(value.data)
         return TracedTensor.of(_as_torch(value.data), value, self._run)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), options: Any = None) -> Any:
@@ -249,14 +257,14 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
 
     def _copied(self, tensor: torch.Tensor) -> TracedTensor:
         if isinstance(tensor, TracedTensor) or not tensor.numel() or tensor.is_conj() or tensor.is_neg():
-            return self.traced(self._run.enter(Value.of_input(as_array(_narrowed(tensor)))))
+            return self.traced(self._run.enter(_value_of(_narrowed(tensor))))
         storage = tensor.untyped_storage()
         if (key := (storage.data_ptr(), tensor.dtype)) not in self._storages:
             whole = tensor.detach().as_strided([storage.nbytes() // tensor.itemsize], [1], 0)
-            self._storages[key] = self._run.enter(Value.of_input(as_array(whole)))
+            self._storages[key] = self._run.enter(_value_of(whole))
         memory = self._storages[key]
         wide = _as_torch(memory.data).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        return TracedTensor.of(wide, Value(wide.numpy(), memory.nominal, raw=True), self._run)
+        return TracedTensor.of(wide, Value(_as_array(wide), memory.nominal, raw=True), self._run)
 
     def _view(self, op: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
         source = self._own(args[0])
@@ -277,7 +285,7 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         def wrapped(view: torch.Tensor) -> TracedTensor:
             is_whole = view.numel() == source.numel() and view.is_contiguous() and source.is_contiguous()
             origin = source.value.from_sum if is_whole else None
-            value = replace(source.value, data=view.numpy(), from_sum=origin)
+            value = replace(source.value, data=_as_array(view), from_sum=origin)
             return TracedTensor.of(view, value, self._run)
 
         return wrapped(views) if isinstance(views, torch.Tensor) else type(views)(map(wrapped, views))
@@ -294,7 +302,7 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
     def _rebind(self, tensor: TracedTensor, wide: torch.Tensor) -> None:
         """Gives a tensor other values, with their shape."""
         with self:
-            tensor.data = TracedTensor.of(wide, Value(wide.numpy(), tensor.value.nominal), self._run)
+            tensor.data = TracedTensor.of(wide, Value(_as_array(wide), tensor.value.nominal), self._run)
 
     def _in_place(self, op: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
         """Computes out of place, and then copies."""
@@ -321,6 +329,8 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
 
     def _random(self, op: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
         """Draws in the nominal dtype, so that a seed gives the numbers that it gives the kernel."""
+        if is_working_on_device():
+            raise NotImplementedError("random numbers on a device")
         generators = [x for x in (*args, *options.values()) if isinstance(x, torch.Generator)]
         generator = generators[0] if generators else torch.default_generator
         state = generator.get_state()
@@ -343,23 +353,26 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         self, source: TracedTensor, convert: Callable[[Any], Any], dtype: torch.dtype
     ) -> TracedTensor:
         def compute(arguments: Sequence[Any]) -> list[Array]:
-            return [Value.of_input(as_array(convert(_as_torch(arguments[0])))).data]
+            return [_value_of(convert(_as_torch(arguments[0]))).data]
 
         step = Step("cast", Kind.THRESHOLD, [source.value], compute, _nominal(dtype) or FLOAT64)
         return self.traced(self._run.evaluate(step)[0])
 
     def _step(self, op: Any, kind: Kind, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        if kind is Kind.OPAQUE and is_working_on_device() and "pointwise" not in _tags(op):
+            raise NotImplementedError(f"{op} on a device")
         asked = next((x for x in (*args, *options.values()) if isinstance(x, torch.dtype)), None)
         if op is aten._to_copy.default and asked and (not _nominal(asked) or asked.itemsize == 1):
             # A rounding as coarse as float8's is what the author means to compute, not an error.
             return self._converted(self._own(args[0]), lambda x: x.to(asked), asked)
         operands: list[Value] = []
+        device = working_device() or "cpu"
 
         def collect(x: Any, is_number: bool = False) -> Any:
             if isinstance(x, torch.Tensor) or (is_number and isinstance(x, int | float | complex)):
                 operands.append(self._own(x).value if isinstance(x, torch.Tensor) else Value(x))
                 return _OPERAND
-            return _widened(x) if isinstance(x, torch.dtype) else "cpu" if isinstance(x, torch.device) else x
+            return _widened(x) if isinstance(x, torch.dtype) else device if isinstance(x, torch.device) else x
 
         def argument(name: str, x: Any) -> Any:
             # Not recursive, since that cycle would keep the operands until a garbage collection.
@@ -373,7 +386,7 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         def compute(arguments: Sequence[Any]) -> list[Array]:
             results = _call_in_float64(op, template, keywords, arguments)
             returned[:] = [with_arbitrary_signs(op._opname, results)]
-            return [x.numpy() for x in _members(returned[0]) if isinstance(x, torch.Tensor)]
+            return [_as_array(x) for x in _members(returned[0]) if isinstance(x, torch.Tensor)]
 
         floats = [x for x in operands if x.nominal]
         # A tensor with no axes does not widen the others.
@@ -408,9 +421,12 @@ def _call_in_float64(op: Any, template: list[Any], keywords: dict[str, Any], arg
             return next(remaining) if x is _OPERAND else x
 
         positional = list(map(filled, template))
-        return op(*positional, **{name: filled(x) for name, x in keywords.items()} | more)
+        named = {name: filled(x) for name, x in keywords.items()} | more
+        if is_working_on_device():
+            require_safe(op._opname, dict(zip(_argument_names(op)[0], positional, strict=False)) | named)
+        return op(*positional, **named)
 
-    operands = [_as_torch(x) if isinstance(x, np.ndarray) else x for x in arguments]
+    operands = [_as_torch(x) if is_array(x) else x for x in arguments]
     try:
         results = call(operands)
         narrow = [
@@ -439,7 +455,23 @@ def _call_in_float64(op: Any, template: list[Any], keywords: dict[str, Any], arg
     )
 
 
+def _value_of(tensor: Any) -> Value:
+    """A copy of a tensor that is not traced."""
+    return Value.of_input(_placed(as_array(tensor, stays=is_working_on_device())))
+
+
+def _placed(values: Any) -> Array:
+    """On the device on which the check is computed."""
+    return cast(Array, DeviceArray.on(working_device(), values) if is_working_on_device() else values)
+
+
+def _as_array(wide: torch.Tensor) -> Array:
+    return _placed(wide.numpy() if wide.is_cpu else DeviceArray(wide))
+
+
 def _as_torch(values: Array) -> torch.Tensor:
+    if isinstance(placed := _placed(values), DeviceArray):
+        return placed.tensor.view(_THEIRS[placed.dtype])
     return torch.from_numpy(values if min(values.strides, default=0) >= 0 else values.copy())
 
 

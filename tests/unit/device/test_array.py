@@ -118,6 +118,7 @@ KEYS = [
     np.s_[np.array([True, False, True]), ..., 2],
     np.s_[:, np.arange(20).reshape(4, 5) % 3 == 0],
     np.s_[[0, 2]],
+    np.True_,
     (),
 ]
 

@@ -5,13 +5,14 @@ compares, as in NumPy. Integers are signed, unless a name says otherwise.
 """
 
 import ctypes
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 from llvmlite import binding, ir
+
+from ulpwatch.jit import compile_main
 
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
@@ -20,7 +21,6 @@ Type = Any
 NO_POISON = ir.IntType(1)(0)
 
 _PREFETCH = "llvm.prefetch.p0"
-_ONE_AT_A_TIME = threading.Lock()
 
 
 def _arithmetic(on_floats: str | None, on_integers: str | None) -> Callable[["Value", "Operand"], "Value"]:
@@ -251,21 +251,9 @@ class Program:
     def compile(self) -> Callable[..., None]:
         """Compiles the function for this processor. It runs without the interpreter's lock."""
         self._code.ret_void()
-        with _ONE_AT_A_TIME:
-            machine, module = _this_machine(), binding.parse_assembly(str(self._function.module))
-            module.triple, module.data_layout = machine.triple, str(machine.target_data)
-            module.verify()
-            passes = binding.create_new_module_pass_manager()
-            passes.add_sroa_pass()
-            passes.add_simplify_cfg_pass()
-            passes.run(module, binding.create_pass_builder(machine, binding.PipelineTuningOptions()))
-            engine = binding.create_mcjit_compiler(module, machine)
-            engine.finalize_object()
-            address = engine.get_function_address("main")
-        function: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(self.arguments))(address)
-        # The code lives as long as its engine.
-        function.engine = engine
-        return function  # type: ignore[no-any-return]
+        return compile_main(
+            str(self._function.module), [ctypes.c_int64] * len(self.arguments), vectorise=False
+        )
 
 
 @cache
@@ -273,11 +261,3 @@ def converts_halves() -> bool:
     """Whether the processor itself widens a float16. Otherwise LLVM would call a library that is not here."""
     features = binding.get_host_cpu_features()
     return bool(features.get("f16c")) or binding.get_process_triple().startswith(("aarch64", "arm64"))
-
-
-def _this_machine() -> binding.TargetMachine:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    target = binding.Target.from_triple(binding.get_process_triple())
-    features = binding.get_host_cpu_features().flatten()
-    return target.create_target_machine(binding.get_host_cpu_name(), features, opt=2, jit=True)

@@ -14,7 +14,7 @@ from torch import Tensor
 from ulpwatch.tensors.arrays import OnDevice, asarray, is_array
 from ulpwatch.tensors.device import ufuncs
 from ulpwatch.tensors.device.storage import converted, download, dtype_of_tensor, storage_of, upload
-from ulpwatch.tensors.dtypes import Array, DType, Shape
+from ulpwatch.tensors.dtypes import Array, DType, Shape, dtype_of
 
 # Filled by `functions`.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
@@ -35,6 +35,7 @@ class DeviceArray(OnDevice, NDArrayOperatorsMixin):
         if isinstance(values, cls):
             return cls(values.tensor.to(device), values.dtype)
         values = np.asarray(values)
+        values = values.astype(dtype_of(values), copy=False)
         return cls(upload(values, device), values.dtype)
 
     def beside(self, values: Any, dtype: DType) -> Tensor:
@@ -132,7 +133,7 @@ class DeviceArray(OnDevice, NDArrayOperatorsMixin):
         self.tensor[self._key(parts)] = self.beside(values, self.dtype)
 
     def _key(self, parts: Sequence[Any]) -> tuple[Any, ...]:
-        parts = [asarray(x) if isinstance(x, list) or is_array(x) else x for x in parts]
+        parts = [asarray(x) if isinstance(x, list | bool | np.bool | np.ndarray) else x for x in parts]
         widths = [
             x.ndim if is_array(x) and x.dtype == bool else x is not None and x is not ... for x in parts
         ]
@@ -262,7 +263,7 @@ class DeviceArray(OnDevice, NDArrayOperatorsMixin):
 
     def take(self, places: Any, axis: int | None = None, mode: str = "raise") -> Any:
         source, axis = (self.ravel(), 0) if axis is None else (self, axis % self.ndim)
-        size = source.shape[axis]
+        size, places = source.shape[axis], asarray(places)
         places = (
             places % size if mode == "wrap" else np.clip(places, 0, size - 1) if mode == "clip" else places
         )

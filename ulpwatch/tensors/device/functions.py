@@ -114,6 +114,16 @@ def _array_equal(_: DeviceArray, first: Any, second: Any, equal_nan: bool = Fals
     return bool(np.all(equal | ((first != first) & (second != second)) if equal_nan else equal))
 
 
+@_implements(np.allclose)
+def _allclose(like: DeviceArray, first: Any, second: Any, **options: Any) -> bool:
+    return bool(torch.allclose(*(like.beside(x, np.dtype(float)) for x in (first, second)), **options))
+
+
+@_implements(np.linalg.norm)
+def _norm(_: DeviceArray, values: Any, axis: int | None = None) -> Any:
+    return np.sqrt(np.square(values).sum(axis))
+
+
 @_implements(np.count_nonzero)
 def _count_nonzero(_: DeviceArray, values: DeviceArray, **options: Any) -> Any:
     return values.astype(bool, copy=False).sum(**options)
