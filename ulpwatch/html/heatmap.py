@@ -66,10 +66,15 @@ def _ramp(stops: list[tuple[int, int, int]], position: Array) -> Array:
     return np.stack([np.interp(position, places, channel) for channel in zip(*stops, strict=True)], axis=-1)
 
 
+def cells_merged(cells: Array, report: Json) -> list[int]:
+    """How many of the report's cells each of these spans, down and across. A server merges a pass's."""
+    return [*map(cell_extent, report["heatmap"]["shape"], cells.shape)]
+
+
 def at_reported_shape(cells: Array, report: Json) -> Array:
-    """Spreads the merged cells that a server keeps of a pass, so that its picture keeps its proportions."""
-    for axis, count in enumerate(report["heatmap"]["shape"]):
-        cells = cells.take(np.arange(count) // cell_extent(count, cells.shape[axis]), axis)
+    """Spreads merged cells again, so that the picture keeps its proportions."""
+    for axis, span in enumerate(cells_merged(cells, report)):
+        cells = cells.take(np.arange(report["heatmap"]["shape"][axis]) // span, axis)
     return cells
 
 

@@ -27,7 +27,6 @@ from ulpwatch_server.storage.catalog import (
     dropped_among,
     held_among,
     record_tensors,
-    record_use,
     record_uses,
     tensor_describer,
 )
@@ -108,26 +107,16 @@ async def upload_tensor(
 @lookups.post("/tensors/missing")
 def missing_tensors(asked: TensorIds, project: InProject, service: ServiceDep) -> TensorIds:
     """Those of the ids that the project does not have intact. The others stay for the run that follows."""
-    with service.database.writing() as session:
-        owner = find_project(session, project)
-        if owner is None:
-            return asked
-        record_uses(session, held_among(session, owner.id, asked.ids))
-        # Retention may have come between, so look again.
-        held = held_among(session, owner.id, asked.ids)
-    return TensorIds(ids=[key for key in asked.ids if not (key in held and service.store.is_intact(key))])
+    kept = _reserve(service, project, asked.ids)
+    return TensorIds(ids=[key for key in asked.ids if key not in kept])
 
 
 @reads.head("/tensors/{tensor_id}", response_class=Response)
 def has_tensor(tensor_id: str, project: InProject, session: SessionDep, service: ServiceDep) -> Response:
     """200 if the project has this tensor intact, so that it need not be uploaded again; else 404."""
     _require_tensor(session, project, tensor_id)
-    # A 200 promises that it stays for the run. Retention may have come between, so look again.
-    session.rollback()
-    record_use(service.database, tensor_id)
-    _require_tensor(session, project, tensor_id)
     session.close()
-    if not service.store.is_intact(tensor_id):
+    if not _reserve(service, project, [tensor_id]):
         raise NotFoundError("The store has lost this tensor, or its copy is damaged.")
     return Response()
 
@@ -148,6 +137,17 @@ def tensor_response(name: str, tensor: Array, session: Session) -> Response:
     file = OutgoingFile.of(name, tensor)
     headers = {"Content-Disposition": f'attachment; filename="{file.name}"', "Content-Length": str(file.size)}
     return StreamingResponse(file.pieces(), media_type="application/octet-stream", headers=headers)
+
+
+def _reserve(service: Service, project: str, ids: Collection[str]) -> set[str]:
+    """Returns those of the ids that the project has intact, and keeps retention off them for its next run."""
+    with service.database.writing() as session:
+        if (owner := find_project(session, project)) is None:
+            return set()
+        record_uses(session, held_among(session, owner.id, ids))
+        # Retention may have come between, so look again.
+        held = held_among(session, owner.id, ids)
+    return set(filter(service.store.is_intact, held))
 
 
 def _require_tensor(session: Session, project: str, tensor_id: str) -> None:

@@ -23,10 +23,9 @@ from ulpwatch.html.explorer.layers import (
     worst_index,
 )
 from ulpwatch.html.explorer.planes import Plane, Region
-from ulpwatch.html.heatmap import heatmap_frame, render_png
+from ulpwatch.html.heatmap import cells_merged, heatmap_frame, render_png
 from ulpwatch.jsonable import Json, jsonable
 from ulpwatch.reference import Reference
-from ulpwatch.report.heatmap import cell_extent
 from ulpwatch.report.model import Report
 from ulpwatch.report.summary import element_figures
 from ulpwatch.tensors.blocks import Block
@@ -131,9 +130,8 @@ def heatmap_sheet(report: Json, cells: Array) -> Json:
     """The report's own heatmap as a sheet, for a view that cannot be computed from the tensors."""
     plane, metric = Plane.matrix(*folded_shape(tuple(report["shape"]))), report["heatmap"]["metric"]
     marks = ((cells > 1) & (metric == "allowance")) * REJECTED
-    # A server keeps fewer cells of a pass than its report had.
-    sides = zip(report["heatmap"]["cell_shape"], report["heatmap"]["shape"], cells.shape, strict=True)
-    height, width = (extent * cell_extent(count, kept) for extent, count, kept in sides)
+    sides = zip(report["heatmap"]["cell_shape"], cells_merged(cells, report), strict=True)
+    height, width = (extent * span for extent, span in sides)
     return make_sheet(plane, plane.full_region, (height, width), {metric: cells, "marks": marks})
 
 
