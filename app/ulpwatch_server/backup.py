@@ -164,7 +164,9 @@ def _expected_tensors(service: Service) -> list[str]:
     Plain SQL works at every migration; early ones have no `dropped_at`.
     """
     with service.database.reading() as session:
-        rows = session.execute(text("SELECT * FROM tensors")).mappings()
+        rows = session.execute(
+            text("SELECT * FROM tensors"), execution_options={"yield_per": 5000}
+        ).mappings()
         return [row["id"] for row in rows if not row.get("dropped_at")]
 
 

@@ -82,7 +82,7 @@ class _App(AppWithSecurityHeaders):
 def create_app(service: Service, listens_on: str = "127.0.0.1") -> FastAPI:
     """`listens_on` is the address that the server binds. It decides whether reading needs a sign-in."""
     # A page holds thousands of rows at once. At Python's default, a sixth of its time goes to searching them.
-    gc.set_threshold(10_000, 2)
+    gc.set_threshold(50_000, 2)
     app = _App(title="ulpwatch", version=version("ulpwatch"), docs_url=None, redoc_url=None)
     app.state.service = service
     app.state.admin_token = admin_token(service.settings)

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
@@ -18,9 +18,12 @@ from ulpwatch_server.db.engine import now
 from ulpwatch_server.db.tables import Result, Run, Series
 from ulpwatch_server.history.cache import clear_cache
 from ulpwatch_server.main import create_app
+from ulpwatch_server.monitoring.totals import fold_totals
+from ulpwatch_server.notifications.announcements import watched_projects
 from ulpwatch_server.results.recording import Record
 from ulpwatch_server.service import Service
 from ulpwatch_worker.queue import claim_next, finish, release
+from ulpwatch_worker.scheduler import Scheduler
 from ulpwatch_worker.sweeper import end_unserved, sweep
 
 _SQL_PAGE = Path(__file__).parents[2] / "docs/reference/sql.md"
@@ -64,8 +67,9 @@ class Workload:
         return {
             "posting a run that extends its branch": self._push,
             "posting a late run, of an older commit": self._late,
-            "the sweeper's round": self._sweep,
-            "posting two cases, and claiming and finishing them": self._work,
+            "posting a merge queue's run, and then the same commit on its branch": self._queue_merge,
+            "the rounds of the sweeper, the metrics and the notifier": self._sweep,
+            "posting two cases, and picking, claiming and finishing them": self._work,
         }
 
     def _get(self, address: str) -> None:
@@ -81,21 +85,26 @@ class Workload:
         with self.service.database.reading() as session:
             assert session.execute(sa.text(sql)).all(), sql
 
-    def _post(self, commit: str, ancestors: list[str], case: object = None) -> int:
+    def _post(self, commit: str, ancestors: list[str], case: object = None, branch: str = "main") -> None:
         cases = [case or {"name": "smoke", "status": "passed"}]
         body = {
             "project": PROJECT,
-            "branch": "main",
+            "branch": branch,
             "commit": commit,
             "ancestors": ancestors,
+            "committed_at": now().isoformat(),
             "cases": cases,
         }
-        return int(self.client.post("/api/v1/runs", json=body).raise_for_status().json()["id"])
+        self.client.post("/api/v1/runs", json=body).raise_for_status()
 
-    def _push(self, case: object = None) -> int:
+    def _push(self, case: object = None, branches: Sequence[str] = ("main",)) -> None:
         """Posts a run two commits ahead. Commits are named by their age, so new ones have negative ages."""
         age = -next(self._pushes)
-        return self._post(sha_of(age - 1), [sha_of(f"before {age - 1}"), sha_of(age)], case)
+        for branch in branches:
+            self._post(sha_of(age - 1), [sha_of(f"before {age - 1}"), sha_of(age)], case, branch)
+
+    def _queue_merge(self) -> None:
+        self._push(branches=("merge-queue", "main"))
 
     def _late(self) -> None:
         """Posts a run of the oldest commit that `_push` skipped."""
@@ -105,12 +114,14 @@ class Workload:
     def _sweep(self) -> None:
         sweep(self.service)
         end_unserved(self.service, now() - timedelta(days=1))
+        fold_totals(self.service.database)
+        with self.service.database.reading() as session:
+            watched_projects(session)
 
     def _work(self) -> None:
-        run_id = self._push(CASE)
-        with self.service.database.reading() as session:
-            ids = session.scalars(sa.select(Result.id).where(Result.run_id == run_id)).all()
-        while lease := claim_next(self.service, ids, "worker"):
+        self._push(CASE)
+        (batch,) = Scheduler(self.service, ["c"]).round()
+        while lease := claim_next(self.service, batch.result_ids, "worker"):
             with self.service.database.writing() as session:
                 assert finish(session, lease, Record({"status": "unchecked"}))
         with self.service.database.writing() as session:

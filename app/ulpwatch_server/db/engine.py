@@ -72,11 +72,17 @@ class Database:
         if self._files:
             sa.event.listen(self.engine, "connect", _configure_sqlite)
             sa.event.listen(self.engine, "begin", _begin_sqlite)
+        elif self.engine.dialect.name == "postgresql":
+            sa.event.listen(self.engine, "connect", _configure_postgresql)
         self._writer = self.engine.execution_options(writes=True)
+        self._reader = (
+            self.engine if self._files else self.engine.execution_options(isolation_level="REPEATABLE READ")
+        )
 
     @contextmanager
     def reading(self) -> Iterator[Session]:
-        with Session(self.engine) as session:
+        """Every query sees the same moment. Otherwise a late run could reorder commits between two."""
+        with Session(self._reader) as session:
             yield session
 
     @contextmanager
@@ -143,6 +149,11 @@ def in_ids(column: sa.SQLColumnExpression[Any], ids: Iterable[int] | str) -> sa.
     return column.in_(sa.bindparam(None, sorted(ids), expanding=True, literal_execute=True))
 
 
+def inline(constant: object) -> sa.ColumnElement[Any]:
+    """A database computes a repeated aggregate once, but only if it holds no parameter."""
+    return sa.literal(constant, literal_execute=True)
+
+
 def int_parameter(name: str) -> sa.BindParameter[int]:
     """A parameter of a statement that is built once. Building one takes longer than running most."""
     return sa.bindparam(name, type_=sa.BigInteger)
@@ -152,6 +163,18 @@ def _timeouts(url: sa.URL) -> dict[str, str]:
     """Returns the libpq timeouts that the URL does not set."""
     known = _LIBPQ_TIMEOUTS if "psycopg" in url.get_driver_name() else {}
     return {name: value for name, value in known.items() if name not in url.query}
+
+
+def _configure_postgresql(connection: Any, _: object) -> None:
+    """Every query seeks a few recent rows.
+
+    By default the planner fears seeks, and on a large table it would rather read a series' whole past, start
+    processes or compile the query, each of which takes longer than the seeks.
+    """
+    connection.cursor().execute(
+        "SET random_page_cost = 1.1; SET max_parallel_workers_per_gather = 0; SET jit = off"
+    )
+    connection.commit()
 
 
 def _configure_sqlite(connection: Any, _: object) -> None:

@@ -26,7 +26,16 @@ MAX_ATTEMPTS = 3
 NO_VERDICT = "no_verdict"
 _VERDICT_COLUMNS = ("status", "error_kind")
 _QUEUE_ORDER = ("status", "queue", "run_id", "id")
+
+# The conditions of partial indexes. They are text, since a planner matches no parameter with an index.
 _UNFINISHED = text("due_at IS NOT NULL")
+# A commit whose name may be an abbreviated hash.
+HAS_SHORT_NAME = text("length(sha) < 40")
+# The first release kept a heatmap as it does any tensor, so its id does not tell what it is.
+HAS_PLAIN_HEATMAP = text("length(heatmap_id) = 64")
+HAS_EVIDENCE = text(f"(status IN ('failed', 'error') OR {HAS_PLAIN_HEATMAP})")
+# An acknowledgement that someone made or withdrew. The others come with every run.
+WAS_EDITED = text("(NOT posted_with_result OR withdrawn_at IS NOT NULL)")
 
 AcknowledgementKind = Literal["known_failure", "accepted_drift"]
 
@@ -40,6 +49,10 @@ COMPARE = "compare"
 
 # SQLite numbers rows by itself only for a key declared as INTEGER, which there has 64 bits.
 BigInt = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
+
+def _partial(name: str, condition: sa.TextClause, *columns: str) -> Index:
+    return Index(name, *columns, sqlite_where=condition, postgresql_where=condition)
 
 
 class Base(DeclarativeBase):
@@ -81,7 +94,11 @@ class Commit(Base):
     """A commit that was tested, or that a run named as an ancestor."""
 
     __tablename__ = "commits"
-    __table_args__ = (UniqueConstraint("project_id", "sha"), Index(None, "project_id", "position"))
+    __table_args__ = (
+        UniqueConstraint("project_id", "sha"),
+        Index(None, "project_id", "position"),
+        _partial("ix_commits_short", HAS_SHORT_NAME, "project_id"),
+    )
 
     id: Mapped[int] = mapped_column(primary_key=True)
     project_id: Mapped[int] = mapped_column(ForeignKey("projects.id"))
@@ -214,7 +231,8 @@ class Result(ReportColumns, Base):
         ),
         Index("ix_results_by_series", "series_id", "run_id", *_VERDICT_COLUMNS),
         # Partial, or SQLite would answer IS NOT NULL by reading every row.
-        Index("ix_results_unfinished", *_QUEUE_ORDER, sqlite_where=_UNFINISHED, postgresql_where=_UNFINISHED),
+        _partial("ix_results_unfinished", _UNFINISHED, *_QUEUE_ORDER),
+        _partial("ix_results_with_evidence", HAS_EVIDENCE, "id"),
         *(Index(None, column) for column in ("tolerance_used", "max_abs", "max_rel", "max_ulp", "rmse")),
     )
 
@@ -273,6 +291,7 @@ class Part(ReportColumns, Base):
     """One of the named reports in a result's `parts`."""
 
     __tablename__ = "parts"
+    __table_args__ = (_partial("ix_parts_plain_heatmap", HAS_PLAIN_HEATMAP, "result_id"),)
 
     result_id: Mapped[int] = mapped_column(ForeignKey("results.id"), primary_key=True, sort_order=-1)
     name: Mapped[str] = mapped_column(primary_key=True, sort_order=-1)
@@ -290,12 +309,15 @@ class Acknowledgement(Base):
     """An engineer's note that a failure is known or a drift accepted. A withdrawn one stays on record."""
 
     __tablename__ = "acknowledgements"
-    __table_args__ = (Index(None, "project_id", "id"),)
+    __table_args__ = (
+        Index(None, "project_id", "id"),
+        _partial("ix_acknowledgements_edited", WAS_EDITED, "project_id"),
+    )
 
     id: Mapped[int] = mapped_column(primary_key=True)
     project_id: Mapped[int] = mapped_column(ForeignKey("projects.id"))
     series_id: Mapped[int] = mapped_column(ForeignKey("series.id"), index=True)
-    result_id: Mapped[int] = mapped_column(ForeignKey("results.id"))
+    result_id: Mapped[int] = mapped_column(ForeignKey("results.id"), index=True)
     kind: Mapped[str]
     note: Mapped[str]
     link: Mapped[str | None]

@@ -9,7 +9,7 @@ from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, SQLColumnExpression, and_, case, func, select
+from sqlalchemy import ColumnElement, Select, SQLColumnExpression, and_, case, func, select, union_all
 from sqlalchemy.orm import Session, aliased
 
 from ulpwatch.errors import InputError
@@ -17,7 +17,7 @@ from ulpwatch_server.commits.commit_index import lock_project
 from ulpwatch_server.commits.lineage import Ancestry, has_result
 from ulpwatch_server.db.engine import MAX_ID, in_ids, now
 from ulpwatch_server.db.lookups import NotFoundError, get_run
-from ulpwatch_server.db.tables import Acknowledgement, Commit, Project, Result, Run
+from ulpwatch_server.db.tables import WAS_EDITED, Acknowledgement, Commit, Project, Result, Run
 from ulpwatch_server.history.samples import (
     Sample,
     ever_passed,
@@ -36,10 +36,15 @@ _NEWEST = MAX_ID - 1
 # The marked result, its run and its commit.
 _MARKED, _MARKED_RUN, _MARKED_COMMIT = aliased(Result), aliased(Run), aliased(Commit)
 _SAME_SERIES = Result.series_id == Acknowledgement.series_id
+_STANDING = and_(WAS_EDITED, ~Acknowledgement.posted_with_result)
+# Each half has its own index. That by series would read an expected failure's mark from every run.
+_CANDIDATES = union_all(
+    select(Acknowledgement.id).where(_STANDING, in_ids(Acknowledgement.series_id + 0, "series")),
+    select(Acknowledgement.id).where(in_ids(Acknowledgement.result_id, "results")),
+)
 _IN_FORCE = (
     select(Acknowledgement)
-    .where(in_ids(Acknowledgement.series_id, "series"), Acknowledgement.withdrawn_at.is_(None))
-    .where(~Acknowledgement.posted_with_result | in_ids(Acknowledgement.result_id, "results"))
+    .where(Acknowledgement.id.in_(_CANDIDATES), Acknowledgement.withdrawn_at.is_(None))
     .order_by(Acknowledgement.id.desc())
 )
 _SAMPLES = select_samples(in_ids(Result.id, "ids"))
@@ -83,9 +88,7 @@ def withdraw(session: Session, acknowledgement_id: int) -> Acknowledgement:
 
 def list_acknowledgements(session: Session, project: Project, paging: Paging) -> Sequence[Acknowledgement]:
     """Newest first. Withdrawn ones are included, and those that were posted with their result are not."""
-    query = select(Acknowledgement).where(
-        Acknowledgement.project_id == project.id, ~Acknowledgement.posted_with_result
-    )
+    query = select(Acknowledgement).where(Acknowledgement.project_id == project.id, _STANDING)
     if paging.cursor is not None:
         query = query.where(Acknowledgement.id < paging.cursor)
     return session.scalars(query.order_by(Acknowledgement.id.desc()).limit(paging.limit + 1)).all()

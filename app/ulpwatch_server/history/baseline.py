@@ -21,7 +21,7 @@ from ulpwatch_server.commits.lineage import (
     on_default_branch,
     trunk_lineage,
 )
-from ulpwatch_server.db.engine import MAX_ID, in_ids
+from ulpwatch_server.db.engine import MAX_ID, in_ids, int_parameter
 from ulpwatch_server.db.lookups import get_run
 from ulpwatch_server.db.tables import Commit, Result, Run, Series
 from ulpwatch_server.history.samples import (
@@ -34,10 +34,18 @@ from ulpwatch_server.history.samples import (
     representative,
     what_changed,
 )
-from ulpwatch_server.history.state import State, recent_on, states_of
+from ulpwatch_server.history.state import RecentRevisions, recent_on
 
 # A result of the run that is being compared. Made once, because an alias is slow to make.
 _OWN = aliased(Result)
+_LEAST, _MOST = (
+    select(end(_OWN.series_id)).where(_OWN.run_id == int_parameter("run")).scalar_subquery()
+    for end in (func.min, func.max)
+)
+# A series is made with its first result, so that with the least id began first.
+_BOUNDS = select(
+    select(func.min(Result.run_id)).where(Result.series_id == _LEAST).scalar_subquery(), _LEAST, _MOST
+)
 
 # Why a failure that the baseline has too does not count as inherited from it.
 Doubt = Literal["broke_again", "unknown_base"]
@@ -67,12 +75,12 @@ class Baseline:
     # A condition on commits: it has some of the series of the run that is being compared.
     shares_series: ColumnElement[bool]
 
-    def states(self, session: Session, series: Collection[int]) -> dict[int, State]:
+    def revisions(self, session: Session) -> RecentRevisions:
         recent = recent_on(session, self.base.lineage)
         if self.commit not in (revision.commit for revision in recent.revisions):
             # A job that seldom runs is still compared with its last run.
             recent = recent_on(session, self.base.lineage.before(self.commit.position + 1))
-        return states_of(session, recent, series)
+        return recent
 
     def cases_missing_from(self, session: Session, run: Run) -> list[Sample]:
         """Returns the cases that this CI job had at the baseline, and that the run's commit lacks.
@@ -115,9 +123,7 @@ def sharing_series(session: Session, run: Run, lineage: Lineage) -> ColumnElemen
 
     Runs from before any of these series began are skipped, or a new job would read them all.
     """
-    first = select(func.min(Result.run_id)).where(Result.series_id == _OWN.series_id).scalar_subquery()
-    bounds = select(func.min(first), func.min(_OWN.series_id), func.max(_OWN.series_id))
-    began, least, most = session.execute(bounds.select_from(_OWN).where(_OWN.run_id == run.id)).one()
+    began, least, most = session.execute(_BOUNDS, {"run": run.id}).one()
     # A job's series are mostly numbered together, so the bounds rule out another job's run in one seek.
     near = Result.series_id.between(least or 0, most or 0)
     shared = select(_OWN.series_id).where(_OWN.run_id == run.id, _OWN.series_id == Result.series_id)
@@ -193,15 +199,20 @@ def _passed_before_own_commit(
     """For a run on the default branch: the series that passed at a commit which a fast-forward brought."""
     if not (pairs and run.commit and is_on_default_branch(run)):
         return set()
-    found = set()
-    for commit_id, olds in grouped((before for before, _ in pairs), "commit_id").items():
-        between = trunk_lineage(run.project_id).within(
-            session.get_one(Commit, commit_id).position + 1, run.commit.position - 1
-        )
-        commits = between.commits().with_only_columns(Commit.id).order_by(None)
-        runs = select(Run.id).where(Run.commit_id.in_(commits), Run.builds_on_id.is_(None))
-        found |= _passing(session, [old.series_id for old in olds], Result.run_id.in_(runs))
-    return found
+    old_commits = in_ids(Commit.id, {before.commit_id or 0 for before, _ in pairs})
+    positions = dict(session.execute(select(Commit.id, Commit.position).where(old_commits)).all())
+    failed_at = {before.series_id: positions[before.commit_id or 0] for before, _ in pairs}
+    between = trunk_lineage(run.project_id).within(min(failed_at.values()) + 1, run.commit.position - 1)
+    commits = between.commits().with_only_columns(Commit.id).order_by(None).correlate(None)
+    runs = select(Run.id).where(Run.commit_id.in_(commits), Run.builds_on_id.is_(None)).correlate(None)
+    last_passes = (
+        select(Result.series_id, func.max(Commit.position))
+        .join(Result.run)
+        .join(Run.commit)
+        .where(Result.run_id.in_(runs), in_ids(Result.series_id, failed_at), Result.status == "passed")
+        .group_by(Result.series_id)
+    )
+    return {key for key, position in session.execute(last_passes) if position > failed_at[key]}
 
 
 def _passed_after_merge_base(

@@ -5,39 +5,52 @@ CI's gate does not use it.
 """
 
 import threading
+import time
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
-from sqlalchemy import case, func, select, true
+from sqlalchemy import func, select, true
 from sqlalchemy.orm import Session
 
 from ulpwatch_server.db.engine import int_parameter
-from ulpwatch_server.db.tables import Acknowledgement, Project, Result, Run
+from ulpwatch_server.db.tables import WAS_EDITED, Acknowledgement, Project, Result, Run
 
 MIN_RESULTS_CACHED = 500
 _MOST_RESULTS, _MOST_VALUES = 80_000, 16
+# Retention changes no verdict, but may drop a picture that a page links to.
+_KEPT_S = 300
 
 T = TypeVar("T")
 
 _PROJECT = int_parameter("project")
-_RUNS = select(func.count(), func.max(Run.id)).where(Run.project_id == _PROJECT).subquery()
+# A project's runs are committed in the order of their ids.
+_RUNS = select(func.max(Run.id)).where(Run.project_id == _PROJECT).subquery()
+# Between runs, the first only falls. While that stays, the second only rises, and then the third only falls.
 _JOBS = (
-    select(func.count(), func.sum(case((Result.status == "running", Result.id))))
+    select(func.count(), func.sum(Result.attempt), func.count().filter(Result.status == "running"))
     .where(Result.due_at.is_not(None), Result.run.has(Run.project_id == _PROJECT))
     .subquery()
 )
 _MARKS = (
     select(func.count(), func.count(Acknowledgement.withdrawn_at))
-    .where(Acknowledgement.project_id == _PROJECT)
+    .where(Acknowledgement.project_id == _PROJECT, WAS_EDITED)
     .subquery()
 )
 # All that can change a verdict, besides the default branch. Finished results never change, commits change
 # only with a new run, and none of these rows is ever deleted.
 _STATE = select(_RUNS, _JOBS, _MARKS).select_from(_RUNS.join(_JOBS, true()).join(_MARKS, true()))
 
+
+class _Kept(NamedTuple):
+    state: object
+    value: Any
+    results: int
+    until: float
+
+
 _lock = threading.Lock()
-# Each value with its project's state and its number of results. The least recently used comes first.
-_kept: dict[Hashable, tuple[object, Any, int]] = {}
+# The least recently used comes first.
+_kept: dict[Hashable, _Kept] = {}
 
 
 def cached(
@@ -45,18 +58,20 @@ def cached(
 ) -> T:
     """Returns what `read` gives, which threads share and must not change. `size` counts its results."""
     key = session.get_bind(), project.id, key
-    # Before reading, so that a value is never older than the state that it is kept with.
+    # The session reads one moment, so this is the state of the value, and of rows that the caller has loaded.
     state = project.trunk, *session.execute(_STATE, {"project": project.id}).one()
     with _lock:
         kept = _kept.get(key)
-    value: T = kept[1] if kept and kept[0] == state else read()
+    if not (kept and kept.state == state and time.monotonic() < kept.until):
+        value = read()
+        kept = _Kept(state, value, size(value), time.monotonic() + _KEPT_S)
     with _lock:
         _kept.pop(key, None)
-        if (results := size(value)) >= MIN_RESULTS_CACHED:
-            _kept[key] = state, value, results
-        while len(_kept) > _MOST_VALUES or sum(each[2] for each in _kept.values()) > _MOST_RESULTS:
+        if kept.results >= MIN_RESULTS_CACHED:
+            _kept[key] = kept
+        while len(_kept) > _MOST_VALUES or sum(each.results for each in _kept.values()) > _MOST_RESULTS:
             del _kept[next(iter(_kept))]
-    return value
+    return cast(T, kept.value)
 
 
 def clear_cache() -> None:

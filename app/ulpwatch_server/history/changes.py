@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import ColumnElement, Select, and_, case, func, select
 from sqlalchemy.orm import Session
 
 from ulpwatch_server.commits.lineage import Lineage, commit_lineage
+from ulpwatch_server.db.engine import in_ids, inline, int_parameter
 from ulpwatch_server.db.tables import Result, Run
 from ulpwatch_server.history.acknowledgements import acknowledgements_for
 from ulpwatch_server.history.baseline import Baseline, Doubt, find_baseline, find_doubts, sharing_series
@@ -23,7 +24,7 @@ from ulpwatch_server.history.samples import (
     status_of,
     what_changed,
 )
-from ulpwatch_server.history.state import State, earlier_states
+from ulpwatch_server.history.state import SERIES, RecentRevisions, State, earlier_states, states_of
 from ulpwatch_server.history.transitions import Change, lists_of, passed_by_chance, same_failure_in, worsened
 
 _LISTS = (
@@ -45,6 +46,18 @@ _PAST_TENSE = {
     "unsupported": "was unsupported",
     "unchecked": "was unchecked",
 }
+_PASSING_OUTPUT = case((Result.status == inline("passed"), Result.output_digest))
+_IS_STEADY = and_(
+    func.count(_PASSING_OUTPUT) == func.count(),
+    func.min(_PASSING_OUTPUT) == func.max(_PASSING_OUTPUT),
+    func.count().filter(in_ids(Result.run_id, "before")) > 0,
+)
+_STEADINESS = (
+    select(SERIES, _IS_STEADY)
+    .where(in_ids(Result.run_id, "runs"))
+    .group_by("series")
+    .having(func.count().filter(Result.run_id == int_parameter("run")) > 0)
+)
 
 
 @dataclass(frozen=True)
@@ -70,15 +83,30 @@ class _Before:
 
 def changes_of(session: Session, run: Run, against: Run | None = None) -> Changes:
     """Compares a run with its baseline, or with any other run of its project."""
-    same_code = samples_of_same_code(session, run)
     if against:
-        return changes_against(
-            session, run, same_code, against, read_samples(session, Result.run_id == against.id)
-        )
-    own, baseline = _own_samples(run, same_code), find_baseline(session, run)
-    lists = _lists(session, own, same_code, _at_baseline(session, run, own, baseline))
+        theirs = read_samples(session, Result.run_id == against.id)
+        return changes_against(session, run, samples_of_same_code(session, run), against, theirs)
+    baseline = find_baseline(session, run)
+    recent = baseline.revisions(session) if baseline else None
+    steady, others = _split_off_steady(session, run, recent) if recent else ([], [])
+    same_code = samples_of_same_code(session, run, *([in_ids(SERIES.element, others)] if steady else []))
+    own = _own_samples(run, same_code)
+    lists = _lists(session, own, same_code, _at_baseline(session, run, own, baseline, recent))
     lists["missing"] += map(_gone, baseline.cases_missing_from(session, run) if baseline else [])
-    return Changes(baseline.run if baseline else None, lists, _gate(own, lists))
+    return Changes(baseline.run if baseline else None, lists, _gate(own, lists, len(steady)))
+
+
+def _split_off_steady(session: Session, run: Run, recent: RecentRevisions) -> tuple[list[int], list[int]]:
+    """Returns the run's steady series and its others.
+
+    A steady one passed with one and the same output in every run of this code and of the baseline's newest
+    revision. It is in no list, so its results need not be read.
+    """
+    before = recent.revisions[0].run_ids
+    runs = {*session.scalars(_runs_of_same_code(run)), *before}
+    given = {"run": run.id, "before": before, "runs": sorted(runs)}
+    rows = session.connection().execute(_STEADINESS, given).all()
+    return [key for key, steady in rows if steady], [key for key, steady in rows if not steady]
 
 
 def changes_against(
@@ -105,7 +133,8 @@ def changes_of_result(session: Session, run: Run, series_id: int) -> tuple[dict[
     """
     same_code = samples_of_same_code(session, run, Result.series_id == series_id)
     own = _own_samples(run, same_code)
-    before = _at_baseline(session, run, own, find_baseline(session, run))
+    baseline = find_baseline(session, run)
+    before = _at_baseline(session, run, own, baseline, baseline.revisions(session) if baseline else None)
     changes = {
         name: change for name, listed in _lists(session, own, same_code, before).items() for change in listed
     }
@@ -114,8 +143,12 @@ def changes_of_result(session: Session, run: Run, series_id: int) -> tuple[dict[
 
 def samples_of_same_code(session: Session, run: Run, *only: ColumnElement[bool]) -> list[Sample]:
     """Returns the run's own samples, and those of the other runs of the same code."""
-    runs = select(Run.id).filter_by(commit_id=run.commit_id, builds_on_id=run.builds_on_id).correlate(None)
-    return read_samples(session, Result.run_id.in_(runs) if run.commit else Result.run_id == run.id, *only)
+    return read_samples(session, Result.run_id.in_(_runs_of_same_code(run)), *only)
+
+
+def _runs_of_same_code(run: Run) -> Select[int]:
+    same = {"commit_id": run.commit_id, "builds_on_id": run.builds_on_id} if run.commit else {"id": run.id}
+    return select(Run.id).filter_by(**same).correlate(None)
 
 
 def _own_samples(run: Run, same_code: Sequence[Sample]) -> dict[int, Sample]:
@@ -123,10 +156,16 @@ def _own_samples(run: Run, same_code: Sequence[Sample]) -> dict[int, Sample]:
     return {sample.series_id: sample for sample in same_code if sample.run_id == run_id}
 
 
-def _at_baseline(session: Session, run: Run, own: Mapping[int, Sample], baseline: Baseline | None) -> _Before:
-    if baseline is None:
+def _at_baseline(
+    session: Session,
+    run: Run,
+    own: Mapping[int, Sample],
+    baseline: Baseline | None,
+    recent: RecentRevisions | None,
+) -> _Before:
+    if not (baseline and recent):
         return _Before()
-    states = baseline.states(session, own)
+    states = states_of(session, recent, own)
     wanted = [key for key, state in states.items() if state.sample and needs_past(state.sample, own[key])]
     pasts = _pasts(states, earlier_states(session, baseline.base.lineage, baseline.shares_series, wanted))
     old_failures = _old_failures(own, pasts)
@@ -200,12 +239,15 @@ def _gone(old: Sample) -> Change:
     return Change(old.name, old.device, None, old, [], _GONE_MESSAGE)
 
 
-def _gate(own: Mapping[int, Sample], lists: Mapping[str, list[Change]]) -> dict[str, str]:
-    """Returns the run's status, and its status if the old and known failures had passed."""
+def _gate(own: Mapping[int, Sample], lists: Mapping[str, list[Change]], steady: int = 0) -> dict[str, str]:
+    """Returns the run's status, and its status if the old and known failures had passed.
+
+    `steady` counts the passes that `own` leaves out.
+    """
     old = [*lists["still_failing"], *(change for change in lists["new_failures"] if change.acknowledgement)]
     excused = {change.after.id for change in old if change.after and change.after.broken}
     counted = [each._replace(status="passed") if each.id in excused else each for each in own.values()]
-    return {"any": status_of(own.values()), "new": status_of(counted)}
+    return {"any": status_of(own.values(), steady), "new": status_of(counted, steady)}
 
 
 def _describe_change(

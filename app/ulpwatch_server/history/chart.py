@@ -33,6 +33,7 @@ LAYER_METRICS = {
     "accumulated_error": "Built-up error",
     **{name: METRICS[name] for name in ("tolerance_used", "max_abs", "rmse")},
 }
+_LIMITED_BY_CHECKS = ("max_abs", "max_rel", "max_ulp")
 _RERUNS_SHOWN = 8
 _TOP, _PLOT, _BAND, _FOOT = 30, 230, 30, 40
 _LABELS = 9
@@ -107,15 +108,16 @@ def rows_of(
     timelines: Sequence[Timeline],
     paging: Paging,
     metrics: Collection[str],
+    drawn: str,
 ) -> tuple[list[Row], int | None]:
-    """Returns a page of commits, newest first, and the cursor of the next."""
+    """Returns a page of commits, newest first, and the cursor of the next. `drawn` is the chart's metric."""
     tested = {step.commit for timeline in timelines for step in timeline.steps}
     commits = sorted(tested, key=lambda commit: -commit.position)[: paging.limit]
     if not commits:
         return [], None
-    steps = [step for timeline in timelines for step in timeline.steps if step.commit in commits]
     entries: dict[Commit, dict[str, Entry]] = {commit: {} for commit in commits}
-    for entry in _entries(session, steps, timelines[0].part, metrics):
+    steps = [step for timeline in timelines for step in timeline.steps if step.commit in entries]
+    for entry in _entries(session, steps, timelines[0].part, metrics, drawn):
         entries[entry.step.commit][entry.step.sample.device] = entry
     lineage = branch_lineage(session, project, timelines[0].branch)
     if paging.cursor is not None:
@@ -140,7 +142,7 @@ def likely_picks(rows: Sequence[Row]) -> list[int]:
 
 
 def _entries(
-    session: Session, steps: Sequence[Step], part: str | None, metrics: Collection[str]
+    session: Session, steps: Sequence[Step], part: str | None, metrics: Collection[str], drawn: str
 ) -> Iterator[Entry]:
     shown = [
         [step.sample, *[other for other in step.reruns if other != step.sample][-_RERUNS_SHOWN:]]
@@ -149,7 +151,8 @@ def _entries(
     wanted = in_ids(Result.id, (sample.id for samples in shown for sample in samples))
     columns = [getattr(Part if part else Result, name) for name in metrics]
     # A part's checks are not read, since they lie deep in a report that may have thousands of parts.
-    query = select(Result.id, null() if part else report_key(Result.report, "checks"), *columns)
+    needs_checks = drawn in _LIMITED_BY_CHECKS and not part
+    query = select(Result.id, report_key(Result.report, "checks") if needs_checks else null(), *columns)
     if part:
         query = query.join(Part).where(Part.name == part)
     found = {

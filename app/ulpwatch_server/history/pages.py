@@ -72,7 +72,7 @@ def history_page(
     series = [get_series(session, found, case, device)] if device else all_series[:_DEVICES_DRAWN]
     paging = Paging(COMMITS_SHOWN, cursor)
     timelines = timelines_of(session, found, series, branch or None, paging, part or None)
-    rows, older = rows_of(session, found, timelines, paging, metrics)
+    rows, older = rows_of(session, found, timelines, paging, metrics, metric)
     drawn = sorted({name for row in rows for name in row.entries})
     broken = [each for each in timelines if each.blame.first_bad]
     broken.sort(key=lambda each: each.blame.fixed_at is not None)

@@ -73,6 +73,11 @@ class Sample(NamedTuple):
         return self.error_kind == NO_VERDICT
 
     @property
+    def kind_in_words(self) -> str | None:
+        """`error_kind`, as pages print it."""
+        return "no verdict" if self.has_no_verdict else self.error_kind
+
+    @property
     def broken(self) -> bool:
         return self.status == "failed" or (self.status == "error" and self.error_kind != "infrastructure")
 
@@ -138,9 +143,10 @@ def ever_passed(series: ColumnElement[bool]) -> ColumnElement[bool]:
     return select(Result.run_id).where(series, Result.status == "passed").correlate_except(Result).exists()
 
 
-def status_of(samples: Collection[Sample]) -> str:
+def status_of(samples: Collection[Sample], more_passes: int = 0) -> str:
     """Returns the status of a run that has these results."""
-    return run_status(Counter(each.status for each in samples), sum(each.has_no_verdict for each in samples))
+    counts = Counter(each.status for each in samples) + Counter(passed=more_passes)
+    return run_status(counts, sum(each.has_no_verdict for each in samples))
 
 
 def grouped(samples: Iterable[Sample], field: str) -> defaultdict[int, list[Sample]]:

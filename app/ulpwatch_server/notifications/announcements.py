@@ -106,7 +106,6 @@ def _counts(project: Project) -> ColumnElement[bool]:
 def _next_step(session: Session, watch: Watch) -> _Step:
     # A project's runs are committed in the order of their ids, since each is added under `lock_project`.
     newest = session.scalar(select(func.max(Run.id)).where(Run.project_id == watch.project_id)) or 0
-    # Read second, since any of those runs may have changed the default branch.
     project = session.get_one(Project, watch.project_id)
     if watch.branch != (branch := project.trunk or ""):
         # What a branch was like before it was watched is no news.

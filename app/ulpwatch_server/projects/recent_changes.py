@@ -10,9 +10,10 @@ from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
-from sqlalchemy import ColumnElement, Select, Text, and_, case, cast, func, literal, or_, select
+from sqlalchemy import ColumnElement, Select, Text, and_, case, cast, func, or_, select
 from sqlalchemy.orm import Session, aliased
 
+from ulpwatch_server.db.engine import inline
 from ulpwatch_server.db.tables import Commit, Part, Result
 from ulpwatch_server.history.acknowledgements import acknowledgements_for
 from ulpwatch_server.history.drift import WINDOW, Drift
@@ -228,7 +229,7 @@ def _samples_of_changed_series(
 @cache
 def _summaries() -> Select[*tuple[Any, ...]]:
     """Sums up each series. One that always broke is not steady, since it may be new."""
-    results = func.aggregate_strings(cast(Result.run_id, Text) + _inline(":") + Result.status, ",")
+    results = func.aggregate_strings(cast(Result.run_id, Text) + inline(":") + Result.status, ",")
     rmse, status = _passing(Result.rmse), func.min(Result.status)
     columns = {
         "results": results,
@@ -256,20 +257,15 @@ def _is_model(series_id: ColumnElement[int]) -> ColumnElement[bool]:
     return select(Part.name).where(Part.result_id == latest, Part.own_error.is_not(None)).exists()
 
 
-def _inline(constant: object) -> ColumnElement[Any]:
-    """A database computes a repeated aggregate once, but only if it holds no parameter."""
-    return literal(constant, literal_execute=True)
-
-
 def _passing(figure: Any) -> ColumnElement[Any]:
-    return case((Result.status == _inline("passed"), figure))
+    return case((Result.status == inline("passed"), figure))
 
 
 def _failure_changed() -> ColumnElement[bool]:
     """A condition on a series: its failures differ, so one may be of a new kind or far worse."""
     kind, rmse = (
         Result.error_kind,
-        case((Result.status == _inline("failed"), func.coalesce(Result.rmse, _inline(-1)))),
+        case((Result.status == inline("failed"), func.coalesce(Result.rmse, inline(-1)))),
     )
     return or_(func.min(kind) != func.max(kind), func.min(rmse) != func.max(rmse))
 

@@ -1,14 +1,25 @@
 """Ranks stored files for deletion. It changes nothing, and its choice may be stale by the time it is used."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Row, Select, func, select
+from sqlalchemy import Select, TextClause, select
+from sqlalchemy.orm import InstrumentedAttribute
 
-from ulpwatch_server.db.tables import Part, ReportColumns, Result, StoredCase, StoredTensor, TensorUse
+from ulpwatch_server.db.engine import in_ids
+from ulpwatch_server.db.tables import (
+    HAS_EVIDENCE,
+    HAS_PLAIN_HEATMAP,
+    Part,
+    ReportColumns,
+    Result,
+    StoredCase,
+    StoredTensor,
+    TensorUse,
+)
 from ulpwatch_server.results.explorer_writer import tensor_ids_of
 from ulpwatch_server.service import Service
 from ulpwatch_server.storage.catalog import batches, uploads_in
@@ -122,17 +133,26 @@ class _Priorities:
             self._by_id[key] = max(priority, self.priority(key))
 
     def _relevant_rows(self) -> Iterator[Any]:
-        """Yields a page at a time, so that no transaction lasts long. A part counts as its result does."""
+        """Yields the rows that raise a file's priority above what its name tells.
+
+        A part counts as its result does.
+        """
+        for ids in self._pages(Result.id, HAS_EVIDENCE):
+            yield from self._read(_files_of(Result).where(in_ids(Result.id, ids)))
+            yield from self._read(_PARTS.where(in_ids(Result.id, ids), Result.status.in_(_BROKEN)))
+        for ids in self._pages(Part.result_id, HAS_PLAIN_HEATMAP):
+            yield from self._read(_PARTS.where(in_ids(Part.result_id, ids)))
+
+    def _pages(self, key: InstrumentedAttribute[int], condition: TextClause) -> Iterator[list[int]]:
+        """Walks a partial index a page at a time, so that no transaction lasts long."""
+        query, last = select(key).where(condition).order_by(key).limit(_PAGE), 0
+        while ids := [found for (found,) in self._read(query.where(key > last))]:
+            yield ids
+            last = ids[-1]
+
+    def _read(self, query: Select[*tuple[Any, ...]]) -> Sequence[Any]:
         with self._service.database.reading() as session:
-            last = session.scalar(select(func.max(Result.id))) or 0
-        queries = _relevant(Result), _relevant(Part).join_from(Part, Result, Result.id == Part.result_id)
-        for start in range(0, last, _PAGE):
-            for query, key in zip(queries, (Result.id, Part.result_id), strict=True):
-                with self._service.database.reading() as session:
-                    rows: list[Row[Any]] = list(
-                        session.execute(query.where(key > start, key <= start + _PAGE))
-                    )
-                yield from rows
+            return session.execute(query).all()
 
     def _named_by(self, case_ids: set[int]) -> Iterator[str]:
         for batch in batches(sorted(case_ids), 100):
@@ -144,11 +164,9 @@ class _Priorities:
                     yield from window["ids"].values()
 
 
-def _relevant(model: type[ReportColumns]) -> Select[*tuple[Any, ...]]:
-    """Selects the rows that raise a file's priority above what its name tells."""
-    # The first release kept a heatmap as it does any tensor.
-    plain_heatmap: ColumnElement[bool] = ~model.heatmap_id.startswith(INLINE) & ~model.heatmap_id.endswith(
-        PACKED
-    )
+def _files_of(model: type[ReportColumns]) -> Select[*tuple[Any, ...]]:
     ids = model.heatmap_id, model.actual_id, model.expected_id, model.explorer_id
-    return select(Result.status, Result.case_id, *ids).where(Result.status.in_(_BROKEN) | plain_heatmap)
+    return select(Result.status, Result.case_id, *ids)
+
+
+_PARTS = _files_of(Part).join_from(Part, Result, Result.id == Part.result_id)

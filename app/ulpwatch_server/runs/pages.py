@@ -41,7 +41,6 @@ def run_page(
     run = get_run(session, run_id)
     source = [get_run(session, run.rerun_of)] if run.rerun_of else []
     siblings = _runs_of_commit(session, run, _SIBLINGS)
-    # Counted first: a page that says that the run has ended must hold all its verdicts.
     tallies = count_results(session, [run, *source, *siblings])
     view = Overview(selection, snapshot_of(session, run))
     return render(

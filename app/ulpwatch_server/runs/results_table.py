@@ -183,10 +183,9 @@ def read_entries(session: Session, which: ColumnElement[bool]) -> list[Entry]:
     reasons = select(Result.id, Result.error_kind, Result.cause, Result.headline, message_start, heatmap)
     broken = session.execute(reasons.where(which, Result.status.in_(["failed", "error"])))
     for result_id, kind, cause, headline, message, heatmap_id in broken:
-        # On PostgreSQL, one may have ended since the first query.
-        if (entry := entries[result_id]).broken:
-            entry.cause, entry.heatmap_id = kind or cause or UNKNOWN_CAUSE, heatmap_id
-            entry.gist = headline or _gist(message or "")
+        entry = entries[result_id]
+        entry.cause, entry.heatmap_id = kind or cause or UNKNOWN_CAUSE, heatmap_id
+        entry.gist = headline or _gist(message or "")
     return list(entries.values())
 
 

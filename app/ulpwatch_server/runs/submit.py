@@ -12,7 +12,7 @@ from http import HTTPStatus
 from itertools import pairwise
 
 from fastapi import HTTPException
-from sqlalchemy import ColumnElement, func, insert, select, update
+from sqlalchemy import ColumnElement, exists, insert, select, update
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
@@ -28,6 +28,7 @@ from ulpwatch_server.commits.commit_index import index_run, lock_project, set_de
 from ulpwatch_server.db.engine import in_ids, insert_missing, now
 from ulpwatch_server.db.lookups import ensure_project, ensure_series, find_project
 from ulpwatch_server.db.tables import (
+    HAS_SHORT_NAME,
     OUTDATED,
     UNPLACED,
     Acknowledgement,
@@ -313,7 +314,9 @@ def _record_commits(session: Session, project: Project, run: RunIn) -> tuple[Com
     tested = commits[run.commit] if run.commit else None
     if tested and run.committed_at and not tested.committed_at:
         tested.committed_at = run.committed_at
-        _outdate(tested)
+        # `index_run` looks again at the place of a trunk's commit that has its first run.
+        if not tested.on_trunk or session.scalar(select(exists().where(Run.commit_id == tested.id))):
+            _outdate(tested)
     insert_missing(session, CommitParent, edges)
     return tested, commits[run.builds_on] if run.builds_on else None
 
@@ -351,7 +354,7 @@ def _outdate(commit: Commit) -> None:
 def _expand_hashes(session: Session, project: Project, stated: list[str]) -> list[str]:
     """Expands abbreviated hashes, stated or stored, wherever exactly one full hash starts with them."""
     shas = select(Commit.sha).where(Commit.project_id == project.id)
-    stored = set(filter(_SHORT_HASH.fullmatch, session.scalars(shas.where(func.length(Commit.sha) < 40))))
+    stored = set(filter(_SHORT_HASH.fullmatch, session.scalars(shas.where(HAS_SHORT_NAME))))
     short = stored.union(filter(_SHORT_HASH.fullmatch, stated))
     if not short:
         return stated

@@ -19,6 +19,9 @@ from ulpwatch_server.settings import Settings
 # The smaller has every kind of row too, such as a retired case, since some queries are only made for those.
 RUNS = {"small": 30, "large": 300}
 WIDTH = 40
+# A partial index holds few rows.
+_ALL_RESULTS = r"SCAN results(?!.*_unfinished)"
+_ALL_MARKS = r"SCAN acknowledgements(?!.*_edited)|.*ix_acknowledgements_(series|project)"
 
 
 @pytest.fixture(scope="module", params=["sqlite", "postgresql"])
@@ -93,7 +96,7 @@ def test_ten_times_the_rows_take_as_many_queries(statements):
 
 @pytest.mark.parametrize("workloads", ["sqlite"], indirect=True)
 def test_no_query_scans_the_results(workloads, statements):
-    """The index of waiting results holds no others."""
+    """Nor the marks of expected failures, which grow with them, unless it is one of the manual's."""
     with workloads[1].service.database.engine.connect() as connection:
         scans = [
             (name, step.detail)
@@ -102,7 +105,9 @@ def test_no_query_scans_the_results(workloads, statements):
             # An insert's plan has a search for orphans, which runs only while a foreign key is violated.
             if not statement.startswith("INSERT")
             for step in connection.exec_driver_sql(f"EXPLAIN QUERY PLAN {statement}", parameters)
-            if step.detail.startswith("SCAN results") and "ix_results_unfinished" not in step.detail
+            if re.match(
+                _ALL_RESULTS if name.startswith("SQL") else f"{_ALL_RESULTS}|{_ALL_MARKS}", step.detail
+            )
         ]
     assert scans == []
 

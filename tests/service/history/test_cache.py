@@ -7,6 +7,7 @@ from tests.service.history.projects import failed, passed
 from ulpwatch_server.db.tables import Result
 from ulpwatch_server.history import cache
 from ulpwatch_server.projects import pages
+from ulpwatch_server.runs import pages as run_pages
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +55,29 @@ def test_pages_follow_each_write(watched):
         cache.clear_cache()
         assert after == view() != before, name
         before = after
+
+
+def test_a_page_is_worked_out_again_after_a_while(watched, monkeypatch):
+    monkeypatch.setattr(cache, "_KEPT_S", 0)
+    watched.run("a")
+    with watched.service.database.reading() as session:
+        project, values = pages.get_project(session, watched.name), iter("ab")
+        assert [cache.cached(session, project, "", values.__next__, len) for _ in range(2)] == ["a", "b"]
+
+
+def test_a_run_that_arrives_during_a_request_does_not_spoil_the_kept_page(watched, monkeypatch):
+    watched.run("a", passed() | {"due_at": None}, at=1)
+    run_id = watched.run("c", failed() | {"due_at": None}, at=3)
+    count_results = run_pages.count_results
+
+    def after_a_late_run(*arguments):
+        monkeypatch.setattr(run_pages, "count_results", count_results)
+        watched.run("b", failed() | {"due_at": None}, at=2)
+        return count_results(*arguments)
+
+    monkeypatch.setattr(run_pages, "count_results", after_a_late_run)
+    assert "1 new failure" in watched.words(f"/runs/{run_id}")
+    assert "No new failure" in watched.words(f"/runs/{run_id}")
 
 
 def test_the_least_recently_used_values_make_room(watched):

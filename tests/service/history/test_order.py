@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.service.history.projects import Watched, erred, failed, only, passed
+from ulpwatch_server.commits import commit_index
 from ulpwatch_server.commits.commit_index import set_default_branch
 from ulpwatch_server.commits.order import Node, ancestors, arrange
 from ulpwatch_server.db.lookups import get_project
@@ -155,6 +156,19 @@ def test_placing_runs_one_by_one_agrees_with_placing_all_at_once(watched, seed):
     with watched.service.database.writing() as session:
         set_default_branch(session, get_project(session, watched.name), None)
     assert [watched.commits(branch=branch) for branch in branches] == before
+
+
+def test_a_late_run_and_a_merge_queue_order_no_older_commit_again(watched, monkeypatch):
+    watched.run("a", at=1)
+    watched.run("c b a", at=3)
+    monkeypatch.delattr(commit_index, "reindex_commits")
+    late = watched.run("b a", at=2)
+    watched.run("e d c", branch="queue", at=5)
+    assert watched.commits() == "c b a"
+    merged = watched.run("e d c", at=5)
+    watched.run("e d c", branch="release", at=5)
+    assert watched.commits() == watched.commits(branch="release") == "e c b a"
+    assert (watched.baseline(late), watched.baseline(merged)) == ("a", "c")
 
 
 SHAS = st.sampled_from("abcdefg")

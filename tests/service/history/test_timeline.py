@@ -45,6 +45,18 @@ def test_reruns_add_to_their_commit(watched, first, second, status, flaky):
     assert [result["run_id"] for result in item["results"]] == runs
 
 
+def test_pages_say_no_verdict_in_words(watched):
+    first, second = watched.chain(passed(), only("unchecked") | {"error_kind": "no_verdict"})
+    project = f"/projects/{watched.name}"
+    for words in (
+        watched.words(f"{project}/history", case="k"),
+        watched.words(project),
+        watched.words(f"/runs/{second}/compare", **{"with": first}),
+    ):
+        assert "no verdict" in words
+        assert "no_verdict" not in words
+
+
 def test_pages_add_up_to_the_whole(watched):
     watched.chain(passed(), passed(), passed(4e-6), failed(), passed(checks="loose"))
     whole, items, query = watched.history()["items"], [], {}
