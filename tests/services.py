@@ -31,9 +31,13 @@ def postgres_programs():
 
 
 class Postgres:
-    """Runs within a `with` block. `settings` are the server's, such as `fsync="off"`."""
+    """Runs within a `with` block. `settings` are the server's, such as `fsync="off"`.
 
-    def __init__(self, **settings):
+    With `kept`, it uses the data in that folder, and leaves it there.
+    """
+
+    def __init__(self, kept=None, **settings):
+        self._kept = kept
         self.port = free_port()
         own = {"port": self.port, "listen_addresses": "127.0.0.1", "unix_socket_directories": ""}
         self._settings = {**settings, **own}
@@ -42,11 +46,13 @@ class Postgres:
 
     def __enter__(self):
         # Not under pytest's folders, which another user cannot enter.
-        self.folder = Path(tempfile.mkdtemp(prefix="ulpwatch-postgres-"))
+        self.folder = self._kept or Path(tempfile.mkdtemp(prefix="ulpwatch-postgres-"))
         try:
             if self._user:
                 shutil.chown(self.folder, self._user)
-            self._run("initdb", "--username=ulpwatch", "--auth=trust", "-EUTF8", "--no-locale", "--no-sync")
+            if not (self.folder / "data").exists():
+                options = "--username=ulpwatch", "--auth=trust", "-EUTF8", "--no-locale", "--no-sync"
+                self._run("initdb", *options)
             with (self.folder / "data" / "postgresql.conf").open("a") as conf:
                 conf.writelines(f"{name} = '{value}'\n" for name, value in self._settings.items())
             self.start()
@@ -56,8 +62,9 @@ class Postgres:
         return self
 
     def __exit__(self, *_):
-        self.stop("immediate")
-        shutil.rmtree(self.folder)
+        self.stop("fast" if self._kept else "immediate")
+        if not self._kept:
+            shutil.rmtree(self.folder)
 
     def start(self):
         """Returns once it takes connections. After `stop`, it has the same port and data."""

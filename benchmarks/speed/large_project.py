@@ -17,6 +17,9 @@ from ulpwatch.cases.sweep import sweep
 from ulpwatch.execution.execute import run_case
 from ulpwatch.execution.kernels.runner import KernelRunner
 from ulpwatch.jsonable import Json
+from ulpwatch.tensors.dtypes import DTYPES
+from ulpwatch.tensors.layout import TensorType
+from ulpwatch_server.backup import tensor_path
 from ulpwatch_server.commits.commit_index import reindex_commits
 from ulpwatch_server.db.engine import Database, now, use_write_ahead_log
 from ulpwatch_server.db.lookups import ensure_project
@@ -24,7 +27,7 @@ from ulpwatch_server.db.tables import Base, Commit, CommitParent, Result, Run, S
 from ulpwatch_server.history.acknowledgements import acknowledge
 from ulpwatch_server.results.recording import Record, record_outcome
 from ulpwatch_server.service import Service
-from ulpwatch_server.storage.catalog import record_tensors
+from ulpwatch_server.storage.catalog import held_among, record_tensors
 
 PROJECT = "demo"
 # Repeated from the newest run back, so that the recent past is the same at any size.
@@ -83,6 +86,32 @@ def fill(service: Service, runs: int, width: int = 1000) -> None:
         # As autovacuum would have by now. Nothing analyses an SQLite file, so neither does this.
         with service.database.engine.execution_options(isolation_level="AUTOCOMMIT").connect() as connection:
             connection.exec_driver_sql("VACUUM ANALYZE")
+
+
+def add_files(service: Service, count: int) -> None:
+    """Gives the project so many stored tensors, unless it has them. They are empty, and are only listed."""
+    ids = [hashlib.sha256(str(number).encode()).hexdigest() for number in range(count)]
+    with service.database.writing() as session:
+        project_id = ensure_project(session, PROJECT).id
+        if held_among(session, project_id, ids[-1:]):
+            return
+        for key in ids:
+            path = tensor_path(service.settings.data, key)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+        record_tensors(session, project_id, dict.fromkeys(ids, TensorType(DTYPES["float32"], (0,))))
+
+
+def trim(service: Service, runs: int) -> None:
+    """Deletes the runs that were added since `fill`, from a PostgreSQL database."""
+    with service.database.writing() as session:
+        # Checking the foreign keys would read every result.
+        session.execute(sa.text("SET LOCAL session_replication_role = replica"))
+        last_commit = session.scalar(sa.select(sa.func.max(Run.commit_id)).where(Run.id <= runs))
+        for run_id in (Result.run_id, StoredCase.run_id, Run.id):
+            session.execute(sa.delete(run_id.class_).where(run_id > runs))
+        for commit_id in (CommitParent.commit_id, Commit.id):
+            session.execute(sa.delete(commit_id.class_).where(commit_id > last_commit))
 
 
 @contextmanager

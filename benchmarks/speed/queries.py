@@ -25,20 +25,20 @@ def rows() -> Iterator[Row]:
 
 
 def _on(database: str, small_url: str | None, large_url: str | None) -> Iterator[Row]:
-    with side_by_side((small_url, large_url), (FEW_RUNS, MANY_RUNS)) as (few, many):
-        for name, seconds, peer_seconds in times(few, many):
-            yield Ratio(f"{database}: {name}", seconds, "10,000", peer_seconds, 2)
+    with tempfile.TemporaryDirectory() as folder:
+        services = []
+        for url, runs in ((small_url, FEW_RUNS), (large_url, MANY_RUNS)):
+            services.append(Service(Settings(data=Path(folder, str(runs)), database_url=url)))
+            fill(services[-1], runs)
+        with side_by_side(services) as (few, many):
+            for name, seconds, peer_seconds in times(few, many):
+                yield Ratio(f"{database}: {name}", seconds, "10,000", peer_seconds, 2)
 
 
 @contextmanager
-def side_by_side(urls: Sequence[str | None], runs: Sequence[int]) -> Iterator[list[Workload]]:
-    """Fills each database with so many runs. A URL of None stands for SQLite."""
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        workloads = []
-        for url, count in zip(urls, runs, strict=True):
-            service = Service(Settings(data=Path(folder, str(count)), database_url=url))
-            fill(service, count)
-            workloads.append(stack.enter_context(open_workload(service)))
+def side_by_side(services: Sequence[Service]) -> Iterator[list[Workload]]:
+    with ExitStack() as stack:
+        workloads = [stack.enter_context(open_workload(service)) for service in services]
         # As `ulpwatch serve` does. Or each full collection would search all that was imported.
         gc.freeze()
         yield workloads
