@@ -1,11 +1,19 @@
 """Makes the tensors that a plan describes, with the same values every time."""
 
+import threading
 from collections.abc import Callable
 
 import numpy as np
 
 from ulpwatch.cases.plan import CasePlan
-from ulpwatch.inputs.generators import GENERATORS, apply_hard_kind, generate, generate_indices, seeded_stream
+from ulpwatch.inputs.generators import (
+    GENERATORS,
+    Stream,
+    apply_hard_kind,
+    generate,
+    generate_indices,
+    seeded_stream,
+)
 from ulpwatch.inputs.tensile import fill_pattern
 from ulpwatch.inputs.tosa import tosa_input
 from ulpwatch.kernel_calls import gradient_name, upstream_gradient
@@ -17,6 +25,14 @@ from ulpwatch.tensors.rounding import round_to
 
 # Returns an uploaded tensor, given its id.
 FetchTensor = Callable[[str], Array]
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.stream = Stream()
+
+
+_thread = _ThreadState()
 
 
 def make_tensors(plan: CasePlan, fetch: FetchTensor) -> dict[str, Array]:
@@ -35,7 +51,9 @@ def make_tensor(plan: CasePlan, name: str, fetch: FetchTensor) -> Array:
         return fetch(given.tensor)
     if given.values is not None:
         return given.literal(dtype, operand.type.shape)
-    stream = seeded_stream(case.name if case.seed is None else case.seed, name + plan.point.scope)
+    stream = seeded_stream(
+        case.name if case.seed is None else case.seed, name + plan.point.scope, _thread.stream
+    )
     if given.init is None and is_integer(dtype) and (use := _use_as_indices(plan, name)):
         user, role = use
         limit = user.op.index_range(role, user.types)
