@@ -1,7 +1,7 @@
 """Connections and transactions, on SQLite or PostgreSQL, and the SQL helpers that work on both."""
 
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib.resources import files
@@ -50,6 +50,15 @@ class SecretText(sa.TypeDecorator[SecretStr]):
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> SecretStr | None:
         return None if value is None else SecretStr(value)
+
+
+class _IdList(sa.types.UserDefinedType[list[int]]):
+    """Written in one step. SQLAlchemy's own lists take 2 ms for a thousand ids."""
+
+    cache_ok = True
+
+    def literal_processor(self, dialect: sa.Dialect) -> Callable[[list[int]], str]:
+        return lambda ids: f"({', '.join(map(int.__repr__, ids)) or 'SELECT 1 WHERE 1 = 0'})"
 
 
 _CLOCK = sa.select(sa.func.clock_timestamp(type_=UtcDateTime()))
@@ -144,9 +153,9 @@ def in_ids(column: sa.SQLColumnExpression[Any], ids: Iterable[int] | str) -> sa.
 
     A string names the parameter that gives the ids as a list, when the statement is run.
     """
-    if isinstance(ids, str):
-        return column.in_(sa.bindparam(ids, type_=sa.BigInteger, expanding=True, literal_execute=True))
-    return column.in_(sa.bindparam(None, sorted(ids), expanding=True, literal_execute=True))
+    key, value = (ids, None) if isinstance(ids, str) else (None, sorted(ids))
+    listed = sa.bindparam(key, value, _IdList(), required=value is None, literal_execute=True)
+    return column.op("IN", precedence=5, is_comparison=True)(listed)
 
 
 def inline(constant: object) -> sa.ColumnElement[Any]:

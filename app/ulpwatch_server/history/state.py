@@ -117,12 +117,12 @@ class RecentRevisions:
         self, series_by_age: Mapping[int, Collection[int]], all_to: int
     ) -> ColumnElement[bool]:
         """Like `results_of`, plus every result up to the age `all_to`. It needs only the index by run."""
-        runs = (run for run, age in self.age_of_run.items() if age <= all_to or age in series_by_age)
-        some = (
-            in_ids(Result.run_id, runs) & in_ids(SERIES.element, ids)
-            for ids, runs in self._runs(series_by_age)
-        )
-        return and_(in_ids(Result.run_id, runs), or_(self.runs_between(0, all_to), *some))
+        whole = [run for run, age in self.age_of_run.items() if age <= all_to]
+        older = [run for age in series_by_age for run in self.revisions[age].run_ids]
+        # The `+ 0` keeps a query planner from seeking each alternative, which takes it to the rows.
+        run = Result.run_id + 0
+        some = (in_ids(run, runs) & in_ids(SERIES.element, ids) for ids, runs in self._runs(series_by_age))
+        return and_(in_ids(Result.run_id, whole + older), or_(in_ids(run, whole), *some))
 
     def _runs(
         self, series_by_age: Mapping[int, Collection[int]]
