@@ -13,7 +13,8 @@ from tests.server import ulpwatch as command
 from tests.service.storage.lab import values
 from ulpwatch.cases.reported import pack
 from ulpwatch.tensors.identity import tensor_id
-from ulpwatch_server.retention import pruning
+from ulpwatch_server.db.tables import Part, Result
+from ulpwatch_server.retention import eviction_priority, pruning
 from ulpwatch_server.retention.pruning import clear_leftovers
 from ulpwatch_server.service import upload_folder
 
@@ -59,6 +60,23 @@ def test_passes_go_first_then_failures_then_heatmaps_each_oldest_first(lab):
     order = [drop_one(lab) for _ in lab.files()]
     assert order[:2] == [tensor_id(B), tensor_id(A)]
     assert (set(order[2:-1]), {order[-1]}) == (failures, heatmaps)
+
+
+def test_plain_heatmaps_and_the_files_of_parts_have_their_rank(lab, monkeypatch):
+    monkeypatch.setattr(eviction_priority, "_PAGE", 1)
+    first, second, third = (lab.verify(lab.pair(A, A))["id"] for _ in range(3))
+    for tensor in (B, C, D):
+        lab.age()
+        lab.upload(tensor)
+    with lab.service.database.writing() as session:
+        session.get_one(Result, first).heatmap_id = tensor_id(B)
+        session.add(Part(result_id=second, name="out", status="passed", heatmap_id=tensor_id(C)))
+        session.get_one(Result, third).status = "error"
+        session.add(Part(result_id=third, name="out", status="passed", actual_id=tensor_id(D)))
+    lab.age()
+    lab.upload(unused := values(8))
+    lab.age()
+    assert [drop_one(lab) for _ in range(5)] == [*map(tensor_id, (unused, A, D, B, C))]
 
 
 def test_a_file_that_another_projects_failure_uses_is_a_failures(lab):
