@@ -15,6 +15,8 @@ _LEAST_INTENSITY = 64
 _SMALLEST, _LARGEST = 2.0**-60, 2.0**40
 # The last bits of a float64, which hold float32's error in the product of float32's noise.
 _UNSURE_BITS = 16
+# Float32's error in a long sum may be this share of it.
+_LEAST_REMAINDER = 2.0**-16
 
 
 class _Product(NamedTuple):
@@ -62,12 +64,22 @@ class Products:
         if (change := _float32_difference(*pairs[changed[0]])) is None:
             return None
         a, b = known.operands
-        result: Array = known.result + (a @ change if changed[0] else change @ b)
+        return _corrected(known.result, a @ change if changed[0] else change @ b)
+
+
+def _corrected(exact: Array, correction: Array) -> Array | None:
+    """None if the correction cancels a result, as when a row underflows. Only its error would be left."""
+    result = np.empty(exact.shape)
+
+    def is_sound(index: tuple[int | slice, ...]) -> bool:
+        piece = np.add(exact[index], correction[index], out=result[index])
         # Rows that rounding has made equal must give equal results, since only those err equally.
-        bits = result.view(np.int64)
+        bits = piece.view(np.int64)
         bits += 2 ** (_UNSURE_BITS - 1)
         bits &= -(2**_UNSURE_BITS)
-        return result
+        return not (np.abs(piece) < _LEAST_REMAINDER * np.abs(exact[index])).any()
+
+    return result if all(parallel_map(is_sound, _pieces(result), result.size)) else None
 
 
 def _float32_difference(values: Array, old: Array) -> Array | None:
