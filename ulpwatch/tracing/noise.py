@@ -19,8 +19,9 @@ from ulpwatch.error_model.primitives import function_noise
 from ulpwatch.error_model.products import product_budget, winograd_budget
 from ulpwatch.error_model.spread import DEVIATIONS
 from ulpwatch.error_model.sums import accumulation_budget, sum_budget
-from ulpwatch.tensors.arrays import asarray, is_array
+from ulpwatch.tensors.arrays import asarray, is_array, piece_size
 from ulpwatch.tensors.dtypes import FORMATS, Array, DType, FloatFormat, is_complex, is_integer
+from ulpwatch.tensors.parallel import SPLIT_FROM_ELEMENTS, Slicer, map_pieces
 from ulpwatch.tracing.changes import MOST_FRACTION_BITS, Noise, Rounding, changed, finite, fits, nearest
 from ulpwatch.tracing.products import Products
 from ulpwatch.tracing.steps import Kind, Run, Site, Step, SumOrigin, Value, Visit
@@ -180,19 +181,25 @@ class NoisyRun(Run):
         if step.name not in ("add", "sub"):
             # The parts of a complex product are sums, which may cancel.
             return self._scattered(result, self._u * np.abs(result)) if is_complex(result.dtype) else result
-        # A kernel may add in another order, so even a result that cancels errs as much as its terms.
-        deviation = _ROUNDING_DEVIATION * self._u * (np.abs(arguments[0]) + np.abs(arguments[1]))
+        # Further deviations, each as a factor and a tensor.
+        terms: list[tuple[ErrorSize, Array]] = []
+        unit = _ROUNDING_DEVIATION * self._u
         for operand in step.operands if not any(x.is_constant for x in step.operands) else ():
             if (origin := operand.from_sum) and origin.deviation is not None:
-                # It may also compute a sum again for each use, so that the sum's error does not cancel.
-                deviation = deviation + np.abs(origin.weights) * origin.deviation.reshape(operand.data.shape)
+                # A kernel may compute a sum again for each use, so that the sum's error does not cancel.
+                terms.append((np.abs(origin.weights), origin.deviation.reshape(operand.data.shape)))
         for product, bias in (step.operands[:2], step.operands[1::-1]):
             if product.terms and bias.raw and bias.data.size < product.data.size:
                 # Its accumulator may start at the bias, so that every term is rounded at the bias's size.
-                deviation = deviation + _ROUNDING_DEVIATION * self._u * math.sqrt(product.terms) * np.abs(
-                    bias.data
-                )
-        return self._scattered(result, deviation)
+                terms.append((unit * math.sqrt(product.terms), np.abs(bias.data)))
+
+        def deviations(_: Array, a: Array, b: Array, *sizes: Array) -> tuple[Array]:
+            # It may add in another order, so even a result that cancels errs as much as its terms.
+            others = (factor * size for (factor, _), size in zip(terms, sizes, strict=True))
+            return (sum(others, unit * (np.abs(a) + np.abs(b))),)
+
+        noise, operands = Noise(self._random.getrandbits(64)), (*arguments[:2], *(x for _, x in terms))
+        return changed(noise, result, *operands, deviations=deviations, overwrite=True)
 
     def _function(self, step: Step, arguments: list[Any], result: Array) -> Array:
         if is_integer(result.dtype):
@@ -260,12 +267,9 @@ class NoisyRun(Run):
             self.met_a_tie = True
             return tied if self._follows_ties else usual
         for number, result in enumerate(natural):
-            if step.kind is Kind.KINK:
-                # The result moves in proportion to the noise, unless the magnified noise passes the kink.
-                linear = result + (factor - 1) * (result - usual[number])
-                bent = np.abs(tied[number] - linear) > 2.0**-40 * np.abs(linear)
-                usual[number], tied[number] = result, np.where(bent, tied[number], result)
-            elif step.kind is Kind.ORDER and not is_integer(result.dtype):
+            if step.kind is Kind.KINK and result.dtype.kind == "f":
+                usual[number], tied[number] = result, _past_kink(result, usual[number], tied[number], factor)
+            elif step.kind is Kind.KINK or (step.kind is Kind.ORDER and not is_integer(result.dtype)):
                 usual[number] = tied[number] = result
             self.met_a_tie |= not np.array_equal(usual[number], tied[number], equal_nan=True)
         return tied if self._follows_ties else usual
@@ -274,12 +278,17 @@ class NoisyRun(Run):
         """An argument of a choice with more of its noise, but no more of what an earlier tie did to it."""
         if not is_array(noisy) or noisy.dtype.kind != "f":
             return noisy
-        noise, reach = finite(noisy - exact), self._baseline.reach.get(key, 0.0)
-        if self._follows_ties:
-            noise = np.clip(noise, -reach, reach)
-        else:
-            self._baseline.reach[key] = np.maximum(reach, np.abs(noise))
-        return asarray(noisy + (factor - 1) * noise)
+        so_far = self._baseline.reach.get(key, 0.0)
+
+        def formula(cut: Slicer) -> dict[str, Array]:
+            noise, reach = finite(cut(noisy) - cut(exact)), cut(so_far)
+            if self._follows_ties:
+                return {"magnified": cut(noisy) + (factor - 1) * np.clip(noise, -reach, reach)}
+            return {"magnified": cut(noisy) + (factor - 1) * noise, "reach": np.maximum(reach, np.abs(noise))}
+
+        found = map_pieces(noisy.shape, formula)
+        self._baseline.reach[key] = found.get("reach", asarray(so_far))
+        return found["magnified"]
 
     def _with_ties_broken(self, values: Array) -> Array:
         """Equal values in a random order. Long integers stay as they are, since float64 would merge some."""
@@ -324,6 +333,16 @@ class NoisyRun(Run):
         return np.where(np.abs(rounded) < form.smallest_normal, 0.0, rounded) if self._flushes else rounded
 
 
+def _past_kink(result: Array, usual: Array, tied: Array, factor: float) -> Array:
+    """`tied` where magnified noise passes the kink. Elsewhere a result moves in proportion to the noise."""
+
+    def formula(cut: Slicer) -> dict[str, Array]:
+        linear = cut(result) + (factor - 1) * (cut(result) - cut(usual))
+        return {"": np.where(np.abs(cut(tied) - linear) > 2.0**-40 * np.abs(linear), cut(tied), cut(result))}
+
+    return map_pieces(result.shape, formula)[""]
+
+
 def _budget_of_sum(
     step: Step, arguments: list[Any], result: Array, which: int, arithmetic: Arithmetic
 ) -> Budget:
@@ -343,7 +362,7 @@ def _budget_of_sum(
         terms = np.moveaxis(terms, step.axes, range(-len(step.axes), 0)).reshape(result.size, -1)
         if terms.shape[-1] < 2:
             return Budget(rounding=0.0)
-        budget = (sum_budget(terms, -1, arithmetic) + _reordered_budget(step, arithmetic)).reshaped(
+        budget = (_rows_budget(terms, arithmetic) + _reordered_budget(step, arithmetic)).reshaped(
             result.shape
         )
         if on_cpu and on_cpu.parts == math.inf:
@@ -370,6 +389,15 @@ def _budget_of_sum(
         budget += accumulation_budget(parts, norm / 2, np.abs(result), floats, False, narrow)
     # Each partial sum inherits the error of those before it.
     return budget + Budget(correlated_error=budget.parts["rounding"]) if step.kind is Kind.SCAN else budget
+
+
+def _rows_budget(terms: Array, arithmetic: Arithmetic) -> Budget:
+    """The budget of each row's sum. It takes several copies of the terms, so it is derived in strips."""
+    height = max(piece_size(SPLIT_FROM_ELEMENTS) // terms.shape[1], 1)
+    budget = Budget()
+    for rows in (slice(top, top + height) for top in range(0, len(terms), height)):
+        budget.set_region(rows, sum_budget(terms[rows], -1, arithmetic), terms[:, :1])
+    return budget
 
 
 def _operand_format(operand: Value, arithmetic: Arithmetic) -> FloatFormat | None:

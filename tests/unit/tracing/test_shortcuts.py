@@ -6,9 +6,10 @@ from ml_dtypes import bfloat16
 
 import ulpwatch
 from ulpwatch.error_model.precision import Arithmetic, Precision
+from ulpwatch.tensors import parallel
 from ulpwatch.tensors.dtypes import DTYPES, FORMATS
 from ulpwatch.tensors.parallel import SPLIT_FROM_ELEMENTS
-from ulpwatch.tracing import changes, products
+from ulpwatch.tracing import changes, noise, products
 from ulpwatch.tracing.changes import Noise, Rounding, changed
 from ulpwatch.tracing.function import TracedFunction
 from ulpwatch.tracing.products import Products
@@ -20,6 +21,13 @@ VISIT = Site(None, (), "", 0), 0
 
 def normal(*shape, seed=0, dtype=np.float64):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def estimate(reference, inputs, dtype):
+    function = TracedFunction(lambda x: {"": reference(**x)}, inputs, "numpy")
+    function.require_reproducible()
+    arithmetic = Arithmetic.derive(Precision(), [np.dtype(dtype)], np.dtype(dtype))
+    return function.estimate({"": function.outputs[""].astype(dtype)}, arithmetic, 16)[""]
 
 
 def awkward(seed):
@@ -52,9 +60,9 @@ def test_rounding_of_a_large_tensor_is_the_formulas(either_path, dtype, scale):
 
 def test_noise_of_a_large_tensor_is_the_formulas(either_path):
     values, own, shared = awkward(0), np.abs(awkward(1)), np.abs(awkward(2))
-    noise = Noise(2**64 - 59, 0.4, -1.0, 0.125)
+    draw = Noise(2**64 - 59, 0.4, -1.0, 0.125)
     for operands in ((own, shared), (own[0], 0.5), (np.abs(values) / 64, np.abs(values) / 8)):
-        assert np.array_equal(changed(noise, values, *operands), noise(values, *operands), equal_nan=True)
+        assert np.array_equal(changed(draw, values, *operands), draw(values, *operands), equal_nan=True)
     scattered = changed(Noise(7), values, deviations=lambda x: (np.abs(x) / 64,))
     assert np.array_equal(scattered, Noise(7)(values, np.abs(values) / 64), equal_nan=True)
     assert np.array_equal(values, awkward(0), equal_nan=True)
@@ -95,6 +103,37 @@ def test_noise_that_float32_cannot_hold_is_not_multiplied_in_it(size):
         assert remembered(a, b)(a * (1 + 2.0**-20), b) is None
 
 
+def test_rows_that_underflow_in_float16_do_not_fail_a_kernel_that_keeps_them():
+    def log_of_weighted_sum(x, w):
+        return np.log(np.exp(x.astype(F32)) @ w.astype(F32))
+
+    x, w = normal(256, 256, dtype=np.float16), np.abs(normal(256, 256, seed=1, dtype=np.float16))
+    x[::2] -= 23
+    assert ulpwatch.verify(log_of_weighted_sum, {"x": x, "w": w}, log_of_weighted_sum(x, w))
+    exact = np.exp(x.astype(float))
+    assert remembered(exact, w.astype(float))(exact.astype(np.float16).astype(float), w.astype(float)) is None
+
+
+def centred(x, w, bias):
+    hidden = np.maximum(x @ w / 3 + bias, 0)
+    return hidden - hidden.mean(-1, keepdims=True)
+
+
+@pytest.mark.parametrize("dtype", [F32, np.float16])
+def test_pieces_leave_the_tolerance_as_it_is(either_path, dtype, monkeypatch):
+    shapes = {"x": (50, 16), "w": (16, 30), "bias": (30,)}
+    inputs = {name: normal(*shape, dtype=dtype) for name, shape in shapes.items()}
+    # Some results lie at the kink.
+    inputs["bias"] = -(inputs["x"] @ inputs["w"] / 3)[0]
+
+    whole = estimate(centred, inputs, dtype)
+    for module in (changes, noise, parallel):
+        monkeypatch.setattr(module, "SPLIT_FROM_ELEMENTS", 256)
+    for module in (changes, parallel):
+        monkeypatch.setattr(module, "PIECE_ELEMENTS", 200)
+    assert np.array_equal(estimate(centred, inputs, dtype).noise, whole.noise)
+
+
 def layers(x, up, down):
     hidden = x @ up
     hidden /= 16
@@ -105,15 +144,9 @@ def layers(x, up, down):
 def test_kept_products_leave_the_tolerance_as_it_is(dtype, monkeypatch):
     inputs = {name: normal(256, 256, seed=n, dtype=dtype) for n, name in enumerate(("x", "up", "down"))}
 
-    def estimate():
-        function = TracedFunction(lambda x: {"": layers(**x)}, inputs, "numpy")
-        function.require_reproducible()
-        arithmetic = Arithmetic.derive(Precision(), [np.dtype(dtype)], np.dtype(dtype))
-        return function.estimate({"": function.outputs[""].astype(dtype)}, arithmetic, 16)[""]
-
-    short = estimate()
+    short = estimate(layers, inputs, dtype)
     monkeypatch.setattr(products, "_LEAST_INTENSITY", np.inf)
-    plain = estimate()
+    plain = estimate(layers, inputs, dtype)
     assert np.array_equal(short.expected, plain.expected)
     assert short.noise.mean() == pytest.approx(plain.noise.mean(), rel=0.01)
     assert short.spread.limits["rms"] == pytest.approx(plain.spread.limits["rms"], rel=0.02)
