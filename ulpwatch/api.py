@@ -10,7 +10,7 @@ from ulpwatch.error_model.hardware import hardware_of
 from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError, within
 from ulpwatch.execution.check import CheckedOutput, CheckedOutputs, check_output, combined_report, part_names
-from ulpwatch.execution.placement import ReferenceDevice, on_device_first, stays_on_device
+from ulpwatch.execution.placement import ReferenceDevice, has_small_heads, on_device_first, stays_on_device
 from ulpwatch.execution.quantiser_check import by_output_name, check_op_outputs
 from ulpwatch.ops import bind_op, parse_op
 from ulpwatch.ops.base import Op
@@ -118,15 +118,16 @@ def compare(
     """
     paired = members(actual, expected, bound)
     selected = Selection.parse(selection) if selection else EVERY_ELEMENT
-    stays = stays_on_device(reference_device, (actual, expected), checks, selected)
+    # Each member by itself, since a GPU is slower for a small one.
+    staying = {path: stays_on_device(reference_device, x, checks, selected) for path, x in paired.items()}
 
     def compare_one(path: str) -> Comparison:
         with within(path):
-            return _compare_arrays(*_read_member(paired[path], checks, stays), checks, selected)
+            return _compare_arrays(*_read_member(paired[path], checks, staying[path]), checks, selected)
 
     if "" not in paired:
         return announce(Comparison.gathered((path, compare_one(path)) for path in paired))
-    found, given, rules = _read_member(paired[""], checks, stays)
+    found, given, rules = _read_member(paired[""], checks, stays := staying[""])
     # An observer reads every report, so nothing would be saved.
     if not (selection or OBSERVERS or stays) and is_small_pass(found, given["expected"], rules):
         # Copied, since the caller may overwrite its tensors before it reads the report.
@@ -462,6 +463,8 @@ def check_op(
     actuals = by_output_name(op, actuals)
     if "out" not in actuals:
         raise InputError("the main output must be there, as `out`", "actual")
+    if stays and has_small_heads(op, inputs):
+        stays, inputs = False, {name: on_host(x) for name, x in inputs.items()}
     tensors = {name: as_field_array("actual", actual, stays) for name, actual in actuals.items()}
     return on_device_first(partial(_check_op, op, precision, checks, selection), tensors, inputs)
 

@@ -66,7 +66,7 @@ class SimulatedGpu(TorchDispatchMode):
         options |= {"device": "cpu"} if target else {}
         inner_args, values = _mapped(lambda x: x.inner, Held, [args, list(options.values())])
         try:
-            results = op(*inner_args, **dict(zip(options, values, strict=True)))
+            results = _as_on_a_gpu(op, inner_args, dict(zip(options, values, strict=True)))
         except (IndexError, RuntimeError) as error:
             if "out of" in str(error) and not op.is_view:
                 raise DeviceAssert from error
@@ -81,6 +81,25 @@ class SimulatedGpu(TorchDispatchMode):
         if not op.is_view and isinstance(results, torch.Tensor) and results.nbytes > self.room:
             raise torch.OutOfMemoryError("out of memory")
         return _mapped(Held, torch.Tensor, results)
+
+
+def _as_on_a_gpu(op, args, options):
+    """CUDA adds in another order, multiplies by a number's reciprocal, and lets integers divide by zero."""
+    if op in (aten.mm.default, aten.bmm.default):
+        return op(args[0].flip(-1), args[1].flip(-2))
+    if op is aten.sum.dim_IntList and args[1] and args[0].is_floating_point():
+        return op(args[0].flip(args[1]), *args[1:], **options)
+    if op in (aten.div.Tensor, aten.div.Scalar) and not isinstance(args[1], torch.Tensor) and args[1]:
+        return args[0] * (1 / args[1])
+    if op.overloadpacket is aten.mean and args[0].numel():
+        total = aten.sum(*args, **options)
+        return total * (total.numel() / args[0].numel())
+    try:
+        return op(*args, **options)
+    except RuntimeError as error:
+        if "ZeroDivisionError" not in str(error):
+            raise
+        return op(args[0], args[1] + (args[1] == 0), **options)
 
 
 def _mapped(change, kind, value):

@@ -29,6 +29,7 @@ from ulpwatch.rules.auto import Auto
 from ulpwatch.rules.base import CheckContext
 from ulpwatch.rules.closeness import NoCheck
 from ulpwatch.scan.sampling import Selection
+from ulpwatch.tensors.arrays import or_on_host
 from ulpwatch.tensors.dtypes import DTYPES, Array, DType, Tensors
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tensors.rounding import fits
@@ -165,8 +166,8 @@ def check_upstream_layouts(
 
 
 def same_bits(first: Array, second: Array) -> bool:
-    return TensorType.of(first) == TensorType.of(second) and np.array_equal(
-        bit_patterns(first), bit_patterns(second)
+    return TensorType.of(first) == TensorType.of(second) and or_on_host(
+        np.array_equal, bit_patterns(first), bit_patterns(second)
     )
 
 

@@ -36,7 +36,7 @@ from ulpwatch.kernel_calls import (
 from ulpwatch.report.model import Finding
 from ulpwatch.scan.judge import check_comparable
 from ulpwatch.scan.sampling import Selection
-from ulpwatch.tensors.arrays import OnDevice
+from ulpwatch.tensors.arrays import OnDevice, or_on_host
 from ulpwatch.tensors.convert import as_array, as_field_array, as_torch, is_torch
 from ulpwatch.tensors.dtypes import Array, Tensors, dtype_of, is_integer, widen
 from ulpwatch.tensors.layout import TensorType
@@ -335,7 +335,10 @@ def _copy_with_strides(array: Array) -> Array:
 
 
 def _arrays(outputs: Mapping[str, Any], stays: bool) -> dict[str, Array]:
-    return {name: as_field_array(f"the kernel's {name}", x, stays).copy("K") for name, x in outputs.items()}
+    return {
+        name: or_on_host(lambda x: x.copy("K"), as_field_array(f"the kernel's {name}", x, stays))
+        for name, x in outputs.items()
+    }
 
 
 def _changed(tensors: Mapping[str, Any], originals: Tensors) -> dict[str, Array]:

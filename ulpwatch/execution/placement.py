@@ -4,6 +4,7 @@ Only a pass is taken from a GPU. Anything else is judged again on the CPU, where
 """
 
 import logging
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +12,7 @@ from typing import Any, Literal
 
 from ulpwatch.errors import InputError
 from ulpwatch.execution.check import CheckedOutputs, without_diagnosis
+from ulpwatch.ops.attention import Attention
 from ulpwatch.ops.base import Op
 from ulpwatch.ops.quantize import Quantize
 from ulpwatch.scan.sampling import Selection
@@ -53,6 +55,14 @@ def stays_on_device(
     return is_known and selection.elements_to_validate < 0 and not selection.wants_listing
 
 
+def has_small_heads(op: Op, inputs: Tensors) -> bool:
+    """Attention is judged head by head, so what counts is the size of one head's scores or keys."""
+    if not (isinstance(op, Attention) and {"q", "k"} <= inputs.keys()):
+        return False
+    keys, longer = inputs["k"].shape[-2:-1], max(inputs["q"].shape[-2:], default=0)
+    return math.prod(keys) * longer < FEWEST_ELEMENTS
+
+
 def has_float64(device: Any) -> bool:
     """Only those that are known to have it, since some others take float64 and compute in less."""
     if device.type == "xpu":
@@ -71,8 +81,11 @@ def on_device_first(
     if not devices:
         return check(*groups)
     usable = next(filter(has_float64, devices), None)
-    if usable is not None and (checked := _passed_on_device(check, groups, usable)):
-        return checked
+    if usable is not None:
+        if checked := _passed_on_device(check, groups, usable):
+            return checked
+        # The attempt may have filled the GPU. It also left right answers where `torch.empty` would find them.
+        sys.modules["torch"].cuda.empty_cache()
     return check(*({name: on_host(x) for name, x in group.items()} for group in groups))
 
 
@@ -82,6 +95,7 @@ def _passed_on_device(
     from ulpwatch.tensors.device import DeviceArray
 
     try:
+        _require_own_kernels()
         with working_on(device), without_diagnosis():
             checked = check(
                 *({name: DeviceArray.on(device, x) for name, x in group.items()} for group in groups)
@@ -95,6 +109,17 @@ def _passed_on_device(
         return checked
     logger.info("The check did not pass on %s, and is made again on the CPU.", device)
     return None
+
+
+def _require_own_kernels() -> None:
+    """A library such as FlagGems replaces PyTorch's kernels, and would then compute its own reference."""
+    torch = sys.modules["torch"]
+    for key in [x for x in torch.library._impls if x.startswith("aten/") and x.endswith(("CUDA", "XPU"))]:
+        _, op, backend = key.split("/")
+        # PyTorch registers a few of its own in the same way.
+        own = f"\n{backend}: registered at {os.path.join(torch.__path__[0], '_native')}"
+        if own not in torch._C._dispatch_dump(f"aten::{op}"):
+            raise NotImplementedError(f"a reference while PyTorch's {op} is replaced")
 
 
 def _tensors_in(value: Any) -> Iterator[Any]:

@@ -7,10 +7,12 @@ the host and `np.zeros` makes a host array, so formulas use `asarray` and `zeros
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeGuard, cast
+from typing import Any, TypeGuard, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+T = TypeVar("T")
 
 # A GPU launches a kernel for each operation, so its pieces are this many times those that fit a CPU's cache.
 _DEVICE_SCALE = 64
@@ -28,6 +30,14 @@ class OnDevice:
 
 def on_host(values: NDArray[Any]) -> NDArray[Any]:
     return values.on_host() if isinstance(values, OnDevice) else values
+
+
+def or_on_host(work: Callable[..., T], *arrays: NDArray[Any]) -> T:
+    """`work` of the arrays, or of their copies on the host if their device has no room for it."""
+    try:
+        return work(*arrays)
+    except RuntimeError:
+        return work(*map(on_host, arrays))
 
 
 def is_array(values: object) -> TypeGuard[NDArray[Any]]:

@@ -47,6 +47,9 @@ def as_array(tensor: object, stays: bool = False) -> Array:
     try:
         array = _from_torch(tensor, stays) if is_torch(tensor) else _on_host(tensor)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
+        if stays:
+            # Its device may have no room to unpack it.
+            return as_array(tensor)
         raise InputError(f"cannot read this {type(tensor).__name__} as a tensor: {error}") from error
     if array.dtype.kind in "OUS":
         raise InputError(f"expected a tensor of numbers, got {tensor!r:.60}")

@@ -21,7 +21,7 @@ from ulpwatch.tensors.arrays import is_array, is_working_on_device, working_devi
 from ulpwatch.tensors.convert import as_array, as_torch
 from ulpwatch.tensors.device import DeviceArray
 from ulpwatch.tensors.dtypes import DTYPES, Array, DType, bits_of, is_complex, part_dtype
-from ulpwatch.tracing.on_device import require_safe
+from ulpwatch.tracing.on_device import call_on_device
 from ulpwatch.tracing.steps import FLOAT64, Kind, Run, Step, UnmodelledError, Value, call_traced, widest
 from ulpwatch.tracing.torch_ops import (
     KINDS,
@@ -359,7 +359,9 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         return self.traced(self._run.evaluate(step)[0])
 
     def _step(self, op: Any, kind: Kind, args: Sequence[Any], options: dict[str, Any]) -> Any:
-        if kind is Kind.OPAQUE and is_working_on_device() and "pointwise" not in _tags(op):
+        # A custom op's GPU kernel may be the very one that is being judged.
+        is_plain = op.namespace == "aten" and "pointwise" in _tags(op)
+        if kind is Kind.OPAQUE and is_working_on_device() and not is_plain:
             raise NotImplementedError(f"{op} on a device")
         asked = next((x for x in (*args, *options.values()) if isinstance(x, torch.dtype)), None)
         if op is aten._to_copy.default and asked and (not _nominal(asked) or asked.itemsize == 1):
@@ -423,7 +425,7 @@ def _call_in_float64(op: Any, template: list[Any], keywords: dict[str, Any], arg
         positional = list(map(filled, template))
         named = {name: filled(x) for name, x in keywords.items()} | more
         if is_working_on_device():
-            require_safe(op._opname, dict(zip(_argument_names(op)[0], positional, strict=False)) | named)
+            return call_on_device(op, dict(zip(_argument_names(op)[0], positional, strict=False)) | named)
         return op(*positional, **named)
 
     operands = [_as_torch(x) if is_array(x) else x for x in arguments]

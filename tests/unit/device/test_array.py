@@ -18,7 +18,7 @@ UFUNCS = {
     "float32": f"{ARITHMETIC} divide sqrt sign rint",
     "int32": f"{ARITHMETIC} bitwise_and bitwise_xor invert bitwise_count absolute sign divide",
     "int64": f"{ARITHMETIC} bitwise_count",
-    "bool": "add multiply maximum bitwise_and bitwise_or invert logical_and logical_not equal",
+    "bool": "add multiply maximum bitwise_and bitwise_or invert equal",
 } | {f"uint{bits}": f"{ARITHMETIC} bitwise_xor invert" for bits in (8, 16, 32, 64)}
 
 
@@ -95,13 +95,15 @@ def test_conversions(same, name):
 
 @pytest.mark.parametrize("dtype", ["float64", "int8", "uint64", "bool"])
 def test_reductions(same, dtype):
-    x = np.random.default_rng(0).choice(values_of(dtype)[:-2], (3, 4, 5))
+    # Without the tiny and the huge floats, a sum is exact in any order.
+    values = np.delete(values_of(dtype), [6, 7] if dtype == "float64" else [])[:-2]
+    x = np.random.default_rng(0).choice(values, (3, 4, 5))
     for axis in (None, 0, -1, (0, 2), ()):
         for ufunc in (np.add, np.maximum, np.minimum, np.fmax, np.fmin, np.logical_or, np.logical_and):
-            same(lambda x, u=ufunc, axis=axis: u.reduce(x, axis), x, rtol=1e-15)
+            same(lambda x, u=ufunc, axis=axis: u.reduce(x, axis), x)
         same(lambda x, axis=axis: x.max(axis, keepdims=True, where=x > 0, initial=0), x)
         same(lambda x, axis=axis: x[:0].max(axis, initial=1), x)
-        same(lambda x, axis=axis: x.sum(axis, where=x < 100), x, rtol=1e-15)
+        same(lambda x, axis=axis: x.sum(axis, where=x < 100), x)
     same(np.sort, x)
     same(lambda x: x.argmax(), x)
     same(lambda x: np.maximum.accumulate(x, 1), x)

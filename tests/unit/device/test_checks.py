@@ -190,6 +190,39 @@ def test_a_full_device_costs_no_verdict(gpu, simulated, torch, caplog):
     assert "OutOfMemoryError" in caplog.text
 
 
+def test_a_device_that_the_kernel_fills_costs_no_verdict(gpu, simulated, torch):
+    def kernel(x):
+        output, simulated.room = -x, 0
+        return output
+
+    codes = gpu(torch.randint(256, (8, 8), dtype=torch.uint8)).view(torch.float4_e2m1fn_x2)
+    assert ulpwatch.verify_kernel(kernel, "neg", {"x": gpu(torch.randn(9, 9))}).passed
+    assert ulpwatch.compare(codes, codes).passed
+
+
+def test_a_replaced_kernel_of_pytorchs_does_not_compute_its_own_reference(gpu, torch, caplog):
+    x = gpu(torch.randn(8, 8))
+    actual = x.cosh()
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("cosh", torch.exp, "CUDA")
+        assert ulpwatch.verify(lambda x: x.cosh(), {"x": x}, actual)
+    assert "cosh is replaced" in caplog.text
+    assert "was computed on" not in caplog.text
+    assert ulpwatch.verify(lambda x: x.cosh(), {"x": x}, actual)
+    assert "was computed on" in caplog.text
+
+
+def test_small_members_and_small_heads_stay_on_the_cpu(gpu, torch, monkeypatch, caplog):
+    monkeypatch.setattr(placement, "FEWEST_ELEMENTS", 256)
+    x = gpu(torch.ones(4, 8, 8))
+    assert ulpwatch.compare(list(x), list(x))
+    assert ulpwatch.verify("attention", dict.fromkeys("qkv", x), x)
+    assert not caplog.text
+    assert ulpwatch.compare([x, x[0]], [x, x[0]])
+    assert ulpwatch.verify("attention", dict.fromkeys("qkv", x.view(2, 16, 8)), x.view(2, 16, 8))
+    assert caplog.text.count("was computed on") == 2
+
+
 def test_bad_input_gets_its_usual_error(gpu, torch):
     inputs = gpu({"x": torch.randn(4, 5), "indices": torch.tensor([1, 9])})
     with pytest.raises(ulpwatch.InputError, match="the index 9 is out of range"):

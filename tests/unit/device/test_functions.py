@@ -116,6 +116,33 @@ def test_a_bad_index_raises_what_it_raises_on_the_cpu(gpu, torch, name):
         ulpwatch.verify(function, inputs, gpu(torch.ones(1, 1)))
 
 
+@pytest.mark.parametrize("name", ["div", "mean"])
+def test_a_reference_divides_as_the_cpu_does(gpu, torch, name):
+    """The kernel multiplies by the reciprocal, which gives less than 1."""
+    function = {"div": lambda x: x.sum(-1) / 49, "mean": lambda x: x.mean(-1)}[name]
+    inputs = gpu({"x": torch.ones(4, 49, dtype=torch.float64)})
+    for value in (1.0, 49 * (1 / 49)):
+        actual = gpu(torch.full((4,), value, dtype=torch.float64))
+        report = gpu.assert_agrees(ulpwatch.verify, function, inputs, actual, checks=[{"rule": "exact"}])
+        assert report.passed == (value == 1)
+
+
+def test_an_integer_divided_by_zero_raises_as_on_the_cpu(gpu, torch):
+    inputs = gpu({"a": torch.arange(4), "b": torch.tensor([1, 1, 0, 1])})
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        ulpwatch.verify(lambda a, b: a // b, inputs, inputs["a"] // inputs["b"])
+
+
+def test_a_custom_op_does_not_compute_its_own_reference(gpu, torch, caplog):
+    with torch.library._scoped_library("ulpwatch_test", "FRAGMENT") as library:
+        library.define("twice(Tensor x) -> Tensor", tags=[torch.Tag.pointwise])
+        library.impl("twice", lambda x: 2 * x, "CPU")
+        library.impl("twice", lambda x: 3 * x, "CUDA")
+        x = gpu(torch.randn(8, 8))
+        assert ulpwatch.verify(lambda x: torch.ops.ulpwatch_test.twice(x), {"x": x}, 3 * x).failed
+    assert "twice.default on a device" in caplog.text
+
+
 def test_what_a_device_cannot_trace_is_judged_on_the_cpu(gpu, torch, caplog):
     def dropped(x):
         torch.manual_seed(0)

@@ -81,7 +81,7 @@ class DeviceArray(OnDevice, NDArrayOperatorsMixin):
             return tuple(map(result, found, dtypes[ufunc.nin :]))
         if "out" not in options:
             return result(found, dtypes[-1])
-        options["out"][0][...] = DeviceArray(found, dtypes[-1])
+        options["out"][0][...] = result(found, dtypes[-1])
         return options["out"][0]
 
     def _reduce(

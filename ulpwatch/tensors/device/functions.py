@@ -26,7 +26,7 @@ def _implements(*functions: Any) -> Callable[[F], F]:
 
 def _by_member(name: str, _: DeviceArray, values: DeviceArray, *args: Any, **options: Any) -> Any:
     member = getattr(values, name)
-    return member(*args, **options) if callable(member) else member
+    return member(*args, **options) if callable(member) or args or options else member
 
 
 _MEMBERS = np.shape, np.ndim, np.size, np.ravel, np.reshape, np.max, np.any, np.all, np.mean, np.argmax
@@ -120,7 +120,7 @@ def _allclose(like: DeviceArray, first: Any, second: Any, **options: Any) -> boo
 
 
 @_implements(np.linalg.norm)
-def _norm(_: DeviceArray, values: Any, axis: int | None = None) -> Any:
+def _norm(_: DeviceArray, values: Any, *, axis: int) -> Any:
     return np.sqrt(np.square(values).sum(axis))
 
 
@@ -146,7 +146,7 @@ def _cumsum(_: DeviceArray, values: DeviceArray, axis: int) -> DeviceArray:
 
 
 @_implements(np.diff)
-def _diff(_: DeviceArray, values: Any, axis: int = -1, prepend: Any = None) -> Any:
+def _diff(_: DeviceArray, values: Any, *, axis: int = -1, prepend: Any = None) -> Any:
     lines = np.moveaxis(values, axis, -1)
     if prepend is not None:
         lines = np.concatenate([np.broadcast_to(prepend, (*lines.shape[:-1], 1)), lines], -1)

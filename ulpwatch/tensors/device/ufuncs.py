@@ -33,12 +33,11 @@ def _bit_count(values: Tensor) -> Tensor:
     return (bits * 0x0101010101010101 >> 56).to(torch.uint8)
 
 
-_ON_BITS = "add subtract multiply bitwise_and bitwise_or bitwise_xor positive"
+_ON_BITS = "add subtract multiply bitwise_and bitwise_or bitwise_xor"
 _BY_ORDER = "greater greater_equal less less_equal maximum minimum fmax fmin"
 _OTHERS = """
-    not_equal absolute negative divide floor_divide remainder square sqrt reciprocal exp exp2 expm1 log log2
-    log1p logaddexp sin cos tanh cosh hypot floor ceil trunc copysign signbit frexp isfinite isinf isnan
-    logical_and logical_or logical_not
+    not_equal absolute negative divide floor_divide remainder square sqrt exp exp2 expm1 log log2 logaddexp sin cos
+    tanh cosh hypot floor ceil trunc copysign signbit frexp isfinite isinf isnan
 """
 _UFUNCS: dict[str, Callable[..., Any]] = {
     name: getattr(torch, name) for name in f"{_ON_BITS} {_BY_ORDER} {_OTHERS}".split()
@@ -49,7 +48,6 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     "right_shift": torch.bitwise_right_shift,
     "power": torch.pow,
     "rint": torch.round,
-    "conjugate": torch.clone,
     # PyTorch gives NaN the sign 0.
     "sign": lambda x: torch.where(x != x, x, x.sign()),
     "matmul": _product,
