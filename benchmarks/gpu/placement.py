@@ -75,7 +75,8 @@ def _assert_alike(ours: ulpwatch.Report, theirs: ulpwatch.Report) -> None:
     assert (ours.status, ours.stats.count) == (theirs.status, theirs.stats.count)
     _assert_same(ours.stats.max_abs, theirs.stats.max_abs, 1e-4, "the largest error")
     typical = (float(np.median(x.heatmap.cells)) for x in (ours, theirs))
-    _assert_same(*typical, 0.25, "the median share of the allowance")
+    # One element's allowance rests on 16 samples, so two of them differ by a quarter as a rule.
+    _assert_same(*typical, 0.25 if ours.stats.count >= 16 else 0.65, "the median share of the allowance")
 
 
 def _assert_same(found: object, wanted: object, tolerance: float, path: str) -> None:

@@ -46,8 +46,8 @@ def _require_safe(name: str, arguments: Mapping[str, Any]) -> None:
 def _ranges(name: str, arguments: Mapping[str, Any]) -> Iterator[tuple[Tensor, int, int]]:
     """Each tensor of indices, with the least that it may hold and the size that it indexes."""
     given = next((arguments[key] for key in _INDICES if isinstance(arguments.get(key), Tensor | list)), None)
-    # A pooling's gradient gets the indices that the pooling itself gave.
-    if given is None or "max_pool" in name:
+    # A pooling's gradient gets the indices that the pooling itself gave, and `repeat` only numbers.
+    if given is None or "max_pool" in name or name == "repeat":
         return
     if isinstance(given, list):
         axis = 0

@@ -26,7 +26,7 @@ def problems(torch):
     def in_place(x):
         y = x.clone()
         y[:, ::2] *= 2
-        y[3] = 0
+        y[3] = x[0, :12].repeat(2)
         return y.add_(torch.arange(24, device=x.device))
 
     def routed(x, w):
