@@ -7,7 +7,8 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 from ulpwatch.errors import InputError
@@ -33,11 +34,14 @@ logger = logging.getLogger("ulpwatch")
 
 def device_for(wanted: ReferenceDevice, tensors: object) -> Any:
     """The PyTorch device on which to judge these tensors, which may be nested, or None for the CPU."""
+    held = [x for x in _tensors_in(tensors) if not x.is_cpu and has_float64(x.device)]
+    if not (held or wanted):
+        return None
     field, given = ("reference_device", wanted) if wanted else (SETTING, os.environ.get(SETTING) or "auto")
     if (choice := str(given).strip().lower()) not in ("auto", "cpu"):
         raise InputError(f'expected "auto" or "cpu", got {given!r:.60}', field)
-    held = [x for x in _tensors_in(tensors) if has_float64(x.device)] if choice == "auto" else []
-    return held[0].device if held and sum(x.numel() for x in held) >= FEWEST_ELEMENTS else None
+    is_large = sum(x.numel() for x in held) >= FEWEST_ELEMENTS
+    return held[0].device if is_large and choice == "auto" else None
 
 
 def stays_on_device(
@@ -117,18 +121,18 @@ def _require_own_kernels() -> None:
     for key in [x for x in torch.library._impls if x.startswith("aten/") and x.endswith(("CUDA", "XPU"))]:
         _, op, backend = key.split("/")
         # PyTorch registers a few of its own in the same way.
-        own = f"\n{backend}: registered at {os.path.join(torch.__path__[0], '_native')}"
+        own = f"\n{backend}: registered at {Path(torch.__path__[0], '_native')}"
         if own not in torch._C._dispatch_dump(f"aten::{op}"):
             raise NotImplementedError(f"a reference while PyTorch's {op} is replaced")
 
 
-def _tensors_in(value: Any) -> Iterator[Any]:
+def _tensors_in(value: Any) -> list[Any]:
     if is_torch(value):
-        yield value
-    elif isinstance(value, Mapping | tuple | list):
-        members = list(value.values()) if isinstance(value, Mapping) else value
-        # Lists of numbers may be long.
-        for member in (
-            () if isinstance(value, list) and value and isinstance(value[0], int | float) else members
-        ):
-            yield from _tensors_in(member)
+        return [value]
+    # Lists of numbers may be long.
+    if value is None or (isinstance(value, list) and value and isinstance(value[0], int | float)):
+        return []
+    members = (
+        value if isinstance(value, tuple | list) else value.values() if isinstance(value, Mapping) else ()
+    )
+    return [x for member in members for x in _tensors_in(member)]

@@ -36,8 +36,8 @@ def _bit_count(values: Tensor) -> Tensor:
 _ON_BITS = "add subtract multiply bitwise_and bitwise_or bitwise_xor"
 _BY_ORDER = "greater greater_equal less less_equal maximum minimum fmax fmin"
 _OTHERS = """
-    not_equal absolute negative divide floor_divide remainder square sqrt exp exp2 expm1 log log2 logaddexp sin cos
-    tanh cosh hypot floor ceil trunc copysign signbit frexp isfinite isinf isnan
+    not_equal absolute negative divide floor_divide remainder square sqrt exp exp2 expm1 log log2
+    logaddexp sin cos tanh cosh hypot floor ceil trunc copysign signbit frexp isfinite isinf isnan
 """
 _UFUNCS: dict[str, Callable[..., Any]] = {
     name: getattr(torch, name) for name in f"{_ON_BITS} {_BY_ORDER} {_OTHERS}".split()
