@@ -5,6 +5,7 @@ Each query reads a bounded piece of the index of unfinished results, however lon
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from sqlalchemy import Select, func, literal, select, tuple_
@@ -16,6 +17,8 @@ from ulpwatch_server.service import Service
 # Changing runs restarts the kernel's process, so a turn must be long enough to pay for that.
 TURN_CASES = 128
 TURN_S = 5
+# How far a slot looks for a kernel of its own. Slots that share one must each start a process for it.
+_TURNS_AHEAD = 8
 
 
 class Batch(NamedTuple):
@@ -45,19 +48,21 @@ class Scheduler:
 
     def _next_batch(self, queue: str, first_run: int) -> Batch | None:
         with self._database.reading() as session:
-            rows = session.execute(_queued_from(queue, first_run).limit(TURN_CASES)).all()
-            if not rows or rows[0].queue != queue:
-                return None
-            run_id = rows[0].run_id
+            query = _queued_from(queue, first_run).limit(_TURNS_AHEAD * TURN_CASES)
+            with session.connection().execute(query) as found:
+                first = found.fetchone()
+                if first is None or first.queue != queue:
+                    return None
+                run_id = first.run_id
+                rows = [first, *takewhile(lambda row: row[:2] == (queue, run_id), found)]
             running = select(Result.kernel_digest).where(Result.run_id == run_id, Result.status == "running")
             busy_kernels = set(session.scalars(running))
         by_kernel: dict[str | None, list[int]] = defaultdict(list)
         for row in rows:
-            if (row.queue, row.run_id) == (queue, run_id):
-                by_kernel[row.kernel_digest].append(row.id)
+            by_kernel[row.kernel_digest].append(row.id)
         # Prefer the kernel that this slot has loaded, and then one that no other slot is compiling.
         kernel = min(by_kernel, key=lambda digest: (digest != self._loaded_kernel, digest in busy_kernels))
-        return Batch(run_id, kernel, by_kernel[kernel])
+        return Batch(run_id, kernel, by_kernel[kernel][:TURN_CASES])
 
 
 def waiting_queues(session: Session) -> Iterator[str]:

@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import Row, bindparam, select
 from sqlalchemy.exc import DBAPIError
 
 from ulpwatch.cases.plan import CasePlan, plan_point
@@ -41,8 +41,11 @@ _HANG_AFTER_S = 1800
 # a quicker one is far from its limits, and storing them twice would slow it.
 _SAVE_TENSORS_AFTER_S = 0.25
 _STDERR = 2
-_POINT = (
+# Points never change, and reading this many costs little more than reading one.
+_POINTS_READ = 32
+_POINTS = (
     select(
+        Result.id,
         Result.case_id,
         Result.name,
         Result.dims,
@@ -52,7 +55,7 @@ _POINT = (
         Run.project_id,
     )
     .join(Run)
-    .where(Result.id == bindparam("id"))
+    .where(Result.id.between(bindparam("first"), bindparam("last")))
 )
 
 
@@ -90,6 +93,7 @@ class Verifier:
         self._run_id: int | None = None
         # The points of a sweep come one after another, and their case may list thousands of files.
         self._case: _ParsedCase | None = None
+        self._points: dict[int, Row[*tuple[Any, ...]]] = {}
         self.stop = self._runner.stop
 
     def verify(self, run_id: int, result_id: int) -> Record | Fault:
@@ -109,7 +113,7 @@ class Verifier:
     def release(self) -> None:
         """Ends the kernels' processes, which may hold much of the host's or a device's memory."""
         self._runner.close()
-        self._case = None
+        self._case, self._points = None, {}
 
     def _verify(self, result_id: int) -> Record | Fault:
         plan, time_limit_s = retry_during_outage(partial(self._plan, result_id))
@@ -138,7 +142,10 @@ class Verifier:
 
     def _plan(self, result_id: int) -> tuple[CasePlan, float]:
         with self._service.database.reading() as session:
-            row = session.connection().execute(_POINT, {"id": result_id}).one()
+            if result_id not in self._points:
+                span = {"first": result_id, "last": result_id + _POINTS_READ - 1}
+                self._points = {row.id: row for row in session.connection().execute(_POINTS, span)}
+            row = self._points[result_id]
             if self._case is None or self._case.id != row.case_id:
                 stored = session.get_one(StoredCase, row.case_id)
                 self._case = _ParsedCase(stored.id, Case.parse(stored.spec), stored.time_limit_s)

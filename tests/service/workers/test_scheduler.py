@@ -82,6 +82,28 @@ def test_a_batch_shares_a_kernel_and_a_second_slot_takes_another(service):
     assert (mine.result_ids, theirs.result_ids) == ([1, 3], [2, 4])
 
 
+def test_a_second_slot_looks_past_a_sweep_that_is_longer_than_a_turn(service):
+    sweep = {"M": list(range(1, 11)), "N": 1}
+    submit(service, *(add_case(f"k{n}", flags=[f"-DKERNEL={n}"], dims=sweep) for n in range(2)))
+    (mine,) = Scheduler(service, ["c"]).round()
+    claim_next(service, mine.result_ids, "w")
+    (theirs,) = Scheduler(service, ["c"]).round()
+    assert (mine.result_ids, theirs.result_ids) == ([1, 2, 3, 4], [11, 12, 13, 14])
+
+
+def test_each_result_is_that_of_its_own_point_when_turns_alternate(service):
+    for columns in (1, 2):
+        submit(service, add_case(dims={"M": list(range(1, 41)), "N": columns}))
+    slot = local_slot(service)
+    for run_id, result_ids in ((1, [2, 33, 34, 40]), (2, [41, 80]), (1, [1, 32, 39])):
+        slot.verify_batch(run_id, result_ids)
+    slot.work([])
+    with service.database.reading() as session:
+        ended = session.scalars(sa.select(Result).where(Result.status == "passed")).all()
+        assert len(ended) == 9
+        assert [x.report["shape"] for x in ended] == [[x.dims["M"], x.dims["N"]] for x in ended]
+
+
 def test_choosing_takes_no_more_steps_behind_a_longer_queue(service):
     steps = []
 
@@ -100,4 +122,4 @@ def test_choosing_takes_no_more_steps_behind_a_longer_queue(service):
             )
         return taken
 
-    assert 0 < cost(10) * 1.2 >= cost(200)
+    assert 0 < cost(40) * 1.2 >= cost(400)
