@@ -337,7 +337,8 @@ def _serve(request_fd: int, message_fd: int, step_fd: int) -> None:
             while requests.peek(1):
                 method, calls = pickle.load(requests)
                 while calls:
-                    progress.begin("starting", timed=False)
+                    # The clock starts again, or this call would be blamed if the last one ended just late.
+                    progress.begin("starting", limit_s=0, timed=False)
                     result = getattr(target, method)(*calls.popleft())
                     # Only a new process gets that memory back.
                     if is_last := _stays_large():

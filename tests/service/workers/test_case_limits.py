@@ -180,6 +180,12 @@ class Hoarder:
     def die(self):
         os.kill(os.getpid(), signal.SIGKILL)
 
+    def take(self, seconds, time_left_s=None):
+        if time_left_s is not None:
+            progress.begin("working", time_left_s)
+        time.sleep(seconds)
+        return seconds
+
     def act(self, name, ending="return"):
         progress.begin(f"at {name}", 0.2 if ending == "hang" else 60)
         if name.endswith("failure"):
@@ -209,6 +215,13 @@ def test_each_call_of_a_batch_has_its_own_ending(hoarder):
     assert (b.reason.message, b.saved) == ("the case was still at b after 0.2 s (timeout_s)", None)
     assert (c.reason.message[-18:], c.saved) == ("while at c failure", "c failure")
     assert d[1] != e[1] == f[1]
+
+
+def test_a_call_that_ends_just_late_costs_the_next_one_nothing(hoarder):
+    endings = hoarder.call_each("take", [(0,), (0, -1), (0.6,)])
+    next(endings)
+    time.sleep(0.3)
+    assert list(endings) == [0, 0.6]
 
 
 def test_a_slow_reader_blames_no_call_for_a_later_one(hoarder):
