@@ -14,7 +14,7 @@ from ulpwatch.cli.output import plain_text, progress_bar
 from ulpwatch.client.ci import detect
 from ulpwatch.client.data_folder import default_data_folder
 from ulpwatch.client.git import Checkout
-from ulpwatch.client.http import Client
+from ulpwatch.client.http import Client, RefusedError
 from ulpwatch.client.run_summary import describe_commit
 from ulpwatch.errors import InputError, NoVerdictError, ServerError
 from ulpwatch.execution.local_run import case_process_for, run_points
@@ -22,6 +22,7 @@ from ulpwatch.execution.result import CaseResult, status_of_results
 from ulpwatch.jsonable import Json, jsonable
 
 _POLL_S = 0.25
+_LEAST_POLL_S = 0.05
 
 
 def run_locally(suite: Suite, device: str | None) -> Json:
@@ -67,13 +68,25 @@ def run_labels(given: Json, suite: Path | None) -> Json:
 
 
 def run_on_server(suite: Suite, server: str, data_folder: Path | None, labels: Json) -> Json:
-    # Checked here first, so that a bad suite uploads nothing. Only the server knows tensors uploaded earlier.
-    if suite.tensors and all(case.upload_ids <= suite.tensors.keys() for case in suite.cases):
-        plan_run([*suite.cases, *suite.unpaired], suite.describe)
+    if suite.tensors:
+        # So that a bad suite uploads nothing.
+        _check(suite)
     with closing(Client(server, data_folder or default_data_folder())) as client:
         client.upload(labels["project"], suite.tensors)
         cases = [jsonable(case.model_dump(exclude_unset=True)) for case in (*suite.cases, *suite.unpaired)]
-        return wait_for_run(client, client.submit({**labels, "cases": cases}))
+        try:
+            run = client.submit({**labels, "cases": cases})
+        except RefusedError:
+            # A bad case is an InputError, as in a local run. `bisect` goes on after one of those.
+            _check(suite)
+            raise
+        return wait_for_run(client, run)
+
+
+def _check(suite: Suite) -> None:
+    """Only the server can check a suite that names tensors uploaded earlier."""
+    if all(case.upload_ids <= suite.tensors.keys() for case in suite.cases):
+        plan_run([*suite.cases, *suite.unpaired], suite.describe)
 
 
 def wait_for_run(client: Client, run: Json) -> Json:
@@ -82,13 +95,17 @@ def wait_for_run(client: Client, run: Json) -> Json:
     if run["commit"]:
         print(plain_text(f"Filed under {describe_commit(run)}."), file=sys.stderr)
     announced: set[str] = set()
+    started, pause_s = time.monotonic(), _LEAST_POLL_S
     with progress_bar() as progress:
         bar = progress.add_task("", total=sum(run["counts"].values()))
         while run["status"] in ("queued", "running"):
-            time.sleep(_POLL_S)
+            time.sleep(min(max(pause_s, _LEAST_POLL_S), _POLL_S))
             run = client.run(run["id"])
             waiting = run["counts"]["queued"] + run["counts"]["running"]
-            progress.update(bar, completed=sum(run["counts"].values()) - waiting)
+            done = sum(run["counts"].values()) - waiting
+            progress.update(bar, completed=done)
+            # Until the run should end, at its pace so far.
+            pause_s = (time.monotonic() - started) * waiting / max(done, 1)
             for wanted in set(run["waiting_for"]) - announced:
                 print(plain_text(f"Waiting for {wanted}."), file=sys.stderr)
                 announced.add(wanted)

@@ -109,6 +109,29 @@ def test_with_a_server_history_is_used_and_the_pages_range_narrows(server, tmp_p
     assert server.get("/projects/bisected/history", case="new")["items"] == []
 
 
+def test_with_a_server_a_commit_whose_case_cannot_be_planned_is_stepped_over(server, tmp_path):
+    suite = 'project = "unplanned"\n[[cases]]\nname = "a"\nexpected.values = [1]\nactual.values = %s # %d'
+    values = ["[1]", "[1, 1]", "[1]", "[2]"]
+    commits = [commit(tmp_path, {"suite.toml": suite % (x, n)}) for n, x in enumerate(values)]
+    _, found = bisect(tmp_path, commits[0], "--server", server.url, "--data", server.data)
+    assert (found["first_bad"], found["skipped"]) == (commits[3], [commits[1]])
+
+
+def test_a_header_that_several_cases_share_is_read_again_at_each_commit(tmp_path):
+    case = """[[cases]]
+name = "%s"
+op = "sqr"
+inputs.x = { shape = [4] }
+kernel = { backend = "c", file = "k.c", entry = "kernel", args = ["x", "out"] }
+"""
+    source = '#include "k.h"\nvoid kernel(float *x, float *o) { for (int i = 0; i < 4; i++) o[i] = F(x[i]); }'
+    files = {"suite.toml": case % "a" + case % "b", "k.c": source}
+    headers = [f"#define F(x) x * x{end}" for end in ("", " * 2", " * 3")]
+    commits = [commit(tmp_path, {**files, "k.h": header}) for header in headers]
+    _, found = bisect(tmp_path, commits[0])
+    assert (found["first_bad"], found["last_good"]) == (commits[1], commits[0])
+
+
 def test_cases_and_points_that_came_later_hinder_nothing_and_each_case_has_its_own_culprit(tmp_path):
     case = '[[cases]]\nname = "%s"\ndtype = %s\nexpected.values = [1]\nactual.%s\n'
     one, two, right, wrong = '["float32"]', '["float32", "float16"]', "values = [1]", "values = [2]"
