@@ -54,6 +54,8 @@ def arrange(nodes: Mapping[str, Node], pushed: Mapping[str, int]) -> Arrangement
         pushed, key=lambda sha: (sha not in superseded, times[sha], arrivals[sha], sha), reverse=True
     )
     chains = _surviving_chains(newest_first, previous)
+    # A shallow chain may be reached through a merged branch, and still be newer than one that is not.
+    chains.sort(key=lambda chain: times[chain[0]], reverse=True)
     ranks: dict[str, int] = {}
     ceiling = _NEVER
     # Nothing fits between a commit and its parent, so an older chain goes wholly before a newer one.

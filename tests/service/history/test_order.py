@@ -171,6 +171,18 @@ def test_a_late_run_and_a_merge_queue_order_no_older_commit_again(watched, monke
     assert (watched.baseline(late), watched.baseline(merged)) == ("a", "c")
 
 
+def test_merging_a_branch_of_an_older_shallow_chain_leaves_that_chain_in_its_place(watched):
+    watched.run("b a", failed(), at=1)
+    watched.run("d c", at=2)
+    watched.run("side d", branch="side", at=3)
+    broke = watched.run("f e", failed(), at=4)
+    watched.run("merge", failed(), at=5, labels={"parents": {"merge": ["f", "side"]}})
+    with watched.service.database.writing() as session:
+        set_default_branch(session, get_project(session, watched.name), "main")
+    assert watched.commits() == "merge f d b"
+    assert (watched.baseline(broke), watched.changes(broke)["gate"]["new"]) == ("d", "failed")
+
+
 SHAS = st.sampled_from("abcdefg")
 TIMES = st.none() | st.integers(0, 5)
 
