@@ -19,6 +19,14 @@ from ulpwatch.jsonable import Json
 SQLITE_TIMEOUT_S = 30
 # Without these, libpq waits from minutes to hours for a host that has vanished.
 _LIBPQ_TIMEOUTS = {"connect_timeout": "5", "keepalives_idle": "10", "tcp_user_timeout": "30000"}
+# A value from the URL's `options`, the role or the database was chosen for this service, and stays.
+_PLANNER_SETTINGS = """
+    SELECT set_config(name, wanted, false)
+    FROM (VALUES ('random_page_cost', '1.1'), ('max_parallel_workers_per_gather', '0'), ('jit', 'off'))
+        AS own (name, wanted)
+    JOIN pg_settings USING (name)
+    WHERE source IN ('default', 'configuration file', 'command line')
+"""
 MAX_ID = 2**63 - 1
 
 
@@ -180,9 +188,7 @@ def _configure_postgresql(connection: Any, _: object) -> None:
     By default the planner fears seeks, and on a large table it would rather read a series' whole past, start
     processes or compile the query, each of which takes longer than the seeks.
     """
-    connection.cursor().execute(
-        "SET random_page_cost = 1.1; SET max_parallel_workers_per_gather = 0; SET jit = off"
-    )
+    connection.cursor().execute(_PLANNER_SETTINGS)
     connection.commit()
 
 

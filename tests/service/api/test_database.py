@@ -11,7 +11,7 @@ from fastapi.testclient import TestClient
 
 from tests.conftest import STACKS, settings_on
 from ulpwatch import InputError
-from ulpwatch_server.db.engine import now
+from ulpwatch_server.db.engine import Database, now
 from ulpwatch_server.db.tables import Project, Result
 from ulpwatch_server.main import create_app
 from ulpwatch_server.service import Service
@@ -42,6 +42,20 @@ def test_concurrent_writers_lose_no_update(service):
         list(threads.map(increment, range(60)))
     with service.database.reading() as session:
         assert session.scalar(sa.select(Project.name)) == "60"
+
+
+def test_planner_settings_give_way_to_those_of_the_url_and_the_database(shared):
+    url = shared.fresh()["database_url"]
+    plain, tuned = Database(url), Database(f"{url}?options=-c%20random_page_cost%3D3")
+    names = "random_page_cost", "jit", "max_parallel_workers_per_gather"
+    settings = sa.select(*map(sa.func.current_setting, names))
+    with plain.writing() as session:
+        assert session.execute(settings).one() == ("1.1", "off", "0")
+        session.execute(sa.text(f"ALTER DATABASE {plain.engine.url.database} SET jit = on"))
+    with tuned.reading() as session:
+        assert session.execute(settings).one() == ("3", "on", "0")
+    for database in (plain, tuned):
+        database.engine.dispose()
 
 
 def write_release(connection, revision):
