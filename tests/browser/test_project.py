@@ -197,6 +197,14 @@ def test_a_pull_request_changes_only_its_own_branch(project):
     assert project.verdict(branch="other") == "Nothing has been tested on other."
 
 
+def test_the_list_calls_a_project_untested_if_only_other_branches_have_runs(project):
+    project.run("p1 c1", branch="fast", labels={"default_branch": "main"})
+    project.page.set_content(project.api.get("http://testserver/").text.partition("</head>")[2])
+    item = project.page.locator(".projects li", has=project.page.get_by_text(project.name, exact=True))
+    expect(item.locator("> .status")).to_have_text("untested")
+    expect(item).to_contain_text("Nothing has been tested on main.")
+
+
 def test_a_cell_shows_the_worst_of_its_cases(project):
     def used(result, share, op):
         return {**result, "tolerance_used": share, "op": op}
