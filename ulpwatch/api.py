@@ -270,24 +270,13 @@ def verify_model(
         The report. Its parts are the modules in the order in which they finished, and `first_failure` names
         the first one whose own code is wrong.
     """
-    return announce(
-        model_comparison(
-            model,
-            inputs,
-            reference,
-            names=names,
-            backward=backward,
-            precision=precision,
-            reference_device=reference_device,
-        )
-    )
+    return announce(model_comparison(model, inputs, reference, names, backward, precision, reference_device))
 
 
 def model_comparison(
     model: object,
     inputs: object,
     reference: object = None,
-    *,
     names: Mapping[str, str] | None = None,
     backward: bool = False,
     precision: Mapping[str, Any] | None = None,

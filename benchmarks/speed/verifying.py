@@ -33,6 +33,11 @@ def mlp(x: Array, up: Array, down: Array) -> Array:
     return out
 
 
+def norm(x: Array) -> Array:
+    out: Array = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6)
+    return out
+
+
 _SQUARES = dict.fromkeys("ab", (SIDE, SIDE))
 _ROWS = {"x": (8192, 4096)}
 MATMUL = Problem("a 2048^3 matmul", "matmul", _SQUARES)
@@ -54,6 +59,7 @@ LARGE = [
     Problem("layer_norm, 2^25 elements", "layer_norm", {**_ROWS, "weight": (4096,)}, "bfloat16"),
     Problem("silu, 2^25 elements", "silu", _ROWS),
     Problem("sum, 2^25 terms", "sum", _ROWS),
+    Problem("a norm as a function, 2^23 elements", norm, {"x": (2048, 4096)}),
 ]
 
 

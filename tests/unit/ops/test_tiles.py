@@ -250,14 +250,28 @@ def test_only_the_reference_is_held_whole(monkeypatch):
 
     x = RANDOM.standard_normal((2**14, 1024), np.float32)
     actual = np.exp(x)
+    # The reference takes 128 MiB, and so would the widened input or the noise.
+    assert peak_mib("exp", {"x": x}, actual) < 250
+
+
+def peak_mib(*arguments):
     tracemalloc.start()
     try:
-        assert ulpwatch.verify("exp", {"x": x}, actual)
-        peak = tracemalloc.get_traced_memory()[1]
+        assert ulpwatch.verify(*arguments)
+        return tracemalloc.get_traced_memory()[1] / 2**20
     finally:
         tracemalloc.stop()
-    # The reference takes 128 MiB, and so would the widened input or the noise.
-    assert peak < 250 * 2**20
+
+
+def test_quantising_and_dequantising_hold_no_further_wide_copy():
+    x = RANDOM.standard_normal((2**11, 2**12), np.float32)
+    scale = np.abs(x).max(1, keepdims=True) / np.float32(127)
+    weights = np.rint(x / scale).astype(np.int8)
+    # A float64 copy of x takes 64 MiB.
+    assert peak_mib("quantize", {"x": x}, (weights, scale)) < 3 * 64
+    b = x[:8].T.astype(np.float16)
+    actual = ((weights * scale) @ b).astype(np.float16)
+    assert peak_mib("scaled_matmul", {"a": weights, "b": b, "a_scale": scale}, actual) < 256
 
 
 def test_rows_that_are_exact_keep_the_allowance_of_declared_intermediates(in_tiles):
