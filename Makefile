@@ -27,7 +27,7 @@ gpu: install
 	$(BIN)/pip install --quiet $(TORCH) mmasim==2.1.1
 	$(BIN)/pip install --quiet --constraint requirements-backends.lock --editable '.[cuda]'
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
-	$(BIN)/pytest --quiet tests/unit/device
+	$(BIN)/pytest --quiet tests/slow/device
 
 lint: install docs
 	$(BIN)/ruff check .

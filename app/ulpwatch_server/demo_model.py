@@ -27,9 +27,10 @@ class _Checker:
     """It lives in a child process, so that the server never loads PyTorch."""
 
     def __init__(self, _: Save) -> None:
-        progress.begin("checking the example model", _TIME_LIMIT_S)
+        pass
 
     def cases(self) -> list[Json]:
+        progress.begin("checking the example model", _TIME_LIMIT_S)
         example = import_module("ulpwatch_server.examples.model")
         ports = (getattr(example, version)() for version in _VERSIONS.values())
         checked = (model_comparison(port, example.tokens(), example.reference()) for port in ports)

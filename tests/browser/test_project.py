@@ -199,7 +199,10 @@ def test_a_pull_request_changes_only_its_own_branch(project):
 
 def test_the_list_calls_a_project_untested_if_only_other_branches_have_runs(project):
     project.run("p1 c1", branch="fast", labels={"default_branch": "main"})
-    project.page.set_content(project.api.get("http://testserver/").text.partition("</head>")[2])
+    # Other tests' projects may fill the first pages.
+    pages = (project.api.get(f"http://testserver/?page={number}").text for number in range(1, 100))
+    listing = next(text for text in pages if f">{project.name}</a>" in text)
+    project.page.set_content(listing.partition("</head>")[2])
     item = project.page.locator(".projects li", has=project.page.get_by_text(project.name, exact=True))
     expect(item.locator("> .status")).to_have_text("untested")
     expect(item).to_contain_text("Nothing has been tested on main.")
