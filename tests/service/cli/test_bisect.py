@@ -111,10 +111,11 @@ def test_with_a_server_history_is_used_and_the_pages_range_narrows(server, tmp_p
 
 def test_with_a_server_a_commit_whose_case_cannot_be_planned_is_stepped_over(server, tmp_path):
     suite = 'project = "unplanned"\n[[cases]]\nname = "a"\nexpected.values = [1]\nactual.values = %s # %d'
-    values = ["[1]", "[1, 1]", "[1]", "[2]"]
+    # In the very middle, so that the search must try it.
+    values = ["[1]", "[1]", "[1, 1]", "[1]", "[2]"]
     commits = [commit(tmp_path, {"suite.toml": suite % (x, n)}) for n, x in enumerate(values)]
     _, found = bisect(tmp_path, commits[0], "--server", server.url, "--data", server.data)
-    assert (found["first_bad"], found["skipped"]) == (commits[3], [commits[1]])
+    assert (found["first_bad"], found["skipped"]) == (commits[4], [commits[2]])
 
 
 def test_a_header_that_several_cases_share_is_read_again_at_each_commit(tmp_path):
