@@ -18,9 +18,23 @@ import sqlalchemy as sa
 from tests.server import wait_for
 
 
+# Below the range from which the system picks for port 0 and for outgoing connections. It could give one of
+# those to another process before the server binds it, or while the server is stopped.
+_PORTS = range(12_000, 16_000)
+_claims = []
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """A TCP port that no other caller gets, in any process, for as long as this process lives."""
+    for port in _PORTS:
+        with contextlib.ExitStack() as undo, contextlib.suppress(OSError):
+            # The UDP port of the same number serves as a lock, which the system frees when we exit.
+            claim = undo.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+            claim.bind(("127.0.0.1", port))
+            socket.create_server(("127.0.0.1", port)).close()
+            _claims.append(undo.pop_all())
+            return port
+    raise OSError(f"no port is free in {_PORTS}")
 
 
 def postgres_programs():
