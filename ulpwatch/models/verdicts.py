@@ -147,19 +147,20 @@ class Judge:
         inexact = [name for name, x in operands.items() if self._is_inexact(x)]
         actuals = {name: read() for name, read in readers.items()}
         requires_grad = [name for name, x in operands.items() if x in leaves]
-        dtypes, latest = [dtype_of(x) for x in inputs.values()], list[_Explained]()
+        dtypes = [dtype_of(x) for x in inputs.values()]
+        reference: _Explained
 
         def check(inputs: Tensors, actuals: Tensors) -> CheckedOutputs:
+            nonlocal reference
             traced = TracedFunction(function, inputs, "torch", requires_grad, call.module.forward, inexact)
-            latest[:] = [_Explained(traced, upstream)]
+            reference = _Explained(traced, upstream)
             with nullcontext() if diagnoses else without_diagnosis():
-                return check_function(function_plan(actuals), latest[0], actuals, self.precision, dtypes)
+                return check_function(function_plan(actuals), reference, actuals, self.precision, dtypes)
 
         try:
             checked = on_device_first(check, inputs, actuals, device=None if diagnoses else self.device)
         except UnmodelledError as error:
             return unchecked(call, usual, readers[usual], str(error)), {}
-        (reference,) = latest
         failing = {
             name: relative_error(x.actual, reference.outputs[name]) or math.inf
             for name, x in checked.items()
