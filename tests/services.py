@@ -17,7 +17,6 @@ import sqlalchemy as sa
 
 from tests.server import wait_for
 
-
 # Below the range from which the system picks for port 0 and for outgoing connections. It could give one of
 # those to another process before the server binds it, or while the server is stopped.
 _PORTS = range(12_000, 16_000)

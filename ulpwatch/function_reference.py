@@ -11,7 +11,8 @@ from ulpwatch.error_model.spread import Spread
 from ulpwatch.ops.base import sanitise_noise
 from ulpwatch.tensors.dtypes import DTYPES, Array, Shape, Tensors, dtype_of, format_of, is_integer
 from ulpwatch.tensors.layout import folded_shape
-from ulpwatch.tracing.function import Estimate, TracedFunction
+from ulpwatch.tracing.estimate import Estimate
+from ulpwatch.tracing.function import TracedFunction
 
 if TYPE_CHECKING:
     from ulpwatch.diagnose.failure import Elements

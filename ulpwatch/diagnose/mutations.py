@@ -98,6 +98,17 @@ class _OtherGeluRun(Run):
         return "tanh" if form == "none" else "none"
 
 
+class _UnderflowingRun(Run):
+    """Rounds the results that lie below their dtype's normal range, and no others."""
+
+    def results(self, step: Step) -> list[Array]:
+        form = FORMATS[step.nominal]
+        return [
+            np.where(np.abs(x) < form.smallest_normal, _rounded(form, x), x) if _may_underflow(step, x) else x
+            for x in super().results(step)
+        ]
+
+
 class _Survey(Run):
     """Lists the mutations that apply to a function."""
 
@@ -109,6 +120,8 @@ class _Survey(Run):
         self.constants: dict[object, _Constant] = {}
         self.gelus: dict[str, str] = {}
         self._gelu = ""
+        # The first step that loses most digits of some result to underflow, in words.
+        self.underflow = ""
         # The constant that the last step added, if any.
         self._added = 0.0
 
@@ -124,6 +137,8 @@ class _Survey(Run):
         )
         if self._gelu:
             self.gelus.setdefault(self._gelu, _place(step))
+        if not self.underflow and any(_loses_digits(step, x) for x in results):
+            self.underflow = f"the {_noun(step)} underflowing in {step.nominal.name}, {_place(step)}"
         if site in self._seen or not results or not results[0].size or is_complex(results[0].dtype):
             return results
         self._seen.add(site)
@@ -176,6 +191,8 @@ class MutationSearch:
         for form, place in survey.gelus.items():
             other = "the tanh form of GELU" if form == "none" else "the exact GELU"
             mutations.append(_Mutation("formula", f"{other}, {place}", 0, _OtherGeluRun))
+        if survey.underflow:
+            mutations.append(_Mutation("low_precision", survey.underflow, 2.5, _UnderflowingRun))
         mutations += _input_mutations(function.inputs, upstream)
         self._mutations = sorted(mutations, key=lambda mutation: mutation.cost)
         self._constants = list({tuple(x.uses): x for x in survey.constants.values()}.values())
@@ -453,7 +470,7 @@ def _tails(length: int) -> list[int]:
 
 
 def _precision_changes(step: Step, formats: Collection[str]) -> Iterator[_Change]:
-    noun = _NOUNS.get("matmul" if step.kind is Kind.MATMUL else step.name, step.name)
+    noun = _noun(step)
     if step.kind is Kind.MATMUL and not step.operands[0].raw:
         # As float8 attention does to its weights, before or after it divides them by their sum.
         for change in (partial(_rounded, _FLOAT8), _rounded_below_maximum):
@@ -481,6 +498,19 @@ def _precision_changes(step: Step, formats: Collection[str]) -> Iterator[_Change
             yield _Change(
                 "low_precision", f"the operands of the {noun} {words}", partial(_with_operands, change), cost
             )
+
+
+def _noun(step: Step) -> str:
+    return _NOUNS.get("matmul" if step.kind is Kind.MATMUL else step.name, step.name)
+
+
+def _may_underflow(step: Step, result: Array) -> bool:
+    return step.kind is not Kind.MOVE and result.dtype.kind == "f" and step.nominal.itemsize in (2, 4)
+
+
+def _loses_digits(step: Step, result: Array) -> bool:
+    least = 4 * FORMATS[step.nominal].smallest_subnormal
+    return _may_underflow(step, result) and bool(((result != 0) & (np.abs(result) < least)).any())
 
 
 def _is_fittable(step: Step, number: int) -> bool:

@@ -10,5 +10,6 @@ for. Each operation becomes a `Step`, and a `Run` decides its result: exact, wit
   saves it work.
 - `on_device`: which ops are safe on a GPU.
 - `ties`: the other outcomes of a choice that such noise could change.
-- `function`: a function with its inputs, and the estimate that many noisy runs give.
+- `estimate`: the tolerance that many noisy runs give.
+- `function`: a function with its inputs, which makes those runs.
 """

@@ -7,21 +7,20 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ulpwatch.error_model.precision import Arithmetic
-from ulpwatch.error_model.spread import DEVIATIONS, Spread, SpreadSampler
 from ulpwatch.tensors.arrays import asarray, is_working_on_device
-from ulpwatch.tensors.dtypes import FORMATS, Array, Tensors, dtype_of, is_integer, part_dtype, widen
+from ulpwatch.tensors.dtypes import Array, Tensors, dtype_of, is_integer, part_dtype, widen
 from ulpwatch.tensors.parallel import PIECE_ELEMENTS
-from ulpwatch.tensors.rounding import round_to
 from ulpwatch.tracing import numpy_tensors
+from ulpwatch.tracing.estimate import Estimate, Sampled, Sampler
 from ulpwatch.tracing.noise import CHOICES, SUMS, Baseline, NoisyRun
 from ulpwatch.tracing.products import Products
 from ulpwatch.tracing.steps import FLOAT64, Kind, Line, Run, Site, Step, UnmodelledError, Value, Visit
-from ulpwatch.tracing.ties import Outcomes, Ranking
+from ulpwatch.tracing.ties import Ranking
 
 # Takes a framework's tensors by name, and returns others by name.
 Function = Callable[[dict[str, Any]], Mapping[str, Any]]
@@ -31,20 +30,6 @@ _RANDOM_CALL = re.compile(r"[\w.]*\b(?:random|rng)\b[\w.]*(?:\(\)\.\w+)?")
 _STEP_OVERHEAD = 100_000
 # The exact run's products may take this many bytes, or twice those of the inputs in float64.
 _PRODUCT_BYTES = 2**26
-
-
-class Estimate(NamedTuple):
-    """One output's reference, and its tolerance."""
-
-    # At a tie, this is the outcome that is nearest to the kernel's.
-    expected: Array
-    noise: Array
-    # The part of the noise that covers several ties at once.
-    tie_noise: Array
-    # None where errors are too coarse for statistics: in integers, and in float8.
-    spread: Spread | None
-    # The output's size for inputs like these, if it is so small that it may have cancelled. Otherwise 0.
-    usual_size: float
 
 
 class _ExactRun(Run):
@@ -210,14 +195,26 @@ class TracedFunction:
             return {
                 name: Estimate(self.outputs[name], np.zeros(()), np.zeros(()), None, 0.0) for name in actuals
             }
-        longest = max((size for x in self.inputs.values() for size in x.shape), default=1)
-        baseline = Baseline(self._exact.choices, not self.is_followed, longest, self._exact.products)
-        samplers = {name: _Sampler(self.outputs[name], x, samples) for name, x in actuals.items()}
+        with np.errstate(all="ignore"):
+            usual = self._sampled(actuals, arithmetic, samples, underflows=True)
+            estimates = {name: x.estimate for name, x in usual.items()}
+            # A kernel that loses a result to underflow is wrong, so such samples must excuse nothing.
+            damaged = {name: actuals[name] for name, x in usual.items() if x.lost.any()}
+            if damaged and self._underflows(arithmetic):
+                unbounded = self._sampled(damaged, arithmetic, samples, underflows=False)
+                estimates |= {name: usual[name].mended(x.estimate) for name, x in unbounded.items()}
+            return {name: self._finished(name, x) for name, x in estimates.items()}
+
+    def _sampled(
+        self, actuals: Tensors, arithmetic: Arithmetic, samples: int, underflows: bool
+    ) -> dict[str, Sampled]:
+        baseline = self._baseline()
+        samplers = {name: Sampler(self.outputs[name], x, samples) for name, x in actuals.items()}
         dtypes = {name: part_dtype(dtype_of(actual)) for name, actual in actuals.items()}
 
         def take_sample(number: int, follows_ties: bool) -> bool:
             """Whether it met a tie. Its tensors are freed before the next one begins."""
-            run = NoisyRun(baseline, arithmetic, number, follows_ties)
+            run = NoisyRun(baseline, arithmetic, number, follows_ties, underflows)
             # A tie may lead the function where it cannot go. That outcome is then not a correct one.
             values = self.try_to_evaluate(run)
             if not values and not follows_ties:
@@ -230,15 +227,25 @@ class TracedFunction:
                     sampler.add(run.leave(values[name], dtypes[name]))
             return run.met_a_tie
 
-        with np.errstate(all="ignore"):
-            met_a_tie = [take_sample(number, follows_ties=False) for number in range(samples)]
-            for number in range(samples if any(met_a_tie) else 0):
-                take_sample(number, follows_ties=True)
-            rankings = [
-                Ranking(self._exact.choices[visit][0], baseline.reach.get((visit, 0), 0.0), *ranked)
-                for visit, ranked in self._exact.rankings.items()
-            ]
-            return {name: self._finished(name, x.estimate(rankings)) for name, x in samplers.items()}
+        met_a_tie = [take_sample(number, follows_ties=False) for number in range(samples)]
+        for number in range(samples if any(met_a_tie) else 0):
+            take_sample(number, follows_ties=True)
+        rankings = [
+            Ranking(self._exact.choices[visit][0], baseline.reach.get((visit, 0), 0.0), *ranked)
+            for visit, ranked in self._exact.rankings.items()
+        ]
+        flushed_terms = baseline.longest_axis if arithmetic.flush_to_zero else 1
+        return {name: x.finish(rankings, flushed_terms) for name, x in samplers.items()}
+
+    def _underflows(self, arithmetic: Arithmetic) -> bool:
+        """Whether some step's result lies below the normal range of a format in which it may be held."""
+        run = NoisyRun(self._baseline(), arithmetic, 0, follows_ties=False, underflows=False)
+        self.try_to_evaluate(run)
+        return run.left_the_range
+
+    def _baseline(self) -> Baseline:
+        longest = max((size for x in self.inputs.values() for size in x.shape), default=1)
+        return Baseline(self._exact.choices, not self.is_followed, longest, self._exact.products)
 
     def rounded(self, arithmetic: Arithmetic) -> dict[str, Array]:
         """The outputs of a kernel that rounds each step just as it is written."""
@@ -284,51 +291,6 @@ class TracedFunction:
                 raise
             self._refusal = f"{type(error).__name__}: {error}"
             return {}
-
-
-class _Sampler:
-    """Gathers the noisy samples of one output: first those that keep every choice, then those with ties."""
-
-    def __init__(self, reference: Array, actual: Array, count: int) -> None:
-        self._reference, self._count, self._dtype = reference, count, dtype_of(actual)
-        self._wide, self._actual = widen(reference), actual
-        self._spread = SpreadSampler(self._wide, self._dtype, count)
-        self._errors = self._spread.errors
-        self._ties: Outcomes | None = None
-
-    def add(self, sample: Array) -> None:
-        self._spread.add(self._error(sample))
-
-    def add_with_ties(self, sample: Array | None) -> None:
-        if self._ties is None:
-            self._ties = Outcomes(self._reference, widen(self._actual), self._errors.rms(self._count))
-            self._spread = SpreadSampler(self._wide, self._dtype, self._count)
-        sample = sample if sample is not None and sample.shape == self._wide.shape else self._reference
-        error = self._error(sample)
-        self._ties.add(sample, error)
-        self._spread.add(error)
-
-    def _error(self, sample: Array) -> Array:
-        if sample.shape != self._wide.shape:
-            raise UnmodelledError("The shape of the reference's output changes with rounding error.")
-        error = widen(sample) - self._wide
-        usable = np.isfinite(error)
-        return asarray(error if usable.all() else np.where(usable, error, 0.0))
-
-    def estimate(self, rankings: list[Ranking]) -> Estimate:
-        expected, deviation, tie_noise = self._reference, self._errors.rms(self._count), np.zeros(())
-        if self._ties:
-            expected, deviation, tie_noise = self._ties.resolve(self._count)
-        for ranking in rankings if is_integer(expected.dtype) and is_integer(self._dtype) else ():
-            expected = ranking.resolve(self._reference, widen(self._actual), expected)
-        form = FORMATS.get(part_dtype(self._dtype))
-        if form:
-            # The function clamped such a value, so that it would not overflow.
-            deviation = np.where(np.abs(expected) == form.largest, 0.0, deviation)
-        spread = None
-        if form and form.bits > 8 and expected.size and not is_integer(expected.dtype):
-            spread = self._spread.spread(widen(round_to(self._wide, self._dtype)))
-        return Estimate(expected, asarray(deviation * (DEVIATIONS / 2) + tie_noise), tie_noise, spread, 0.0)
 
 
 def _repeated_input(value: Value, inputs: Tensors) -> Array | None:

@@ -36,6 +36,8 @@ _ROUNDING_DEVIATION = 0.43
 _TIE_MAGNIFICATION = 5
 # One sample in this many rounds exactly as the reference itself would.
 _LITERAL_EVERY = 4
+# The range of a format that does not underflow. Its smallest step is still a normal float64.
+_LEAST_EXPONENT = -960
 
 
 @dataclass
@@ -59,12 +61,25 @@ class NoisyRun(Run):
     """One sample of a correct kernel.
 
     Each choice goes as in the exact run, and `met_a_tie` says whether noise could have changed one. With
-    `follows_ties`, the choices do change.
+    `follows_ties`, the choices do change. Without `underflows`, the steps' formats have no lower end, and
+    `left_the_range` says whether that mattered.
     """
 
-    def __init__(self, baseline: Baseline, arithmetic: Arithmetic, sample: int, follows_ties: bool) -> None:
+    def __init__(
+        self,
+        baseline: Baseline,
+        arithmetic: Arithmetic,
+        sample: int,
+        follows_ties: bool,
+        underflows: bool = True,
+    ) -> None:
         super().__init__()
         self._baseline, self._arithmetic, self._follows_ties = baseline, arithmetic, follows_ties
+        # The arithmetic within a sum or a function.
+        self._inner = (
+            arithmetic if underflows else replace(arithmetic, accumulator=_unbounded(arithmetic.accumulator))
+        )
+        self._underflows, self.left_the_range = underflows, False
         self._random = random.Random(sample)
         self._is_literal = sample % _LITERAL_EVERY == 0
         self._flushes = arithmetic.flush_to_zero and sample % 2 == 0
@@ -208,11 +223,11 @@ class NoisyRun(Run):
         draw = self._budget_draw(*map(float, _deviations(Budget(arithmetic=1.0))))
 
         def deviations(y: Array, x: Array) -> tuple[Array, Array]:
-            noise = function_noise(step.name, x, y, self._arithmetic, fused=True) + self._u * np.abs(y)
+            noise = function_noise(step.name, x, y, self._inner, fused=True) + self._u * np.abs(y)
             if step.name in ("exp", "sigmoid"):
                 # Fused kernels fold a factor into the argument, and vectorised ones flush a subnormal result.
                 slope = np.abs(y if step.name == "exp" else y * (1 - y))
-                lost = np.minimum(np.abs(y), self._arithmetic.accumulator.smallest_normal)
+                lost = np.minimum(np.abs(y), self._inner.accumulator.smallest_normal)
                 noise = noise + self._u * np.abs(x) * slope + 2 * lost
             return noise, noise
 
@@ -224,7 +239,10 @@ class NoisyRun(Run):
     def _summed(self, step: Step, arguments: list[Any], result: Array, visit: Visit) -> Array:
         known = self._baseline.sums.get(visit)
         if known is None or known[0].shape != result.shape:
-            budget = _budget_of_sum(step, arguments, result, visit[1] % 8, self._arithmetic)
+            budget = _budget_of_sum(step, arguments, result, visit[1] % 8, self._inner)
+            # Only a product has this part, for operands that it flushes or narrows.
+            if not self._underflows and budget.parts.pop("flush", None) is not None:
+                self.left_the_range = True
             independent, shared = (np.broadcast_to(x, result.shape) for x in _deviations(budget))
             known = independent, shared
             self._baseline.sums.setdefault(visit, known)
@@ -328,9 +346,21 @@ class NoisyRun(Run):
         """Rounds to a randomly scaled grid, since a kernel may round some multiple of the same values."""
         if fits(values, form):
             return values
+        # The range of float8 is part of what a kernel declares.
+        if not self._underflows and form.bits > 8:
+            self.left_the_range = self.left_the_range or _has_subnormals(values, form)
+            form = _unbounded(form)
         scale = 1.0 if self._is_literal else 2 ** self._random.uniform(-0.5, 0.5)
         rounded = changed(Rounding(form, scale), values, overwrite=overwrite)
         return np.where(np.abs(rounded) < form.smallest_normal, 0.0, rounded) if self._flushes else rounded
+
+
+def _unbounded(form: FloatFormat) -> FloatFormat:
+    return replace(form, min_exponent=min(form.min_exponent, _LEAST_EXPONENT))
+
+
+def _has_subnormals(values: Array, form: FloatFormat) -> bool:
+    return bool(((np.abs(values) < form.smallest_normal) & (values != 0)).any())
 
 
 def _past_kink(result: Array, usual: Array, tied: Array, factor: float) -> Array:

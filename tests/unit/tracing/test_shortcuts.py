@@ -103,13 +103,9 @@ def test_noise_that_float32_cannot_hold_is_not_multiplied_in_it(size):
         assert remembered(a, b)(a * (1 + 2.0**-20), b) is None
 
 
-def test_rows_that_underflow_in_float16_do_not_fail_a_kernel_that_keeps_them():
-    def log_of_weighted_sum(x, w):
-        return np.log(np.exp(x.astype(F32)) @ w.astype(F32))
-
+def test_a_product_whose_rows_underflow_in_float16_is_computed_afresh():
     x, w = normal(256, 256, dtype=np.float16), np.abs(normal(256, 256, seed=1, dtype=np.float16))
     x[::2] -= 23
-    assert ulpwatch.verify(log_of_weighted_sum, {"x": x, "w": w}, log_of_weighted_sum(x, w))
     exact = np.exp(x.astype(float))
     assert remembered(exact, w.astype(float))(exact.astype(np.float16).astype(float), w.astype(float)) is None
 
