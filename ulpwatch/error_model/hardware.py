@@ -2,12 +2,12 @@
 
 import re
 import sys
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
 from ulpwatch.error_model.matrix_units import MatrixUnit
 from ulpwatch.tensors.convert import DLPACK_CPU, is_torch
+from ulpwatch.tensors.nested import leaves
 
 # `other` is any device that has no model of its own.
 Hardware = Literal["v100", "a100", "ada", "h100", "b200", "mi200", "mi300", "cpu", "other"]
@@ -63,18 +63,8 @@ def hardware_named(description: str) -> Hardware:
 
 def hardware_of(*tensors: object) -> Hardware | None:
     """The hardware of the first tensor that is not in host memory. Tuples, lists and dicts are searched."""
-    for tensor in tensors:
-        if isinstance(tensor, Mapping):
-            found = hardware_of(*tensor.values())
-        elif isinstance(tensor, tuple | list):
-            # Nested lists of numbers may be long, and are on no device.
-            found = None if not tensor or isinstance(tensor[0], int | float) else hardware_of(*tensor)
-        else:
-            description = device_architecture(tensor)
-            found = None if description is None else hardware_named(description)
-        if found:
-            return found
-    return None
+    descriptions = map(device_architecture, leaves(tensors))
+    return next((hardware_named(x) for x in descriptions if x is not None), None)
 
 
 def device_architecture(tensor: Any) -> str | None:

@@ -20,6 +20,7 @@ from ulpwatch.scan.sampling import Selection
 from ulpwatch.tensors.arrays import OnDevice, on_host, working_on
 from ulpwatch.tensors.convert import is_torch
 from ulpwatch.tensors.dtypes import Tensors
+from ulpwatch.tensors.nested import leaves
 
 ReferenceDevice = Literal["auto", "cpu"] | None
 
@@ -34,7 +35,7 @@ logger = logging.getLogger("ulpwatch")
 
 def device_for(wanted: ReferenceDevice, tensors: object) -> Any:
     """The PyTorch device on which to judge these tensors, which may be nested, or None for the CPU."""
-    held = [x for x in _tensors_in(tensors) if not x.is_cpu and has_float64(x.device)]
+    held = [x for x in leaves(tensors) if is_torch(x) and not x.is_cpu and has_float64(x.device)]
     if not (held or wanted):
         return None
     field, given = ("reference_device", wanted) if wanted else (SETTING, os.environ.get(SETTING) or "auto")
@@ -124,15 +125,3 @@ def _require_own_kernels() -> None:
         own = f"\n{backend}: registered at {Path(torch.__path__[0], '_native')}"
         if own not in torch._C._dispatch_dump(f"aten::{op}"):
             raise NotImplementedError(f"a reference while PyTorch's {op} is replaced")
-
-
-def _tensors_in(value: Any) -> list[Any]:
-    if is_torch(value):
-        return [value]
-    # Lists of numbers may be long.
-    if value is None or (isinstance(value, list) and value and isinstance(value[0], int | float)):
-        return []
-    members = (
-        value if isinstance(value, tuple | list) else value.values() if isinstance(value, Mapping) else ()
-    )
-    return [x for member in members for x in _tensors_in(member)]

@@ -1,8 +1,8 @@
-"""Pairs up the tensors in two tuples, dicts or lists of tensors."""
+"""Finds the tensors in tuples, dicts and lists, and pairs up those of two such structures."""
 
 from collections.abc import Iterator, Mapping
 from numbers import Number
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,20 @@ class Member(NamedTuple):
     actual: object
     expected: object
     bound: object
+
+
+def leaves(value: object) -> Iterator[Any]:
+    """Whatever may be a tensor on a device. Lists of numbers are left out, since they may be long."""
+    if isinstance(value, tuple | list):
+        is_short_tuple = isinstance(value, tuple) and len(value) <= _LONGEST_TUPLE_OF_NUMBERS
+        if is_short_tuple or not (value and isinstance(value[0], int | float)):
+            for member in value:
+                yield from leaves(member)
+    elif isinstance(value, Mapping):
+        for member in value.values():
+            yield from leaves(member)
+    else:
+        yield value
 
 
 def members(actual: object, expected: object, bound: object) -> dict[str, Member]:
