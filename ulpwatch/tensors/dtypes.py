@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import ml_dtypes
@@ -84,6 +84,14 @@ FORMATS = dict(
 DTYPES: dict[str, DType] = {
     dtype.name: dtype for dtype in [*FORMATS, *_INTEGER_RANGES, np.dtype("complex64"), np.dtype("complex128")]
 }
+
+
+@cache
+def torch_dtypes() -> dict[Any, DType]:
+    """Our dtype for each of PyTorch's that has the same name."""
+    import torch
+
+    return {getattr(torch, name): dtype for name, dtype in DTYPES.items() if hasattr(torch, name)}
 
 
 def parse_dtype(name: object) -> DType:

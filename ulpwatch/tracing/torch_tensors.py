@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 from ulpwatch.tensors.arrays import is_array, is_working_on_device, working_device
 from ulpwatch.tensors.convert import as_array, as_torch
 from ulpwatch.tensors.device import DeviceArray
-from ulpwatch.tensors.dtypes import DTYPES, Array, DType, bits_of, is_complex, part_dtype
+from ulpwatch.tensors.dtypes import Array, DType, bits_of, is_complex, part_dtype, torch_dtypes
 from ulpwatch.tracing.on_device import call_on_device
 from ulpwatch.tracing.steps import FLOAT64, Kind, Run, Step, UnmodelledError, Value, call_traced, widest
 from ulpwatch.tracing.torch_ops import (
@@ -33,11 +33,7 @@ from ulpwatch.tracing.torch_ops import (
 )
 
 aten = torch.ops.aten
-_OURS = {
-    getattr(torch, name): dtype
-    for name, dtype in DTYPES.items()
-    if bits_of(dtype) >= 8 and hasattr(torch, name)
-}
+_OURS = {theirs: dtype for theirs, dtype in torch_dtypes().items() if bits_of(dtype) >= 8}
 # PyTorch has no arithmetic on these. A reference views them as bytes, which are traced from there on.
 _ONLY_VIEWED = [getattr(torch, name, None) for name in ("float4_e2m1fn_x2", "int4", "uint4")]
 _THEIRS = {dtype: theirs for theirs, dtype in _OURS.items()}

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ulpwatch.tensors.dtypes import DTYPES, Array, DType, bits_of, is_integer, is_numpy_dtype
+from ulpwatch.tensors.dtypes import DTYPES, Array, DType, bits_of, is_integer, is_numpy_dtype, torch_dtypes
 
 _NATIVE = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -20,11 +20,6 @@ _STORAGE = {
     for name, dtype in DTYPES.items()
     if dtype.kind != "c"
 }
-_OURS = {
-    getattr(torch, name): dtype
-    for name, dtype in DTYPES.items()
-    if dtype in _STORAGE and hasattr(torch, name)
-}
 
 
 def storage_of(dtype: DType) -> torch.dtype:
@@ -34,9 +29,10 @@ def storage_of(dtype: DType) -> torch.dtype:
 
 
 def dtype_of_tensor(tensor: Tensor) -> DType:
-    if tensor.dtype not in _OURS:
+    dtype = torch_dtypes().get(tensor.dtype)
+    if dtype is None or dtype not in _STORAGE:
         raise NotImplementedError(f"{tensor.dtype} on a device")
-    return _OURS[tensor.dtype]
+    return dtype
 
 
 def is_wide_unsigned(dtype: DType) -> bool:
