@@ -31,12 +31,21 @@ class Dequantisation(NamedTuple):
 
     @classmethod
     def of(
-        cls, weights: Quantised, other: Array, on_left: bool, half: DType, element: DType, alpha: float
+        cls,
+        weights: Quantised,
+        left: Array,
+        right: Array,
+        on_left: bool,
+        half: DType,
+        element: DType,
+        alpha: float,
     ) -> Self:
+        """`left` and `right` are the operands, dequantised exactly."""
+
         def times(factor: Array, errors: Array) -> Array:
             return asarray(errors @ factor if on_left else factor @ errors)
 
-        exact = weights.dequantised()
+        exact, other = (left, right) if on_left else (right, left)
         ways = (
             (way, np.nan_to_num(x - exact, posinf=0, neginf=0))
             for way, x in _dequantised_to(half, weights, element, alpha)

@@ -215,7 +215,8 @@ class ScaledMatmul(BudgetedOp):
         for region, op, x in tiles:
             assert isinstance(op, ScaledMatmul)
             lines = tuple(span for number, span in enumerate(region) if number != axis % len(shape))
-            for key, sums in op._dequantisation(x).sums(axis).items():
+            left, right = (op.operand(name, x).dequantised() for name in op.inputs)
+            for key, sums in op._dequantisation(x, left, right).sums(axis).items():
                 means.setdefault(key, np.zeros(np.delete(shape, axis)))[lines] += sums / shape[axis]
         op = self.model_copy()
         op._whole_lean = lean_of(means.values())
@@ -231,7 +232,7 @@ class ScaledMatmul(BudgetedOp):
         if a.zero is not None or b.zero is not None:
             budget += _separate_zero_budget(a, b, arithmetic)
         if self._weights is not None:
-            budget += self._dequantisation(x).budget(K_AXES[self._weights], self._whole_lean)
+            budget += self._dequantisation(x, left, right).budget(K_AXES[self._weights], self._whole_lean)
         budget = budget.times(gain) + Budget(arithmetic=arithmetic.u * (3 * product + added))
         budget += self._epilogue_budget(x, product, arithmetic)
         if "intermediate" not in budget.parts or (form := arithmetic.output) is None:
@@ -382,13 +383,10 @@ class ScaledMatmul(BudgetedOp):
                 return name
         return None
 
-    def _dequantisation(self, x: Tensors) -> Dequantisation:
-        name = self._weights or "b"
-        other = "b" if name == "a" else "a"
-        factor = self.operand(other, x).dequantised()
-        return Dequantisation.of(
-            self.operand(name, x), factor, name == "a", self._dtypes[other], self._dtypes[name], self.alpha
-        )
+    def _dequantisation(self, x: Tensors, left: Array, right: Array) -> Dequantisation:
+        name, other = ("a", "b") if self._weights == "a" else ("b", "a")
+        half, element = self._dtypes[other], self._dtypes[name]
+        return Dequantisation.of(self.operand(name, x), left, right, name == "a", half, element, self.alpha)
 
     def _epilogue_budget(self, x: Tensors, product: Array, arithmetic: Arithmetic) -> Budget:
         """A 16-bit output may be rounded before a factor that is constant along K, and before the bias."""
