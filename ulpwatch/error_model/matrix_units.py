@@ -66,13 +66,6 @@ class MatrixUnit:
                 total = self._cdna3_step(group, powers, total)
         return total
 
-    def promoted_dot(self, a: Array, b: Array, forms: Sequence[FloatFormat], span: int | None) -> Array:
-        """As `dot`, from zero, with the sum moved to ordinary float32 after every `span` terms."""
-        total, span = np.zeros(len(a)), span or max(a.shape[1], 1)
-        for run in (np.s_[:, first : first + span] for first in range(0, a.shape[1], span)):
-            total = _nearest(total + self.dot(a[run], b[run], forms, np.zeros(len(a))), "float32")
-        return total
-
     def _in_groups(self, values: Array, padding: float) -> Array:
         """[sums, K] as [groups, terms, sums]."""
         padded = np.pad(values, ((0, 0), (0, -values.shape[1] % self.terms)), constant_values=padding)
@@ -102,6 +95,16 @@ class MatrixUnit:
             kept = np.where(held < top - self.kept_bits - 1, 0.0, kept)
         exact = _cut(np.asarray(dot), top - 32, np.floor) + kept
         return _nearest(_cut(exact, _exponent(exact, _FLOAT32) - 31, np.floor), "float32")
+
+
+def promoted_sum(
+    dot: Callable[[Array, Array], Array], a: Array, b: Array, span: int | None, total: Array
+) -> Array:
+    """Adds the `dot` of every `span` terms to `total`, in ordinary float32."""
+    span = span or max(a.shape[1], 1)
+    for first in range(0, a.shape[1], span):
+        total = _nearest(total + dot(a[:, first : first + span], b[:, first : first + span]), "float32")
+    return total
 
 
 def _exponent(values: Array, form: FloatFormat) -> Array:

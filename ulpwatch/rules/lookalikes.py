@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ulpwatch.error_model.budget import ErrorSize
+from ulpwatch.error_model.matrix_units import promoted_sum
 from ulpwatch.error_model.precision import Arithmetic
 from ulpwatch.ops.activations import Gelu, Glu
 from ulpwatch.ops.base import Op
@@ -95,7 +96,8 @@ def _no_promotion(
     op, x = smaller[0], {name: np.asarray(values) for name, values in smaller[1].items()}
 
     def output(span: int | None) -> Array:
-        sums = unit.promoted_dot(x["a"][:, 0], x["b"][:, :, 0], arithmetic.operands, span)
+        a, b, zeros = x["a"][:, 0], x["b"][:, :, 0], np.zeros(len(x["a"]))
+        sums = promoted_sum(partial(unit.dot, forms=arithmetic.operands, start=zeros), a, b, span, zeros)
         return op.reference({**x, "a": sums[:, None, None], "b": np.ones((len(sums), 1, 1))}).ravel()
 
     wrong = output(None)

@@ -1,12 +1,13 @@
 """The rule `matrix_unit`, which demands the very bits that a GPU's matrix unit gives for a sum in order."""
 
 from collections.abc import Callable, Iterator
-from functools import reduce
+from functools import partial
 from typing import Self
 
 import numpy as np
 
 from ulpwatch.error_model.hardware import MATRIX_UNITS
+from ulpwatch.error_model.matrix_units import promoted_sum
 from ulpwatch.error_model.precision import Arithmetic, rint_away, round_to_format
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json
@@ -124,17 +125,13 @@ def unit_results(
 def _sums(a: Array, b: Array, start: Array, arithmetic: Arithmetic) -> Iterator[tuple[str, Array]]:
     unit, (left, right), half = arithmetic.unit, arithmetic.operands, arithmetic.accumulator.bits == 16
     assert unit is not None
-
-    def promoted(span: int, dot: Callable[[Array, Array], Array]) -> Array:
-        pieces = (dot(a[:, k : k + span], b[:, k : k + span]) for k in range(0, a.shape[1], span))
-        return reduce(_added, pieces, start)
-
     if span := arithmetic.promote_every:
-        yield "in order", promoted(span, lambda x, y: unit.dot(x, y, (left, right), np.zeros(len(a)), half))
+        dot = partial(unit.dot, forms=(left, right), start=np.zeros(len(a)), half=half)
+        yield "in order", promoted_sum(dot, a, b, span, start)
     else:
         yield "in order", unit.dot(a, b, (left, right), start, half)
         if arithmetic.hardware == "b200" and left.bits == right.bits == 8 and not half:
-            yield "by mma.sync", promoted(32, _widened_float8)
+            yield "by mma.sync", promoted_sum(_widened_float8, a, b, 32, start)
 
 
 def _widened_float8(a: Array, b: Array) -> Array:
