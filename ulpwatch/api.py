@@ -2,24 +2,29 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 from ulpwatch.error_model.hardware import hardware_of
 from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError, within
-from ulpwatch.execution.check import CheckedOutput, CheckedOutputs, check_output, combined_report, part_names
-from ulpwatch.execution.placement import ReferenceDevice, has_small_heads, on_device_first, stays_on_device
-from ulpwatch.execution.quantiser_check import by_output_name, check_op_outputs
-from ulpwatch.ops import bind_op, parse_op
+from ulpwatch.execution.check import (
+    CheckedCall,
+    CheckedOutput,
+    CheckedOutputs,
+    check_output,
+    combined_report,
+    part_names,
+)
+from ulpwatch.execution.local_op import check_op, check_op_kernel
+from ulpwatch.execution.placement import Options, ReferenceDevice, on_device_first, stays_on_device
+from ulpwatch.ops import parse_op
 from ulpwatch.ops.base import Op
-from ulpwatch.ops.scaled_matmul import ScaledMatmul
-from ulpwatch.plan import Operand, OutputPlan, Plan, bind_outputs
+from ulpwatch.plan import Operand, OutputPlan, Plan
 from ulpwatch.reference import Reference
 from ulpwatch.report.model import DeferredPass, Report
-from ulpwatch.rules import resolve_checks, resolve_comparison_checks
-from ulpwatch.rules.base import CheckContext, Rule
+from ulpwatch.rules import resolve_comparison_checks
+from ulpwatch.rules.base import Rule
 from ulpwatch.scan.judge import check_comparable
 from ulpwatch.scan.sampling import EVERY_ELEMENT, Selection
 from ulpwatch.scan.small_pass import is_small_pass
@@ -28,9 +33,6 @@ from ulpwatch.tensors.convert import as_field_array
 from ulpwatch.tensors.dtypes import Array, Tensors, dtype_of
 from ulpwatch.tensors.layout import TensorType
 from ulpwatch.tensors.nested import Member, members
-
-if TYPE_CHECKING:
-    from ulpwatch.execution.local_function import FunctionCheck
 
 Checks = Sequence[Mapping[str, Any]]
 Inputs = Mapping[str, object]
@@ -61,6 +63,17 @@ class Comparison:
     precision: Precision = field(default_factory=Precision)
     # Those of a function. An op holds its own.
     params: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, call: CheckedCall, checks: Checks | None, op: Op | None = None) -> "Comparison":
+        """A single tensor is the main output, and its gradients are parts. So are a tuple's members."""
+        outputs = call.outputs
+        if next(iter(outputs)) == "out":
+            report = combined_report(outputs)
+            outputs = {part: outputs[name] for name, part in part_names(outputs).items()}
+        else:
+            report = Report.gathered({name: x.report for name, x in outputs.items()})
+        return cls(report, outputs, call.inputs, checks, op, call.precision, call.params)
 
     @classmethod
     def gathered(cls, members: Iterable[tuple[str, "Comparison"]]) -> "Comparison":
@@ -171,18 +184,14 @@ def verify(
     """
     parsed = op if callable(op) else parse_op(op, {} if params is None else params)
     declared_precision = parse_precision(precision).on(hardware_of(actual, inputs))
-    selected = Selection.parse(selection)
+    options = Options(checks, Selection.parse(selection), reference_device, declared_precision)
 
     def verify_one(inputs: object, actual: object) -> Comparison:
-        stays = stays_on_device(reference_device, (actual, inputs), checks, selected, parsed)
-        if not isinstance(parsed, Op):
-            check = _function_check(parsed, inputs, params, declared_precision, checks, selected, stays)
-            return _function_comparison(check, check.of_outputs(actual))
-        tensors = as_read_by(parsed, inputs, named_tensors(inputs, stays))
-        actuals = actual if isinstance(actual, Mapping) else {"out": actual}
-        checked = check_op(parsed, tensors, actuals, declared_precision, checks, selected, stays)
-        parts = _by_part(checked)
-        return Comparison(combined_report(checked), parts, tensors, checks, parsed, declared_precision)
+        if isinstance(parsed, Op):
+            return Comparison.of(check_op(parsed, inputs, actual, options), checks, parsed)
+        from ulpwatch.execution.local_function import check_function_outputs
+
+        return Comparison.of(check_function_outputs(parsed, inputs, params, actual, options), checks)
 
     if not (isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping)):
         return announce(verify_one(inputs, actual))
@@ -218,30 +227,21 @@ def verify_kernel(
     if not callable(kernel):
         raise InputError(f"expected a function, got {kernel!r:.60}", "kernel")
     # Imported here, so that `assert_close` does not pay for it.
-    from ulpwatch.execution.local_function import Arguments, call_kernel, with_modified_inputs
+    from ulpwatch.execution.local_function import check_function_kernel
     from ulpwatch.kernel_calls import accepted_params
     from ulpwatch.ops.torch_forms import torch_form
 
-    declared_precision, selected = parse_precision(precision), Selection.parse(selection)
+    declared_precision = parse_precision(precision)
+    options = Options(checks, Selection.parse(selection), reference_device, declared_precision)
     op = reference if callable(reference) else parse_op(reference, {} if params is None else params)
     if isinstance(op, Op):
         # A kernel may have some of its op's params built in.
         params = accepted_params(kernel, params or {})
         op = torch_form(op) if backward else op
-    stays = stays_on_device(reference_device, inputs, checks, selected, op)
-    if not isinstance(op, Op):
-        check = _function_check(op, inputs, params, declared_precision, checks, selected, stays)
-        return announce(_function_comparison(check, check.of_kernel(kernel, backward)))
-    arguments = Arguments.of(inputs, params, stays)
-    call = call_kernel(kernel, arguments)
-    left = arguments.arrays | call.changed
-    actuals = call.outputs or ({"out": left[op.destination]} if op.destination in left else {})
-    declared_precision = declared_precision.on(call.hardware)
-    tensors = as_read_by(op, arguments.given, arguments.arrays)
-    checked = check_op(op, tensors, actuals, declared_precision, checks, selected, stays)
-    checked = with_modified_inputs(checked, [name for name in call.changed if name != op.destination])
-    parts = _by_part(checked)
-    return announce(Comparison(combined_report(checked), parts, tensors, checks, op, declared_precision))
+    if isinstance(op, Op):
+        return announce(Comparison.of(check_op_kernel(op, kernel, inputs, params, options), checks, op))
+    checked = check_function_kernel(op, kernel, inputs, params, options, backward)
+    return announce(Comparison.of(checked, checks))
 
 
 def verify_model(
@@ -409,78 +409,6 @@ def assert_model(
     return _raise_unless_passed(report)
 
 
-def _function_check(
-    function: Function,
-    inputs: object,
-    params: object,
-    precision: Precision,
-    checks: Checks | None,
-    selection: Selection,
-    stays: bool,
-) -> "FunctionCheck":
-    from ulpwatch.execution.local_function import Arguments, FunctionCheck
-
-    return FunctionCheck(function, Arguments.of(inputs, params, stays), precision, checks, selection)
-
-
-def _function_comparison(check: "FunctionCheck", checked: CheckedOutputs) -> Comparison:
-    """A single tensor is the main output, and its gradients are parts. A tuple's members are all parts."""
-    if next(iter(checked)) == "out":
-        report, outputs = combined_report(checked), _by_part(checked)
-    else:
-        report, outputs = Report.gathered({name: x.report for name, x in checked.items()}), checked
-    arguments = check.arguments
-    return Comparison(
-        report, outputs, arguments.arrays, check.checks, None, check.precision, arguments.params
-    )
-
-
-def _by_part(checked: CheckedOutputs) -> CheckedOutputs:
-    return {part: checked[name] for name, part in part_names(checked).items()}
-
-
-def check_op(
-    op: Op,
-    inputs: Tensors,
-    actuals: Mapping[str, object],
-    precision: Precision,
-    checks: Checks | None,
-    selection: Selection,
-    stays: bool = False,
-) -> CheckedOutputs:
-    """Plans and checks one call of an op, whose outputs are `actuals`. `stays` is that of `as_array`."""
-    actuals = by_output_name(op, actuals)
-    if "out" not in actuals:
-        raise InputError("the main output must be there, as `out`", "actual")
-    if stays and has_small_heads(op, inputs):
-        stays, inputs = False, {name: on_host(x) for name, x in inputs.items()}
-    tensors = {name: as_field_array("actual", actual, stays) for name, actual in actuals.items()}
-    return on_device_first(partial(_check_op, op, precision, checks, selection), tensors, inputs)
-
-
-def _check_op(
-    op: Op,
-    precision: Precision,
-    checks: Checks | None,
-    selection: Selection,
-    tensors: Tensors,
-    inputs: Tensors,
-) -> CheckedOutputs:
-    operands = {name: Operand.of(tensor) for name, tensor in inputs.items()}
-    main = bind_op(op, {name: operand.type for name, operand in operands.items()}, precision)
-    with within("actual"):
-        output_ops = bind_outputs(main, tensors)
-    outputs = {}
-    for name, bound_op in output_ops.items():
-        operand = Operand.of(tensors[name])
-        with within("actual"):
-            bound_op.check_output(operand.type)
-        rules = resolve_checks(checks, CheckContext(operand.type.dtype, bound_op))
-        outputs[name] = OutputPlan(operand, bound_op, rules)
-    plan = Plan(inputs=operands, outputs=outputs, selection=selection)
-    return check_op_outputs(plan, tensors, inputs)
-
-
 def _read_member(member: Member, checks: Checks | None, stays: bool) -> tuple[Array, Tensors, list[Rule]]:
     """The output, the tensors that it is judged against by their roles, and the rules."""
     actual = as_field_array("actual", member.actual, stays)
@@ -505,17 +433,6 @@ def _compare_arrays(
 
     checked = on_device_first(check, {"": actual}, given)
     return Comparison(checked[""].report, checked, given, checks)
-
-
-def named_tensors(inputs: object, stays: bool = False) -> dict[str, Array]:
-    if not isinstance(inputs, Mapping):
-        raise InputError('expected tensors by name, as in {"a": a, "b": b}', "inputs")
-    return {name: as_field_array(f"inputs.{name}", tensor, stays) for name, tensor in inputs.items()}
-
-
-def as_read_by(op: Op, given: Any, tensors: Tensors) -> Tensors:
-    """`tensors` are the inputs `given`, as arrays. An op may know better how they were packed."""
-    return op.with_float4_axes(given, tensors) if isinstance(op, ScaledMatmul) else tensors
 
 
 def parse_precision(precision: object) -> Precision:

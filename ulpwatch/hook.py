@@ -8,18 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ulpwatch.api import (
-    Checks,
-    Comparison,
-    Inputs,
-    announce,
-    as_read_by,
-    check_op,
-    named_tensors,
-    parse_precision,
-)
+from ulpwatch.api import Checks, Comparison, Inputs, announce, parse_precision
 from ulpwatch.diagnose.causes.buffers import with_buffer_findings
 from ulpwatch.errors import InputError, within
+from ulpwatch.execution.local_op import check_op, named_tensors
+from ulpwatch.execution.placement import Options
 from ulpwatch.guards import bit_patterns
 from ulpwatch.jsonable import Json
 from ulpwatch.ops import parse_op
@@ -96,11 +89,12 @@ class CpuCompare:
         if parsed.destination:
             sources = {**named_tensors({parsed.destination: output}), **sources}
         copies = {name: tensor.copy(order="K") for name, tensor in sources.items()}
-        tensors = as_read_by(parsed, inputs, copies)
+        tensors = parsed.with_float4_axes(inputs, copies)
         yield launch
         if checks is None:
             checks = [_default_check(as_array(output).dtype, settings.tolerance)]
-        checked = check_op(parsed, tensors, {"out": output}, declared, checks, Selection())["out"]
+        options = Options(checks, Selection(), "cpu", declared)
+        checked = check_op(parsed, tensors, {"out": output}, options).outputs["out"]
         report, actual, expected = checked[:3]
         assert expected is not None
         modified = [name for name, tensor in inputs.items() if _was_modified(tensor, copies[name], output)]

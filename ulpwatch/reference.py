@@ -9,7 +9,6 @@ import numpy as np
 
 from ulpwatch.ops import bind_op
 from ulpwatch.ops.base import BoundOp, ReferenceRequest
-from ulpwatch.ops.scaled_matmul import ScaledMatmul
 from ulpwatch.ops.tiles import Tiling
 from ulpwatch.rules.auto import Auto
 from ulpwatch.rules.base import EvaluatedOp, Rule
@@ -48,9 +47,9 @@ class OpCall(NamedTuple):
 
     def decoded(self) -> "OpCall":
         """The call on inputs that hold their values plainly, which is what a reference needs."""
-        if not isinstance(self.bound_op.op, ScaledMatmul):
+        if (plain := self.bound_op.op.decoded_inputs(self.inputs)) is None:
             return self
-        op, inputs = self.bound_op.op.decoded(self.inputs)
+        op, inputs = plain
         types = {name: TensorType.of(x) for name, x in inputs.items()}
         return OpCall(bind_op(op, types, self.bound_op.precision), inputs, self.rules, self.request, self)
 

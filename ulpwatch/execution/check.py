@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ulpwatch.error_model.precision import Precision
 from ulpwatch.ops.base import ReferenceRequest
 from ulpwatch.plan import OutputPlan, Plan
 from ulpwatch.progress import progress
@@ -42,6 +43,17 @@ class CheckedOutput(NamedTuple):
 
 # A plan's outputs by name, the main one first.
 CheckedOutputs = dict[str, CheckedOutput]
+
+
+class CheckedCall(NamedTuple):
+    """The judged outputs of one call, with what the call was given."""
+
+    outputs: CheckedOutputs
+    inputs: Tensors
+    precision: Precision
+    # Those of a function. An op holds its own.
+    params: Mapping[str, Any] = {}
+
 
 _diagnosing = ContextVar("diagnosing", default=True)
 _on_failure: ContextVar[Callable[[CheckedOutput], None] | None] = ContextVar("on_failure", default=None)

@@ -10,9 +10,8 @@ import numpy as np
 
 from ulpwatch.diagnose.causes.buffers import prepend_findings
 from ulpwatch.error_model.hardware import Hardware, hardware_of
-from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError, MismatchError, within
-from ulpwatch.execution.check import CheckedOutputs
+from ulpwatch.execution.check import CheckedCall, CheckedOutputs
 from ulpwatch.execution.function_check import (
     check_function,
     check_upstream_layouts,
@@ -20,7 +19,7 @@ from ulpwatch.execution.function_check import (
     same_bits,
     without_verdict,
 )
-from ulpwatch.execution.placement import on_device_first
+from ulpwatch.execution.placement import Options, on_device_first
 from ulpwatch.function_reference import LocalReference
 from ulpwatch.kernel_calls import (
     UpstreamLayout,
@@ -33,9 +32,9 @@ from ulpwatch.kernel_calls import (
     upstream_gradient,
     with_backward,
 )
+from ulpwatch.ops.base import Op
 from ulpwatch.report.model import Finding
 from ulpwatch.scan.judge import check_comparable
-from ulpwatch.scan.sampling import Selection
 from ulpwatch.tensors.arrays import OnDevice, or_on_host
 from ulpwatch.tensors.convert import as_array, as_field_array, as_torch, is_torch
 from ulpwatch.tensors.dtypes import Array, Tensors, dtype_of, is_integer, widen
@@ -74,8 +73,11 @@ class Arguments:
     stays: bool
 
     @classmethod
-    def of(cls, inputs: object, params: object, stays: bool) -> "Arguments":
+    def of(
+        cls, inputs: object, params: object, options: Options, op: Op | None = None, outputs: object = None
+    ) -> "Arguments":
         """An input that is a plain number, a text or None is passed on as a param."""
+        stays = options.stays_on_device(outputs, inputs, op)
         if not isinstance(inputs, Mapping):
             raise InputError('expected tensors by name, as in {"a": a, "b": b}', "inputs")
         if not isinstance(params, Mapping | None):
@@ -91,6 +93,9 @@ class Arguments:
         arrays = {name: as_field_array(f"inputs.{name}", x, stays) for name, x in given.items()}
         return cls(given, arrays, {name: x for name, x in every.items() if name not in given}, stays)
 
+    def read(self, field: str, output: object) -> Array:
+        return as_field_array(field, output, self.stays)
+
     @property
     def requiring_grad(self) -> list[str]:
         return [name for name, x in self.given.items() if is_torch(x) and x.requires_grad]
@@ -105,21 +110,14 @@ class Arguments:
 
 
 @dataclass(frozen=True)
-class FunctionCheck:
+class _FunctionCheck:
     reference: Callable[..., Any]
     arguments: Arguments
-    precision: Precision
-    checks: Sequence[Mapping[str, Any]] | None
-    selection: Selection
-
-    def of_outputs(self, actual: object) -> CheckedOutputs:
-        stays = self.arguments.stays
-        outputs = {name: as_field_array("actual", x, stays) for name, x in named_outputs(actual).items()}
-        return self._checked(KernelCall(outputs, {}, {}), may_update=False)
+    options: Options
 
     def of_kernel(self, kernel: Callable[..., Any], backward: bool) -> CheckedOutputs:
         call = call_kernel(kernel, self.arguments, "contiguous" if backward else None)
-        checked = self._checked(call, may_update=True)
+        checked = self.of_call(call, may_update=True)
         if any(output.report.failed for output in checked.values()):
             return checked
 
@@ -132,11 +130,11 @@ class FunctionCheck:
 
         def check(upstream: Tensors, actuals: Tensors) -> CheckedOutputs:
             again = KernelCall({**actuals}, {}, {**upstream}, hardware=call.hardware)
-            return self._checked(again, may_update=False)
+            return self.of_call(again, may_update=False)
 
         return check_upstream_layouts(checked, call.upstream, call.upstream, run_kernel, check)
 
-    def _checked(self, call: KernelCall, may_update: bool) -> CheckedOutputs:
+    def of_call(self, call: KernelCall, may_update: bool) -> CheckedOutputs:
         def check(*groups: dict[str, Array]) -> CheckedOutputs:
             outputs, changed, upstream, inputs = groups
             placed = replace(self, arguments=replace(self.arguments, arrays=inputs))
@@ -147,12 +145,13 @@ class FunctionCheck:
         return on_device_first(check, call.outputs, call.changed, call.upstream, self.arguments.arrays)
 
     def _judged(self, call: KernelCall, may_update: bool) -> CheckedOutputs:
+        checks, selection, _, precision = self.options
         upstream = {gradient_name(name): x for name, x in call.upstream.items()}
         try:
             function = self._traced(call.upstream)
         except UnmodelledError as error:
             actuals = call.outputs or call.changed
-            return without_verdict(function_plan(actuals, self.checks, self.selection), actuals, str(error))
+            return without_verdict(function_plan(actuals, checks, selection), actuals, str(error))
         returned = [name for name in function.outputs if not name.startswith(_AFTER)]
         _require_same_names(call.outputs, returned)
         inputs = self.arguments.arrays
@@ -170,10 +169,10 @@ class FunctionCheck:
                     TensorType.of(actual), TensorType.of(function.outputs[name]), "the reference"
                 )
         checked = check_function(
-            function_plan(actuals, self.checks, self.selection),
+            function_plan(actuals, checks, selection),
             LocalReference(function, upstream),
             actuals,
-            self.precision.on(call.hardware),
+            precision.on(call.hardware),
             [dtype_of(x) for x in inputs.values()],
         )
         checked = {_part_name(name, returned): output for name, output in checked.items()}
@@ -215,6 +214,30 @@ class FunctionCheck:
         return traced(own)
 
 
+def check_function_outputs(
+    reference: Callable[..., Any], inputs: object, params: object, actual: object, options: Options
+) -> CheckedCall:
+    arguments = Arguments.of(inputs, params, options, outputs=actual)
+    outputs = {name: arguments.read("actual", x) for name, x in named_outputs(actual).items()}
+    checked = _FunctionCheck(reference, arguments, options).of_call(
+        KernelCall(outputs, {}, {}), may_update=False
+    )
+    return CheckedCall(checked, arguments.arrays, options.precision, arguments.params)
+
+
+def check_function_kernel(
+    reference: Callable[..., Any],
+    kernel: Callable[..., Any],
+    inputs: object,
+    params: object,
+    options: Options,
+    backward: bool,
+) -> CheckedCall:
+    arguments = Arguments.of(inputs, params, options)
+    checked = _FunctionCheck(reference, arguments, options).of_kernel(kernel, backward)
+    return CheckedCall(checked, arguments.arrays, options.precision, arguments.params)
+
+
 def call_kernel(
     kernel: Callable[..., Any],
     arguments: Arguments,
@@ -227,9 +250,7 @@ def call_kernel(
         tensors |= {name: tensors[name].requires_grad_() for name in arguments.requiring_grad}
         outputs = named_outputs(call_by_name(kernel, tensors, arguments.params))
         changed = _changed(tensors, arguments.arrays)
-        return KernelCall(
-            _arrays(outputs, arguments.stays), changed, {}, hardware=hardware_of(outputs, tensors)
-        )
+        return KernelCall(_arrays(outputs, arguments), changed, {}, hardware=hardware_of(outputs, tensors))
     if not all(map(is_torch, tensors.values())):
         raise InputError(
             "the inputs must be PyTorch tensors, since autograd runs the backward pass", "backward"
@@ -241,7 +262,7 @@ def call_kernel(
         # Copies, since autograd refuses to change a leaf in place.
         tensors = {name: _copy(leaves.get(name, x), detach=False) for name, x in tensors.items()}
         outputs = named_outputs(call_by_name(kernel, tensors, arguments.params))
-        arrays = _arrays(outputs, arguments.stays)
+        arrays = _arrays(outputs, arguments)
         handed, before = {}, {}
         require_differentiable(outputs, "kernel")
         # One that the kernel leaves out of autograd gets one too, since the reference's may count.
@@ -253,7 +274,7 @@ def call_kernel(
                 values = upstream_gradient(name, arrays[name].shape, arrays[name].dtype.name)
             handed[name] = laid_out(as_torch(values).to(outputs[name].device), layout)
             before[name] = as_array(handed[name]).copy()
-        found = _arrays(gradients(outputs, handed, leaves), arguments.stays)
+        found = _arrays(gradients(outputs, handed, leaves), arguments)
     if taken := (found.keys() | map(gradient_name, handed)) & (arrays.keys() | tensors.keys()):
         raise InputError(f"a gradient needs the name {min(taken)}; rename that input or output", "backward")
     changed = _changed(tensors, arguments.arrays)
@@ -334,9 +355,9 @@ def _copy_with_strides(array: Array) -> Array:
     return copy
 
 
-def _arrays(outputs: Mapping[str, Any], stays: bool) -> dict[str, Array]:
+def _arrays(outputs: Mapping[str, Any], arguments: Arguments) -> dict[str, Array]:
     return {
-        name: or_on_host(lambda x: x.copy("K"), as_field_array(f"the kernel's {name}", x, stays))
+        name: or_on_host(lambda x: x.copy("K"), arguments.read(f"the kernel's {name}", x))
         for name, x in outputs.items()
     }
 

@@ -4,16 +4,15 @@ Only a pass is taken from a GPU. Anything else is judged again on the CPU, where
 """
 
 import logging
-import math
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from ulpwatch.error_model.precision import Precision
 from ulpwatch.errors import InputError
 from ulpwatch.execution.check import CheckedOutputs, without_diagnosis
-from ulpwatch.ops.attention import Attention
 from ulpwatch.ops.base import Op
 from ulpwatch.ops.quantize import Quantize
 from ulpwatch.scan.sampling import Selection
@@ -33,6 +32,20 @@ _RULES = ("auto", "allclose", "exact", "ulp", "none", "cosine", "pcc", "ggml_rel
 logger = logging.getLogger("ulpwatch")
 
 
+class Options(NamedTuple):
+    """The arguments of a public function that say how to judge."""
+
+    checks: Sequence[Mapping[str, Any]] | None
+    selection: Selection
+    reference_device: ReferenceDevice
+    precision: Precision
+
+    def stays_on_device(self, outputs: object, inputs: object, op: Op | None) -> bool:
+        """Whether to read a call's tensors without copying them to the host. `op` is None for a function."""
+        stays = stays_on_device(self.reference_device, (outputs, inputs), self.checks, self.selection)
+        return stays and (op is None or _suits_device(op, inputs))
+
+
 def device_for(wanted: ReferenceDevice, tensors: object) -> Any:
     """The PyTorch device on which to judge these tensors, which may be nested, or None for the CPU."""
     held = [x for x in leaves(tensors) if is_torch(x) and not x.is_cpu and has_float64(x.device)]
@@ -45,13 +58,9 @@ def device_for(wanted: ReferenceDevice, tensors: object) -> Any:
     return held[0].device if is_large and choice == "auto" else None
 
 
-def stays_on_device(
-    wanted: ReferenceDevice, tensors: object, checks: Any, selection: Selection, op: object = None
-) -> bool:
+def stays_on_device(wanted: ReferenceDevice, tensors: object, checks: Any, selection: Selection) -> bool:
     """Whether to read `tensors` without copying them to the host."""
     if device_for(wanted, tensors) is None:
-        return False
-    if isinstance(op, Quantize) or (isinstance(op, Op) and not op.is_built_in):
         return False
     is_known = checks is None or (
         isinstance(checks, list | tuple)
@@ -60,12 +69,11 @@ def stays_on_device(
     return is_known and selection.elements_to_validate < 0 and not selection.wants_listing
 
 
-def has_small_heads(op: Op, inputs: Tensors) -> bool:
-    """Attention is judged head by head, so what counts is the size of one head's scores or keys."""
-    if not (isinstance(op, Attention) and {"q", "k"} <= inputs.keys()):
+def _suits_device(op: Op, inputs: object) -> bool:
+    if isinstance(op, Quantize) or not op.is_built_in or not isinstance(inputs, Mapping):
         return False
-    keys, longer = inputs["k"].shape[-2:-1], max(inputs["q"].shape[-2:], default=0)
-    return math.prod(keys) * longer < FEWEST_ELEMENTS
+    size = op.unit_of_work({name: getattr(x, "shape", ()) for name, x in inputs.items()})
+    return size is None or size >= FEWEST_ELEMENTS
 
 
 def has_float64(device: Any) -> bool:

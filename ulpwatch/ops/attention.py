@@ -1,7 +1,7 @@
 """Scaled dot-product attention."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
@@ -67,6 +67,10 @@ class Attention(BudgetedOp):
 
     def scalars(self, types: Types) -> dict[str, Any]:
         return {**super().scalars(types), "scale": self._scale(types["q"].shape[-1])}
+
+    def unit_of_work(self, shapes: Mapping[str, Shape]) -> int:
+        """One head's scores or keys, whichever are more."""
+        return math.prod(shapes.get("k", ())[-2:-1]) * max(shapes.get("q", ())[-2:], default=0)
 
     def input_axes(self, types: Types) -> InputAxes:
         heads = last_axes(len(types["q"].shape) - 2, 2)

@@ -175,6 +175,18 @@ class Op(Model):
         """The op with whatever the budgets of its tiles need to know of all of them."""
         raise NotImplementedError
 
+    def with_float4_axes(self, given: Mapping[str, object], inputs: Tensors) -> Tensors:
+        """`inputs` are the tensors `given`, as arrays. The op may know better how they were packed."""
+        return inputs
+
+    def decoded_inputs(self, inputs: Tensors) -> tuple["Op", Tensors] | None:
+        """The same op on inputs that hold their values plainly, if these may be packed or swizzled."""
+        return None
+
+    def unit_of_work(self, shapes: Mapping[str, Shape]) -> int | None:
+        """How many elements `reference` works on at once, if it loops. The shapes are not checked yet."""
+        return None
+
     def working_reference(self, inputs: Tensors, request: ReferenceRequest) -> Array | None:
         """The result in the op's own compute type, if it defines one. Flat if `request.index` is given."""
         return None

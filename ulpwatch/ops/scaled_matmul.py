@@ -68,7 +68,7 @@ class _Layout(NamedTuple):
 class ScaledMatmul(BudgetedOp):
     """alpha (a - a_zero) a_scale @ (b - b_zero) b_scale + bias, with a scale and a zero for each block.
 
-    The inputs may be packed and swizzled. `decoded` undoes that, and all that needs their values follows it.
+    The inputs may be packed and swizzled. All that needs their values follows `decoded_inputs`.
     """
 
     name = "scaled_matmul"
@@ -127,7 +127,7 @@ class ScaledMatmul(BudgetedOp):
         )
         return self.model_dump() | {"a_block_m": m, "a_block_k": a_k, "b_block_k": b_k, "b_block_n": n}
 
-    def decoded(self, inputs: Tensors) -> tuple[Self, Tensors]:
+    def decoded_inputs(self, inputs: Tensors) -> tuple[Self, Tensors]:
         """The same product with every element unpacked, and every scale and zero in its place on the grid."""
         layouts = self._layouts({name: TensorType.of(x) for name, x in inputs.items()})
         plain = dict(inputs)

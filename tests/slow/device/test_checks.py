@@ -217,6 +217,7 @@ def test_small_members_and_small_heads_stay_on_the_cpu(gpu, torch, monkeypatch, 
     x = gpu(torch.ones(4, 8, 8))
     assert ulpwatch.compare(list(x), list(x))
     assert ulpwatch.verify("attention", dict.fromkeys("qkv", x), x)
+    assert ulpwatch.verify_kernel(lambda q, k, v: v + 0, "attention", dict.fromkeys("qkv", x))
     assert not caplog.text
     assert ulpwatch.compare([x, x[0]], [x, x[0]])
     assert ulpwatch.verify("attention", dict.fromkeys("qkv", x.view(2, 16, 8)), x.view(2, 16, 8))

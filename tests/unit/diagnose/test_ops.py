@@ -5,8 +5,9 @@ import pytest
 
 import ulpwatch
 from tests.unit.diagnose.samples import BFLOAT16, causes, normal, reference, verified
-from ulpwatch.api import check_op
 from ulpwatch.error_model.precision import Precision
+from ulpwatch.execution.local_op import check_op
+from ulpwatch.execution.placement import Options
 from ulpwatch.ops.elementwise import Unary
 from ulpwatch.scan.sampling import Selection
 
@@ -190,9 +191,8 @@ def test_a_plugins_op_gets_only_the_causes_that_need_no_op():
             return x.cumsum(-1)
 
     def diagnosed(actual):
-        report = check_op(RunningSum(), {"x": A}, {"out": actual}, Precision(), None, Selection())[
-            "out"
-        ].report
+        checked = check_op(RunningSum(), {"x": A}, actual, Options(None, Selection(), None, Precision()))
+        report = checked.outputs["out"].report
         return [finding.cause for finding in report.findings]
 
     right = A.astype(np.float64).cumsum(-1)
