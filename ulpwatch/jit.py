@@ -3,11 +3,15 @@
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from typing import Any
 
-from llvmlite import binding
-
 _ONE_AT_A_TIME = threading.Lock()
+
+
+def has_compiler() -> bool:
+    # ulpwatch-client comes without llvmlite.
+    return find_spec("llvmlite") is not None
 
 
 def compile_main(assembly: str, argument_types: Sequence[Any], vectorise: bool) -> Callable[..., None]:
@@ -15,8 +19,15 @@ def compile_main(assembly: str, argument_types: Sequence[Any], vectorise: bool) 
 
     Code that is already written in vectors needs only a few passes, and not `vectorise`.
     """
+    from llvmlite import binding
+
     with _ONE_AT_A_TIME:
-        machine, module = _this_machine(), binding.parse_assembly(assembly)
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        target = binding.Target.from_triple(binding.get_process_triple())
+        features = binding.get_host_cpu_features().flatten()
+        machine = target.create_target_machine(binding.get_host_cpu_name(), features, opt=2, jit=True)
+        module = binding.parse_assembly(assembly)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
         builder = binding.create_pass_builder(machine, binding.PipelineTuningOptions(speed_level=2))
@@ -34,11 +45,3 @@ def compile_main(assembly: str, argument_types: Sequence[Any], vectorise: bool) 
     # The code lives as long as its engine.
     function.engine = engine
     return function  # type: ignore[no-any-return]
-
-
-def _this_machine() -> binding.TargetMachine:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    target = binding.Target.from_triple(binding.get_process_triple())
-    features = binding.get_host_cpu_features().flatten()
-    return target.create_target_machine(binding.get_host_cpu_name(), features, opt=2, jit=True)

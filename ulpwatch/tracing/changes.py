@@ -5,13 +5,12 @@ Each is defined by a NumPy formula. For a large NumPy array, `machine_code` give
 
 import math
 from collections.abc import Callable
-from functools import cache
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
 
 from ulpwatch.error_model.budget import ErrorSize
+from ulpwatch.jit import has_compiler
 from ulpwatch.tensors.arrays import asarray, piece_size
 from ulpwatch.tensors.dtypes import Array, FloatFormat, Shape, is_complex
 from ulpwatch.tensors.layout import row_major_pieces
@@ -80,7 +79,7 @@ def changed(
 
     if is_complex(values.dtype) or values.size < SPLIT_FROM_ELEMENTS:
         return formula(values, *operands)
-    if type(values) is not np.ndarray or not _has_compiler():
+    if type(values) is not np.ndarray or not has_compiler():
         return map_pieces(values.shape, lambda cut: {"": formula(cut(values), *map(cut, operands))})[""]
     out = values if overwrite and values.flags.carray else np.empty(values.shape)
     whole = [np.broadcast_to(x, values.shape) for x in (values, *operands)]
@@ -130,12 +129,6 @@ def _dense(values: ErrorSize, shape: Shape) -> Array:
     array = asarray(values, np.float64)
     is_dense = array.shape == shape and array.flags.c_contiguous and array.flags.aligned
     return array if is_dense else np.broadcast_to(array, shape).copy()
-
-
-@cache
-def _has_compiler() -> bool:
-    # ulpwatch-client comes without llvmlite.
-    return find_spec("llvmlite") is not None
 
 
 def _dropped_bits(form: FloatFormat) -> int:

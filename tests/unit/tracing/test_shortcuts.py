@@ -42,7 +42,7 @@ def awkward(seed):
 
 @pytest.fixture(params=[True, False], ids=["compiled", "in pieces"])
 def either_path(request, monkeypatch):
-    monkeypatch.setattr(changes, "_has_compiler", lambda: request.param)
+    monkeypatch.setattr(changes, "has_compiler", lambda: request.param)
     with np.errstate(all="ignore"):
         yield
 
