@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
-from importlib.util import find_spec
 from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
 
+from ulpwatch.jit import has_compiler
 from ulpwatch.report.heatmap import Heatmap, HeatmapPainter
 from ulpwatch.report.stats import Stats
 from ulpwatch.rules.base import ElementRule, ElementTally, Evidence, Rule
@@ -109,8 +109,7 @@ def _choose_measurer(compared: ComparedTensors, rules: Sequence[ElementRule]) ->
         return Measurer
     # Machine code reads an integer as float64, and would round one beyond 2**53 twice on the way to float32.
     rounds_twice = compared.expected.dtype.kind in "iu" and compared.expected.itemsize == 8
-    # ulpwatch-client comes without llvmlite.
-    if rounds_twice or not all(rule.compiled_form() for rule in rules) or not find_spec("llvmlite"):
+    if rounds_twice or not all(rule.compiled_form() for rule in rules) or not has_compiler():
         return Measurer
     from ulpwatch.scan.compiled.measurer import CompiledMeasurer
 
