@@ -4,7 +4,7 @@ docs/reference/rules.md explains the figures.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar, NamedTuple, Self
 
@@ -29,6 +29,10 @@ _NOISE_PEAK = 16
 # What a difference that should be zero leaves in float64: a few hundred roundings of values near 1, with few
 # significant bits.
 _RESIDUE, _RESIDUE_BITS = 2.0**-44, 8
+# Values beyond these may stand for an infinity. They leave room for -1e4 and 1e9 as bfloat16 rounds them.
+_MASK_BELOW, _MASK_ABOVE = -9e3, 9e8
+# Up to this norm, such values may instead be peaks, as of a spectrum, with this share of it left beside them.
+_PEAKS_NORM, _PEAKS_RESIDUE = 2.0**20, 2.0**-50
 
 
 class NoCheck(Rule):
@@ -168,6 +172,17 @@ _DEFAULTS_BY_NAME = {
 _DEFAULTS = {DTYPES[name]: defaults for name, defaults in _DEFAULTS_BY_NAME.items()}
 
 
+class _Norm(NamedTuple):
+    """The Euclidean norm of so many values."""
+
+    norm: float
+    size: int
+
+    @property
+    def rms(self) -> float:
+        return self.norm / math.sqrt(self.size) if self.size else 0.0
+
+
 def _default_rtol(dtype: DType) -> float:
     return 0.0 if is_integer(dtype) else _DEFAULTS[part_dtype(dtype)].rtol
 
@@ -179,13 +194,17 @@ def _default_atol(compared: ComparedTensors, room_for_sums: bool) -> float:
         return 0.0
     _, usual, share = _DEFAULTS[part_dtype(dtype)]
     sample = compared.sample
-    size, ceiling = _rms([_norm_and_count(sample.wide_expected)]), usual
+    (whole, unmasked), ceiling = _norms(sample.wide_expected), usual
+    size = whole.rms
     if room_for_sums and size > _LARGE_RMS:
         spread = _spread_around_zero(_finite_nonzero(sample.wide_expected))
         ceiling = max(usual, min(usual * spread, _NOISE_PEAK * _noise_near_zero(sample)))
-    if share * size < ceiling and compared.actual.size > SAMPLE_ELEMENTS:
-        # The sample may have missed the few large values.
-        size = _rms(compared.map_expected(_norm_and_count))
+    if compared.actual.size > SAMPLE_ELEMENTS and (share * size < ceiling or share * unmasked.rms < usual):
+        # The sample may have missed the few large values, or the few that are not masked.
+        whole, unmasked = map(_total, zip(*compared.map_expected(_norms), strict=True))
+        size = whole.rms
+    if unmasked is not whole and _is_small_beside_masks(sample, whole, unmasked):
+        size, ceiling = unmasked.rms, usual
     if not size or _is_residue(sample, size):
         return usual
     return min(ceiling, max(share * size, min(format_of(dtype).smallest_subnormal, size / 4)))
@@ -222,31 +241,43 @@ def _is_residue(sample: Block, size: float) -> bool:
     if not (values := _finite_nonzero(sample.wide_expected)).size:
         return False
     # A narrower computation misses zero by far more.
-    if _rms([_norm_and_count(sample.wide_actual)]) > 2.0**16 * size:
+    if _norm(_finite_nonzero(sample.wide_actual)).rms > 2.0**16 * size:
         return True
     # What is left of a difference has few bits.
     return bool(size > _RESIDUE**1.5 and not (np.frexp(np.abs(values))[0] * 2**_RESIDUE_BITS % 1).any())
 
 
+def _is_small_beside_masks(sample: Block, whole: _Norm, unmasked: _Norm) -> bool:
+    """If the other values are large too, or there are none, what look like masks are just large data."""
+    if unmasked.size == whole.size or not 0 < unmasked.rms <= _LARGE_RMS:
+        return False
+    may_be_peaks = sample.expected.dtype == np.float64 and whole.norm < _PEAKS_NORM
+    return not (may_be_peaks and unmasked.rms <= _PEAKS_RESIDUE * whole.norm)
+
+
 def _finite_nonzero(values: Array) -> Array:
-    """Leaves out masks and padding, which say nothing of the data's size."""
+    """Leaves out infinite masks and padding, which say nothing of the data's size."""
     kept = np.isfinite(values) & (values != 0)
     return values if np.count_nonzero(kept) == kept.size else values.compress(kept)
 
 
-def _norm_and_count(values: Array) -> tuple[float, int]:
-    """Of the values that are finite and not zero."""
-    if not (values := _finite_nonzero(values)).size:
-        return 0.0, 0
+def _norms(values: Array) -> tuple[_Norm, _Norm]:
+    """Of the values that are finite and not zero, and of those among them that cannot be a mask."""
+    whole = _norm(values := _finite_nonzero(values))
+    if whole.norm < -_MASK_BELOW or values.dtype.kind == "c":
+        return whole, whole
+    return whole, _norm(values.compress((values > _MASK_BELOW) & (values < _MASK_ABOVE)))
+
+
+def _norm(values: Array) -> _Norm:
+    if not values.size:
+        return _Norm(0.0, 0)
     _, scale, squares = with_squares(values)
-    return math.sqrt(squares) * scale, values.size
+    return _Norm(math.sqrt(squares) * scale, values.size)
 
 
-def _rms(pieces: Iterable[tuple[float, int]]) -> float:
-    norm, count = 0.0, 0
-    for piece_norm, piece_count in pieces:
-        norm, count = math.hypot(norm, piece_norm), count + piece_count
-    return norm / math.sqrt(count) if count else 0.0
+def _total(pieces: Sequence[_Norm]) -> _Norm:
+    return _Norm(math.hypot(*(piece.norm for piece in pieces)), sum(piece.size for piece in pieces))
 
 
 def _spread_around_zero(values: Array) -> float:

@@ -51,6 +51,35 @@ def test_a_mask_does_not_loosen_the_other_elements(rng):
         assert atol_for(expected) <= 2e-5
 
 
+@pytest.mark.parametrize("mask", [-1e4, -1e9, np.finfo(F).min / 2, -np.inf, 1e9])
+@pytest.mark.parametrize("dtype", [F, np.float64, bfloat16])
+@pytest.mark.parametrize(("size", "masked"), [(8, 4), (200_003, 1), (200_003, 100_000), (200_003, 200_000)])
+def test_a_mask_does_not_hide_small_data(mask, dtype, size, masked, rng):
+    masks = np.zeros(size)
+    masks[rng.permutation(size)[:masked]] = mask
+    scores = rng.standard_normal(size) * 1e-8
+    expected = (scores + masks).astype(dtype)
+    assert ulpwatch.compare((scores * (1 + 1e-8) + masks).astype(dtype), expected)
+    assert not ulpwatch.compare(masks.astype(dtype), expected)
+
+
+def test_masked_sums_have_the_atol_that_an_infinite_mask_gives(rng):
+    a, b = (rng.standard_normal((128, 256)) * 1e-8).astype(F), rng.standard_normal((256, 128)).astype(F)
+    seen, atols = np.tri(128, dtype=bool), set()
+    for masks in (np.where(seen, F(0), F(mask)) for mask in (-1e4, -1e9, -np.inf)):
+        report = ulpwatch.assert_close(a @ b + masks, a.astype(float) @ b + masks)
+        atols.add(report.checks[0].params["atol"])
+    assert len(atols) == 1
+
+
+def test_large_data_and_the_peaks_of_a_spectrum_are_no_masks(rng):
+    a, b = (rng.standard_normal((64, 256)) * 1e12).astype(F), rng.standard_normal((256, 64)).astype(F)
+    ulpwatch.assert_close(a @ b, a.astype(float) @ b)
+    wave = -np.cos(np.arange(2**15) * (2 * np.pi * 5 / 2**15))
+    ulpwatch.assert_close(np.fft.fft(wave * 3).real / 3, np.fft.fft(wave).real)
+    assert atol_for(F([-1e9, 0])) == 1e-5
+
+
 def test_large_rows_do_not_loosen_small_ones(rng):
     expected = (rng.standard_normal((64, 64)) * np.where(np.arange(64) % 4, 1e6, 1e-3)).astype(F)
     assert atol_for(expected) == 1e-5
