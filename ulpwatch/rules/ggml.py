@@ -45,7 +45,8 @@ class GgmlRelative(ElementRule):
 
     def judge(self, block: Block) -> tuple[Array, Array]:
         reference, device = _as_ggml_reads(block, self._unrounded)
-        relative = np.abs(reference - device) / (np.abs(reference) + np.float32(1e-8))
+        error = block.error if self._unrounded else np.abs(reference - device)
+        relative = error / (np.abs(reference) + np.float32(1e-8))
         accepted = ~(relative > relative.dtype.type(self.tolerance))
         if self.mode == "strict":
             finite = np.isfinite(reference) & np.isfinite(device)
@@ -92,7 +93,7 @@ class GgmlNmse(Rule):
             return _Squares(min(found, key=found.__getitem__))
         if self.mode == "strict":
             reference, device = widen(reference[~huge]), widen(device[~huge])
-        error = device - reference
+        error = block.difference[~huge] if self._unrounded else device - reference
         return _Squares(None, float(widen(error * error).sum()), float(widen(device * device).sum()))
 
     def conclude(self, evidence: Evidence) -> Verdict:

@@ -57,7 +57,10 @@ class AlmostEqual(ElementRule):
         if isinstance(block, ComplexBlock):
             real, imaginary = map(self.judge, block.parts)
             return np.maximum(real[0], imaginary[0]), real[1] & imaginary[1]
-        block = self.as_judged(block)
+        if self._unrounded:
+            allowance = self._threshold_in_force * (block.magnitude + np.abs(block.wide_actual) + 1)
+            matches = block.promoted.equal & ~block.finite
+            return block.error / allowance, matches | (block.error < allowance)
         working: Any = np.float64 if block.actual.itemsize == 8 else np.float32
         device, reference = block.actual.astype(working), block.rounded.astype(working)
         error = np.abs(reference - device)
@@ -93,8 +96,9 @@ class Rms(Rule):
         return self.unrounded_if_given("threshold", context)
 
     def summarise(self, block: Block) -> tuple[float, float, float]:
-        block = self.as_judged(block)
-        if self.mode == "compat":
+        if self._unrounded:
+            squares, sizes = block.error * block.error, [block.magnitude, np.abs(block.wide_actual)]
+        elif self.mode == "compat":
             squares = _narrow_squares(block.rounded, block.actual)
             sizes = [widen(np.abs(values)) for values in (block.rounded, block.actual)]
         else:

@@ -93,7 +93,10 @@ class Block(ABC):
     @cached_property
     def difference(self) -> Array:
         """Actual minus the unrounded reference."""
-        return self.wide_actual - self.wide_expected
+        rough = self.wide_actual - self.wide_expected
+        if self.expected.dtype.kind in "iu" and self.expected.itemsize == 8:
+            return rough - _lost_in_widening(self.expected, self.wide_expected)
+        return rough
 
     @cached_property
     def error(self) -> Array:
@@ -227,6 +230,12 @@ def make_block(actual: Array, expected: Array, aux_tensors: Mapping[str, Array])
     if is_complex(actual.dtype):
         return ComplexBlock(actual, expected, aux_tensors)
     return (IntegerBlock if is_integer(actual.dtype) else FloatBlock)(actual, expected, aux_tensors)
+
+
+def _lost_in_widening(integers: Array, wide: Array) -> Array:
+    """`integers - wide`, exactly. Without its 11 lowest bits, a 64-bit integer fits float64."""
+    low = integers & 2047
+    return asarray(widen(integers - low) - wide + widen(low))
 
 
 def _integer_ordinals(values: Array) -> tuple[Array, Array]:

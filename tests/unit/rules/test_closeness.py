@@ -95,6 +95,42 @@ def test_no_tolerance_means_none_in_any_dtype(actual, expected):
     assert check(actual, actual, "allclose", rtol=0, atol=0)["passed"]
 
 
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"rule": "allclose", "rtol": 0, "atol": 0},
+        {"rule": "allclose", "atol": 0.5},
+        {"rule": "ggml_relative", "tolerance": 0},
+        {"rule": "ggml_nmse", "threshold": 0},
+        {"rule": "rms", "threshold": 0},
+        {"rule": "almost_equal", "threshold": 1e-30},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("near", "exact", "dtype"),
+    [(2**62 + 1, 2**62, "i8"), (1 - 2**63, -(2**63), ">i8"), (2**63 - 1, 2**63, "u8")],
+)
+def test_an_integer_beyond_float64_differs_from_the_nearest_float(rule, near, exact, dtype):
+    floats = single(exact, 3)
+    report = ulpwatch.compare(floats, np.array([near, 3], dtype), [rule])
+    assert (report.passed, report.stats.max_abs) == (False, 1)
+    assert ulpwatch.compare(floats, np.array([exact, 3], dtype), [rule])
+    if rule["rule"] not in ("ggml_relative", "almost_equal"):
+        assert not ulpwatch.compare(np.array([near, 3], dtype), floats, [rule])
+
+
+@pytest.mark.parametrize("size", [1, 2**19])
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_a_tolerance_is_exact_beside_the_largest_integers(size, dtype):
+    actual, expected = np.full(size, 2.0**64, dtype), np.full(size, 2**64 - 3, np.uint64)
+    ulpwatch.assert_close(actual, expected, atol=3)
+    with pytest.raises(AssertionError):
+        ulpwatch.assert_close(actual, expected, atol=2)
+    # It is the correctly rounded reference.
+    assert ulpwatch.compare(actual, expected, [{"rule": "exact"}])
+
+
 def test_a_given_threshold_is_not_widened_by_reading_float64_as_float32():
     assert not check(np.array([1.0]), np.array([1 + 1e-9]), "ggml_nmse", threshold=1e-20)["passed"]
 
