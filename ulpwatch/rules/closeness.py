@@ -266,6 +266,8 @@ def _norms(values: Array) -> tuple[_Norm, _Norm]:
     whole = _norm(values := _finite_nonzero(values))
     if whole.norm < -_MASK_BELOW or values.dtype.kind == "c":
         return whole, whole
+    if whole.norm < _MASK_ABOVE and values[int(values.argmin())] > _MASK_BELOW:
+        return whole, whole
     return whole, _norm(values.compress((values > _MASK_BELOW) & (values < _MASK_ABOVE)))
 
 

@@ -95,7 +95,7 @@ class Block(ABC):
         """Actual minus the unrounded reference."""
         rough = self.wide_actual - self.wide_expected
         if self.expected.dtype.kind in "iu" and self.expected.itemsize == 8:
-            return rough - _lost_in_widening(self.expected, self.wide_expected)
+            return asarray(rough - _lost_in_widening(self.expected, self.wide_expected))
         return rough
 
     @cached_property
