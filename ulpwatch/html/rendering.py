@@ -26,6 +26,8 @@ _LINK_TAGS = {
 _INLINE_TAGS = {"css": Markup("<style>{}</style>"), "js": Markup('<script type="module">{}</script>')}
 _BELOW_A_MILLION = re.compile(r"-?([\d.]+e\+0[1-5]|\d{4,6})")
 _EXPONENT = re.compile(r"e\+?(-?)0*(?=\d)")
+# Between backticks, or from one to where a text was cut short. A linker's quotes, `such', are not code.
+_CODE = re.compile(r"(?<![\w`])`([^`\n]+)(?:`(?![\w`])|(?:(?<=\.\.\.)|(?<=…))\Z)")
 
 
 class Viewer(NamedTuple):
@@ -98,6 +100,12 @@ def _figures_apart(pair: list[Any]) -> list[str]:
     return [_readable(figure) for figure in summary.figures_apart(pair[0], pair[1], 3)]
 
 
+def _prose(message: str) -> Markup:
+    """Shows what a message has in backticks as code. Everything in it stays text."""
+    pieces = enumerate(_CODE.split(message))
+    return Markup().join(Markup("<code>{}</code>").format(x) if number % 2 else x for number, x in pieces)
+
+
 def _minute(moment: datetime) -> str:
     return f"{moment:%Y-%m-%d %H:%M} UTC"
 
@@ -126,6 +134,7 @@ _templates.filters.update(
     main_output=summary.main_output,
     describe_shrunk=summary.describe_shrunk,
     minute=_minute,
+    prose=_prose,
 )
 
 

@@ -23,6 +23,12 @@ def visitor(app, token=None, **options):
     return client
 
 
+def needs_scope(refusal, scope):
+    """Whether the refusal names it, as the API or as a page does."""
+    is_page = refusal.headers["content-type"].startswith("text/html")
+    return f"needs the scope {f'<code>{scope}</code>' if is_page else f'`{scope}`'}" in refusal.text
+
+
 class Lab:
     def __init__(self, service):
         self.service = service

@@ -7,7 +7,7 @@ import pytest
 from fastapi.routing import iter_route_contexts
 
 from tests.server import npy
-from tests.service.access.lab import PAIR, visitor
+from tests.service.access.lab import PAIR, needs_scope, visitor
 from ulpwatch_server.auth.permissions import OBJECT_PARAMETERS, ROUTE_RULES, route_name
 from ulpwatch_server.main import create_app
 
@@ -87,7 +87,7 @@ def test_each_scope_opens_its_routes_and_a_refusal_names_the_one_needed(lab, pro
             assert succeeded(response), (method, path, response.text)
         else:
             assert response.status_code == 403, (method, path)
-            assert f"needs the scope `{needed(method)}`" in response.text
+            assert needs_scope(response, needed(method))
     for path in OF_ALL_PROJECTS:
         assert client.get(path).status_code == (403 if project else 200), path
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.kernels import add_case
 from tests.server import npy
-from tests.service.access.lab import PAIR
+from tests.service.access.lab import PAIR, needs_scope
 
 PYTHON = {"backend": "python", "entry": "f", "source": "def f(x): return x"}
 X = {"x": {"values": [1.0]}}
@@ -34,7 +34,7 @@ def test_code_needs_execute_to_be_posted_or_rerun(lab, kind):
     assert accepted.status_code == 202, accepted.text
     rerun, before = f"/runs/{accepted.json()['id']}/rerun", count_runs(lab)
     for refused in (post(submitter, PAIR, WITH_CODE[kind]), *map(submitter.post, [rerun, f"/api/v1{rerun}"])):
-        assert (refused.status_code, "needs the scope `execute`" in refused.text) == (403, True)
+        assert (refused.status_code, needs_scope(refused, "execute")) == (403, True)
     assert count_runs(lab) == before
     assert executor.post(f"/api/v1{rerun}").status_code == 202
 

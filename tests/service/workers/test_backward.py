@@ -17,7 +17,7 @@ def test_a_failed_gradient_has_its_page_its_inputs_and_its_repro(torch, server, 
         "grad_weight": "passed",
     }
     page = server.api.get(result["url"]).raise_for_status().text
-    assert "line 4 of the reference, `return gate * weight`" in page
+    assert "line 4 of the reference, <code>return gate * weight</code>" in page
     assert "grad_weight" in page
     download = server.api.get(f"/results/{result['id']}/tensors/grad_out").raise_for_status()
     assert np.array_equal(

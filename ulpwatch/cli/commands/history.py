@@ -295,7 +295,8 @@ def _describe_comparison(found: Json) -> str:
 def _describe_side(side: Json | None) -> str | None:
     if side is None:
         return None
-    figure = side["error_kind"] if side["value"] is None else f"{float(side['value']):.3g}"
+    kind = side["error_kind"] and side["error_kind"].replace("_", " ")
+    figure = kind if side["value"] is None else f"{float(side['value']):.3g}"
     if count := side["nonfinite_mismatches"]:
         figure = f"{count:,} NaN or infinite"
     return f"{side['status']} on {side['device']}" + (f", {figure}" if figure else "")
