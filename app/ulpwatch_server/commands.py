@@ -84,14 +84,16 @@ def revoke(
     project: ProjectFilter = None,
     data: ServerData = None,
 ) -> None:
-    """End a token, and the sign-ins made with it, at once."""
+    """End a token, its sign-ins and its unfinished cases, at once."""
     from ulpwatch_server.auth.tokens import revoke_token
 
     with _writing(data) as session:
-        revoked = revoke_token(
+        revoked, cancelled = revoke_token(
             session, None if project is None else _project(session, project), which.strip()
         )
     print(f"Revoked {_describe_token(revoked)}.")
+    if cancelled:
+        print(f"Cancelled its unfinished cases: {cancelled:,}.")
 
 
 @token.command()

@@ -15,11 +15,12 @@ from fastapi import Depends, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.security.utils import get_authorization_scheme_param
 from sqlalchemy import ColumnElement, delete, or_, select, true
+from sqlalchemy.orm import Session
 
 from ulpwatch_server.auth.scopes import ADMIN_NAME, Scope
 from ulpwatch_server.auth.tokens import digest_of, find_token
 from ulpwatch_server.db.engine import now
-from ulpwatch_server.db.tables import Project, SignIn
+from ulpwatch_server.db.tables import Project, SignIn, Token
 from ulpwatch_server.web.dependencies import service_of
 
 _NOT_VALID, _REVOKED = "This token is not valid.", "This token was revoked."
@@ -117,6 +118,19 @@ async def identify_token(request: Request, secret: str) -> Identity:
     if secrets.compare_digest(digest, digest_of(request.app.state.admin_token)):
         return Identity(ADMIN)
     return await run_in_threadpool(_look_up, request, digest)
+
+
+def lock_token(session: Session, digest: str) -> int | None:
+    """Returns the id of a caller's token, if it has a row, and makes its revocation wait for this commit.
+
+    A long request could otherwise queue its cases after the token's others were cancelled.
+    """
+    if not digest:
+        return None
+    query = select(Token.id).where(Token.digest == digest, Token.revoked_at.is_(None))
+    if (token_id := session.scalar(query.with_for_update(read=True))) is None:
+        raise HTTPException(HTTPStatus.UNAUTHORIZED, _REVOKED, {"WWW-Authenticate": "Bearer"})
+    return token_id
 
 
 def cookie_name(request: Request) -> str:

@@ -13,7 +13,8 @@ from ulpwatch.errors import InputError
 from ulpwatch.limits import MAX_NAME_LENGTH
 from ulpwatch_server.auth.scopes import ADMIN_NAME, Scope
 from ulpwatch_server.db.engine import now
-from ulpwatch_server.db.tables import Project, Token
+from ulpwatch_server.db.lookups import cancel_results
+from ulpwatch_server.db.tables import Project, Result, Run, Token
 from ulpwatch_server.settings import Settings
 
 # Secret scanners can look for this prefix, and it keeps a token from starting with a dash.
@@ -59,8 +60,11 @@ def create_token(
     return token, secret
 
 
-def revoke_token(session: Session, project: Project | None, which: str) -> Token:
-    """`which` is an id, a name or the secret. Revoking twice is no error."""
+def revoke_token(session: Session, project: Project | None, which: str) -> tuple[Token, int]:
+    """Returns the token, and how many of its cases were cancelled.
+
+    `which` is an id, a name or the secret. Revoking twice is no error.
+    """
     digest = digest_of(which)
     named = [t for t in list_tokens(session, project) if which in (str(t.id), t.name) or t.digest == digest]
     live = [token for token in named if not token.revoked_at]
@@ -71,7 +75,9 @@ def revoke_token(session: Session, project: Project | None, which: str) -> Token
         raise InputError(f"several tokens have this name. Give --project, or one of the ids {ids}.")
     token = (live or named)[-1]
     token.revoked_at = token.revoked_at or now()
-    return token
+    # This waits for any run that the token is posting, which is then cancelled too.
+    session.flush()
+    return token, cancel_results(session, Result.run_id.in_(select(Run.id).filter_by(token_id=token.id)))
 
 
 def _check_name(session: Session, project: Project | None, name: str) -> None:

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from http import HTTPStatus
 
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import ColumnElement, func, select, update
 from sqlalchemy.orm import Session, joinedload
 from starlette.exceptions import HTTPException
 
 from ulpwatch.errors import InputError
 from ulpwatch.execution.result import run_status
-from ulpwatch_server.db.engine import insert_missing
+from ulpwatch_server.db.engine import insert_missing, now
 from ulpwatch_server.db.tables import NO_VERDICT, STATUSES, Project, Result, Run, Series
 
 _NAMES_PER_QUERY = 5000
@@ -144,3 +144,10 @@ def _did_you_mean(session: Session, project: Project, name: str) -> str:
     likely = session.scalars(names.where(Series.name.istartswith(name[:200], autoescape=True)).limit(3)).all()
     likely = likely or get_close_matches(name[:200], session.scalars(names.limit(_NAMES_PER_QUERY)).all())
     return f" Did you mean {' or '.join(map(repr, likely))}?" if likely else ""
+
+
+def cancel_results(session: Session, which: ColumnElement[bool]) -> int:
+    """Cancels and counts the unfinished ones. Their workers lose their leases, and can write nothing more."""
+    unfinished = update(Result).where(which, Result.status.in_(["queued", "running"]))
+    cancelled = unfinished.values(status="cancelled", due_at=None, finished_at=now())
+    return session.connection().execute(cancelled).rowcount

@@ -163,6 +163,8 @@ class Run(Base):
     rerun_of: Mapped[int | None]
     # Whether the service's admin posted it and any run that it repeats. Only then may it run unsandboxed.
     by_admin: Mapped[bool] = mapped_column(server_default=false())
+    # The token that posted it, whose revocation cancels it. The admin token has no row.
+    token_id: Mapped[int | None]
     idempotency_key: Mapped[str | None]
     request_digest: Mapped[str]
     created_at: Mapped[datetime] = mapped_column(default=now)
@@ -477,6 +479,8 @@ class Announced(Base):
     series_id: Mapped[int] = mapped_column(ForeignKey("series.id"), primary_key=True)
     project_id: Mapped[int] = mapped_column(ForeignKey("projects.id"))
     result_id: Mapped[int] = mapped_column(ForeignKey("results.id"))
+    # The result is a failure, and people have since heard that its case was retired.
+    removed: Mapped[bool] = mapped_column(server_default=false())
 
 
 class Delivery(Base):

@@ -10,7 +10,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Select, and_, delete, func, insert, select
+from sqlalchemy import ColumnElement, Select, and_, delete, func, insert, select, update
 from sqlalchemy.orm import Session
 
 from ulpwatch_server.commits.lineage import Lineage, on_default_branch, trunk_lineage
@@ -20,8 +20,8 @@ from ulpwatch_server.history.acknowledgements import acknowledgements_for
 from ulpwatch_server.history.baseline import sharing_series
 from ulpwatch_server.history.changes import needs_past
 from ulpwatch_server.history.parts import model_drifts
-from ulpwatch_server.history.samples import Sample, drift_of, last_pass, read_samples, what_changed
-from ulpwatch_server.history.state import earlier_states, recent_on, states_of
+from ulpwatch_server.history.samples import BROKEN, Sample, drift_of, last_pass, read_samples, what_changed
+from ulpwatch_server.history.state import State, earlier_states, recent_on, states_of
 from ulpwatch_server.history.transitions import Change, same_failure_in, worsened
 from ulpwatch_server.notifications.messages import Message, News, write_message
 
@@ -53,6 +53,8 @@ class _Step(NamedTuple):
     # The results that people know of from now on.
     announced: Collection[Sample] = ()
     message: Message | None = None
+    # The series of the failures that the message says were removed.
+    removed: Collection[int] = ()
 
 
 def watched_projects(session: Session) -> list[int]:
@@ -88,6 +90,10 @@ def _record(session: Session, watch: Watch, step: _Step) -> None:
     if step.announced:
         rows = [{"series_id": sample.series_id, "result_id": sample.id} for sample in step.announced]
         session.execute(insert(Announced), [{**row, "project_id": watch.project_id} for row in rows])
+    if step.removed:
+        session.execute(
+            update(Announced).where(in_ids(Announced.series_id, step.removed)).values(removed=True)
+        )
     watch.branch, watch.last_run_id, watch.pending = step.progress
     if step.message:
         moment = database_time(session)
@@ -110,7 +116,9 @@ def _next_step(session: Session, watch: Watch) -> _Step:
     if watch.branch != (branch := project.trunk or ""):
         # What a branch was like before it was watched is no news.
         progress = _Progress.of(watch)._replace(branch=branch)
-        return _Step(progress, _judged_states(session, progress.lineage(project)).values())
+        return _Step(
+            progress, _judged(states_of(session, recent_on(session, progress.lineage(project)))).values()
+        )
     is_new = in_ids(Run.id, watch.pending) | Run.id.between(watch.last_run_id + 1, newest)
     pending = list(session.scalars(select(Run.id).where(_counts(project), is_new).order_by(Run.id)))
     run = _first_ready(session, pending)
@@ -118,7 +126,10 @@ def _next_step(session: Session, watch: Watch) -> _Step:
     if run is None or _is_history(session, run):
         return _Step(progress)
     announced, news = _news_of(session, run, progress.lineage(project))
-    return _Step(progress, announced, news and write_message(session, run, news, watch.base_url))
+    if news is None:
+        return _Step(progress, announced)
+    removed = [change.before.series_id for change in news.removed if change.before]
+    return _Step(progress, announced, write_message(session, run, news, watch.base_url), removed)
 
 
 def _first_ready(session: Session, pending: Collection[int]) -> Run | None:
@@ -147,27 +158,39 @@ def _is_history(session: Session, run: Run) -> bool:
     return session.scalar(_runs_of_newer_commits(run).where(long_ago)) is not None
 
 
-def _judged_states(session: Session, lineage: Lineage) -> dict[int, Sample]:
-    states = states_of(session, recent_on(session, lineage))
+def _judged(states: Mapping[int, State]) -> dict[int, Sample]:
     return {key: state.sample for key, state in states.items() if state.sample and state.sample.judged}
 
 
 def _news_of(session: Session, run: Run, lineage: Lineage) -> tuple[list[Sample], News | None]:
     """Returns the states that the run's commit gives to its cases, and what is new in them."""
-    states = _judged_states(session, lineage)
+    current = states_of(session, recent_on(session, lineage))
+    states = _judged(current)
     in_run = select(Result.series_id).where(Result.run_id == run.id).correlate(None)
     own = {
         key: x for key in session.scalars(in_run) if (x := states.get(key)) and x.commit_id == run.commit_id
     }
-    known = select(Announced.result_id).where(Announced.series_id.in_(in_run))
+    of_run = Announced.series_id.in_(in_run)
+    known = select(Announced.result_id).where(of_run, ~Announced.removed)
+    returned = set(session.scalars(select(Announced.series_id).where(of_run, Announced.removed)))
     heard = {sample.series_id: sample for sample in read_samples(session, Result.id.in_(known))}
     # A job that first shows up behind the branch's tip is filling in the past.
-    if not own or (not heard and session.scalar(_runs_of_newer_commits(run).where(lineage.runs))):
+    if not (heard or returned) and session.scalar(_runs_of_newer_commits(run).where(lineage.runs)):
         return list(own.values()), None
-    news = _compare(session, own, _pasts(session, run, lineage, own, heard), heard)
+    # People last heard that such a case was gone, so its old failure does not excuse a new one.
+    pasts = _pasts(session, run, lineage, own, heard)
+    pasts.update((key, []) for key in returned)
+    news = _compare(session, own, pasts, heard)._replace(removed=_removed(session, run.project_id, current))
     still_failing = sum(sample.broken for sample in states.values()) - len(news.broke)
-    is_news = news.broke or news.drifted or news.fixed
+    is_news = news.broke or news.drifted or news.fixed or news.removed
     return list(own.values()), news._replace(still_failing=still_failing) if is_news else None
+
+
+def _removed(session: Session, project_id: int, current: Container[int]) -> list[Change]:
+    """Returns the failures that people know of, and whose cases have since been retired."""
+    known = select(Announced.result_id).where(Announced.project_id == project_id, ~Announced.removed)
+    gone = (x for x in read_samples(session, Result.id.in_(known), BROKEN) if x.series_id not in current)
+    return [Change(sample.name, sample.device, None, sample, [], None) for sample in gone]
 
 
 def _pasts(

@@ -31,6 +31,8 @@ class News(NamedTuple):
     broke: list[Change]
     drifted: list[Change]
     fixed: list[Change]
+    # Failures whose cases were retired.
+    removed: Sequence[Change] = ()
     # The branch's other failures.
     still_failing: int = 0
 
@@ -68,6 +70,7 @@ def write_message(session: Session, run: Run, news: News, base_url: str) -> Mess
         "New failures": _failures(session, news.broke),
         "Drifted": _drifts(news.drifted),
         "Fixed": _fixes(news.fixed),
+        "Removed": [_Entry(list(news.removed), "Failed, and no longer tested.")] if news.removed else [],
     }
     for most in range(_MOST_ENTRIES, -1, -1):
         listed = (_section(name, entries, most, base_url) for name, entries in sections.items() if entries)
@@ -131,8 +134,9 @@ def _section(heading: str, entries: Sequence[_Entry], most: int, base_url: str) 
             for change in changes[:_NAMES_PER_ENTRY]
         )
         more = f" and {len(changes) - _NAMES_PER_ENTRY:,} more" if changes[_NAMES_PER_ENTRY:] else ""
-        assert changes[0].after is not None
-        link = f"{base_url}/results/{changes[0].after.id}"
+        shown = changes[0].after or changes[0].before
+        assert shown is not None
+        link = f"{base_url}/results/{shown.id}"
         lines += [f"- {names}{more}", f"  {as_text(reason, _REASON_LENGTH)}", f"  {link}"]
     if most and (left_out := sum(len(entry.changes) for entry in entries[most:])):
         lines.append(f"- and {left_out:,} more")

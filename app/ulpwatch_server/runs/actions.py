@@ -6,18 +6,18 @@ from http import HTTPStatus
 from typing import Literal, get_args
 
 from fastapi import HTTPException
-from sqlalchemy import ColumnElement, RowMapping, and_, func, insert, select, update
+from sqlalchemy import ColumnElement, RowMapping, and_, func, insert, select
 from sqlalchemy.orm import Session
 
 from ulpwatch.cases.labels import digest
 from ulpwatch.cases.schema import Case
 from ulpwatch.errors import InputError
-from ulpwatch_server.auth.callers import Caller, ForbiddenError
+from ulpwatch_server.auth.callers import Caller, ForbiddenError, lock_token
 from ulpwatch_server.auth.permissions import require_scope_for
 from ulpwatch_server.broker import Job
 from ulpwatch_server.commits.commit_index import lock_project
 from ulpwatch_server.db.engine import now
-from ulpwatch_server.db.lookups import get_run
+from ulpwatch_server.db.lookups import cancel_results, get_run
 from ulpwatch_server.db.tables import Result, Run, StoredCase
 from ulpwatch_server.runs.submit import earlier_run, jobs_where
 from ulpwatch_server.service import Service
@@ -35,11 +35,9 @@ RerunCases = Literal["all", "not_passed"]
 
 
 def cancel(service: Service, run_id: int) -> Run:
-    """Cancels the unfinished results. Their workers lose their leases, and so can write nothing later."""
     with service.database.writing() as session:
         run = get_run(session, run_id)
-        waiting = update(Result).where(Result.run_id == run.id, Result.status.in_(["queued", "running"]))
-        session.execute(waiting.values(status="cancelled", due_at=None, finished_at=now()))
+        cancel_results(session, Result.run_id == run.id)
         return run
 
 
@@ -59,7 +57,7 @@ def rerun(
         labels = {name: getattr(source, name) for name in copied}
         run = Run(project=source.project, **labels, rerun_of=source.id)
         run.idempotency_key, run.request_digest = key, request_digest
-        run.by_admin = _by_admin(source, caller)
+        run.by_admin, run.token_id = _by_admin(source, caller), lock_token(session, caller.digest)
         session.add(run)
         session.flush()
         _queue_points(session, caller, run, points, service)

@@ -16,7 +16,7 @@ from sqlalchemy.orm import Session
 
 from ulpwatch.cases.run_plan import measure_run
 from ulpwatch.validation import Model
-from ulpwatch_server.auth.callers import CallerDep, TokenName
+from ulpwatch_server.auth.callers import CallerDep
 from ulpwatch_server.auth.permissions import require_project, require_scope_for
 from ulpwatch_server.db.lookups import count_results, get_project, get_run
 from ulpwatch_server.db.tables import Project, Run
@@ -113,7 +113,6 @@ writes = write_router(lambda settings: settings.max_run_bytes, _limit_large_body
 @writes.post("/runs", status_code=HTTPStatus.ACCEPTED)
 def create_run(
     body: PostedRun,
-    token: TokenName,
     service: ServiceDep,
     caller: CallerDep,
     base_url: BaseUrl,
@@ -126,7 +125,7 @@ def create_run(
     """Answers once the cases are stored; those judged elsewhere are final. Code needs `execute`."""
     require_project(service, caller, body.project)
     require_scope_for(caller, body.cases)
-    run, jobs = submit_run(service, body, idempotency_key, caller.is_service_admin, token)
+    run, jobs = submit_run(service, body, idempotency_key, caller.is_service_admin, caller)
     accepted = _run_out(service, run, base_url)
     background.add_task(service.broker.wake, jobs)
     response.headers["Location"] = f"/api/v1/runs/{run.id}"

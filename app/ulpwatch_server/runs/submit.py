@@ -23,6 +23,7 @@ from ulpwatch.cases.schema import NO_BACKEND, Case
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json, jsonable
 from ulpwatch.limits import COMPILE_TIMEOUT_S, SHRINK_TIME_S
+from ulpwatch_server.auth.callers import ADMIN, Caller, lock_token
 from ulpwatch_server.broker import Job
 from ulpwatch_server.commits.commit_index import index_run, lock_project, set_default_branch
 from ulpwatch_server.db.engine import in_ids, insert_missing, now
@@ -64,7 +65,7 @@ def submit_run(
     request: RunIn,
     idempotency_key: str | None = None,
     by_admin: bool = False,
-    token: str = "admin",
+    caller: Caller = ADMIN,
 ) -> tuple[Run, list[Job]]:
     """Returns the committed run, and the jobs that workers have yet to be woken for."""
     request_digest = digest(request.model_dump(mode="json", exclude_unset=True))
@@ -76,7 +77,7 @@ def submit_run(
         plans = plan_run(request.cases, tensor_describer(session, project.id if project else None))
     records = _store_reported(service, request)
     record = partial(
-        _insert_run, service, request, idempotency_key, request_digest, plans, records, by_admin, token
+        _insert_run, service, request, idempotency_key, request_digest, plans, records, by_admin, caller
     )
     try:
         return record()
@@ -116,7 +117,7 @@ def _insert_run(
     plans: Sequence[PlannedPoint],
     records: Records,
     by_admin: bool,
-    token: str,
+    caller: Caller,
 ) -> tuple[Run, list[Job]]:
     write_lock = _sqlite_write_lock if service.database.engine.dialect.name == "sqlite" else nullcontext()
     with write_lock, service.database.writing() as session:
@@ -138,6 +139,7 @@ def _insert_run(
             pull_request=request.pull_request,
             build_url=request.build_url,
             by_admin=by_admin,
+            token_id=lock_token(session, caller.digest),
             idempotency_key=key,
             request_digest=request_digest,
         )
@@ -147,7 +149,7 @@ def _insert_run(
         _add_results(session, run, request, plans, records, service)
         _reserve_tensors(session, run, request, records)
         _add_evidence(session, run, records)
-        _add_known_failures(session, run, request, token)
+        _add_known_failures(session, run, request, caller.name or "")
         return run, jobs_where(session, Result.run_id == run.id, Result.status == "queued")
 
 

@@ -125,6 +125,35 @@ def test_a_failure_speaks_again_only_if_it_is_another_or_far_worse(project):
     assert project.heard() == ["broke c1", "broke c3", "broke c5"]
 
 
+@on_each_stack
+def test_a_removed_failure_is_told_once_and_so_is_its_return(project):
+    def run(number, **results):
+        return project.run(f"c{number} c{number - 1}", labels={"suite": "all"}, a=passed(), **results)
+
+    run(1, b=failed(), c=failed(), d=passed())
+    run(2, b=failed(), c=only("unsupported"))
+    assert project.heard() == ["broke c1"]
+    last = run(3, b=failed())
+    run(4)
+    run(5)
+    partly, wholly = project.messages()
+    assert (partly.title.endswith("main partly recovered"), wholly.kind) == (True, "success")
+    assert "Removed: 1\n- b on" in wholly.body
+    assert wholly.body.endswith(f"/results/{project.result_ids(last)[1]}")
+    run(6, c=passed())
+    run(7, b=failed())
+    run(8, b=failed())
+    run(9)
+    assert project.heard() == ["broke c7", "recovered c9"]
+
+
+def test_a_failure_that_its_own_job_has_yet_to_report_is_not_removed(project):
+    project.run("c1", labels={"suite": "slow"}, a=failed())
+    project.run("c2 c1", labels={"suite": "quick"}, b=passed())
+    project.run("c2 c1", labels={"suite": "slow"}, a=only("cancelled"))
+    assert project.heard() == ["broke c1"]
+
+
 def test_a_known_failure_is_silent(project):
     project.run("c1")
     assert project.acknowledge(project.run("b1 c1", failed(), branch="feature")).is_success
