@@ -122,6 +122,11 @@ def test_a_disk_that_fills_under_the_compiler_is_no_compile_error(tmp_path, disk
     assert "No space left" in first["error"]["message"]
 
 
+def test_a_kernel_that_only_prints_of_a_full_disk_has_crashed():
+    result = run_one(add_case(before='fputs("No space left on device", stderr); abort();'))
+    assert (result["error"]["kind"], "No space left" in result["log"]) == ("crash", True)
+
+
 def test_tensors_that_do_not_fit_the_scratch_folder_are_no_crash(disk, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(disk))
     error = run_one(add_case(dims={"M": 2500, "N": 2500}))["error"]

@@ -72,7 +72,8 @@ class Channel:
             self._child.check_limits()
             return read_reply(line, launching)
         except NoVerdictError as error:
-            require_room(self._folder, f"{error.message}\n{log}")
+            # What a running kernel prints is no evidence about the disk.
+            require_room(self._folder, error.message if launching else f"{error.message}\n{log}")
             if self._sandbox is None:
                 raise
             raise NoVerdictError(error.kind, self._sandbox.explained(error.message, str(log))) from None
