@@ -120,8 +120,8 @@ class _Survey(Run):
         self.constants: dict[object, _Constant] = {}
         self.gelus: dict[str, str] = {}
         self._gelu = ""
-        # The first step that loses most digits of some result to underflow, in words.
-        self.underflow = ""
+        # The step that loses most to underflow, in words, and its `_underflow_rank`.
+        self.underflow, self._underflow_rank = "", 0
         # The constant that the last step added, if any.
         self._added = 0.0
 
@@ -137,7 +137,8 @@ class _Survey(Run):
         )
         if self._gelu:
             self.gelus.setdefault(self._gelu, _place(step))
-        if not self.underflow and any(_loses_digits(step, x) for x in results):
+        if (rank := max((_underflow_rank(step, x) for x in results), default=0)) > self._underflow_rank:
+            self._underflow_rank = rank
             self.underflow = f"the {_noun(step)} underflowing in {step.nominal.name}, {_place(step)}"
         if site in self._seen or not results or not results[0].size or is_complex(results[0].dtype):
             return results
@@ -508,9 +509,13 @@ def _may_underflow(step: Step, result: Array) -> bool:
     return step.kind is not Kind.MOVE and result.dtype.kind == "f" and step.nominal.itemsize in (2, 4)
 
 
-def _loses_digits(step: Step, result: Array) -> bool:
-    least = 4 * FORMATS[step.nominal].smallest_subnormal
-    return _may_underflow(step, result) and bool(((result != 0) & (np.abs(result) < least)).any())
+def _underflow_rank(step: Step, result: Array) -> int:
+    """1 if some value is subnormal. 2 if a whole row is, which is likelier to matter than its tail."""
+    if not _may_underflow(step, result):
+        return 0
+    sizes = np.atleast_1d(np.abs(result))
+    kinds = (sizes, sizes.max(-1, initial=0.0))
+    return sum(bool(((x > 0) & (x < FORMATS[step.nominal].smallest_normal)).any()) for x in kinds)
 
 
 def _is_fittable(step: Step, number: int) -> bool:

@@ -1,6 +1,7 @@
 """One output's tolerance, from the samples that a function's noisy runs give."""
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ _LOST_SHARE = 2.0**-6
 _MASKED = -1e4
 # Underflow is the cause if the noise is this many times less without it. Chance alone gives less.
 _UNDERFLOW_RATIO = 4
+# Marks that differ by less are equal. One lost element moves them about a hundred times as far, or more.
+_LEAST_CHANGE = 2.0**-14
 
 
 class Estimate(NamedTuple):
@@ -36,28 +39,52 @@ class Estimate(NamedTuple):
 
 
 class Sampled(NamedTuple):
-    """An estimate, and the elements of which its samples leave too little to test."""
+    """An estimate, and how much of each element's deviation underflow may excuse."""
 
     estimate: Estimate
-    lost: Array
-    # Those of them that some sample made infinite or NaN.
-    not_finite: Array | bool
+    # Below 1 if the element is lost. It falls gradually, so that chance in the samples decides nothing. It is
+    # 0 where the deviation does not show the loss: a sample was not finite, or a lost choice moved it.
+    excused: Array
+
+    @property
+    def has_losses(self) -> bool:
+        return bool((self.excused < 1).any())
 
     def mended(self, unbounded: Estimate) -> Estimate:
         """The estimate, with that of runs in which nothing underflows where underflow lost an element."""
-        usual, spread = self.estimate, self.estimate.spread
-        taken = self.lost & (self.not_finite | (usual.noise > _UNDERFLOW_RATIO * unbounded.noise))
+        usual, spread, excused = self.estimate, self.estimate.spread, self.excused
+        taken = (excused == 0) | ((excused < 1) & (usual.noise > _UNDERFLOW_RATIO * unbounded.noise))
         if not taken.any():
             return usual
         if spread and unbounded.spread:
             limits = {name: np.maximum(x, unbounded.spread.limits[name]) for name, x in spread.limits.items()}
-            spread = Spread(np.where(taken, unbounded.spread.deviation, spread.deviation), limits)
+            deviation = np.fmax(unbounded.spread.deviation, excused * spread.deviation)
+            spread = Spread(np.where(taken, deviation, spread.deviation), limits)
+        noise = np.fmax(unbounded.noise, excused * (usual.noise - usual.tie_noise))
         return usual._replace(
             expected=np.where(taken, unbounded.expected, usual.expected),
-            noise=np.where(taken, unbounded.noise, usual.noise),
+            noise=np.where(taken, noise, usual.noise),
             tie_noise=np.where(taken, unbounded.tie_noise, usual.tie_noise),
             spread=spread,
         )
+
+
+class Mark(NamedTuple):
+    """Sums up an output's first samples, which draw the same random numbers with and without underflow."""
+
+    # Each sample's `Sampler.blur`, and the output's number of elements.
+    blurs: list[float]
+    size: int
+    # What noise did to the function's choices.
+    choices: list[float]
+
+    def may_mend(self, usual: "Mark") -> bool:
+        """Whether these samples, in which nothing underflows, differ from the usual ones and leave a result.
+
+        An output that is mostly noise even so, as is a gradient that cancels, has no result to lose.
+        """
+        pairs = zip([*self.blurs, *self.choices], [*usual.blurs, *usual.choices], strict=True)
+        return min(self.blurs) < self.size / 2 and any(abs(a - b) > _LEAST_CHANGE for a, b in pairs)
 
 
 class Sampler:
@@ -68,8 +95,14 @@ class Sampler:
         self._wide, self._actual = widen(reference), actual
         self._spread = SpreadSampler(self._wide, self._dtype, count)
         self._errors = self._spread.errors
+        self.size = reference.size
         self._ties: Outcomes | None = None
         self._not_finite: Array | bool = False
+
+    def blur(self, sample: Array) -> float:
+        """The sum of each element's error as a share, from 0 to 1, of that error and the values."""
+        error = np.abs(self._error(sample))
+        return float(finite(error / (error + np.abs(self._wide) + self._rms)).sum())
 
     def add(self, sample: Array) -> None:
         error = self._error(sample)
@@ -92,7 +125,7 @@ class Sampler:
             raise UnmodelledError("The shape of the reference's output changes with rounding error.")
         return asarray(widen(sample) - self._wide)
 
-    def finish(self, rankings: list[Ranking], flushed_terms: int) -> Sampled:
+    def finish(self, rankings: list[Ranking], lost_an_argument: bool, flushed_terms: int) -> Sampled:
         """Losing up to `flushed_terms` values below the output's normal range does not count as a loss."""
         expected, deviation, tie_noise = self._reference, self._errors.rms(self._count), np.zeros(())
         if self._ties:
@@ -106,15 +139,36 @@ class Sampler:
         spread = None
         if form and form.bits > 8 and expected.size and not is_integer(expected.dtype):
             spread = self._spread.spread(widen(round_to(self._wide, self._dtype)))
-        lost = self._lost(deviation, flushed_terms)
+        least = self._least_loss(flushed_terms)
+        spoilt, is_choice_lost = (
+            self._not_finite,
+            any((relative_reach(x) > _LOST_SHARE).any() for x in rankings),
+        )
+        if self._ties and (lost_an_argument or is_choice_lost):
+            moved = np.maximum(self._ties.jumps, np.abs(widen(expected) - self._wide))
+            spoilt = spoilt | (moved > least)
+        excused = np.where(spoilt, 0.0, 1.0)
+        if not is_integer(expected.dtype) and (is_noisy := deviation > least).any():
+            excused = excused * np.where(is_noisy, np.square(least / deviation), 1.0)
         noise = asarray(deviation * (DEVIATIONS / 2) + tie_noise)
-        return Sampled(Estimate(expected, noise, tie_noise, spread, 0.0), lost, self._not_finite)
+        return Sampled(Estimate(expected, noise, tie_noise, spread, 0.0), excused)
 
-    def _lost(self, deviation: Array, flushed_terms: int) -> Array:
+    def _least_loss(self, flushed_terms: int) -> Array:
+        if is_integer(self._reference.dtype):
+            return np.zeros(())
         form = FORMATS.get(part_dtype(self._dtype))
-        if form is None or is_integer(self._reference.dtype):
-            return np.zeros((), bool)
-        size = finite(np.abs(self._wide))
-        rms = math.sqrt(np.square(np.where(self._wide.real > _MASKED, size, 0.0)).sum() / max(size.size, 1))
-        least = max(_LOST_SHARE * rms, flushed_terms * form.smallest_normal)
-        return asarray(self._not_finite | (deviation > np.maximum(_LOST_SHARE * size, least)))
+        least = max(_LOST_SHARE * self._rms, flushed_terms * form.smallest_normal if form else 1.0)
+        return asarray(np.maximum(_LOST_SHARE * finite(np.abs(self._wide)), least))
+
+    @cached_property
+    def _rms(self) -> float:
+        size = np.where(self._wide.real > _MASKED, finite(np.abs(self._wide)), 0.0)
+        return math.sqrt(np.square(size).sum() / max(size.size, 1))
+
+
+def relative_reach(ranking: Ranking) -> Array:
+    """How far noise moved each value, as a share of the largest among which it is ranked."""
+    values = widen(ranking.values)
+    size = np.where(values > _MASKED, finite(np.abs(values)), 0.0)
+    largest = size.max(ranking.axis if size.ndim else None, keepdims=True, initial=0.0)
+    return finite(np.where(size > 0, ranking.reach, 0.0) / largest)

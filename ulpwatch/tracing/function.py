@@ -16,7 +16,7 @@ from ulpwatch.tensors.arrays import asarray, is_working_on_device
 from ulpwatch.tensors.dtypes import Array, Tensors, dtype_of, is_integer, part_dtype, widen
 from ulpwatch.tensors.parallel import PIECE_ELEMENTS
 from ulpwatch.tracing import numpy_tensors
-from ulpwatch.tracing.estimate import Estimate, Sampled, Sampler
+from ulpwatch.tracing.estimate import Estimate, Mark, Sampled, Sampler, relative_reach
 from ulpwatch.tracing.noise import CHOICES, SUMS, Baseline, NoisyRun
 from ulpwatch.tracing.products import Products
 from ulpwatch.tracing.steps import FLOAT64, Kind, Line, Run, Site, Step, UnmodelledError, Value, Visit
@@ -30,6 +30,8 @@ _RANDOM_CALL = re.compile(r"[\w.]*\b(?:random|rng)\b[\w.]*(?:\(\)\.\w+)?")
 _STEP_OVERHEAD = 100_000
 # The exact run's products may take this many bytes, or twice those of the inputs in float64.
 _PRODUCT_BYTES = 2**26
+# This many samples show whether underflow matters. One rounds as the reference would, and one does not.
+_FIRST_SAMPLES = 2
 
 
 class _ExactRun(Run):
@@ -115,7 +117,7 @@ class TracedFunction:
         self._function, self._framework, self._requires_grad = function, framework, requires_grad
         self._source, self._unchanged = source, dict[str, Value]()
         room = max(_PRODUCT_BYTES, 16 * sum(x.size for x in inputs.values()))
-        self._exact, self._is_reproducible, self._refusal = _ExactRun(room), False, ""
+        self._exact, self._is_reproducible, self.refusal = _ExactRun(room), False, ""
         self.outputs = _Outputs(self.evaluate(self._exact), inputs)
 
     def evaluate(self, run: Run, inputs: Tensors | None = None) -> dict[str, Value]:
@@ -196,56 +198,24 @@ class TracedFunction:
                 name: Estimate(self.outputs[name], np.zeros(()), np.zeros(()), None, 0.0) for name in actuals
             }
         with np.errstate(all="ignore"):
-            usual = self._sampled(actuals, arithmetic, samples, underflows=True)
-            estimates = {name: x.estimate for name, x in usual.items()}
+            usual = self._sampling(actuals, arithmetic, samples, underflows=True)
+            marks, sampled = usual.begin(), usual.finish()
+            del usual
+            estimates = {name: x.estimate for name, x in sampled.items()}
             # A kernel that loses a result to underflow is wrong, so such samples must excuse nothing.
-            damaged = {name: actuals[name] for name, x in usual.items() if x.lost.any()}
-            if damaged and self._underflows(arithmetic):
-                unbounded = self._sampled(damaged, arithmetic, samples, underflows=False)
-                estimates |= {name: usual[name].mended(x.estimate) for name, x in unbounded.items()}
+            if damaged := {name: actuals[name] for name, x in sampled.items() if x.has_losses}:
+                unbounded = self._sampling(damaged, arithmetic, samples, underflows=False)
+                if names := [name for name, x in unbounded.begin().items() if x.may_mend(marks[name])]:
+                    others = unbounded.finish()
+                    estimates |= {name: sampled[name].mended(others[name].estimate) for name in names}
             return {name: self._finished(name, x) for name, x in estimates.items()}
 
-    def _sampled(
-        self, actuals: Tensors, arithmetic: Arithmetic, samples: int, underflows: bool
-    ) -> dict[str, Sampled]:
-        baseline = self._baseline()
-        samplers = {name: Sampler(self.outputs[name], x, samples) for name, x in actuals.items()}
-        dtypes = {name: part_dtype(dtype_of(actual)) for name, actual in actuals.items()}
-
-        def take_sample(number: int, follows_ties: bool) -> bool:
-            """Whether it met a tie. Its tensors are freed before the next one begins."""
-            run = NoisyRun(baseline, arithmetic, number, follows_ties, underflows)
-            # A tie may lead the function where it cannot go. That outcome is then not a correct one.
-            values = self.try_to_evaluate(run)
-            if not values and not follows_ties:
-                raise UnmodelledError(f"The reference could not be run with rounding error: {self._refusal}")
-            values = {name: values[name] for name in samplers if name in values}
-            for name, sampler in samplers.items():
-                if follows_ties:
-                    sampler.add_with_ties(run.leave(values[name], dtypes[name]) if name in values else None)
-                else:
-                    sampler.add(run.leave(values[name], dtypes[name]))
-            return run.met_a_tie
-
-        met_a_tie = [take_sample(number, follows_ties=False) for number in range(samples)]
-        for number in range(samples if any(met_a_tie) else 0):
-            take_sample(number, follows_ties=True)
-        rankings = [
-            Ranking(self._exact.choices[visit][0], baseline.reach.get((visit, 0), 0.0), *ranked)
-            for visit, ranked in self._exact.rankings.items()
-        ]
-        flushed_terms = baseline.longest_axis if arithmetic.flush_to_zero else 1
-        return {name: x.finish(rankings, flushed_terms) for name, x in samplers.items()}
-
-    def _underflows(self, arithmetic: Arithmetic) -> bool:
-        """Whether some step's result lies below the normal range of a format in which it may be held."""
-        run = NoisyRun(self._baseline(), arithmetic, 0, follows_ties=False, underflows=False)
-        self.try_to_evaluate(run)
-        return run.left_the_range
-
-    def _baseline(self) -> Baseline:
+    def _sampling(
+        self, actuals: Tensors, arithmetic: Arithmetic, count: int, underflows: bool
+    ) -> "_Sampling":
         longest = max((size for x in self.inputs.values() for size in x.shape), default=1)
-        return Baseline(self._exact.choices, not self.is_followed, longest, self._exact.products)
+        baseline = Baseline(self._exact.choices, not self.is_followed, longest, self._exact.products)
+        return _Sampling(self, self._exact.rankings, baseline, actuals, arithmetic, count, underflows)
 
     def rounded(self, arithmetic: Arithmetic) -> dict[str, Array]:
         """The outputs of a kernel that rounds each step just as it is written."""
@@ -289,8 +259,75 @@ class TracedFunction:
             # A device's own refusal would be taken for the function's, which can loosen the tolerance.
             if isinstance(error, MemoryError) or is_working_on_device():
                 raise
-            self._refusal = f"{type(error).__name__}: {error}"
+            self.refusal = f"{type(error).__name__}: {error}"
             return {}
+
+
+class _Sampling:
+    """One series of `count` noisy runs of a function."""
+
+    def __init__(
+        self,
+        function: TracedFunction,
+        ranked: Mapping[Visit, tuple[int | None, Array]],
+        baseline: Baseline,
+        actuals: Tensors,
+        arithmetic: Arithmetic,
+        count: int,
+        underflows: bool,
+    ) -> None:
+        self._function, self._ranked, self._baseline = function, ranked, baseline
+        self._arithmetic, self._count, self._underflows = arithmetic, count, underflows
+        self._samplers = {name: Sampler(function.outputs[name], x, count) for name, x in actuals.items()}
+        self._dtypes = {name: part_dtype(dtype_of(actual)) for name, actual in actuals.items()}
+        self._blurs: dict[str, list[float]] = {name: [] for name in actuals}
+        self._met_a_tie = False
+
+    def begin(self) -> dict[str, Mark]:
+        for number in range(_FIRST_SAMPLES):
+            self._take(number, follows_ties=False)
+        choices = [
+            self._baseline.lost_an_argument,
+            *(float(relative_reach(x).sum()) for x in self._rankings()),
+        ]
+        return {name: Mark(x, self._samplers[name].size, choices) for name, x in self._blurs.items()}
+
+    def finish(self) -> dict[str, Sampled]:
+        for number in range(_FIRST_SAMPLES, self._count):
+            self._take(number, follows_ties=False)
+        for number in range(self._count if self._met_a_tie else 0):
+            self._take(number, follows_ties=True)
+        rankings, lost_an_argument = self._rankings(), self._baseline.lost_an_argument
+        flushed_terms = self._baseline.longest_axis if self._arithmetic.flush_to_zero else 1
+        return {
+            name: x.finish(rankings, lost_an_argument, flushed_terms) for name, x in self._samplers.items()
+        }
+
+    def _take(self, number: int, follows_ties: bool) -> None:
+        """A sample's tensors are freed before the next one begins."""
+        run = NoisyRun(self._baseline, self._arithmetic, number, follows_ties, self._underflows)
+        # A tie may lead the function where it cannot go. That outcome is then not a correct one.
+        values = self._function.try_to_evaluate(run)
+        if not values and not follows_ties:
+            raise UnmodelledError(
+                f"The reference could not be run with rounding error: {self._function.refusal}"
+            )
+        values = {name: values[name] for name in self._samplers if name in values}
+        for name, sampler in self._samplers.items():
+            if follows_ties:
+                sampler.add_with_ties(run.leave(values[name], self._dtypes[name]) if name in values else None)
+                continue
+            sample = run.leave(values[name], self._dtypes[name])
+            sampler.add(sample)
+            if number < _FIRST_SAMPLES:
+                self._blurs[name].append(sampler.blur(sample))
+        self._met_a_tie |= run.met_a_tie
+
+    def _rankings(self) -> list[Ranking]:
+        choices, reach = self._baseline.choices, self._baseline.reach
+        return [
+            Ranking(choices[visit][0], reach.get((visit, 0), 0.0), *x) for visit, x in self._ranked.items()
+        ]
 
 
 def _repeated_input(value: Value, inputs: Tensors) -> Array | None:

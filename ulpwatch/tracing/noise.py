@@ -55,14 +55,15 @@ class Baseline:
     sums: dict[Visit, tuple[Array, Array]] = field(default_factory=dict)
     # How far noise alone has moved each argument of each choice.
     reach: dict[tuple[Visit, int], Array] = field(default_factory=dict)
+    # Whether noise alone has made a finite argument of some choice infinite or NaN.
+    lost_an_argument: bool = False
 
 
 class NoisyRun(Run):
     """One sample of a correct kernel.
 
     Each choice goes as in the exact run, and `met_a_tie` says whether noise could have changed one. With
-    `follows_ties`, the choices do change. Without `underflows`, the steps' formats have no lower end, and
-    `left_the_range` says whether that mattered.
+    `follows_ties`, the choices do change. Without `underflows`, the steps' formats have no lower end.
     """
 
     def __init__(
@@ -79,7 +80,7 @@ class NoisyRun(Run):
         self._inner = (
             arithmetic if underflows else replace(arithmetic, accumulator=_unbounded(arithmetic.accumulator))
         )
-        self._underflows, self.left_the_range = underflows, False
+        self._underflows = underflows
         self._random = random.Random(sample)
         self._is_literal = sample % _LITERAL_EVERY == 0
         self._flushes = arithmetic.flush_to_zero and sample % 2 == 0
@@ -241,8 +242,8 @@ class NoisyRun(Run):
         if known is None or known[0].shape != result.shape:
             budget = _budget_of_sum(step, arguments, result, visit[1] % 8, self._inner)
             # Only a product has this part, for operands that it flushes or narrows.
-            if not self._underflows and budget.parts.pop("flush", None) is not None:
-                self.left_the_range = True
+            if not self._underflows:
+                budget.parts.pop("flush", None)
             independent, shared = (np.broadcast_to(x, result.shape) for x in _deviations(budget))
             known = independent, shared
             self._baseline.sums.setdefault(visit, known)
@@ -297,6 +298,8 @@ class NoisyRun(Run):
         if not is_array(noisy) or noisy.dtype.kind != "f":
             return noisy
         so_far = self._baseline.reach.get(key, 0.0)
+        if not (self._follows_ties or (usable := np.isfinite(noisy)).all()):
+            self._baseline.lost_an_argument |= bool((np.isfinite(exact) & ~usable).any())
 
         def formula(cut: Slicer) -> dict[str, Array]:
             noise, reach = finite(cut(noisy) - cut(exact)), cut(so_far)
@@ -348,7 +351,6 @@ class NoisyRun(Run):
             return values
         # The range of float8 is part of what a kernel declares.
         if not self._underflows and form.bits > 8:
-            self.left_the_range = self.left_the_range or _has_subnormals(values, form)
             form = _unbounded(form)
         scale = 1.0 if self._is_literal else 2 ** self._random.uniform(-0.5, 0.5)
         rounded = changed(Rounding(form, scale), values, overwrite=overwrite)
@@ -357,10 +359,6 @@ class NoisyRun(Run):
 
 def _unbounded(form: FloatFormat) -> FloatFormat:
     return replace(form, min_exponent=min(form.min_exponent, _LEAST_EXPONENT))
-
-
-def _has_subnormals(values: Array, form: FloatFormat) -> bool:
-    return bool(((np.abs(values) < form.smallest_normal) & (values != 0)).any())
 
 
 def _past_kink(result: Array, usual: Array, tied: Array, factor: float) -> Array:

@@ -41,6 +41,11 @@ class Outcomes:
         nearer = _distance(sample, self._actual) < _distance(self._nearest, self._actual)
         self._nearest = np.where((jumped | masked) & nearer, sample, self._nearest)
 
+    @property
+    def jumps(self) -> Array:
+        """The farthest that a tie has moved each element."""
+        return self._largest
+
     def resolve(self, count: int) -> tuple[Array, Array, Array]:
         """The expected values, their deviation, and the noise that covers outcomes which no sample had."""
         deviation = np.maximum(self._deviation, self._root_sum / np.sqrt(count))

@@ -135,3 +135,86 @@ def test_an_output_below_its_normal_range_may_have_terms_that_underflow(dtype, s
     terms = np.where(terms < np.finfo(dtype).tiny, 0, terms) if precision else terms
     output = widened(terms).sum(-1).astype(dtype)
     assert not ulpwatch.verify(dot, {"x": x, "y": y}, output, precision=precision).failed
+
+
+def test_values_just_above_the_normal_range_excuse_no_loss():
+    def softmax(x):
+        return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+    inputs = {"x": np.random.default_rng(0).uniform(-86.5, -84, (64, 64)).astype(F32)}
+    output = exact(softmax, inputs, F32)
+    assert ulpwatch.verify(softmax, inputs, output)
+    output[:16] *= 1.1
+    assert ulpwatch.verify(softmax, inputs, output).failed
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [
+        (lambda x, w: (np.exp(x) @ w).argmax(-1), np.int64),
+        (lambda x, w: w[np.exp(x).argmax(-1)], F16),
+        (lambda x, w: weighted_mean(x, w) > 0.8, bool),
+    ],
+    ids=["indices", "gathered", "compared"],
+)
+def test_a_choice_that_underflow_decides_is_no_tie(function, dtype):
+    inputs = with_low_rows(23, F16)
+    assert ulpwatch.verify(function, inputs, exact(function, inputs, dtype))
+    assert ulpwatch.verify(function, inputs, function(**inputs)).failed
+
+
+def test_the_tail_of_a_softmax_may_be_sorted_in_any_order():
+    def order(x):
+        weights = np.exp(x - x.max(-1, keepdims=True))
+        return np.argsort(weights / weights.sum(-1, keepdims=True))
+
+    x = (normal(16, 64) * 8).astype(F16)
+    assert (order(x) != order(x.astype(float))).any()
+    assert ulpwatch.verify(order, {"x": x}, order(x))
+
+
+def test_an_output_that_cancels_has_nothing_to_lose():
+    def bias_gradient(g):
+        return widened((g - g.mean(0)).astype(F16)).sum(0)
+
+    g = (normal(128, 64) * 3e-6).astype(F32)
+    assert not ulpwatch.verify(bias_gradient, {"g": g}, bias_gradient(g)).failed
+
+
+@pytest.mark.parametrize(("size", "passes"), [(2e-6, True), (1.3e-6, True), (1e-7, False)])
+def test_chance_does_not_fail_errors_that_are_near_the_limit(size, passes):
+    def gradient(g, w):
+        return widened(g.astype(F16)) @ w
+
+    inputs = {"g": (normal(64, 64) * size).astype(F32), "w": normal(64, 64, seed=1).astype(F32)}
+    assert ulpwatch.verify(gradient, inputs, gradient(**inputs)).passed == passes
+
+
+def test_underflow_that_changes_nothing_costs_only_two_runs():
+    calls = []
+
+    def attention(x, w, mask):
+        calls.append(1)
+        return stable_mean(x + mask, w)
+
+    inputs = {
+        "x": normal(64, 64) * 8,
+        "w": normal(64, 32, seed=1),
+        "mask": np.triu(np.full((64, 64), -200), 1),
+    }
+    inputs = {name: x.astype(bfloat16) for name, x in inputs.items()}
+    output = exact(attention, inputs, bfloat16)
+    calls.clear()
+    assert ulpwatch.verify(attention, inputs, output)
+    assert len(calls) <= 2 + 16 + 2
+
+
+def test_the_step_that_loses_whole_rows_is_named_even_if_they_keep_some_digits():
+    def function(x, y):
+        tail = np.exp(y - y.max(-1, keepdims=True)).sum(-1, keepdims=True)
+        return (np.log(x * x) + 14) * tail
+
+    x = np.random.default_rng(0).uniform(6e-4, 9e-4, (64, 64))
+    inputs = {"x": x.astype(F16), "y": (normal(64, 64) * 8).astype(F16)}
+    report = ulpwatch.verify(function, inputs, function(**inputs))
+    assert "product underflowing in float16" in report.findings[0].message
