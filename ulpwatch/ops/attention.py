@@ -46,6 +46,7 @@ class Attention(BudgetedOp):
 
     name = "attention"
     inputs: ClassVar[tuple[str, ...]] = ("q", "k", "v")
+    weighting_inputs: ClassVar[tuple[str, ...]] = ("q", "k")
     product_rank: ClassVar[int | None] = 0
     skips_rows: ClassVar[bool] = True
 
@@ -198,12 +199,20 @@ def _with_format_of_weights(arithmetic: Arithmetic) -> Arithmetic:
 def _propagate_weight_errors(shifts: Budget, v: Array, result: Array) -> Budget:
     """Carries errors in the softmax weights to the output.
 
-    An error in one weight moves the denominator too, so it acts on the distance from v to the result.
+    An error in one weight moves the denominator too, so it acts on the distance from v to the result. The
+    distances of both from any centre bound that. The mean suits values with an offset, but not a row whose
+    weight lies on keys far from it, as on an attention sink.
     """
-    mean = v.mean(0)
-    centre = np.where(np.abs(mean) > v.std(0), mean, 0.0)
-    values, result = np.abs(v - centre), np.abs(result - centre)
-    return shifts.mapped(lambda shift: shift @ values + shift.sum(-1, keepdims=True) * result)
+
+    def around(centre: Array | float) -> Budget:
+        values, distance = np.abs(v - centre), np.abs(result - centre)
+        return shifts.mapped(lambda shift: shift @ values + shift.sum(-1, keepdims=True) * distance)
+
+    mean, plain = v.mean(0), around(0.0)
+    if not (has_offset := np.abs(mean) > v.std(0)).any():
+        return plain
+    centred = around(np.where(has_offset, mean, 0.0))
+    return Budget(**{name: np.minimum(x, centred.parts[name]) for name, x in plain.parts.items()})
 
 
 def _narrowed_weights(weights: Array, v: Array, arithmetic: Arithmetic, form: FloatFormat) -> Budget:

@@ -70,6 +70,8 @@ class Op(Model):
     index_inputs: ClassVar[tuple[str, ...]] = ()
     # Inputs whose dtype says nothing about the kernel's arithmetic, such as a 16-bit mask.
     side_inputs: ClassVar[tuple[str, ...]] = ()
+    # Inputs that only weight the terms of a sum, and so cannot make them cancel.
+    weighting_inputs: ClassVar[tuple[str, ...]] = ()
     # Whether an integer output stops at the ends of its range.
     saturates: ClassVar[bool] = False
     # Parameters whose single value is a list. To sweep one, a suite must give a list of lists.

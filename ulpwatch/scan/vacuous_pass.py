@@ -76,9 +76,9 @@ def _usual_size(reference: Reference, op_call: OpCall | None, index: Index | Non
     if op_call is None:
         return _largest(reference.aux_tensors.get("usual_size", np.zeros(1)))
     stream = np.random.default_rng(0)
-    inputs = {
-        name: x if is_integer(x.dtype) else round_to(widen(x) * stream.random(x.shape), dtype_of(x))
-        for name, x in op_call.inputs.items()
-    }
+    inputs = dict(op_call.inputs)
+    for name, x in op_call.inputs.items():
+        if not (is_integer(x.dtype) or name in op_call.bound_op.op.weighting_inputs):
+            inputs[name] = round_to(widen(x) * stream.random(x.shape), dtype_of(x))
     request = replace(op_call.request, index=index and tuple(map(np.asarray, index)))
     return _largest(compute_reference(op_call.bound_op, inputs, [NoCheck()], request).expected)

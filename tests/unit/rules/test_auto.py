@@ -149,3 +149,30 @@ def test_a_masked_key_may_hold_anything(align, key, blind, hidden_in, garbage):
     ulpwatch.assert_op("attention", inputs, output, params)
     output[0] *= 1.001
     assert not ulpwatch.verify("attention", inputs, output, params)
+
+
+def with_sinks(sinks, score, dtype):
+    """The first keys take nearly all the weight, and their values are zero. The others' have an offset."""
+    q, k, v = 0.3 * normal(32, 64), 0.3 * normal(128, 64), 100 * np.abs(normal(128, 16))
+    q[:, 0], k[:, 0], k[:sinks], v[:sinks] = 8, 0, 0, 0
+    k[:sinks, 0] = score
+    inputs = {"q": q.astype(dtype), "k": k.astype(dtype), "v": v.astype(dtype)}
+    q, k, v = (x.astype(np.float32) for x in inputs.values())
+    weights = np.exp(q @ k.T / 8 - score)
+    output = weights.astype(dtype).astype(np.float32) @ v / weights.sum(-1, keepdims=True)
+    return inputs, output.astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
+@pytest.mark.parametrize(("sinks", "score"), [(1, 17), (4, 17), (1, 40)])
+def test_what_an_attention_sink_leaves_is_checked(sinks, score, dtype):
+    inputs, output = with_sinks(sinks, score, dtype)
+    assert ulpwatch.verify("attention", inputs, output)
+    output[:8] *= dtype(1.05)
+    assert ulpwatch.verify("attention", inputs, output).failed
+
+
+def test_zeros_get_no_verdict_where_a_sink_makes_all_other_weights_underflow():
+    inputs, output = with_sinks(1, 20, np.float16)
+    assert not output.any()
+    assert ulpwatch.verify("attention", inputs, output).status == "unchecked"
