@@ -139,14 +139,15 @@ class _Survey(Run):
             self.gelus.setdefault(self._gelu, _place(step))
         if (rank := max((_underflow_rank(step, x) for x in results), default=0)) > self._underflow_rank:
             self._underflow_rank = rank
-            self.underflow = f"the {_noun(step)} underflowing in {step.nominal.name}, {_place(step)}"
+            words = f"the {_noun(step)} underflowing in {step.nominal.name}"
+            self.underflow = words + _place(step, words)
         if site in self._seen or not results or not results[0].size or is_complex(results[0].dtype):
             return results
         self._seen.add(site)
         expression = site.scope, site.line, site.columns
         keys: list[object] = [site, (expression, bool(site.gradient)), expression]
-        place = _place(step)
         for change in (*_changes(step, results[0], self._formats), *_eps_changes(step, eps)):
+            place = _place(step, change.words)
             for key in keys:
                 self.changes.setdefault((key, change.words), (change, place, {}))[2][site] = change.compute
         for number, operand in enumerate(step.operands):
@@ -154,7 +155,7 @@ class _Survey(Run):
                 # The last key stands for every use of the number.
                 for key in [*keys, None]:
                     constant = self.constants.setdefault(
-                        (key, operand.data), _Constant(operand.data, place, {})
+                        (key, operand.data), _Constant(operand.data, _place(step), {})
                     )
                     constant.uses[site] = number
         return results
@@ -173,9 +174,7 @@ class MutationSearch:
             (x.words, *sites): (x, place, sites) for x, place, sites in reversed(survey.changes.values())
         }
         mutations = [
-            _Mutation(
-                x.cause, f"{x.words}, {place}", x.cost, partial(_MutatedRun, sites), None, _scope(sites)
-            )
+            _Mutation(x.cause, x.words + place, x.cost, partial(_MutatedRun, sites), None, _scope(sites))
             for x, place, sites in reversed(distinct.values())
         ]
         for words in dict.fromkeys(x.words for x, *_ in survey.changes.values() if "tf32" in x.words):
@@ -191,7 +190,7 @@ class MutationSearch:
                 mutations.append(_Mutation("low_precision", clause, 2.5, partial(_MutatedRun, everywhere)))
         for form, place in survey.gelus.items():
             other = "the tanh form of GELU" if form == "none" else "the exact GELU"
-            mutations.append(_Mutation("formula", f"{other}, {place}", 0, _OtherGeluRun))
+            mutations.append(_Mutation("formula", other + place, 0, _OtherGeluRun))
         if survey.underflow:
             mutations.append(_Mutation("low_precision", survey.underflow, 2.5, _UnderflowingRun))
         mutations += _input_mutations(function.inputs, upstream)
@@ -269,7 +268,7 @@ class MutationSearch:
         for digits in (1, 2, 3, 4, 6):
             rounded = float(f"{value:.{digits}g}")
             if rounded != constant.value and (prediction := predict(rounded)) is not None:
-                clause = f"{_in_place_of(rounded, constant.value)}, {constant.place}"
+                clause = _in_place_of(rounded, constant.value) + constant.place
                 fitted = _hypothesis("formula", clause, prediction, FITTED_COST + 2 * (digits - 1), elements)
                 yield fitted._replace(scope=_scope(constant.uses))
 
@@ -318,7 +317,8 @@ def _reproduces(elements: Elements, hypothesis: Hypothesis) -> bool:
     )
 
 
-def _place(step: Step) -> str:
+def _place(step: Step, change: str = "") -> str:
+    """What follows the words for a change. Nothing, if they name the step and no more is known."""
     line, within = step.site.line, step.part_of.removeprefix("native_").replace("_backward", "")
     within = "scaled_dot_product_attention" if "attention" in within else within.removesuffix("_data")
     words = [f"in {within}"] if within else []
@@ -326,7 +326,9 @@ def _place(step: Step) -> str:
         words = [f"in the gradient of {within}" if within else "in the gradient"]
     if line:
         words.append(f"{'of' if step.site.gradient and not within else 'on'} {line}")
-    return " ".join(words) or f"in {step.name}"
+    if not words and f" {_noun(step)} " not in f" {change} ":
+        words = [f"in {step.name}"]
+    return f", {' '.join(words)}" if words else ""
 
 
 def _input_mutations(inputs: Tensors, upstream: Collection[str]) -> Iterator[_Mutation]:

@@ -61,7 +61,7 @@ class FreeRun:
     def _intercept(self, module: Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         call = self._calls.get((module, self._counts[module]))
         self._counts[module] += 1
-        with _InFloat64() if call is self.root else torch.no_grad():
+        with InFloat64() if call is self.root else torch.no_grad():
             output = run(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             tensors = leaves(output)
@@ -95,7 +95,7 @@ def _is_as_near(other: Array, actual: Array, expected: Array) -> bool:
     )
 
 
-class _InFloat64(TorchFunctionMode):  # type: ignore[misc]
+class InFloat64(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, types: Any, args: Any = (), options: Any = None) -> Any:
         args, options = tree_map_only(Tensor, _widened, (args, options or {}))
         result = function(*args, **options)

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
+from torch.nn import Parameter
 
 from ulpwatch.kernel_calls import gradient_name, gradients, upstream_gradient
 from ulpwatch.models.blame import MOST_DIAGNOSED
 from ulpwatch.models.calls import Call, Slot
+from ulpwatch.models.modules import after_hooks
 from ulpwatch.models.recording import PortCall, Recording, Stored
 from ulpwatch.models.replay import Operand, Replay
 from ulpwatch.models.verdicts import (
@@ -25,6 +27,7 @@ from ulpwatch.models.verdicts import (
     why_unmodelled,
 )
 from ulpwatch.models.weights import Weight
+from ulpwatch.report.model import Finding
 from ulpwatch.tensors.convert import as_array
 from ulpwatch.tensors.dtypes import Array, widen
 from ulpwatch.tensors.rounding import round_to
@@ -98,6 +101,21 @@ def _judged(
     for piece, tied in pieces.items():
         name = f"the gradient of {tied[0].name}"
         groups[name], actuals[name] = [*tied], partial(_total, terms.get(piece.parameter, []), piece, tied[0])
+    others = _unknown(parameters, pieces, judge.weights)
+    untrained = {
+        f"the gradient of {x.name}": x for x in _untrained(weights_of(probe), pieces, recording, bool(others))
+    }
+    for name, weight in untrained.items():
+        groups[name], actuals[name] = [weight], partial(_total, [], _Piece(0), weight)
+    # The parameters that either side hooks, with their whole gradients before that.
+    hooked: dict[str, Weight] = {}
+    totals: dict[str, Array] = {}
+    for piece, (weight, *_) in pieces.items():
+        before, after = recording.totals.get(piece.parameter, (None, None))
+        if before and after and (after is not before or weight.own._backward_hooks):
+            name = f"the gradient of {weight.name} after its hooks"
+            hooked[name], actuals[name] = weight, partial(_total, [after], piece, weight)
+            totals[_unhooked(weight)] = _total([before], piece, weight)
     leaves = [x for group in groups.values() for x in group]
     operands = by_name(dict.fromkeys([*probe.operands, *leaves]))
     upstream = {gradient_name(describe(slot, call)): slot for slot in probe.results}
@@ -111,26 +129,64 @@ def _judged(
         outputs = {name: results[slot] for name, slot in upstream.items() if slot in results}
         each = gradients(outputs, {name: tensors[name] for name in outputs}, inputs)
         of = {operands[name]: each[gradient_name(name)] for name in inputs}
-        return {name: sum((of[x] for x in rest), of[first]) for name, (first, *rest) in groups.items()}
+        sums = {name: sum((of[x] for x in rest), of[first]) for name, (first, *rest) in groups.items()}
+        return sums | {name: after_hooks(x.own, tensors[_unhooked(x)]) for name, x in hooked.items()}
 
     verdict = None
     if groups:
         values = {name: _upstream(name, slot, seeds[slot]) for name, slot in upstream.items()}
         verdict, _ = judge.judged(
-            call, function, operands, values, actuals, next(iter(groups)), diagnoses, leaves
+            call, function, operands, values | totals, actuals, next(iter(groups)), diagnoses, leaves
         )
-    covered = Counter(
-        {id(x.port): x.tensor.numel() for x in judge.weights if x.differs and not x.has_other_class}
-    )
-    for piece, tied in pieces.items():
-        covered[piece.parameter] += tied[0].tensor.numel()
-    others = [name for name, x in parameters.items() if covered[id(x)] < x.numel()]
-    if others and not (verdict and verdict.report.failed):
+    if verdict and verdict.report.failed:
+        return _as_untrained(verdict, untrained[verdict.tensor]) if verdict.tensor in untrained else verdict
+    if others:
         reason = (
             f"The reference has no weight with the values of {others[0]}, so its gradient cannot be checked."
         )
         return unchecked(call, f"the gradient of {others[0]}", call.main_port.array, reason)
+    if not recording.modules and (hidden := [x.name for x in weights_of(probe) if _is_trained(x)]):
+        reason = f"The port is no module, so it does not show the gradient of {hidden[0]}."
+        return unchecked(call, f"the gradient of {hidden[0]}", call.main_port.array, reason)
     return verdict
+
+
+def _unhooked(weight: Weight) -> str:
+    return f"the whole gradient of {weight.name}"
+
+
+def _unknown(
+    parameters: Mapping[str, Tensor], pieces: Mapping[_Piece, list[Weight]], weights: list[Weight]
+) -> list[str]:
+    """The port's parameters that hold values which no weight of the reference accounts for."""
+    covered = Counter({id(x.port): x.tensor.numel() for x in weights if x.differs and not x.has_other_class})
+    for piece, tied in pieces.items():
+        covered[piece.parameter] += tied[0].tensor.numel()
+    return [name for name, x in parameters.items() if covered[id(x)] < x.numel()]
+
+
+def _is_trained(weight: Weight) -> bool:
+    return weight.is_parameter and weight.own.requires_grad
+
+
+def _untrained(
+    weights: list[Weight], pieces: Mapping[_Piece, list[Weight]], recording: Recording, has_unknown: bool
+) -> Iterator[Weight]:
+    """The weights that only the reference trains. An unknown parameter may stand for one not found."""
+    found = {id(x.own) for tied in pieces.values() for x in tied}
+    for weight in (x for x in weights if recording.modules and _is_trained(x) and id(x.own) not in found):
+        if not (has_unknown or (weight.port is not None and weight.port.requires_grad)) or (
+            isinstance(weight.port, Parameter) and not weight.port.requires_grad
+        ):
+            yield weight
+
+
+def _as_untrained(verdict: Verdict, weight: Weight) -> Verdict:
+    message = (
+        f"The port computes no gradient for {weight.name}, and the reference does. If it is frozen on "
+        "purpose, freeze it in the reference too."
+    )
+    return replace(verdict, report=replace(verdict.report, findings=[Finding("missing_result", message)]))
 
 
 def _pieces(weights: list[Weight], parameters: Mapping[str, Tensor]) -> dict[_Piece, list[Weight]]:
@@ -140,7 +196,8 @@ def _pieces(weights: list[Weight], parameters: Mapping[str, Tensor]) -> dict[_Pi
     # For each of the reference's modules, the port's module that holds its matrix, and where that starts.
     beside: dict[str, tuple[str | None, int]] = {}
     for weight in sorted((x for x in weights if x.is_parameter), key=lambda x: -x.tensor.ndim):
-        if weight.port is not None and not weight.differs:
+        # A weight that is computed, as by a weight norm, is no parameter.
+        if weight.port is not None and weight.port.is_leaf and not weight.differs:
             places = [_Piece(id(weight.port))] if weight.port.requires_grad else []
         else:
             places = [x for parameter in parameters.values() for x in _places(weight, parameter)]

@@ -10,11 +10,14 @@ import numpy as np
 from ulpwatch.diagnose.causes.buffers import prepend_findings
 from ulpwatch.diagnose.wording import counted
 from ulpwatch.models.calls import Call, Slot
+from ulpwatch.models.masked_rows import MaskedRows
 from ulpwatch.models.modules import map_leaves
+from ulpwatch.models.replay import Replay
 from ulpwatch.models.verdicts import Judge, Verdict, Verdicts, compared, failed, relative_error, unchecked
 from ulpwatch.models.weights import Weight
 from ulpwatch.report.model import Finding
 from ulpwatch.tensors.convert import as_array
+from ulpwatch.tracing.steps import UnmodelledError
 
 # Each diagnosis takes seconds, and a fault that every layer shares needs only one.
 MOST_DIAGNOSED = 3
@@ -121,6 +124,28 @@ def blame_arguments(verdicts: Verdicts, judge: Judge) -> None:
                 failure if _diagnoses(verdicts) >= MOST_DIAGNOSED else judge.forward(call, diagnoses=True)
             )
             verdicts[chooser] = _moved(diagnosed, chooser, [finding])
+
+
+def excuse_masked_rows(verdicts: Verdicts, judge: Judge) -> list[str]:
+    """Judges a failure again with the other usual results for wholly masked rows. Returns where one fits."""
+    for call in [x for x in verdicts if verdicts[x].failing]:
+        best = None
+        for rows in (MaskedRows("zero"), MaskedRows("equal")):
+            call.masked_rows = rows
+            with suppress(UnmodelledError, RuntimeError):
+                Replay(call, judge.weights, judge.opened).probe()
+            if not (rows.were_met and verdicts[call].failing):
+                break
+            # A module that is also wrong keeps the better fit, so that its cause can be found.
+            again = judge.forward(call)
+            if again.report or (again.failing and _misfit(again) < _misfit(verdicts[call]) / 2):
+                verdicts[call], best = again, rows
+        call.masked_rows = best
+    return [x.name for x in verdicts if x.masked_rows]
+
+
+def _misfit(verdict: Verdict) -> float:
+    return sum(verdict.failing.values())
 
 
 def blame_overwrites(verdicts: Verdicts, judge: Judge) -> None:

@@ -12,6 +12,7 @@ from torch.nn import Module
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ulpwatch.models.live import Inputs
+from ulpwatch.models.masked_rows import MaskedRows
 from ulpwatch.models.modules import (
     ROOT,
     Interceptor,
@@ -30,6 +31,7 @@ from ulpwatch.models.modules import (
     state_restored,
     with_numbers_as_tensors,
 )
+from ulpwatch.models.order import WaitingCalls, argument_paths
 from ulpwatch.models.recording import PortCall, Recording, Stored, TensorStore
 from ulpwatch.tensors.dtypes import Shape
 from ulpwatch.tracing.torch_tensors import plain_ops
@@ -77,6 +79,8 @@ class Call:
     buffers: dict[str, Slot] = field(default_factory=dict)
     # The integers that it changed in its arguments, such as a cache's length, by the port's paths.
     counters: dict[str, int] = field(default_factory=dict)
+    # How the port treats wholly masked rows of attention, if not as the reference does.
+    masked_rows: MaskedRows | None = None
 
     @property
     def name(self) -> str:
@@ -170,7 +174,7 @@ class _Pairing:
     ) -> None:
         # What the reference holds in the dtype of its weights, the port holds in its own.
         self._dtypes = {x.dtype: dtype for x in reference.parameters() if x.is_floating_point()}
-        self._names, self._calls, self._store = named_modules(reference), calls, store
+        self._names, self._waiting, self._store = named_modules(reference), WaitingCalls(calls), store
         self._given = store.keep_all(leaves(named_arguments(reference, *inputs)))
         self._open: list[Call] = []
         # The latest slot of each tensor, and the tensor's version then.
@@ -182,7 +186,7 @@ class _Pairing:
         arguments = named_arguments(module, args, kwargs)
         call = self._begin(module, len(args), arguments)
         port = call.port or PortCall({})
-        port_path = _argument_paths(list(arguments), port.names)
+        port_path = argument_paths(list(arguments), port.names)
         originals = leaves(arguments, objects=False)
 
         def taken(path: str) -> tuple[Stored | None, str]:
@@ -233,7 +237,7 @@ class _Pairing:
         name, parent = self._names[module], self._open[-1] if self._open else None
         number = self.counts[name]
         self.counts[name] += 1
-        port = next(iter(self._calls.get(name, [])[number:]), None)
+        port = self._waiting.take(name, arguments, next((x.port for x in self._open[::-1] if x.port), None))
         call = Call(module, name, number, parent, port, positional, scalar_arguments(module, arguments))
         if parent:
             parent.children.append(call)
@@ -293,17 +297,6 @@ class _Pairing:
 
 def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
-
-
-def _argument_paths(own: list[str], ports: list[str]) -> Callable[[str], str]:
-    """From the reference's paths to the port's. Arguments pair by name, or else by position."""
-    names = {x: other for x, other in zip(own, ports, strict=False) if x not in ports and other not in own}
-
-    def port_path(path: str) -> str:
-        name, dot, rest = path.partition(".")
-        return names.get(name, name) + dot + rest
-
-    return port_path
 
 
 def _output_paths(own: Collection[str], ports: Collection[str]) -> Callable[[str], str]:

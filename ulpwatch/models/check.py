@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,18 +22,20 @@ from ulpwatch.models.accumulated import FreeRun
 from ulpwatch.models.backward import backward_verdicts
 from ulpwatch.models.calls import Call, pair_calls
 from ulpwatch.models.dumps import read_dumps
-from ulpwatch.models.fusion import merge_fused
+from ulpwatch.models.fusion import is_gross_error, merge_fused
 from ulpwatch.models.gaps import blame_lost_results, gap_warnings, require_same_output, withhold_misnamed
 from ulpwatch.models.live import Inputs, record
 from ulpwatch.models.modules import ROOT, copied, leaves, map_leaves, named_modules, plain_name, uncompiled
+from ulpwatch.models.narrow_buffers import blame_narrow_buffers
 from ulpwatch.models.recording import Recording, TensorStore
 from ulpwatch.models.verdicts import Judge, Verdict, Verdicts, compared, describe, unchecked
-from ulpwatch.models.weights import installed, pair_weights
+from ulpwatch.models.weights import installed, names_by_weights, pair_weights
 from ulpwatch.report.model import Finding, Layer, Report, join_names
 from ulpwatch.tensors.convert import as_torch
 from ulpwatch.tensors.dtypes import Tensors, format_of
 
 _LARGE_ERROR = 0.1
+_DUMPS = (Mapping, str, os.PathLike)
 
 
 class CheckedModel(NamedTuple):
@@ -51,7 +54,7 @@ def check_model(
     precision: Precision,
     reference_device: ReferenceDevice,
 ) -> CheckedModel:
-    is_dumped = isinstance(model, Mapping | str | os.PathLike)
+    is_dumped = isinstance(model, _DUMPS)
     if not (is_dumped or callable(model)):
         raise InputError(f"expected a module, or its dumps by name or by path, got {model!r:.60}", "model")
     if is_dumped and backward:
@@ -65,12 +68,39 @@ def check_model(
     arguments, renames = _parse_inputs(inputs), _parse_names(names, model, trusted)
     weights = list(model.parameters()) if isinstance(model, Module) else []
     device = device_for(reference_device, (arguments, weights))
+    check = partial(_checked, model, arguments, trusted, backward, precision, device)
+    renames = renames or _unwrapped(model, trusted)
+    guesses = names_by_weights(model, trusted, renames)
+    checked = check(renames | guesses)
+    failures = [x for x in checked.outputs.values() if x.report.failed]
+    if not guesses or checked.report or (failures and all(map(_is_near_miss, failures))):
+        return checked
+    # Nobody promised that these modules get the reference's tensors. The port may reorder its rows, say.
+    unguessed = check(renames)
+    return checked if checked.report.status == unguessed.report.status else unguessed
+
+
+def _is_near_miss(part: CheckedOutput) -> bool:
+    error = part.report.layer.own_error if part.report.layer else None
+    return error is not None and not is_gross_error(error, part.actual.dtype)
+
+
+def _checked(
+    model: Any,
+    arguments: Inputs,
+    trusted: Module,
+    backward: bool,
+    precision: Precision,
+    device: Any,
+    renames: Mapping[str, str],
+) -> CheckedModel:
+    is_dumped = isinstance(model, _DUMPS)
     with closing(TensorStore()) as store:
         given = {name: x.array() for name, x in store.keep_all(leaves(arguments)).items()}
         if is_dumped:
             recording = read_dumps(model, arguments, trusted, renames, store)
         else:
-            recording = record(model, arguments, renames or _unwrapped(model, trusted), backward, store)
+            recording = record(model, arguments, renames, backward, store)
         # Dumps do not show the port's inputs, but it had them in its own dtype.
         root = pair_calls(
             trusted, copied(arguments, None, recording.dtype if is_dumped else None), recording, store
@@ -105,6 +135,12 @@ def _checked_parts(
         )
     with installed({x: x.tensor for x in weights}):
         verdicts = {call: judge.forward(call) for call in root.finished() if call.is_judged}
+        if masked := blame.excuse_masked_rows(verdicts, judge):
+            recording.warnings["masked_rows"] = (
+                "For padding whose row of attention is wholly masked, one side gives zeros and the other the "
+                "mean of the values. Both pass, but outputs and built-up errors differ there: "
+                f"{join_names(masked)}."
+            )
         if fused := merge_fused(root, verdicts, judge):
             recording.warnings["fused"] = (
                 f"These modules are fused in the port, and judged together: {join_names(fused)}."
@@ -113,6 +149,7 @@ def _checked_parts(
         blame.blame_arguments(verdicts, judge)
         blame.blame_weights(root, verdicts, weights)
         blame.diagnose(root, verdicts, judge)
+        blame_narrow_buffers(verdicts, judge, recording)
         blame_lost_results(root, verdicts, recording)
         blame.blame_state(root, verdicts, weights, recording.state)
         if backward:
@@ -165,11 +202,13 @@ def _check_results(root: Call, verdicts: Verdicts, free_run: FreeRun, judge: Jud
 
 def _growth_warning(verdicts: Verdicts, free_run: FreeRun) -> dict[str, str]:
     error = next((x.error for x in reversed(free_run.errors.values())), None)
+    if any(x.masked_rows for x in verdicts):
+        return {}
     if not error or error < _LARGE_ERROR or not all(x.report for x in verdicts.values()):
         return {}
     message = (
         f"Each module is right, but the output is off by {error:.0%}. The model magnifies rounding, or a "
-        "buffer such as rotary frequencies is held in too narrow a dtype."
+        "weight is held in too narrow a dtype."
     )
     return {"built_up": message}
 

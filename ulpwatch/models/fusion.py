@@ -9,6 +9,7 @@ from itertools import groupby
 
 from ulpwatch.models.calls import Call, Slot
 from ulpwatch.models.verdicts import Judge, Verdict, Verdicts
+from ulpwatch.tensors.dtypes import DType
 
 # An error of this share of a tensor comes from another function, and is no near miss.
 _GROSS, _GROSS_IN_FLOAT32 = 0.1, 1e-4
@@ -59,11 +60,11 @@ def _is_gross(verdict: Verdict | None) -> bool:
 
 
 def _gross_slots(verdict: Verdict) -> set[Slot]:
-    return {
-        x
-        for x, error in verdict.failing.items()
-        if error > (_GROSS_IN_FLOAT32 if x.port and x.port.dtype.itemsize > 2 else _GROSS)
-    }
+    return {x for x, error in verdict.failing.items() if x.port and is_gross_error(error, x.port.dtype)}
+
+
+def is_gross_error(error: float, dtype: DType) -> bool:
+    return error > (_GROSS_IN_FLOAT32 if dtype.itemsize > 2 else _GROSS)
 
 
 def _merge_siblings(group: list[Call], verdicts: Verdicts, judge: Judge) -> bool:

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +14,10 @@ from ulpwatch.errors import InputError
 from ulpwatch.kernel_calls import upstream_gradient
 from ulpwatch.models.modules import (
     SCALARS,
+    after_hooks,
     copied,
     held_state,
+    hooks_suspended,
     intercepted,
     is_wide_float,
     joined,
@@ -31,6 +32,7 @@ from ulpwatch.models.modules import (
     with_numbers_as_tensors,
 )
 from ulpwatch.models.recording import PortCall, Recording, Stored, TensorStore, by_reference_name, renamed
+from ulpwatch.report.model import join_names
 from ulpwatch.tensors.convert import as_torch
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -69,6 +71,7 @@ def record(
         hardware=recorder.hardware,
         modules=paired,
         parameters=dict(uncompiled(model).named_parameters()) if backward and modules else {},
+        totals=recorder.totals,
         state={renamed(name, names)[0] for name in changed},
         unobserved=unobserved,
     )
@@ -76,6 +79,11 @@ def record(
         recording.warnings["compiled"] = (
             "A compiled backward pass shows no gradients between modules, so it is judged as a whole, with a "
             "looser tolerance."
+        )
+    # They may step an optimiser or wait for other processes, so they are not safe to run.
+    if late := [name for name, x in recording.parameters.items() if x._post_accumulate_grad_hooks]:
+        recording.warnings["hooks"] = (
+            f"Hooks that follow the accumulation of a gradient are not run or checked: {join_names(late)}."
         )
     return recording
 
@@ -102,6 +110,7 @@ class _Recorder:
         self._parameters: dict[Module, dict[str, Tensor]] = {}
         self._leaves: list[Tensor] = []
         self.calls: dict[Module, list[PortCall]] = defaultdict(list)
+        self.totals: dict[int, tuple[Stored, Stored]] = {}
         self.hardware: Hardware | None = None
         self.root = PortCall({})
 
@@ -185,7 +194,8 @@ class _Recorder:
         )
         frame = _Frame(call, module, ExitStack(), [])
         if self._frames:
-            self._frames[-1].call.children.append(call)
+            call.parent = self._frames[-1].call
+            call.parent.children.append(call)
         self._frames.append(frame)
         if not watches:
             return args, kwargs
@@ -234,7 +244,7 @@ class _Recorder:
                 return tensor
             own = tensor.clone()
             gradients[path] = self._store.keep(torch.zeros_like(own))
-            own.register_hook(partial(self._keep_gradient, gradients, path))
+            self._keep_gradient(own, gradients, path)
             copies.append((tensor, own, own._version))
             return own
 
@@ -248,15 +258,18 @@ class _Recorder:
                 if parameter.requires_grad and id(parameter) not in views:
                     view = views[id(parameter)] = parameter.view_as(parameter)
                     if view.requires_grad:
-                        view.register_hook(
-                            partial(self._keep_gradient, frame.call.weight_gradients, id(parameter))
-                        )
+                        self._keep_gradient(view, frame.call.weight_gradients, id(parameter))
                 if id(parameter) in views:
                     frame.undo.enter_context(replaced(module._parameters, name, views[id(parameter)]))
 
-    def _keep_gradient(self, gradients: dict[Any, Any], key: object, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            gradients[key] = self._store.keep(gradient.to_dense())
+    def _keep_gradient(self, tensor: Tensor, gradients: dict[Any, Any], key: object) -> None:
+        def keep(arriving: tuple[Tensor | None, ...]) -> None:
+            if arriving[0] is not None:
+                gradients[key] = self._store.keep(arriving[0].to_dense())
+
+        # On the node, so that it follows any hook that the port puts on the tensor.
+        assert tensor.grad_fn
+        tensor.grad_fn.register_prehook(keep)
 
     def _differentiate(self, output: Any) -> None:
         outputs = {path: x for path, x in leaves(output, objects=False).items() if x.requires_grad}
@@ -268,7 +281,15 @@ class _Recorder:
         ]
         # Not `backward`, which would add to the parameters' own gradients.
         unique = list({id(x): x for x in self._leaves}.values())
-        torch.autograd.grad(list(outputs.values()), unique, upstream, allow_unused=True)
+        with hooks_suspended(unique):
+            totals = torch.autograd.grad(list(outputs.values()), unique, upstream, allow_unused=True)
+        for leaf, total in zip(unique, totals, strict=True):
+            if total is not None:
+                before = self._store.keep(total.to_dense())
+                after = (
+                    self._store.keep(after_hooks(leaf, total).to_dense()) if leaf._backward_hooks else before
+                )
+                self.totals[id(leaf)] = before, after
 
 
 def _differentiated(given: Mapping[str, Any], copies: Mapping[str, Any]) -> list[Tensor]:

@@ -257,6 +257,24 @@ def refill(holder: Any, contents: Any) -> None:
             _assign(holder, key, value)
 
 
+def after_hooks(parameter: Tensor, gradient: Tensor) -> Tensor:
+    """What the parameter's hooks make of its gradient."""
+    gradient = gradient.clone()
+    for hook in list((parameter._backward_hooks or {}).values()):
+        changed = hook(gradient)
+        gradient = gradient if changed is None else changed
+    return gradient
+
+
+@contextmanager
+def hooks_suspended(tensors: Iterable[Tensor]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for hooks in filter(None, (x._backward_hooks for x in tensors)):
+            stack.callback(hooks.update, dict(hooks))
+            hooks.clear()
+        yield
+
+
 def is_wide_float(tensor: Tensor) -> bool:
     """Float8 is a format that the code means to store in, and never stands for the model's dtype."""
     return bool(tensor.is_floating_point() and tensor.itemsize > 1)

@@ -109,6 +109,7 @@ class PortCall:
     # The integers in the arguments that it left, such as a cache's length.
     counters: dict[str, int] = field(default_factory=dict)
     autocast: torch.dtype | None = None
+    parent: "PortCall | None" = field(default=None, repr=False)
     children: list["PortCall"] = field(default_factory=list)
     # For each floating-point argument and output, its gradient, or None if autograd does not follow it.
     argument_gradients: dict[str, Stored | None] = field(default_factory=dict)
@@ -131,6 +132,8 @@ class Recording:
     modules: dict[str, torch.nn.Module] = field(default_factory=dict)
     # The parameters whose gradients were recorded, by their names in the port.
     parameters: dict[str, Tensor] = field(default_factory=dict)
+    # Each one's whole gradient before and after its hooks, by its `id`.
+    totals: dict[int, tuple[Stored, Stored]] = field(default_factory=dict)
     # The buffers that the run changed.
     state: set[str] = field(default_factory=set)
     # The outputs of a run without hooks, which can change how a model is compiled or fused.

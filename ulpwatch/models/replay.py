@@ -5,7 +5,7 @@ port did not show a tensor that is needed, the code that computes it runs too.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -222,7 +222,7 @@ class _Walk:
             arguments |= map_leaves(self._replay.overrides, lambda _, x: self._tensor(x), Slot)
         self._running.append((call, list(call.children)))
         try:
-            with _scoped(call):
+            with _scoped(call), call.masked_rows or nullcontext():
                 output = call_with(run, arguments, call.positional)
                 if call is self._target:
                     self._emit_all(

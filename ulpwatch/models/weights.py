@@ -1,6 +1,7 @@
 """Pairs the reference's parameters and buffers with the port's."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ulpwatch.models.modules import is_wide_float, joined, named_modules, replaced, same_values
-from ulpwatch.models.recording import Recording
+from ulpwatch.models.recording import Recording, renamed
 
 _STATE_ERROR = 0.1
 
@@ -72,6 +73,33 @@ def pair_weights(reference: Module, recording: Recording) -> list[Weight]:
                 )
                 weights.append(weight)
     return weights
+
+
+def names_by_weights(model: Any, reference: Module, names: Mapping[str, str]) -> dict[str, str]:
+    """Further `names`, for innermost modules that pair with nothing by name but hold the same parameters."""
+    own = {module: renamed(name, names)[0] for module, name in named_modules(model).items()}
+    theirs = named_modules(reference)
+    spare, lacking = _unpaired(own, set(theirs.values())), _unpaired(theirs, set(own.values()))
+    pairs = [(x, y) for x in spare for y in lacking if _holds_same(x, y)]
+    # Constant weights, such as a new norm's, fit many.
+    counts, own_names = Counter(x for pair in pairs for x in enumerate(pair)), named_modules(model)
+    return {own_names[x]: theirs[y] for x, y in pairs if counts[0, x] == counts[1, y] == 1}
+
+
+def _unpaired(modules: Mapping[Module, str], others: set[str]) -> list[Module]:
+    return [x for x, name in modules.items() if name not in others and x._parameters and not x._modules]
+
+
+def _holds_same(port: Module, own: Module) -> bool:
+    """Only within a class, since another may do other work with them."""
+    first, second = dict(port.named_parameters()), dict(own.named_parameters())
+    if type(port) is not type(own) or not first or first.keys() != second.keys():
+        return False
+    pairs = [(x.detach(), second[key].detach()) for key, x in first.items()]
+    # A few values rule out nearly all pairs.
+    return all(_is_alike(x, y) for x, y in pairs) and all(
+        _is_rounded(x.flatten()[:count], y.flatten()[:count], set()) for count in (8, None) for x, y in pairs
+    )
 
 
 @contextmanager

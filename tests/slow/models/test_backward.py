@@ -15,7 +15,9 @@ from tests.slow.models.small import (
     ported,
     tokens,
     torch,
+    warnings_of,
 )
+from ulpwatch.execution.check import without_diagnosis
 
 
 def with_gradient(factor, x):
@@ -81,3 +83,90 @@ def test_a_fused_module_answers_for_its_childrens_weights(compiles):
     assert_passes(port(1), x, reference, backward=True)
     report = ulpwatch.verify_model(port(1.01), x, reference, backward=True)
     assert (failures(report), first_finding(report)["cause"]) == (["(model).grad"], "scaled")
+
+
+def halved_in_place(gradient):
+    gradient.mul_(0.5)
+
+
+@pytest.mark.parametrize("hook", [lambda x: x * 1.02, lambda x: x.clamp(-1, 1), halved_in_place])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@without_diagnosis()
+def test_a_parameters_hooks_must_do_what_the_references_do(hook, dtype):
+    reference, x = mlp(), torch.randn(8, WIDTH).to(getattr(torch, dtype))
+    port, plain = ported(reference, dtype), ported(reference, dtype)
+    port[2].weight.register_hook(hook)
+    report = ulpwatch.verify_model(port, x, reference, backward=True)
+    assert failures(report) == ["2.grad"]
+    assert "the gradient of 2.weight after its hooks" in report.summary()
+    reference[2].weight.register_hook(hook)
+    assert_passes(port, x, reference, backward=True)
+    assert failures(ulpwatch.verify_model(plain, x, reference, backward=True)) == ["2.grad"]
+
+
+def test_a_hook_that_only_looks_passes_and_one_that_is_not_run_is_named():
+    reference, seen = mlp(), []
+    port = ported(reference)
+    port[0].weight.register_hook(seen.append)
+    port[0].bias.register_post_accumulate_grad_hook(seen.append)
+    report = assert_passes(port, torch.randn(8, WIDTH), reference, backward=True)
+    assert (len(seen), "0.bias" in warnings_of(report)["hooks"]) == (1, True)
+    port[2].weight.register_hook(lambda gradient: seen.append(gradient.norm().item()))
+    assert_passes(port, torch.randn(8, WIDTH), backward=True)
+
+
+@pytest.mark.parametrize("target", ["weight", "input"])
+@without_diagnosis()
+def test_a_hook_that_a_forward_pass_adds_is_its_modules(target):
+    def forward(self, x):
+        if x.requires_grad:
+            (self.weight if target == "weight" else x).register_hook(lambda gradient: gradient * 2)
+        return functional.linear(x, self.weight, self.bias)
+
+    reference = mlp()
+    port = ported(reference, **{"0": forward})
+    assert failures(ulpwatch.verify_model(port, torch.randn(8, WIDTH), reference, backward=True)) == [
+        "0.grad"
+    ]
+
+
+@pytest.mark.parametrize("way", ["frozen", "a buffer", "renamed and frozen", "renamed and detached"])
+@without_diagnosis()
+def test_a_parameter_may_be_frozen_only_if_the_references_is(way):
+    reference, x = mlp(), torch.randn(8, WIDTH)
+    port = ported(reference, **{"2": lambda self, x: functional.linear(x, self.weight, bias.detach())})
+    bias = port[2].bias.requires_grad_(way == "renamed and detached")
+    del port[2].bias
+    if way == "a buffer":
+        port[2].register_buffer("bias", bias.data)
+    else:
+        port[2].register_parameter("bias" if way == "frozen" else "shift", bias)
+    report = ulpwatch.verify_model(port, x, reference, backward=True)
+    assert failures(report) == ["2.grad"]
+    assert "computes no gradient for 2.bias" in first_finding(report)["message"]
+    reference[2].bias.requires_grad_(False)
+    assert_passes(port, x, reference, backward=True)
+
+
+@without_diagnosis()
+def test_a_frozen_first_layer_fails_though_no_gradient_reaches_it():
+    reference = torch.nn.Sequential(torch.nn.Embedding(20, WIDTH), mlp())
+    port = ported(reference)
+    port[0].requires_grad_(False)
+    assert failures(ulpwatch.verify_model(port, tokens(), reference, backward=True)) == ["0.grad"]
+
+
+def test_gradients_that_the_port_does_not_show_get_no_verdict():
+    reference, x = mlp(), torch.randn(8, WIDTH)
+    port = ported(reference)
+    assert ulpwatch.verify_model(lambda x: port(x), x, reference, backward=True).status == "unchecked"
+    torch.nn.utils.parametrize.register_parametrization(port[0], "weight", Doubled())
+    assert ulpwatch.verify_model(port, x, reference, backward=True).status == "unchecked"
+
+
+class Doubled(torch.nn.Module):
+    def forward(self, x):
+        return x * 2
+
+    def right_inverse(self, x):
+        return x / 2
