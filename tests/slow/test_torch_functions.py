@@ -418,3 +418,17 @@ def test_layer_norms_gradient_may_round_each_subnormal_term(torch, normal):
     tests = {x["test"]: x["value"] for x in report["parts"]["grad_w"]["checks"][0]["details"]["tests"]}
     # In the model's standard deviations. Without those roundings it is 1.4.
     assert tests["rms"] < 1.15
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_batch_norm_may_fold_its_mean_into_its_bias(torch, normal, dtype):
+    def evaluated(x, mean, variance, weight):
+        return torch.nn.functional.batch_norm(x, mean, variance, weight)
+
+    mean = normal(16, dtype=dtype) + 100
+    # So near the mean that every difference from it is exact.
+    inputs = {"x": mean + normal(64, 16, dtype=dtype), "mean": mean, "variance": mean / 100}
+    inputs["weight"] = normal(16, dtype=dtype)
+    output = evaluated(**inputs)
+    assert ulpwatch.verify(evaluated, inputs, output)
+    assert ulpwatch.verify(evaluated, inputs, output * 1.02).failed

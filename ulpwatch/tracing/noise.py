@@ -153,7 +153,8 @@ class NoisyRun(Run):
             return results if source and _covers(form, source) else [self._rounded(results[0], form)]
         else:
             self._carry_through_product(step, results[0])
-            if step.name != "div" and fits(results[0], form):
+            # A batch norm's mean is folded into its bias, so even an exact difference from it errs.
+            if step.name != "div" and "batch_norm" not in step.part_of and fits(results[0], form):
                 return results
             results = [self._arithmetic_result(step, arguments, results[0])]
         return [x if is_integer(x.dtype) else self._rounded(x, form, overwrite=True) for x in results]
