@@ -31,8 +31,8 @@ _NOISE_PEAK = 16
 _RESIDUE, _RESIDUE_BITS = 2.0**-44, 8
 # Values beyond these may stand for an infinity. They leave room for -1e4 and 1e9 as bfloat16 rounds them.
 _MASK_BELOW, _MASK_ABOVE = -9e3, 9e8
-# Up to this norm, such values may instead be peaks, as of a spectrum, with this share of it left beside them.
-_PEAKS_NORM, _PEAKS_RESIDUE = 2.0**20, 2.0**-50
+# The lesser of them may instead be peaks, as of a spectrum, with this share of their size left beside them.
+_PEAKS_RESIDUE = 2.0**-48
 
 
 class NoCheck(Rule):
@@ -251,8 +251,9 @@ def _is_small_beside_masks(sample: Block, whole: _Norm, unmasked: _Norm) -> bool
     """If the other values are large too, or there are none, what look like masks are just large data."""
     if unmasked.size == whole.size or not 0 < unmasked.rms <= _LARGE_RMS:
         return False
-    may_be_peaks = sample.expected.dtype == np.float64 and whole.norm < _PEAKS_NORM
-    return not (may_be_peaks and unmasked.rms <= _PEAKS_RESIDUE * whole.norm)
+    height = _Norm(whole.norm, whole.size - unmasked.size).rms
+    may_be_peaks = sample.expected.dtype == np.float64 and height < _MASK_ABOVE
+    return not (may_be_peaks and unmasked.rms <= _PEAKS_RESIDUE * height)
 
 
 def _finite_nonzero(values: Array) -> Array:

@@ -75,9 +75,12 @@ def test_masked_sums_have_the_atol_that_an_infinite_mask_gives(rng):
 def test_large_data_and_the_peaks_of_a_spectrum_are_no_masks(rng):
     a, b = (rng.standard_normal((64, 256)) * 1e12).astype(F), rng.standard_normal((256, 64)).astype(F)
     ulpwatch.assert_close(a @ b, a.astype(float) @ b)
-    wave = -np.cos(np.arange(2**15) * (2 * np.pi * 5 / 2**15))
-    ulpwatch.assert_close(np.fft.fft(wave * 3).real / 3, np.fft.fft(wave).real)
     assert atol_for(F([-1e9, 0])) == 1e-5
+    for size in (1, 100, 1e4):
+        wave = -size * np.cos(np.arange(2**15) * (2 * np.pi * 5 / 2**15))
+        ulpwatch.assert_close(np.fft.fft(wave * 3).real / 3, np.fft.fft(wave).real)
+    q = np.linalg.qr(rng.standard_normal((64, 64)))[0]
+    ulpwatch.assert_close((-1e6 * q) @ q.T, -1e6 * (q @ q.T))
 
 
 def test_large_rows_do_not_loosen_small_ones(rng):
