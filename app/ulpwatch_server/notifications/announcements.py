@@ -21,7 +21,7 @@ from ulpwatch_server.history.baseline import sharing_series
 from ulpwatch_server.history.changes import needs_past
 from ulpwatch_server.history.parts import model_drifts
 from ulpwatch_server.history.samples import BROKEN, Sample, drift_of, last_pass, read_samples, what_changed
-from ulpwatch_server.history.state import State, earlier_states, recent_on, states_of
+from ulpwatch_server.history.state import RecentRevisions, State, earlier_states, recent_on, states_of
 from ulpwatch_server.history.transitions import Change, same_failure_in, worsened
 from ulpwatch_server.notifications.messages import Message, News, write_message
 
@@ -164,7 +164,8 @@ def _judged(states: Mapping[int, State]) -> dict[int, Sample]:
 
 def _news_of(session: Session, run: Run, lineage: Lineage) -> tuple[list[Sample], News | None]:
     """Returns the states that the run's commit gives to its cases, and what is new in them."""
-    current = states_of(session, recent_on(session, lineage))
+    recent = recent_on(session, lineage)
+    current = states_of(session, recent)
     states = _judged(current)
     in_run = select(Result.series_id).where(Result.run_id == run.id).correlate(None)
     own = {
@@ -180,17 +181,31 @@ def _news_of(session: Session, run: Run, lineage: Lineage) -> tuple[list[Sample]
     # People last heard that such a case was gone, so its old failure does not excuse a new one.
     pasts = _pasts(session, run, lineage, own, heard)
     pasts.update((key, []) for key in returned)
-    news = _compare(session, own, pasts, heard)._replace(removed=_removed(session, run.project_id, current))
+    news = _compare(session, own, pasts, heard)._replace(removed=_removed(session, recent, current))
     still_failing = sum(sample.broken for sample in states.values()) - len(news.broke)
     is_news = news.broke or news.drifted or news.fixed or news.removed
     return list(own.values()), news._replace(still_failing=still_failing) if is_news else None
 
 
-def _removed(session: Session, project_id: int, current: Container[int]) -> list[Change]:
-    """Returns the failures that people know of, and whose cases have since been retired."""
-    known = select(Announced.result_id).where(Announced.project_id == project_id, ~Announced.removed)
+def _removed(session: Session, recent: RecentRevisions, current: Container[int]) -> list[Change]:
+    """Returns the failures that people know of, and whose cases have since left their suites."""
+    known = select(Announced.result_id).filter_by(project_id=recent.lineage.project_id, removed=False)
     gone = (x for x in read_samples(session, Result.id.in_(known), BROKEN) if x.series_id not in current)
-    return [Change(sample.name, sample.device, None, sample, [], None) for sample in gone]
+    return [Change(x.name, x.device, None, x, [], None) for x in gone if _is_replaced(recent, x.run_id)]
+
+
+def _is_replaced(recent: RecentRevisions, run_id: int) -> bool:
+    """Whether its suite has had as many runs since as at its commit. Cases may change shards."""
+    if (run := recent.runs.get(run_id)) is None:
+        # A force push dropped it, unless it is only old: a rare job's failure is not mended by waiting.
+        return run_id > min(recent.runs, default=run_id)
+    age = recent.age_of_run[run_id]
+    ages = [
+        recent.age_of_run[x.id]
+        for x in recent.runs.values()
+        if not x.rerun_of and (not (x.suite and run.suite) or (x.suite, x.device) == (run.suite, run.device))
+    ]
+    return sum(other < age for other in ages) >= ages.count(age)
 
 
 def _pasts(

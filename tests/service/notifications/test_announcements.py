@@ -9,6 +9,7 @@ from sqlalchemy import delete, select
 from tests.service.history.projects import Watched, erred, failed, only, passed
 from tests.service.notifications.conftest import on_each_stack, subscribe
 from ulpwatch_server.db.tables import Delivery
+from ulpwatch_server.history import state
 from ulpwatch_server.notifications import announcements
 from ulpwatch_server.notifications.delivery import announce
 from ulpwatch_server.notifications.messages import MAX_BODY_LENGTH, as_text
@@ -152,6 +153,37 @@ def test_a_failure_that_its_own_job_has_yet_to_report_is_not_removed(project):
     project.run("c2 c1", labels={"suite": "quick"}, b=passed())
     project.run("c2 c1", labels={"suite": "slow"}, a=only("cancelled"))
     assert project.heard() == ["broke c1"]
+
+
+@pytest.mark.parametrize("labels", [{}, {"suite": "all"}])
+def test_a_failure_is_not_removed_until_every_shard_has_run(project, labels):
+    project.run("c1", labels=labels, a=passed(), b=passed(), c=failed())
+    project.run("c1", labels=labels, d=passed(), e=passed())
+    assert project.heard() == ["broke c1"]
+    # A new case pushes the failing one into the other shard.
+    project.run("c2 c1", labels=labels, a=passed(), ab=passed(), b=passed())
+    project.run("c2 c1", labels=labels, c=failed(), d=passed(), e=passed())
+    project.run("c3 c2", labels=labels, a=passed(), ab=passed(), b=passed())
+    assert project.heard() == []
+    project.run("c3 c2", labels=labels, d=passed(), e=passed(), f=passed())
+    assert project.heard() == ["recovered c3"]
+
+
+def test_a_failure_does_not_recover_between_the_runs_of_a_rare_job(project, monkeypatch):
+    monkeypatch.setattr(state, "REVISIONS_READ", 2)
+    project.run("c1", labels={"suite": "weekly"}, a=failed())
+    for number in (2, 3, 4):
+        project.run(f"c{number} c{number - 1}", labels={"suite": "quick"}, b=passed())
+    project.run("c4 c3", labels={"suite": "weekly"}, a=failed())
+    assert project.heard() == ["broke c1"]
+
+
+def test_a_force_push_removes_the_failing_case_that_it_drops(project):
+    project.run("c1", a=passed())
+    project.run("c2 c1", a=passed(), b=failed())
+    assert project.heard() == ["broke c2"]
+    project.run("d2 c1", a=passed(), labels={"replaces": ["c2"]})
+    assert project.heard() == ["recovered d2"]
 
 
 def test_a_known_failure_is_silent(project):
