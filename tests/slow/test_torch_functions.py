@@ -420,8 +420,8 @@ def test_layer_norms_gradient_may_round_each_subnormal_term(torch, normal):
     assert tests["rms"] < 1.15
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_a_batch_norm_may_fold_its_mean_into_its_bias(torch, normal, dtype):
+@pytest.mark.parametrize(("dtype", "too_large"), [("float32", 1.00002), ("bfloat16", 1.04)])
+def test_a_batch_norm_may_fold_its_mean_into_its_bias(torch, normal, dtype, too_large):
     def evaluated(x, mean, variance, weight):
         return torch.nn.functional.batch_norm(x, mean, variance, weight)
 
@@ -431,4 +431,4 @@ def test_a_batch_norm_may_fold_its_mean_into_its_bias(torch, normal, dtype):
     inputs["weight"] = normal(16, dtype=dtype)
     output = evaluated(**inputs)
     assert ulpwatch.verify(evaluated, inputs, output)
-    assert ulpwatch.verify(evaluated, inputs, output * 1.02).failed
+    assert ulpwatch.verify(evaluated, inputs, output * too_large).failed

@@ -153,8 +153,7 @@ class NoisyRun(Run):
             return results if source and _covers(form, source) else [self._rounded(results[0], form)]
         else:
             self._carry_through_product(step, results[0])
-            # A batch norm's mean is folded into its bias, so even an exact difference from it errs.
-            if step.name != "div" and "batch_norm" not in step.part_of and fits(results[0], form):
+            if step.name != "div" and fits(results[0], form):
                 return results
             results = [self._arithmetic_result(step, arguments, results[0])]
         return [x if is_integer(x.dtype) else self._rounded(x, form, overwrite=True) for x in results]
@@ -186,6 +185,9 @@ class NoisyRun(Run):
             elif _multiplies(step) and narrow and not (operand.raw or _covers(narrow, operand.nominal)):
                 # Matrix units take narrow operands, so a kernel with narrow inputs rounds what it computed.
                 arguments[number] = self._rounded(operand.data, narrow)
+            elif step.name == "sub" and number == 1 and "batch_norm" in step.part_of:
+                # The mean may be folded into the bias, whose rounding a whole channel shares.
+                arguments[number] = self._scattered(operand.data, self._u * np.abs(operand.data))
         return arguments
 
     def _product(self, step: Step, arguments: list[Any], visit: Visit) -> list[Array]:
