@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_map_only
 
 from ulpwatch.models.calls import Call, Slot, run_reference
 from ulpwatch.models.live import MASKED_BELOW, Inputs
-from ulpwatch.models.modules import is_wide_float, leaves
+from ulpwatch.models.masked_rows import MaskedRows
+from ulpwatch.models.modules import Interceptor, is_wide_float, leaves
 from ulpwatch.models.recording import Stored
 from ulpwatch.models.verdicts import relative_error
 from ulpwatch.models.weights import Weight, installed
@@ -53,10 +54,7 @@ class FreeRun:
         self.worse = {
             slot: x for slot, x in outputs.items() if x and x is not slot.port and x.shape == slot.shape
         }
-        # Parameters are widened as they are used, so that no copy of the whole model is held.
-        buffers = {x: _widened(x.own.detach()).clone() for x in weights if not x.is_parameter}
-        with installed(buffers):
-            run_reference(self.root.module, inputs, self._intercept, torch.float64)
+        _run_wide(self.root, inputs, weights, self._intercept)
 
     def _intercept(self, module: Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         call = self._calls.get((module, self._counts[module]))
@@ -82,6 +80,34 @@ class FreeRun:
         if slot is slot.call.main_output:
             stats = judge(actual, expected, [NoCheck()], {}).stats
             self.errors[slot.call] = Accumulated(stats, relative_error(actual, expected))
+
+
+def _run_wide(root: Call, inputs: Inputs, weights: list[Weight], interceptor: Interceptor) -> Any:
+    # Parameters are widened as they are used, so that no copy of the whole model is held.
+    buffers = {x: _widened(x.own.detach()).clone() for x in weights if not x.is_parameter}
+    with installed(buffers):
+        return run_reference(root.module, inputs, interceptor, torch.float64)
+
+
+def spread_of_masked_rows(root: Call, inputs: Inputs, weights: list[Weight]) -> Slot | None:
+    """An output of the model that wholly masked rows change in a larger share than they have of all rows."""
+
+    def outputs(rows: MaskedRows) -> dict[str, Tensor]:
+        def intercept(module: Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            if module is not root.module:
+                return run(*args, **kwargs)
+            with InFloat64(), rows:
+                return run(*args, **kwargs)
+
+        return leaves(_run_wide(root, inputs, weights, intercept))
+
+    rows = MaskedRows("zero")
+    first, second = outputs(rows), outputs(MaskedRows("equal"))
+    for path, x in first.items():
+        changed = int((~x.isclose(second[path], equal_nan=True)).sum())
+        if changed and changed / x.numel() > rows.share:
+            return root.outputs[path]
+    return None
 
 
 def _is_as_near(other: Array, actual: Array, expected: Array) -> bool:

@@ -134,7 +134,7 @@ def excuse_masked_rows(verdicts: Verdicts, judge: Judge) -> list[str]:
             call.masked_rows = rows
             with suppress(UnmodelledError, RuntimeError):
                 Replay(call, judge.weights, judge.opened).probe()
-            if not (rows.were_met and verdicts[call].failing):
+            if not (rows.share and verdicts[call].failing):
                 break
             # A module that is also wrong keeps the better fit, so that its cause can be found.
             again = judge.forward(call)

@@ -18,7 +18,7 @@ from ulpwatch.execution.check import CheckedOutput, CheckedOutputs, without_diag
 from ulpwatch.execution.placement import ReferenceDevice, device_for
 from ulpwatch.limits import MAX_NAME_LENGTH
 from ulpwatch.models import blame
-from ulpwatch.models.accumulated import FreeRun
+from ulpwatch.models.accumulated import FreeRun, spread_of_masked_rows
 from ulpwatch.models.backward import backward_verdicts
 from ulpwatch.models.calls import Call, pair_calls
 from ulpwatch.models.dumps import read_dumps
@@ -28,8 +28,17 @@ from ulpwatch.models.live import Inputs, record
 from ulpwatch.models.modules import ROOT, copied, leaves, map_leaves, named_modules, plain_name, uncompiled
 from ulpwatch.models.narrow_buffers import blame_narrow_buffers
 from ulpwatch.models.recording import Recording, TensorStore
-from ulpwatch.models.verdicts import Judge, Verdict, Verdicts, compared, describe, unchecked
-from ulpwatch.models.weights import installed, names_by_weights, pair_weights
+from ulpwatch.models.verdicts import (
+    Judge,
+    Verdict,
+    Verdicts,
+    compared,
+    describe,
+    failed,
+    unchecked,
+    why_unmodelled,
+)
+from ulpwatch.models.weights import Weight, installed, names_by_weights, pair_weights
 from ulpwatch.report.model import Finding, Layer, Report, join_names
 from ulpwatch.tensors.convert import as_torch
 from ulpwatch.tensors.dtypes import Tensors, format_of
@@ -72,12 +81,23 @@ def check_model(
     renames = renames or _unwrapped(model, trusted)
     guesses = names_by_weights(model, trusted, renames)
     checked = check(renames | guesses)
-    failures = [x for x in checked.outputs.values() if x.report.failed]
-    if not guesses or checked.report or (failures and all(map(_is_near_miss, failures))):
+    failures = {name: x for name, x in checked.outputs.items() if x.report.failed}
+    if not guesses or checked.report or (failures and all(map(_is_near_miss, failures.values()))):
+        return checked
+    # A guessed module was judged on its own input, so its failure stands.
+    if any(x.report.layer and x.report.layer.module in guesses.values() for x in failures.values()):
         return checked
     # Nobody promised that these modules get the reference's tensors. The port may reorder its rows, say.
     unguessed = check(renames)
-    return checked if checked.report.status == unguessed.report.status else unguessed
+    if checked.report.status == unguessed.report.status:
+        return checked
+    message = (
+        "Modules with other names hold the same parameters but get other tensors, so they are judged with "
+        "their parents, more loosely. If they should get the same tensors, these parts are wrong: "
+        f"{join_names([*failures])}."
+    )
+    report = unguessed.report.with_warning("regrouped", message) if failures else unguessed.report
+    return unguessed._replace(report=report)
 
 
 def _is_near_miss(part: CheckedOutput) -> bool:
@@ -138,7 +158,7 @@ def _checked_parts(
         if masked := blame.excuse_masked_rows(verdicts, judge):
             recording.warnings["masked_rows"] = (
                 "For padding whose row of attention is wholly masked, one side gives zeros and the other the "
-                "mean of the values. Both pass, but outputs and built-up errors differ there: "
+                "mean of the values. That is allowed, but outputs and built-up errors differ there: "
                 f"{join_names(masked)}."
             )
         if fused := merge_fused(root, verdicts, judge):
@@ -154,6 +174,8 @@ def _checked_parts(
         blame.blame_state(root, verdicts, weights, recording.state)
         if backward:
             blame.blame_ties(root, verdicts, weights)
+        if masked and not any(x.report.failed for x in verdicts.values()):
+            _check_padding(root, verdicts, inputs, weights)
         if not any(x.report.failed for x in verdicts.values()):
             _check_results(root, verdicts, free_run, judge)
         withhold_misnamed(root, verdicts, recording)
@@ -164,6 +186,22 @@ def _checked_parts(
     return {
         f"{x.call.name}.grad" if x.backward else x.call.name: _part(x, verdicts, free_run) for x in ordered
     }
+
+
+def _check_padding(root: Call, verdicts: Verdicts, inputs: Inputs, weights: list[Weight]) -> None:
+    """Wholly masked rows are free only while the model keeps them apart from the other positions."""
+    first = next((x for call, x in verdicts.items() if call.masked_rows), None) or [*verdicts.values()][-1]
+    try:
+        slot = spread_of_masked_rows(root, inputs, weights)
+    except (RuntimeError, TypeError) as error:
+        verdicts[first.call] = unchecked(first.call, first.tensor, first.actual, why_unmodelled(error))
+        return
+    if slot:
+        message = (
+            "For wholly masked rows of attention, one side gives zeros and the other the mean of the values. "
+            f"Later code reads that padding, so {describe(slot)} differs in other positions too."
+        )
+        verdicts[first.call] = failed(first, Finding("formula", message))
 
 
 def _check_results(root: Call, verdicts: Verdicts, free_run: FreeRun, judge: Judge) -> None:

@@ -145,8 +145,10 @@ class _Recorder:
         return torch.get_autocast_dtype(self._device) if is_on else None
 
     def _intercept(self, module: Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        args, kwargs = self._begin(module, args, kwargs, self._autocast(), self._backward)
-        return self._end(module, args, kwargs, run(*args, **kwargs), self._backward)
+        # Under `no_grad` it has no gradients of its own. The caller, who chose that, answers for it.
+        watches = self._backward and torch.is_grad_enabled()
+        args, kwargs = self._begin(module, args, kwargs, self._autocast(), watches)
+        return self._end(module, args, kwargs, run(*args, **kwargs), watches)
 
     @contextmanager
     def _hooked(self, modules: list[Module]) -> Iterator[None]:
@@ -256,7 +258,8 @@ class _Recorder:
         for module in named_modules(frame.module):
             for name, parameter in self._parameters[module].items():
                 if parameter.requires_grad and id(parameter) not in views:
-                    view = views[id(parameter)] = parameter.view_as(parameter)
+                    # Unlike other views, this one lets a sparse gradient through.
+                    view = views[id(parameter)] = torch.ops.aten.alias(parameter)
                     if view.requires_grad:
                         self._keep_gradient(view, frame.call.weight_gradients, id(parameter))
                 if id(parameter) in views:

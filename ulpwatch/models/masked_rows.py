@@ -22,7 +22,8 @@ class MaskedRows(TorchFunctionMode):  # type: ignore[misc]
 
     def __init__(self, weights: Weights) -> None:
         super().__init__()
-        self.weights, self.were_met = weights, False
+        # The largest share of any attention's rows that they have been.
+        self.weights, self.share = weights, 0.0
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), options: Any = None) -> Any:
         if function in _SOFTMAXES:
@@ -41,7 +42,7 @@ class MaskedRows(TorchFunctionMode):  # type: ignore[misc]
         rows = blind & (unseen[..., :count, :] | unseen[..., -count:, :]) & ~blind.all(-2, keepdim=True)
         if not rows.any():
             return None
-        self.were_met = True
+        self.share = max(self.share, int(rows.sum()) / rows.numel())
         return rows
 
     def _softmax(

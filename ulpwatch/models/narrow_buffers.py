@@ -26,6 +26,8 @@ from ulpwatch.tracing.torch_tensors import plain_ops
 
 # How many times larger than the other roundings' effect the buffer's must be.
 _MAGNIFIED = 8
+# On a small tensor, one draw of the other roundings may have little effect by chance.
+_DRAWS = 6
 
 
 def blame_narrow_buffers(verdicts: Verdicts, judge: Judge, recording: Recording) -> None:
@@ -62,7 +64,8 @@ def _judged(verdict: Verdict, buffers: list[Weight], effects: "_Effects", dtype:
             effect = _error(exact[slot] + np.nan_to_num(steady, posinf=0), exact[slot])
             if effect <= _MAGNIFIED * _unit(buffer.tensor.dtype, dtype):
                 continue
-            usual = _error(effects.results(effects.jittered(buffer))[slot], rounded[slot])
+            draws = (effects.results(effects.jittered(buffer, seed)) for seed in range(_DRAWS))
+            usual = max(_error(exact[slot] + x[slot] - rounded[slot], exact[slot]) for x in draws)
             # Dumps do not show the buffer, so the output must show that it was rounded.
             error = _error(slot.port.array(), exact[slot])
             if effect > _MAGNIFIED * usual and error > _error(slot.port.array(), rounded[slot]):
@@ -95,9 +98,9 @@ class _Effects:
             results = self._replay.results(operands)
         return {slot: as_array(x) for slot, x in results.items() if x is not None and x.is_floating_point()}
 
-    def jittered(self, apart_from: Weight) -> dict[Operand, Tensor]:
+    def jittered(self, apart_from: Weight, seed: int) -> dict[Operand, Tensor]:
         """The other 16-bit operands, each off by a typical rounding."""
-        random = torch.Generator().manual_seed(0)
+        random = torch.Generator().manual_seed(seed)
         return {
             x: tensor.double() * (1 + unit * torch.randn(tensor.shape, generator=random))
             for x, tensor in self._operands.items()

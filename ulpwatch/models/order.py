@@ -24,6 +24,8 @@ _NEAR, _NEARER = 0.1, 4
 class WaitingCalls:
     def __init__(self, calls: Mapping[str, list[PortCall | None]]) -> None:
         self._calls = {name: list(x) for name, x in calls.items()}
+        # How far each module's last arguments were from the port's.
+        self._drift: dict[str, float] = {}
 
     def take(self, name: str, arguments: Mapping[str, Any], caller: PortCall | None) -> PortCall | None:
         """`caller` is the port's call within which the reference's is made."""
@@ -32,7 +34,9 @@ class WaitingCalls:
             return None
         # Dumps have no callers, and are numbered as the reference's calls.
         rivals = [x for x in waiting[:_LOOKAHEAD] if x and _is_within(x, caller)]
-        chosen = _likest(rivals, arguments) if rivals else waiting[0]
+        chosen = rivals[0] if rivals else waiting[0]
+        if len(rivals) > 1:
+            self._drift[name], chosen = _likest(rivals, arguments, self._drift.get(name, 0.0))
         waiting.remove(chosen)
         return chosen
 
@@ -41,12 +45,13 @@ def _is_within(call: PortCall, caller: PortCall | None) -> bool:
     return call.parent is not None and (call.parent is caller or _is_within(call.parent, caller))
 
 
-def _likest(calls: list[PortCall], arguments: Mapping[str, Any]) -> PortCall:
+def _likest(calls: list[PortCall], arguments: Mapping[str, Any], drift: float) -> tuple[float, PortCall]:
     first, *later = calls
-    if not later or not (usual := _distance(first, arguments)):
-        return first
+    # Rounding builds up, as in a time that a loop adds to, until a later call fits better. It never jumps.
+    if (usual := _distance(first, arguments)) <= _NEARER * drift:
+        return usual, first
     distance, nearest = min(((_distance(x, arguments), x) for x in later), key=lambda pair: pair[0])
-    return nearest if distance < min(_NEAR, usual / _NEARER) else first
+    return (distance, nearest) if distance < min(_NEAR, usual / _NEARER) else (usual, first)
 
 
 def _distance(call: PortCall, arguments: Mapping[str, Any]) -> float:

@@ -156,6 +156,29 @@ def test_a_frozen_first_layer_fails_though_no_gradient_reaches_it():
     assert failures(ulpwatch.verify_model(port, tokens(), reference, backward=True)) == ["0.grad"]
 
 
+@without_diagnosis()
+def test_a_caller_answers_for_a_module_that_it_runs_without_gradients():
+    def taught(self, x):
+        with torch.no_grad():
+            target = self[0](x)
+        return self[2](x) - target
+
+    reference, x = ported(mlp(), root=taught), torch.randn(8, WIDTH)
+    port = ported(reference)
+    assert_passes(port, x, reference, backward=True)
+    trained = ported(reference, root=lambda self, x: self[2](x) - self[0](x))
+    assert failures(ulpwatch.verify_model(port, x, trained, backward=True)) == ["(model).grad"]
+    assert ulpwatch.verify_model(trained, x, reference, backward=True).failed
+    port[0].requires_grad_(False)
+    assert_passes(port, x, reference, backward=True)
+
+
+def test_a_sparse_gradient_costs_only_its_own_verdict():
+    model = torch.nn.Sequential(torch.nn.Embedding(20, WIDTH, sparse=True), torch.nn.Tanh())
+    parts = ulpwatch.verify_model(model, tokens(), backward=True).parts
+    assert (parts["0.grad"].status, parts["1.grad"].status) == ("unchecked", "passed")
+
+
 def test_gradients_that_the_port_does_not_show_get_no_verdict():
     reference, x = mlp(), torch.randn(8, WIDTH)
     port = ported(reference)

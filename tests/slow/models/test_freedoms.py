@@ -52,6 +52,19 @@ def test_calls_in_another_order_may_differ_only_in_a_number():
     assert_passes(port, torch.randn(8, WIDTH), reference)
 
 
+@without_diagnosis()
+def test_calls_stay_in_order_while_rounding_builds_up_in_their_argument():
+    def forward(self, time):
+        speeds = []
+        for _ in range(8):
+            speeds.append(self[0](time))
+            time = time + 0.01
+        return torch.stack(speeds)
+
+    reference = ported(nn.Sequential(nn.Linear(1, WIDTH)), root=forward)
+    assert_passes(ported(reference, "bfloat16"), torch.ones(1).bfloat16(), reference)
+
+
 class Padded(nn.Module):
     def __init__(self):
         super().__init__()
@@ -92,6 +105,19 @@ def test_a_wholly_masked_row_may_be_zero_or_the_mean_and_nothing_else(own, other
 def test_a_masked_row_that_is_no_padding_must_not_leak(seen):
     reference, inputs = ported(Padded(), root=attention("fused")), (torch.randn(2, 8, WIDTH), seen.bool())
     assert ulpwatch.verify_model(ported(reference, root=attention("eager")), inputs, reference).failed
+
+
+@pytest.mark.parametrize("mix", [lambda y: y.mean(-2), lambda y: y[..., 0, :], lambda y: y + y.roll(1, -2)])
+@without_diagnosis()
+def test_masked_rows_must_not_reach_other_positions(mix):
+    def model(kind):
+        own = ported(nn.Sequential(layer), **{"0": attention(kind)})
+        return ported(own, root=lambda self, x, seen: mix(self[0](x, seen)))
+
+    layer = Padded()
+    report = ulpwatch.verify_model(model("eager"), left_padded("float32"), model("fused"))
+    assert failures(report) == ["0"]
+    assert "Later code reads that padding" in first_finding(report)["message"]
 
 
 def test_masked_rows_are_named_and_do_not_hide_a_cause():
@@ -137,6 +163,14 @@ def test_a_buffer_may_be_rounded_where_the_input_is_as_sensitive_or_a_tie_decide
     assert_passes(ported(gate, "bfloat16"), torch.tensor([1.0, 2.0]), gate)
 
 
+@without_diagnosis()
+def test_a_buffer_may_be_rounded_where_a_single_result_cancels():
+    shift = ported(nn.Identity(), root=lambda self, x: x - self.mean)
+    shift.register_buffer("mean", torch.tensor([20.06]))
+    for x in (20, 20.125):
+        assert_passes(ported(shift, "bfloat16"), torch.tensor([x]).bfloat16(), shift)
+
+
 class Flat(nn.Module):
     """Has none of the reference's names, and holds its rows in its own way."""
 
@@ -163,3 +197,15 @@ def test_modules_with_other_names_pair_by_their_weights():
 def test_modules_that_pair_by_their_weights_may_get_their_rows_in_another_order(arrange):
     reference, x = nn.Sequential(mlp(), mlp()), torch.randn(2, 4, WIDTH).bfloat16()
     assert_passes(Flat(reference, arrange=arrange).bfloat16(), x, reference, backward=True)
+
+
+@without_diagnosis()
+def test_a_gross_fault_among_modules_that_pair_by_their_weights_is_not_lost_in_their_parent():
+    def model(name, eps=1e-5, factor=1):
+        layers = nn.ModuleDict({name: nn.LayerNorm(WIDTH, eps)})
+        return ported(layers, root=lambda self, x: x + self[name](x * factor) / 1000)
+
+    reference, x = model("norm"), (torch.randn(8, WIDTH) + 4).bfloat16()
+    assert failures(ulpwatch.verify_model(model("ln", eps=1).bfloat16(), x, reference)) == ["norm"]
+    report = assert_passes(model("ln", factor=2).bfloat16(), x, reference)
+    assert "(model)" in warnings_of(report)["regrouped"]
