@@ -15,6 +15,7 @@ from ulpwatch.models.live import Inputs
 from ulpwatch.models.masked_rows import MaskedRows
 from ulpwatch.models.modules import (
     ROOT,
+    SCALARS,
     Interceptor,
     call_with,
     copied,
@@ -26,6 +27,7 @@ from ulpwatch.models.modules import (
     map_leaves,
     named_arguments,
     named_modules,
+    own_state,
     same_values,
     scalar_arguments,
     state_restored,
@@ -77,6 +79,8 @@ class Call:
     # The arguments as the call left them, and the module's own buffers that it changed.
     after: dict[str, Any] = field(default_factory=dict)
     buffers: dict[str, Slot] = field(default_factory=dict)
+    # Where an earlier call changed the module's buffers: their slots, and its numbers and flags by then.
+    carried: dict[str, Any] = field(default_factory=dict)
     # The integers that it changed in its arguments, such as a cache's length, by the port's paths.
     counters: dict[str, int] = field(default_factory=dict)
     # How the port treats wholly masked rows of attention, if not as the reference does.
@@ -179,6 +183,8 @@ class _Pairing:
         self._open: list[Call] = []
         # The latest slot of each tensor, and the tensor's version then.
         self._latest = WeakIdKeyDictionary()
+        # The latest slot of each buffer that a call changed, and the values that it left there.
+        self._left: dict[str, tuple[Slot, Tensor]] = {}
         self.counts: Counter[str] = Counter()
         self.root: Call
 
@@ -239,6 +245,12 @@ class _Pairing:
         self.counts[name] += 1
         port = self._waiting.take(name, arguments, next((x.port for x in self._open[::-1] if x.port), None))
         call = Call(module, name, number, parent, port, positional, scalar_arguments(module, arguments))
+        for key, buffer in own_state(module).items():
+            slot, left = self._left.get(joined(name, key), (None, buffer))
+            if slot and slot.port and same_values(left, buffer):
+                call.carried |= {k: x for k, x in vars(module).items() if isinstance(x, SCALARS)} | {
+                    key: slot
+                }
         if parent:
             parent.children.append(call)
         else:
@@ -253,6 +265,7 @@ class _Pairing:
             if whole not in of_descendants and not (name in before and same_values(before[name], buffer)):
                 port = call.port.buffers.get(name) if call.port else None
                 call.buffers[whole] = self._slot(call, buffer, port, name)
+                self._left[whole] = call.buffers[whole], buffer.clone()
 
     def _paired(
         self,

@@ -220,6 +220,8 @@ class _Walk:
         self._undo.enter_context(attributes_restored([call.module]))
         if call is self._target:
             arguments |= map_leaves(self._replay.overrides, lambda _, x: self._tensor(x), Slot)
+            for key, x in call.carried.items():
+                setattr(call.module, key, self._tensor(x).clone() if isinstance(x, Slot) else x)
         self._running.append((call, list(call.children)))
         try:
             with _scoped(call), call.masked_rows or nullcontext():

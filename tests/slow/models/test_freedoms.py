@@ -65,6 +65,21 @@ def test_calls_stay_in_order_while_rounding_builds_up_in_their_argument():
     assert_passes(ported(reference, "bfloat16"), torch.ones(1).bfloat16(), reference)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@without_diagnosis()
+def test_a_later_call_starts_from_the_buffers_that_the_one_before_left(dtype):
+    def forgets(self, a, b):
+        first = self.tower(a)
+        self.tower.reset_running_stats()
+        return first - self.tower(b)
+
+    reference, inputs = Twins(), torch.randn(2, 8, WIDTH).to(getattr(torch, dtype)).unbind()
+    reference.tower = nn.BatchNorm1d(WIDTH)
+    assert_passes(ported(reference, dtype), inputs, reference, backward=True)
+    for wrong in (forgets, lambda self, a, b: -self.tower(b) + self.tower(a)):
+        assert ulpwatch.verify_model(ported(reference, dtype, root=wrong), inputs, reference).failed
+
+
 class Padded(nn.Module):
     def __init__(self):
         super().__init__()
