@@ -18,6 +18,7 @@ from ulpwatch.cases.suite import Suite, read_suite
 from ulpwatch.execution.case_process import CaseKilledError
 from ulpwatch.jsonable import Json
 from ulpwatch_server import demo_model
+from ulpwatch_server.auth.callers import ADMIN
 from ulpwatch_server.db.engine import now
 from ulpwatch_server.db.tables import Commit, Project, Run
 from ulpwatch_server.demo_suite import unedited_suite_runs
@@ -110,6 +111,6 @@ def _queue_once(service: Service, body: Json) -> int:
     with service.database.reading() as session:
         if earlier := session.scalar(queued):
             return earlier
-    run, jobs = submit_run(service, request, key, by_admin=True)
+    run, jobs = submit_run(service, request, key, caller=ADMIN)
     service.broker.wake(jobs)
     return run.id

@@ -448,7 +448,7 @@ def _mask_changes(step: Step, number: int) -> Iterator[_Change]:
 
 
 def _sum_changes(step: Step) -> Iterator[_Change]:
-    length, noun = _terms(step).size, _NOUNS["matmul"] if step.kind is Kind.MATMUL else step.name
+    length, noun = _terms(step).size, _noun(step)
     if length < 2:
         return
     if step.name == "mean":

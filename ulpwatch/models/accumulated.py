@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from ulpwatch.models.calls import Call, Slot, run_reference
-from ulpwatch.models.live import MASKED_BELOW, Inputs
+from ulpwatch.models.live import Inputs
 from ulpwatch.models.masked_rows import MaskedRows
 from ulpwatch.models.modules import Interceptor, is_wide_float, leaves
 from ulpwatch.models.recording import Stored
@@ -23,7 +23,7 @@ from ulpwatch.report.stats import Stats
 from ulpwatch.rules.closeness import NoCheck
 from ulpwatch.scan.judge import judge
 from ulpwatch.tensors.convert import as_array
-from ulpwatch.tensors.dtypes import Array, widen
+from ulpwatch.tensors.dtypes import MASKED_BELOW, Array, widen
 
 # A second run of a correct port may be this much further from the reference than the first, by chance.
 _RERUN_MARGIN = 2

@@ -34,10 +34,9 @@ from ulpwatch.models.modules import (
 from ulpwatch.models.recording import PortCall, Recording, Stored, TensorStore, by_reference_name, renamed
 from ulpwatch.report.model import join_names
 from ulpwatch.tensors.convert import as_torch
+from ulpwatch.tensors.dtypes import MASKED_BELOW
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
-# Values below this stand for minus infinity. BERT's -10,000 is -9,984 in bfloat16.
-MASKED_BELOW = -9000.0
 
 
 def record(

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ulpwatch.models.live import MASKED_BELOW
 from ulpwatch.models.modules import SCALARS, leaves
 from ulpwatch.models.recording import PortCall, Stored
+from ulpwatch.tensors.dtypes import MASKED_BELOW
 
 # How many of a module's waiting calls are compared. A recurrent cell has thousands.
 _LOOKAHEAD = 64

@@ -15,7 +15,6 @@ from ulpwatch.execution.function_check import check_function, function_plan, wit
 from ulpwatch.execution.placement import on_device_first
 from ulpwatch.function_reference import LocalReference
 from ulpwatch.models.calls import Call, Slot
-from ulpwatch.models.live import MASKED_BELOW
 from ulpwatch.models.recording import Stored
 from ulpwatch.models.replay import Operand, Probe, Replay, array_of
 from ulpwatch.models.weights import Weight
@@ -23,7 +22,7 @@ from ulpwatch.reference import Reference
 from ulpwatch.report.model import Finding, Report
 from ulpwatch.report.model import Verdict as CheckVerdict
 from ulpwatch.tensors.arrays import on_host
-from ulpwatch.tensors.dtypes import Array, Tensors, dtype_of, is_integer, widen
+from ulpwatch.tensors.dtypes import MASKED_BELOW, Array, Tensors, dtype_of, is_integer, widen
 from ulpwatch.tracing.function import Function, TracedFunction
 from ulpwatch.tracing.steps import UnmodelledError, Value
 

@@ -16,7 +16,16 @@ from ulpwatch.report.stats import with_squares
 from ulpwatch.rules.base import CheckContext, CompiledForm, ElementRule, Evidence, Rule, smallest_error_beyond
 from ulpwatch.tensors.blocks import Block
 from ulpwatch.tensors.compared import SAMPLE_ELEMENTS, ComparedTensors
-from ulpwatch.tensors.dtypes import DTYPES, Array, DType, dtype_of, format_of, is_integer, part_dtype
+from ulpwatch.tensors.dtypes import (
+    DTYPES,
+    MASKED_BELOW,
+    Array,
+    DType,
+    dtype_of,
+    format_of,
+    is_integer,
+    part_dtype,
+)
 from ulpwatch.tensors.rounding import spacing
 from ulpwatch.validation import NonNegative
 
@@ -29,9 +38,9 @@ _NOISE_PEAK = 16
 # What a difference that should be zero leaves in float64: a few hundred roundings of values near 1, with few
 # significant bits.
 _RESIDUE, _RESIDUE_BITS = 2.0**-44, 8
-# Values beyond these may stand for an infinity. They leave room for -1e4 and 1e9 as bfloat16 rounds them.
-_MASK_BELOW, _MASK_ABOVE = -9e3, 9e8
-# The lesser of them may instead be peaks, as of a spectrum, with this share of their size left beside them.
+# Values above this may stand for infinity. It leaves room for 1e9 as bfloat16 rounds it.
+_MASKED_ABOVE = 9e8
+# Lesser masks may instead be peaks, as of a spectrum, with this share of their size left beside them.
 _PEAKS_RESIDUE = 2.0**-48
 
 
@@ -252,7 +261,7 @@ def _is_small_beside_masks(sample: Block, whole: _Norm, unmasked: _Norm) -> bool
     if unmasked.size == whole.size or not 0 < unmasked.rms <= _LARGE_RMS:
         return False
     height = _Norm(whole.norm, whole.size - unmasked.size).rms
-    may_be_peaks = sample.expected.dtype == np.float64 and height < _MASK_ABOVE
+    may_be_peaks = sample.expected.dtype == np.float64 and height < _MASKED_ABOVE
     return not (may_be_peaks and unmasked.rms <= _PEAKS_RESIDUE * height)
 
 
@@ -265,11 +274,11 @@ def _finite_nonzero(values: Array) -> Array:
 def _norms(values: Array) -> tuple[_Norm, _Norm]:
     """Of the values that are finite and not zero, and of those among them that cannot be a mask."""
     whole = _norm(values := _finite_nonzero(values))
-    if whole.norm < -_MASK_BELOW or values.dtype.kind == "c":
+    if whole.norm < -MASKED_BELOW or values.dtype.kind == "c":
         return whole, whole
-    if whole.norm < _MASK_ABOVE and values[int(values.argmin())] > _MASK_BELOW:
+    if whole.norm < _MASKED_ABOVE and values[int(values.argmin())] > MASKED_BELOW:
         return whole, whole
-    return whole, _norm(values.compress((values > _MASK_BELOW) & (values < _MASK_ABOVE)))
+    return whole, _norm(values.compress((values > MASKED_BELOW) & (values < _MASKED_ABOVE)))
 
 
 def _norm(values: Array) -> _Norm:

@@ -28,6 +28,9 @@ Tensors = Mapping[str, Array]
 # The coordinates of some elements: one array for each axis.
 Index = tuple[Array, ...]
 
+# Values below this stand for minus infinity. BERT's -10,000 is -9,984 in bfloat16.
+MASKED_BELOW = -9000.0
+
 
 @dataclass(frozen=True)
 class FloatFormat:

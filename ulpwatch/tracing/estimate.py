@@ -20,6 +20,8 @@ _LOST_SHARE = 2.0**-6
 _MASKED = -1e4
 # Underflow is the cause if the noise is this many times less without it. Chance alone gives less.
 _UNDERFLOW_RATIO = 4
+# This many samples show whether underflow matters. One rounds as the reference would, and one does not.
+FIRST_SAMPLES = 2
 # Marks that differ by less are equal. One lost element moves them about a hundred times as far, or more.
 _LEAST_CHANGE = 2.0**-14
 
@@ -72,8 +74,9 @@ class Sampled(NamedTuple):
 class Mark(NamedTuple):
     """Sums up an output's first samples, which draw the same random numbers with and without underflow."""
 
-    # Each sample's `Sampler.blur`, and the output's number of elements.
+    # For each sample, the sum of its errors as shares, from 0 to 1, of themselves and the values.
     blurs: list[float]
+    # The output's number of elements.
     size: int
     # What noise did to the function's choices.
     choices: list[float]
@@ -95,14 +98,12 @@ class Sampler:
         self._wide, self._actual = widen(reference), actual
         self._spread = SpreadSampler(self._wide, self._dtype, count)
         self._errors = self._spread.errors
-        self.size = reference.size
+        self._blurs: list[float] = []
         self._ties: Outcomes | None = None
         self._not_finite: Array | bool = False
 
-    def blur(self, sample: Array) -> float:
-        """The sum of each element's error as a share, from 0 to 1, of that error and the values."""
-        error = np.abs(self._error(sample))
-        return float(finite(error / (error + np.abs(self._wide) + self._rms)).sum())
+    def mark(self, choices: list[float]) -> Mark:
+        return Mark(self._blurs, self._reference.size, choices)
 
     def add(self, sample: Array) -> None:
         error = self._error(sample)
@@ -110,6 +111,9 @@ class Sampler:
             self._not_finite = self._not_finite | (~usable & np.isfinite(self._wide))
             error = np.where(usable, error, 0.0)
         self._spread.add(error)
+        if len(self._blurs) < FIRST_SAMPLES:
+            size = np.abs(error)
+            self._blurs.append(float(finite(size / (size + np.abs(self._wide) + self._rms)).sum()))
 
     def add_with_ties(self, sample: Array | None) -> None:
         if self._ties is None:
@@ -139,12 +143,10 @@ class Sampler:
         spread = None
         if form and form.bits > 8 and expected.size and not is_integer(expected.dtype):
             spread = self._spread.spread(widen(round_to(self._wide, self._dtype)))
-        least = self._least_loss(flushed_terms)
-        spoilt, is_choice_lost = (
-            self._not_finite,
-            any((relative_reach(x) > _LOST_SHARE).any() for x in rankings),
-        )
-        if self._ties and (lost_an_argument or is_choice_lost):
+        least, spoilt = self._least_loss(flushed_terms), self._not_finite
+        if self._ties and (
+            lost_an_argument or any((relative_reach(x) > _LOST_SHARE).any() for x in rankings)
+        ):
             moved = np.maximum(self._ties.jumps, np.abs(widen(expected) - self._wide))
             spoilt = spoilt | (moved > least)
         excused = np.where(spoilt, 0.0, 1.0)

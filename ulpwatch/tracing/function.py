@@ -16,7 +16,7 @@ from ulpwatch.tensors.arrays import asarray, is_working_on_device
 from ulpwatch.tensors.dtypes import Array, Tensors, dtype_of, is_integer, part_dtype, widen
 from ulpwatch.tensors.parallel import PIECE_ELEMENTS
 from ulpwatch.tracing import numpy_tensors
-from ulpwatch.tracing.estimate import Estimate, Mark, Sampled, Sampler, relative_reach
+from ulpwatch.tracing.estimate import FIRST_SAMPLES, Estimate, Mark, Sampled, Sampler, relative_reach
 from ulpwatch.tracing.noise import CHOICES, SUMS, Baseline, NoisyRun
 from ulpwatch.tracing.products import Products
 from ulpwatch.tracing.steps import FLOAT64, Kind, Line, Run, Site, Step, UnmodelledError, Value, Visit
@@ -30,8 +30,6 @@ _RANDOM_CALL = re.compile(r"[\w.]*\b(?:random|rng)\b[\w.]*(?:\(\)\.\w+)?")
 _STEP_OVERHEAD = 100_000
 # The exact run's products may take this many bytes, or twice those of the inputs in float64.
 _PRODUCT_BYTES = 2**26
-# This many samples show whether underflow matters. One rounds as the reference would, and one does not.
-_FIRST_SAMPLES = 2
 
 
 class _ExactRun(Run):
@@ -280,20 +278,19 @@ class _Sampling:
         self._arithmetic, self._count, self._underflows = arithmetic, count, underflows
         self._samplers = {name: Sampler(function.outputs[name], x, count) for name, x in actuals.items()}
         self._dtypes = {name: part_dtype(dtype_of(actual)) for name, actual in actuals.items()}
-        self._blurs: dict[str, list[float]] = {name: [] for name in actuals}
         self._met_a_tie = False
 
     def begin(self) -> dict[str, Mark]:
-        for number in range(_FIRST_SAMPLES):
+        for number in range(FIRST_SAMPLES):
             self._take(number, follows_ties=False)
         choices = [
             self._baseline.lost_an_argument,
             *(float(relative_reach(x).sum()) for x in self._rankings()),
         ]
-        return {name: Mark(x, self._samplers[name].size, choices) for name, x in self._blurs.items()}
+        return {name: x.mark(choices) for name, x in self._samplers.items()}
 
     def finish(self) -> dict[str, Sampled]:
-        for number in range(_FIRST_SAMPLES, self._count):
+        for number in range(FIRST_SAMPLES, self._count):
             self._take(number, follows_ties=False)
         for number in range(self._count if self._met_a_tie else 0):
             self._take(number, follows_ties=True)
@@ -316,11 +313,8 @@ class _Sampling:
         for name, sampler in self._samplers.items():
             if follows_ties:
                 sampler.add_with_ties(run.leave(values[name], self._dtypes[name]) if name in values else None)
-                continue
-            sample = run.leave(values[name], self._dtypes[name])
-            sampler.add(sample)
-            if number < _FIRST_SAMPLES:
-                self._blurs[name].append(sampler.blur(sample))
+            else:
+                sampler.add(run.leave(values[name], self._dtypes[name]))
         self._met_a_tie |= run.met_a_tie
 
     def _rankings(self) -> list[Ranking]:

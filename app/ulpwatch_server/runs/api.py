@@ -125,7 +125,7 @@ def create_run(
     """Answers once the cases are stored; those judged elsewhere are final. Code needs `execute`."""
     require_project(service, caller, body.project)
     require_scope_for(caller, body.cases)
-    run, jobs = submit_run(service, body, idempotency_key, caller.is_service_admin, caller)
+    run, jobs = submit_run(service, body, idempotency_key, caller)
     accepted = _run_out(service, run, base_url)
     background.add_task(service.broker.wake, jobs)
     response.headers["Location"] = f"/api/v1/runs/{run.id}"

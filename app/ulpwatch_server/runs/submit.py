@@ -23,7 +23,8 @@ from ulpwatch.cases.schema import NO_BACKEND, Case
 from ulpwatch.errors import InputError
 from ulpwatch.jsonable import Json, jsonable
 from ulpwatch.limits import COMPILE_TIMEOUT_S, SHRINK_TIME_S
-from ulpwatch_server.auth.callers import ADMIN, Caller, lock_token
+from ulpwatch_server.auth.callers import Caller, lock_token
+from ulpwatch_server.auth.scopes import ADMIN_NAME
 from ulpwatch_server.broker import Job
 from ulpwatch_server.commits.commit_index import index_run, lock_project, set_default_branch
 from ulpwatch_server.db.engine import in_ids, insert_missing, now
@@ -56,6 +57,8 @@ _FULL_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 # The records of the cases that a client judged, by name.
 Records = dict[str, Record]
+# Who posts what the service records itself. It may not run code without a sandbox.
+_SERVICE = Caller(ADMIN_NAME)
 # SQLite's own waiting writers sleep and try again, which leaves it idle and lets one starve.
 _sqlite_write_lock = threading.Lock()
 
@@ -64,8 +67,7 @@ def submit_run(
     service: Service,
     request: RunIn,
     idempotency_key: str | None = None,
-    by_admin: bool = False,
-    caller: Caller = ADMIN,
+    caller: Caller = _SERVICE,
 ) -> tuple[Run, list[Job]]:
     """Returns the committed run, and the jobs that workers have yet to be woken for."""
     request_digest = digest(request.model_dump(mode="json", exclude_unset=True))
@@ -76,9 +78,7 @@ def submit_run(
         )
         plans = plan_run(request.cases, tensor_describer(session, project.id if project else None))
     records = _store_reported(service, request)
-    record = partial(
-        _insert_run, service, request, idempotency_key, request_digest, plans, records, by_admin, caller
-    )
+    record = partial(_insert_run, service, request, idempotency_key, request_digest, plans, records, caller)
     try:
         return record()
     except IntegrityError:
@@ -116,7 +116,6 @@ def _insert_run(
     request_digest: str,
     plans: Sequence[PlannedPoint],
     records: Records,
-    by_admin: bool,
     caller: Caller,
 ) -> tuple[Run, list[Job]]:
     write_lock = _sqlite_write_lock if service.database.engine.dialect.name == "sqlite" else nullcontext()
@@ -138,7 +137,7 @@ def _insert_run(
             device=request.device,
             pull_request=request.pull_request,
             build_url=request.build_url,
-            by_admin=by_admin,
+            by_admin=caller.is_service_admin,
             token_id=lock_token(session, caller.digest),
             idempotency_key=key,
             request_digest=request_digest,

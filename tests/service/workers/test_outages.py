@@ -23,6 +23,7 @@ from tests.kernels import add_case, run_all, run_one
 from tests.server import ROOT, wait_for
 from tests.services import Postgres, postgres_programs
 from tests.slots import local_slot
+from ulpwatch_server.auth.callers import ADMIN
 from ulpwatch_server.broker import Broker
 from ulpwatch_server.db import engine
 from ulpwatch_server.db.outages import outage_of
@@ -67,7 +68,7 @@ def on_postgres(own_postgres, tmp_path):
 
 
 def submit(service, *cases):
-    run, jobs = submit_run(service, RunIn.parse({"project": "p", "cases": cases}), by_admin=True)
+    run, jobs = submit_run(service, RunIn.parse({"project": "p", "cases": cases}), caller=ADMIN)
     return run.id, [job.result_id for job in jobs]
 
 

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from tests.kernels import add_case, python_case
 from tests.slots import local_slot
+from ulpwatch_server.auth.callers import ADMIN
 from ulpwatch_server.db.tables import Result
 from ulpwatch_server.runs.schemas import RunIn
 from ulpwatch_server.runs.submit import submit_run
@@ -24,7 +25,7 @@ def short_turns(monkeypatch):
 
 
 def submit(service, *cases):
-    return submit_run(service, RunIn.parse({"project": "p", "cases": cases}), by_admin=True)[0].id
+    return submit_run(service, RunIn.parse({"project": "p", "cases": cases}), caller=ADMIN)[0].id
 
 
 def pairs(count):
