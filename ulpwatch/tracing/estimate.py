@@ -8,7 +8,7 @@ import numpy as np
 
 from ulpwatch.error_model.spread import DEVIATIONS, Spread, SpreadSampler
 from ulpwatch.tensors.arrays import asarray
-from ulpwatch.tensors.dtypes import FORMATS, Array, dtype_of, is_integer, part_dtype, widen
+from ulpwatch.tensors.dtypes import FORMATS, MASKED_BELOW, Array, dtype_of, is_integer, part_dtype, widen
 from ulpwatch.tensors.rounding import round_to
 from ulpwatch.tracing.changes import finite
 from ulpwatch.tracing.steps import UnmodelledError
@@ -16,8 +16,6 @@ from ulpwatch.tracing.ties import Outcomes, Ranking
 
 # An element is lost if its standard deviation is over this share of its size, and of its tensor's RMS.
 _LOST_SHARE = 2.0**-6
-# Values from this one down may be a mask's, and so say nothing of a tensor's size.
-_MASKED = -1e4
 # Underflow is the cause if the noise is this many times less without it. Chance alone gives less.
 _UNDERFLOW_RATIO = 4
 # This many samples show whether underflow matters. One rounds as the reference would, and one does not.
@@ -164,13 +162,13 @@ class Sampler:
 
     @cached_property
     def _rms(self) -> float:
-        size = np.where(self._wide.real > _MASKED, finite(np.abs(self._wide)), 0.0)
+        size = np.where(self._wide.real > MASKED_BELOW, finite(np.abs(self._wide)), 0.0)
         return math.sqrt(np.square(size).sum() / max(size.size, 1))
 
 
 def relative_reach(ranking: Ranking) -> Array:
     """How far noise moved each value, as a share of the largest among which it is ranked."""
     values = widen(ranking.values)
-    size = np.where(values > _MASKED, finite(np.abs(values)), 0.0)
+    size = np.where(values > MASKED_BELOW, finite(np.abs(values)), 0.0)
     largest = size.max(ranking.axis if size.ndim else None, keepdims=True, initial=0.0)
     return finite(np.where(size > 0, ranking.reach, 0.0) / largest)

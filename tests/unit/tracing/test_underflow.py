@@ -113,6 +113,18 @@ def test_a_mask_in_the_output_does_not_hide_the_loss():
     assert ulpwatch.verify(masked, inputs, output).failed
 
 
+@pytest.mark.parametrize("mask", [-1e4, float(bfloat16(-1e4))])
+def test_nor_does_a_mild_mask(mask):
+    def masked(x, w):
+        return np.where(np.arange(32) < 24, weighted_mean(widened(x), widened(w)), F32(mask))
+
+    inputs = with_low_rows(23, F16)
+    output = exact(masked, inputs, F32)
+    assert ulpwatch.verify(masked, inputs, output)
+    output[:16, :24] *= 1.1
+    assert ulpwatch.verify(masked, inputs, output).failed
+
+
 def test_rows_that_are_tiny_beside_the_others_may_be_lost():
     def product(x, w):
         return np.exp(widened(x)) @ widened(w)
